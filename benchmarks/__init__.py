@@ -1,0 +1,1 @@
+"""Our speed beside our peers'. Run `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""Bindings of the jac_proto engine to asyncio, trio, threads and ASGI."""

@@ -1,0 +1,1 @@
+"""Everything that the runtimes share, written once over `Runtime`."""

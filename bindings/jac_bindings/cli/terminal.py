@@ -1,0 +1,26 @@
+"""Writing other people's text to a terminal."""
+
+import re
+import sys
+
+# Controls other than tab and newline, direction overrides, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class UsageError(Exception):
+    """The command line is wrong."""
+
+
+def printable(text: str) -> str:
+    """`text` with everything that a terminal would act on spelled out, as in `\\x1b`."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(text: str) -> str:
+    """`text`, printable and on one line."""
+    return " ".join(printable(text).split())
+
+
+def complain(message: str) -> None:
+    """Name the cause of a failure on stderr."""
+    print(f"jac-proto: {one_line(message)}", file=sys.stderr)

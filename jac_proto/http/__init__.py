@@ -1,0 +1,1 @@
+"""HTTP/1.1 pieces that JAC and the Responses API share."""

@@ -1,0 +1,91 @@
+"""JSON to and from UTF-8, within limits.
+
+msgspec does the work. It refuses lone surrogates, which peers do send (JavaScript cuts an emoji
+in two), so those texts go through the standard library.
+"""
+
+import json
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from jac_proto.limits import Limits
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+
+
+def dumps(value: Any) -> bytes:
+    """Compact JSON. A lone surrogate is escaped; NaN becomes null."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
+
+
+def dumps_exact(value: Any) -> bytes:
+    """Like `dumps`, but raises ValueError for what JSON cannot carry, NaN included."""
+    try:
+        text = dumps(value)
+        if b"null" in text or b"NaN" in text or b"Infinity" in text:
+            json.dumps(msgspec.to_builtins(value, str_keys=True), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"JSON cannot carry this value: {error}") from None
+    return text
+
+
+def loads(text: str | bytes, limits: Limits) -> Any:
+    """Parse a peer's JSON. Raises ValueError or LimitExceeded."""
+    check_shape(text, limits)
+    try:
+        return _decode(text)
+    except (msgspec.DecodeError, UnicodeError):
+        return json.loads(text if isinstance(text, str) else text.decode(), parse_constant=_refuse)
+
+
+def check_shape(text: str | bytes, limits: Limits) -> None:
+    """Raise LimitExceeded if parsing `text` would nest too deep or build too many values."""
+    if len(text) <= limits.max_json_depth and len(text) <= limits.max_json_items:
+        return
+    data = utf8(text) if isinstance(text, str) else text
+    marks = data.translate(None, _NOT_STRUCTURE)
+    opened = marks.count(b"[") + marks.count(b"{")
+    if opened <= limits.max_json_depth and len(marks) <= limits.max_json_items:
+        return
+    # Only now is it worth telling structure from the same characters inside strings.
+    if b'\\"' in data:
+        marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    if marks.count(b'"') > 4 * limits.max_json_items + 2:
+        raise limits.exceeded("max_json_items")
+    marks = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    brackets = marks.replace(b",", b"")
+    if (
+        max(
+            accumulate(map(_DEPTH_STEP.__getitem__, brackets[: 2 * limits.max_json_items])),
+            default=0,
+        )
+        > limits.max_json_depth
+    ):
+        raise limits.exceeded("max_json_depth")
+    if len(marks) - len(brackets) // 2 > limits.max_json_items:
+        raise limits.exceeded("max_json_items")
+
+
+def utf8(text: str) -> bytes:
+    """The bytes of `text`, lone surrogates included."""
+    return text.encode("utf-8", "surrogatepass")
+
+
+def join_text(pieces: list[str]) -> str:
+    """Join streamed pieces, mending any character that was cut between two of them."""
+    text = "".join(pieces)
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not JSON")

@@ -1,0 +1,1 @@
+"""File transfer: offers, credit, digests and resume."""
