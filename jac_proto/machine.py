@@ -1,0 +1,37 @@
+"""What all state machines have in common: a transition table and the byte-level interface."""
+
+from collections.abc import Mapping
+from typing import Generic, Protocol, TypeVar
+
+State = TypeVar("State")
+
+
+class Table(Generic[State]):
+    """The moves of one machine, as `{(state, trigger): next state}`. The first state starts."""
+
+    def __init__(self, name: str, moves: Mapping[tuple[State, str], State]) -> None:
+        self.name = name
+        self.moves = moves
+
+    def after(self, state: State, trigger: str) -> State | None:
+        """The state that `trigger` leads to, or None if it is not allowed in `state`."""
+        return self.moves.get((state, trigger))
+
+
+class Machine(Protocol):
+    """The part of a byte-level machine that an I/O loop drives."""
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> None:
+        """Take bytes from the peer. Never raises because of them, and keeps no reference."""
+
+    def receive_eof(self, now: float) -> None:
+        """The transport has ended."""
+
+    def handle_timer(self, now: float) -> None:
+        """Act on the deadlines that have passed. Harmless when early or repeated."""
+
+    def data_to_send(self, max_bytes: int = ...) -> bytes | bytearray:
+        """The next bytes for the peer. Empty when there are none."""
+
+    def next_deadline(self) -> float | None:
+        """When `handle_timer` is next needed."""
