@@ -1,0 +1,62 @@
+"""Bearer keys: sending one safely, and checking one in constant time."""
+
+import hashlib
+import hmac
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from jac_proto.errors import LocalProtocolError
+from jac_proto.http.url import Url
+
+Authenticate = Callable[[str | None], str | None]
+"""From a request's bearer key, or None if it has none, to the user's name, or None to refuse."""
+
+_KEY = re.compile(r"[!-~]+")
+_KEY_RULE = "must be printable ASCII, with no space or line end"
+
+
+def bearer_headers(
+    url: Url, api_key: str | None, allow_cleartext: bool = False
+) -> list[tuple[bytes, bytes]]:
+    """The headers that carry `api_key` to `url`; none if there is no key."""
+    if not api_key:
+        return []
+    if not _KEY.fullmatch(api_key):
+        raise LocalProtocolError(f"the API key {_KEY_RULE}")
+    if not (url.secure or url.is_loopback or allow_cleartext):
+        raise LocalProtocolError(
+            f"the API key would go to {url.origin} unencrypted; use {url.scheme}s://,"
+            " or pass --allow-cleartext (allow_cleartext=True)"
+        )
+    return [(b"Authorization", b"Bearer " + api_key.encode())]
+
+
+def bearer_key(headers: Iterable[tuple[bytes, bytes]]) -> str | None:
+    """The key in a request's headers. Two Authorization headers count as none."""
+    values = [value for name, value in headers if name.lower() == b"authorization"]
+    words = values[0].split() if len(values) == 1 else []
+    if len(words) == 2 and words[0].lower() == b"bearer":
+        return words[1].decode("latin-1")
+    return None
+
+
+class Keys:
+    """An `Authenticate` over a fixed mapping from each user to that user's key."""
+
+    def __init__(self, keys: Mapping[str, str]) -> None:
+        if not all(map(_KEY.fullmatch, keys.values())):
+            raise LocalProtocolError(f"an API key {_KEY_RULE}, and cannot be empty")
+        # Digests have one length, so a comparison does not show a key's.
+        self._users = {_digest(key): user for user, key in keys.items()}
+        if len(self._users) < len(keys):
+            raise LocalProtocolError("two users have the same API key")
+
+    def __call__(self, key: str | None) -> str | None:
+        """The user whose key this is."""
+        offered = _digest(key or "")
+        found = [user for known, user in self._users.items() if hmac.compare_digest(known, offered)]
+        return found[0] if found else None
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode("utf-8", "surrogatepass")).digest()

@@ -1,0 +1,100 @@
+"""A server's base URL. No error quotes the URL, since people do put keys in them."""
+
+import ipaddress
+import re
+from urllib.parse import quote, urlsplit
+
+import attrs
+
+from jac_proto.errors import LocalProtocolError
+
+_DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
+_HOST_NAME = re.compile(r"[a-z0-9_.-]+")
+# What people paste after the prefix.
+_HTTP_ENDING = re.compile(r"(/jac/v1/session|/v1/responses|/v1)\Z")
+_WEBSOCKET_ENDING = re.compile(r"(/jac/v1/session|/jac/v1|/v1/responses|/v1)\Z")
+_LEGAL_IN_TARGET = "/?%:@!$&'()*+,;="
+
+
+@attrs.frozen
+class Url:
+    """Where a server is. All parts are ASCII, and an IPv6 `host` has no brackets."""
+
+    scheme: str
+    host: str
+    port: int
+    prefix: str = ""
+    """The path in front of every endpoint, with no final slash."""
+    query: str = attrs.field(default="", repr=False)
+
+    @property
+    def secure(self) -> bool:
+        """Whether the connection uses TLS."""
+        return self.scheme in ("https", "wss")
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether the host is this machine, as far as can be told without a name lookup."""
+        try:
+            address = ipaddress.ip_address(self.host)
+        except ValueError:
+            return self.host == "localhost"
+        return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+    @property
+    def host_and_port(self) -> str:
+        """`host:port`, with the port even if it is the default."""
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def authority(self) -> str:
+        """The value of the Host header."""
+        return self.host_and_port.removesuffix(f":{_DEFAULT_PORTS[self.scheme]}")
+
+    @property
+    def origin(self) -> str:
+        """The scheme and authority: the part that is safe to show."""
+        return f"{self.scheme}://{self.authority}"
+
+    def target(self, endpoint: str) -> str:
+        """The request target for an endpoint such as `/v1/responses`."""
+        return f"{self.prefix}{endpoint}?{self.query}" if self.query else self.prefix + endpoint
+
+
+def parse_url(text: str) -> Url:
+    """Read a base URL, with or without `/v1`, an endpoint's full path or a final slash."""
+    try:
+        parts = urlsplit(text.strip())
+    except ValueError:
+        raise LocalProtocolError("the URL's host is malformed") from None
+    if parts.scheme not in _DEFAULT_PORTS:
+        raise LocalProtocolError("the URL must start with ws://, wss://, http:// or https://")
+    if parts.username is not None:
+        raise LocalProtocolError("the URL must not hold a user or password; give an API key")
+    try:
+        port = _DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port
+    except ValueError:
+        port = 0
+    if not port:
+        raise LocalProtocolError("the URL's port must be a number from 1 to 65535")
+    ending = _WEBSOCKET_ENDING if parts.scheme.startswith("ws") else _HTTP_ENDING
+    prefix = ending.sub("", parts.path.rstrip("/"))
+    return Url(parts.scheme, _host(parts.hostname), port, _escape(prefix), _escape(parts.query))
+
+
+def _host(name: str | None) -> str:
+    if not name:
+        raise LocalProtocolError("the URL has no host")
+    try:
+        if ":" in name:
+            return str(ipaddress.IPv6Address(name.encode("ascii").decode()))
+        name = name.encode("idna").decode()
+    except ValueError:
+        name = ""
+    if not _HOST_NAME.fullmatch(name):
+        raise LocalProtocolError("the URL's host is malformed")
+    return name
+
+
+def _escape(part: str) -> str:
+    return quote(part, _LEGAL_IN_TARGET, errors="surrogatepass")
