@@ -89,3 +89,8 @@ def join_text(pieces: list[str]) -> str:
 
 def _refuse(constant: str) -> None:
     raise ValueError(f"{constant} is not JSON")
+
+
+def as_text(value: Any) -> str:
+    """A string as it is, and any other value as JSON text."""
+    return value if isinstance(value, str) else dumps(value).decode()

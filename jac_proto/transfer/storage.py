@@ -25,6 +25,8 @@ class Offer:
     mime: str | None = None
     sha256: str | None = None
     token: str | None = attrs.field(default=None, repr=False)
+    user: str | None = None
+    """On a server, who makes the offer."""
 
 
 class Source(ABC):

@@ -1,0 +1,202 @@
+"""What the driver needs from asyncio, trio or threads.
+
+The driver is ordinary `async def` code. Its every wait goes through a `Runtime`, so on the threads
+runtime, which blocks instead of suspending, `run_sync` takes a coroutine to its end in one step.
+Times are `time.monotonic()` on every runtime.
+"""
+
+import contextlib
+import contextvars
+import logging
+import mmap
+import socket
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
+
+T = TypeVar("T")
+Cancel: TypeAlias = Callable[[], object]
+AsyncFunction: TypeAlias = Callable[[], Coroutine[Any, Any, T]]
+
+READ_SIZE = 512 * 1024
+log = logging.getLogger("jac_proto")
+_local = threading.local()
+
+
+class Event(Protocol):
+    """A signal that fires once, for one waiter."""
+
+    def set(self) -> None:
+        """Wake the waiter. A worker thread uses `Runtime.wake` instead."""
+
+    async def wait(self, deadline: float | None = None) -> None:
+        """Return when set, or at `deadline`."""
+
+
+class Receiver(Protocol):
+    """What a stream reports to. A stream never calls it from inside one of its own methods."""
+
+    def on_data(self, data: memoryview) -> None:
+        """Bytes arrived, in a buffer that the next read reuses."""
+
+    def on_eof(self) -> None:
+        """Nothing more will arrive."""
+
+    def on_drained(self) -> None:
+        """The stream has stopped being busy."""
+
+
+class Stream(Protocol):
+    """A connected socket. No method waits."""
+
+    busy: bool
+    """Part of the last write has yet to reach the kernel."""
+
+    def write(self, data: bytes | bytearray) -> None:
+        """Send `data`. Only allowed when not busy."""
+
+    def write_eof(self) -> None:
+        """Close the sending half."""
+
+    def pause(self, paused: bool) -> None:
+        """Stop or resume reading."""
+
+    def abort(self) -> None:
+        """Close at once."""
+
+
+class Runtime(ABC):
+    """A runtime's primitives, and the group of tasks and threads that one client or server owns."""
+
+    blocking: ClassVar[bool] = False
+    """Waits block the thread, so users' async functions cannot run."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: set[object] = set()
+        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._idle: list[Event] = []
+
+    @abstractmethod
+    def event(self) -> Event:
+        """A new event."""
+
+    @abstractmethod
+    def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
+        """Run `function` as a task, and call `done` however it ends."""
+
+    @abstractmethod
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        """Run `callback` on the runtime, never inline. Any thread may call this."""
+
+    @abstractmethod
+    async def checkpoint(self) -> None:
+        """Let other tasks run, and notice cancellation."""
+
+    @abstractmethod
+    async def accept(self, listener: socket.socket) -> socket.socket:
+        """The next connection on a non-blocking listener."""
+
+    @abstractmethod
+    async def open_stream(self, sock: socket.socket, attach: Callable[[Stream], Receiver]) -> None:
+        """Take over a connected socket. `attach` gets the stream before anything is read."""
+
+    def shield(self) -> contextlib.AbstractContextManager[object]:
+        """Lets clean-up wait although its task has been cancelled."""
+        return contextlib.nullcontext()
+
+    def wake(self, event: Event) -> None:
+        """Set `event` from any thread."""
+        self.call_soon(event.set)
+
+    async def sleep_until(self, deadline: float) -> None:
+        """Wait until `deadline`."""
+        await self.event().wait(deadline)
+
+    def call_at(self, when: float, callback: Callable[[], object]) -> Cancel:
+        """Run `callback` on the runtime at `when`. Cancelling may come too late to stop it."""
+
+        async def timer() -> None:
+            await self.sleep_until(when)
+            callback()
+
+        return self.spawn(timer)
+
+    def spawn(self, function: AsyncFunction[None]) -> Cancel:
+        """Start a task. On asyncio, one that is cancelled at once may never run at all."""
+
+        async def guarded() -> None:
+            try:
+                await function()
+            except Exception:
+                log.exception("a background task failed")
+
+        self._running.add(guarded)
+        return self._start(guarded, lambda: self._release(guarded))
+
+    def start_thread(self, function: Callable[[], object]) -> Cancel:
+        """Start a thread. Calling the result abandons it: `join` no longer waits for it."""
+        context = contextvars.copy_context()
+
+        def main() -> None:
+            try:
+                context.run(function)
+            finally:
+                self._release(threading.current_thread())
+
+        def abandon() -> None:
+            with self._lock:
+                self._threads.discard(thread)
+            self._release(thread)
+
+        thread = threading.Thread(target=main, name="jac-proto", daemon=True)
+        with self._lock:
+            thread.start()
+            self._running.add(thread)
+            self._threads.add(thread)
+        return abandon
+
+    async def join(self, deadline: float) -> None:
+        """Wait until every task and thread has ended, or until `deadline`."""
+        idle = self.event()
+        with self._lock:
+            # A callback that closes its own session must not wait for itself.
+            self._running.discard(threading.current_thread())
+            self._threads.discard(threading.current_thread())
+            if waiting := bool(self._running):
+                self._idle.append(idle)
+        if waiting:
+            with self.shield():
+                await idle.wait(deadline)
+        with self._lock:
+            exiting = [thread for thread in self._threads if thread not in self._running]
+        for thread in exiting:
+            thread.join()
+
+    def _release(self, member: object) -> None:
+        with self._lock:
+            self._running.discard(member)
+            while self._idle and not self._running:
+                self.wake(self._idle.pop())
+
+
+def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a driver coroutine on the threads runtime."""
+    try:
+        coroutine.send(None)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+    coroutine.close()
+    raise RuntimeError("async code cannot run on the threads runtime")
+
+
+def read_buffer() -> memoryview:
+    """This thread's buffer for socket reads. Its pages take memory only once they are used."""
+    try:
+        buffer: memoryview = _local.buffer
+    except AttributeError:
+        buffer = _local.buffer = memoryview(mmap.mmap(-1, READ_SIZE, access=mmap.ACCESS_COPY))
+    return buffer

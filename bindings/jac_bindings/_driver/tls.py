@@ -1,0 +1,58 @@
+"""TLS in memory, the same for every runtime."""
+
+import contextlib
+import ssl
+
+from jac_proto.errors import HandshakeError
+
+_RECORD_SIZE = 16 * 1024
+
+
+class Tls:
+    """One end of a TLS connection: the client's if `hostname` is given, else the server's."""
+
+    def __init__(self, context: ssl.SSLContext, hostname: str | None) -> None:
+        self.ready = False
+        self.ended = False
+        self.error: HandshakeError | None = None
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, hostname is None, hostname)
+        self.decrypt(b"")
+
+    def decrypt(self, data: bytes | memoryview) -> bytes:
+        """The plain text that `data` completes. A failure sets `ended` and `error`."""
+        self._incoming.write(data)
+        pieces = []
+        try:
+            if not self.ready:
+                self._tls.do_handshake()
+                self.ready = True
+            while self._incoming.pending and not self.ended:
+                pieces.append(piece := self._tls.read(_RECORD_SIZE))
+                self.ended = not piece
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:
+            self.ended = True
+            self.error = HandshakeError(_explain(error))
+        return b"".join(pieces)
+
+    def encrypt(self, data: bytes | bytearray) -> bytes:
+        """The bytes to send for `data`, after any that TLS itself has to send."""
+        if data:
+            with contextlib.suppress(ssl.SSLError):  # Only after a failure that `decrypt` reported.
+                self._tls.write(data)
+        return self._outgoing.read()
+
+    def close(self) -> None:
+        """Queue our goodbye, without waiting for the peer's."""
+        with contextlib.suppress(ssl.SSLError):
+            self._tls.unwrap()
+
+
+def _explain(error: ssl.SSLError) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"the server's certificate was refused: {error.verify_message}"
+    if error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "the server does not speak TLS on this port; try ws:// or http://"
+    return f"TLS failed: {(error.reason or str(error)).lower().replace('_', ' ')}"

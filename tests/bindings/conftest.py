@@ -1,0 +1,40 @@
+import inspect
+import ssl
+
+import pytest
+import trustme
+
+from tests.bindings.runtimes import RUNTIMES, leftovers
+
+
+@pytest.fixture(params=RUNTIMES)
+def rt(request):
+    """Each runtime in turn, behind one async interface. Checks that nothing is left running."""
+    with leftovers():
+        yield RUNTIMES[request.param]()
+
+
+@pytest.fixture(scope="session")
+def authority():
+    return trustme.CA()
+
+
+@pytest.fixture(scope="session")
+def tls(authority):
+    """A server's and a client's context for 127.0.0.1."""
+    server = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1", "localhost").configure_cert(server)
+    client = ssl.create_default_context()
+    authority.configure_trust(client)
+    return server, client
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs an `async def` test on its `rt`."""
+    if not inspect.iscoroutinefunction(pyfuncitem.obj):
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    arguments = {name: pyfuncitem.funcargs[name] for name in names}
+    pyfuncitem.funcargs["rt"].run(lambda: pyfuncitem.obj(**arguments))
+    return True
