@@ -1,0 +1,140 @@
+"""HTTP proxies: choosing one from the environment, and opening a tunnel through it."""
+
+import base64
+import ipaddress
+import sys
+from collections.abc import Mapping
+from urllib.parse import unquote_to_bytes
+
+import attrs
+import h11
+
+from jac_proto.errors import (
+    ConnectionLost,
+    HandshakeError,
+    JacError,
+    LimitExceeded,
+    LocalProtocolError,
+)
+from jac_proto.http.errors import error_message
+from jac_proto.http.opening import Opening
+from jac_proto.http.url import Url, parse_url
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+
+
+@attrs.frozen
+class Proxy:
+    """An `http://` proxy. `authorization` is the value of its Proxy-Authorization header."""
+
+    host: str
+    port: int
+    authorization: bytes | None = attrs.field(default=None, repr=False)
+
+
+def choose_proxy(url: Url, environ: Mapping[str, str]) -> Proxy | None:
+    """The proxy that `environ` sets for `url`, if any. Loopback is always reached directly."""
+    name, value = _variable("https_proxy" if url.secure else "http_proxy", environ)
+    exempt = _variable("no_proxy", environ)[1].lower().replace(",", " ").split()
+    if not value or url.is_loopback or any(_covers(entry, url) for entry in exempt):
+        return None
+    scheme, found, address = value.partition("://")
+    if found and scheme.lower() != "http":
+        raise LocalProtocolError(f"{name} must be an http:// proxy; no other kind is supported")
+    credentials, _, address = (address if found else value).rpartition("@")
+    try:
+        where = parse_url(f"http://{address}")
+    except LocalProtocolError as error:
+        raise LocalProtocolError(f"{name} is not usable: {error}") from None
+    if not credentials:
+        return Proxy(where.host, where.port)
+    user, _, password = credentials.encode(errors="surrogateescape").partition(b":")
+    token = base64.b64encode(unquote_to_bytes(user + b":" + password))
+    return Proxy(where.host, where.port, b"Basic " + token)
+
+
+def _variable(name: str, environ: Mapping[str, str]) -> tuple[str, str]:
+    # Under CGI, a request's own Proxy header arrives as HTTP_PROXY.
+    untrusted = name == "http_proxy" and "REQUEST_METHOD" in environ
+    if name not in environ and not untrusted:
+        name = name.upper()
+    return name, environ.get(name, "").strip()
+
+
+def _covers(entry: str, url: Url) -> bool:
+    """Whether one entry of NO_PROXY is `*`, or the URL's host, domain or network."""
+    if entry.count(":") == 1 or "]:" in entry:
+        entry, _, port = entry.rpartition(":")
+        if port != str(url.port):
+            return False
+    try:
+        address = ipaddress.ip_address(url.host)
+    except ValueError:
+        return entry == "*" or f".{url.host.rstrip('.')}".endswith(f".{entry.strip('*.')}")
+    try:
+        return address in ipaddress.ip_network(entry.strip("[]"), strict=False)
+    except ValueError:
+        return entry == "*"
+
+
+class Tunnel:
+    """Asks a proxy to CONNECT to `url`. Once `done` with no `cause`, the stream leads there."""
+
+    def __init__(self, proxy: Proxy, url: Url, now: float, limits: Limits = DEFAULT_LIMITS) -> None:
+        self.done = False
+        """The proxy has answered, or never will."""
+        self.cause: JacError | None = None
+        """Why there is no tunnel."""
+        self._name = f"the proxy {Url('http', proxy.host, proxy.port).host_and_port}"
+        self._limits = limits
+        self._deadline = now + limits.connect_timeout
+        self._opening = Opening(h11.CLIENT, limits)
+        headers = [(b"Host", url.host_and_port.encode())]
+        if proxy.authorization:
+            headers.append((b"Proxy-Authorization", proxy.authorization))
+        self._request = self._opening.request("CONNECT", url.host_and_port, headers)
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> None:
+        """Take bytes from the proxy. Never raises."""
+        if self.done:
+            return
+        try:
+            for event in self._opening.read(data):
+                if isinstance(event, h11.Response):
+                    self._finish(self._judge(event.status_code))
+                    break
+        except h11.RemoteProtocolError:
+            self._finish(HandshakeError(f"{self._name} did not answer in HTTP"))
+        except LimitExceeded as error:
+            self._finish(HandshakeError(f"{self._name} answered at too great a length: {error}"))
+
+    def receive_eof(self, now: float) -> None:
+        """The transport has ended."""
+        self._finish(ConnectionLost(f"{self._name} closed the connection without an answer"))
+
+    def handle_timer(self, now: float) -> None:
+        """Give up if the deadline has passed."""
+        if now >= self._deadline:
+            late = self._limits.exceeded("connect_timeout")
+            self._finish(ConnectionLost(f"{self._name} did not answer: {late}"))
+
+    def data_to_send(self, max_bytes: int = sys.maxsize) -> bytes:
+        """The next bytes for the proxy."""
+        data, self._request = self._request[:max_bytes], self._request[max_bytes:]
+        return data
+
+    def next_deadline(self) -> float | None:
+        """When `handle_timer` is next needed."""
+        return None if self.done else self._deadline
+
+    def _judge(self, status: int) -> JacError | None:
+        if status >= 300:
+            # The body is left out, since a proxy's error page may quote the credentials.
+            refusal = error_message(status, b"")
+            return HandshakeError(f"{self._name} refused the tunnel: {refusal}", status)
+        if self._opening.rest():  # In TLS and in HTTP the client speaks first.
+            return HandshakeError(f"{self._name} sent stray bytes after its answer", status)
+        return None
+
+    def _finish(self, cause: JacError | None) -> None:
+        if not self.done:
+            self.done, self.cause = True, cause

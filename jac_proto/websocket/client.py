@@ -1,0 +1,103 @@
+"""The client's side of the upgrade (RFC 6455, section 4.1)."""
+
+import base64
+import os
+from collections.abc import Callable
+
+import h11
+from wsproto.utilities import generate_accept_token
+
+from jac_proto.errors import HandshakeError, LimitExceeded
+from jac_proto.http.auth import bearer_key
+from jac_proto.http.errors import error_message
+from jac_proto.http.opening import Headers, Opening, has_token, header_values
+from jac_proto.http.url import Url
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.websocket.connection import WebSocket
+
+
+class ClientWebSocket(WebSocket):
+    """A WebSocket that asks `url`'s host for `target`. It follows no redirect."""
+
+    def __init__(
+        self,
+        url: Url,
+        now: float,
+        *,
+        target: str,
+        subprotocol: str | None,
+        headers: Headers = (),
+        limits: Limits = DEFAULT_LIMITS,
+        random: Callable[[int], bytes] = os.urandom,
+    ) -> None:
+        super().__init__(True, now, limits, random)
+        nonce = base64.b64encode(random(16))
+        self._accept = generate_accept_token(nonce)
+        self._subprotocols = [subprotocol.encode()] if subprotocol else []
+        request = [
+            (b"Host", url.authority.encode()),
+            (b"Upgrade", b"websocket"),
+            (b"Connection", b"Upgrade"),
+            (b"Sec-WebSocket-Key", nonce),
+            (b"Sec-WebSocket-Version", b"13"),
+            *((b"Sec-WebSocket-Protocol", name) for name in self._subprotocols),
+            *headers,
+        ]
+        self._key = bearer_key(request)
+        self._refusal: int | None = None
+        self._refusal_body = bytearray()
+        self._opening = Opening(h11.CLIENT, limits)
+        self._writer.urgent += self._opening.request("GET", target, request)
+
+    def _read_upgrade(self, data: bytes | memoryview) -> bytes | None:
+        try:
+            for event in self._opening.read(data):
+                if isinstance(event, h11.InformationalResponse) and event.status_code == 101:
+                    return self._finish_upgrade(event.headers)
+                if isinstance(event, h11.Response):
+                    self._refusal = event.status_code
+                elif isinstance(event, h11.Data):
+                    self._refusal_body += event.data
+                elif isinstance(event, h11.EndOfMessage):
+                    self._refused("")
+                    break
+        except h11.RemoteProtocolError:
+            self._refused("the server's answer is not HTTP; check the URL's scheme and port")
+        except LimitExceeded as error:
+            self._refused(f"the server's answer is too long: {error}")
+        return None
+
+    def _finish_upgrade(self, headers: Headers) -> bytes | None:
+        if not has_token(headers, b"connection", b"upgrade"):
+            wrong = "Connection"
+        elif [value.lower() for value in header_values(headers, b"upgrade")] != [b"websocket"]:
+            wrong = "Upgrade"
+        elif header_values(headers, b"sec-websocket-accept") != [self._accept]:
+            wrong = "Sec-WebSocket-Accept"
+        elif header_values(headers, b"sec-websocket-extensions"):
+            wrong = "Sec-WebSocket-Extensions"
+        elif header_values(headers, b"sec-websocket-protocol") not in ([], self._subprotocols):
+            wrong = "Sec-WebSocket-Protocol"
+        else:
+            rest = self._opening.rest()
+            del self._opening
+            return rest
+        self._abort(HandshakeError(f"the server's upgrade has a wrong {wrong} header", 101))
+        return None
+
+    def _refused(self, otherwise: str) -> None:
+        """Report the server's refusal, with as much of its body as came."""
+        if self._refusal is None:
+            self._abort(HandshakeError(otherwise))
+            return
+        body = self._refusal_body
+        if self._key:  # Some servers quote the key that they refuse.
+            body = body.replace(self._key.encode("latin-1"), b"[key]")
+        message = f"the server refused the WebSocket: {error_message(self._refusal, body)}"
+        self._abort(HandshakeError(message, self._refusal))
+
+    def _lose(self, message: str) -> None:
+        if self._refusal is None:
+            super()._lose(message)
+        else:
+            self._refused(message)

@@ -1,0 +1,131 @@
+"""From a peer's bytes to whole messages. Each frame goes to the lane or to wsproto."""
+
+from wsproto.connection import Connection, ConnectionState, ConnectionType
+from wsproto.events import BytesMessage, CloseConnection, Ping, TextMessage
+
+from jac_proto.errors import RemoteProtocolError
+from jac_proto.limits import KIB, Limits
+from jac_proto.pacing import RateMeter
+from jac_proto.websocket import lane
+from jac_proto.websocket.lane import Message
+from jac_proto.websocket.masking import mask_in_place
+
+INVALID_DATA, POLICY_VIOLATION, TOO_BIG = 1007, 1008, 1009
+
+# Slices of bytes decode much faster than slices of a view, so texts are read from a copy.
+# Copying a window at a time spares the large binary frames in the same read.
+_WINDOW = 32 * KIB
+_CONTROL_BIT = 0x08
+
+
+class Reader:
+    """Reassembles one peer's frames, within limits. It is done after a Close or a fault."""
+
+    def __init__(self, client: bool, limits: Limits, now: float) -> None:
+        self.controls: list[Ping | CloseConnection] = []
+        """What needs an answer. The owner empties it."""
+        self._limits = limits
+        self._mask_bit = 0 if client else lane.MASKED
+        self._read_texts = lane.read_texts if client else lane.read_masked_texts
+        # No text inside a window can be too large, so the lane need not look.
+        self._window = min(_WINDOW, limits.max_message_size)
+        self._wsproto = Connection(ConnectionType.CLIENT if client else ConnectionType.SERVER)
+        self._control_rate = RateMeter(limits.max_control_rate, now)
+        self._between_messages = True
+        self._cut_header = b""
+        self._lane_header = b""  # of the current frame; empty if that is wsproto's
+        self._missing = 0  # bytes of the current frame's payload
+        self._payload = bytearray()  # of the current message
+        self._fragments = 0
+        self._fragments_size = 0
+
+    def read(self, data: bytes | memoryview, now: float, messages: list[Message]) -> None:
+        """Add the messages that `data` completes. Raises RemoteProtocolError after those."""
+        at, total = 0, len(data)
+        if self._between_messages and total <= self._window:
+            at = self._read_texts(bytes(data), messages)
+            if at == total:
+                return
+        view = memoryview(data)
+        while at < total and self._wsproto.state is ConnectionState.OPEN:
+            if self._between_messages and view[at] == lane.TEXT:
+                used = self._read_texts(bytes(view[at : at + self._window]), messages)
+                if used:
+                    at += used
+                    continue
+            if not self._missing:
+                at += self._start_frame(view[at : at + lane.LONGEST_HEADER], now, messages)
+            piece = view[at : at + self._missing]
+            at += len(piece)
+            self._missing -= len(piece)
+            if self._lane_header:
+                self._payload += piece
+                if not self._missing:
+                    self._finish_lane_frame(messages)
+            elif piece:
+                self._to_wsproto(bytes(piece), now, messages)
+            self._between_messages = not (self._missing or self._fragments or self._cut_header)
+
+    def _start_frame(self, view: memoryview, now: float, messages: list[Message]) -> int:
+        earlier = len(self._cut_header)
+        data = self._cut_header + view
+        found = lane.read_header(data, self._mask_bit)
+        if found is None:
+            self._cut_header = data
+            return len(view)
+        self._cut_header = b""
+        length, self._missing, plain = found
+        if plain and not self._fragments:
+            self._lane_header = data[:length]
+            self._check_size(self._missing)
+        elif data[0] & _CONTROL_BIT:
+            self._to_wsproto(data[:length], now, messages)
+        else:
+            self._fragments += 1
+            self._fragments_size += self._missing
+            if self._fragments > self._limits.max_fragments:
+                raise past_limit(self._limits, "max_fragments")
+            self._to_wsproto(data[:length], now, messages)
+            self._check_size(self._fragments_size)
+        return length - earlier
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limits.max_message_size:
+            raise past_limit(self._limits, "max_message_size", TOO_BIG)
+
+    def _finish_lane_frame(self, messages: list[Message]) -> None:
+        header, self._lane_header = self._lane_header, b""
+        if self._mask_bit:
+            mask_in_place(self._payload, 0, header[-4:])
+        messages.append(self._take_message(header[0] == lane.TEXT))
+
+    def _take_message(self, text: bool) -> Message:
+        payload, self._payload = self._payload, bytearray()
+        try:
+            return payload.decode() if text else payload
+        except UnicodeDecodeError:
+            raise RemoteProtocolError(INVALID_DATA, "a text message is not UTF-8") from None
+
+    def _to_wsproto(self, data: bytes, now: float, messages: list[Message]) -> None:
+        self._wsproto.receive_data(data)
+        for event in self._wsproto.events():
+            if isinstance(event, TextMessage | BytesMessage):
+                # One buffer, because a list of tiny pieces takes many times their size.
+                self._payload += event.data.encode() if isinstance(event.data, str) else event.data
+                if event.message_finished:
+                    self._fragments = self._fragments_size = 0
+                    messages.append(self._take_message(isinstance(event, TextMessage)))
+            elif isinstance(event, CloseConnection):
+                # wsproto reports a malformed frame as a Close, but leaves its state open.
+                if self._wsproto.state is ConnectionState.OPEN:
+                    raise RemoteProtocolError(int(event.code), f"bad frame: {event.reason}")
+                self.controls.append(event)
+            elif not self._control_rate.allow(now):
+                raise past_limit(self._limits, "max_control_rate")
+            elif isinstance(event, Ping):
+                self.controls.append(event)
+
+
+def past_limit(limits: Limits, name: str, code: int = POLICY_VIOLATION) -> RemoteProtocolError:
+    """The fault of a peer that went past the field `name`."""
+    return RemoteProtocolError(code, str(limits.exceeded(name)))

@@ -1,0 +1,134 @@
+"""The server's side of the upgrade (RFC 6455, section 4.2)."""
+
+import os
+import re
+from collections.abc import Callable
+from http import HTTPStatus
+
+import h11
+from wsproto.utilities import generate_accept_token
+
+from jac_proto.errors import HandshakeError, LimitExceeded
+from jac_proto.http.auth import Authenticate, bearer_key
+from jac_proto.http.errors import error_body
+from jac_proto.http.opening import Opening, has_token, header_values
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.websocket.connection import WebSocket
+
+_NONCE = re.compile(rb"[A-Za-z0-9+/]{22}==")  # 16 bytes in base64
+_REFUSAL_TYPES = {401: "authentication_error", 500: "server_error"}
+_REFUSAL_HEADERS = {
+    401: [("WWW-Authenticate", "Bearer")],
+    405: [("Allow", "GET")],
+    426: [("Upgrade", "websocket"), ("Connection", "Upgrade"), ("Sec-WebSocket-Version", "13")],
+}
+
+
+class ServerWebSocket(WebSocket):
+    """A WebSocket for a client that `authenticate` accepts, at any path that ends with `path`."""
+
+    def __init__(
+        self,
+        now: float,
+        *,
+        path: str | None,
+        subprotocol: str | None,
+        authenticate: Authenticate,
+        limits: Limits = DEFAULT_LIMITS,
+        random: Callable[[int], bytes] = os.urandom,
+    ) -> None:
+        super().__init__(False, now, limits, random)
+        self.user = ""
+        """Who connected, once `opened`."""
+        self._path = path or ""
+        self._subprotocol = subprotocol
+        self._authenticate = authenticate
+        self._opening = Opening(h11.SERVER, limits)
+
+    def _read_upgrade(self, data: bytes | memoryview) -> bytes | None:
+        request = None
+        try:
+            request = next(self._opening.read(data), None)
+            if isinstance(request, h11.Request):
+                user = self._identify(request)
+                self._check(request)
+                return self._accept(request, user)
+        except h11.RemoteProtocolError:
+            self._refuse(HandshakeError("the request is not valid HTTP", 400))
+        except LimitExceeded as error:
+            self._refuse(HandshakeError(str(error), 431))
+        except HandshakeError as error:
+            self._refuse(error, with_body=getattr(request, "method", None) != b"HEAD")
+        return None
+
+    def _identify(self, request: h11.Request) -> str:
+        try:
+            user = self._authenticate(bearer_key(request.headers))
+        except Exception as error:
+            raise HandshakeError("the server could not check the API key", 500) from error
+        if user is None:
+            raise HandshakeError("the API key is missing or wrong", 401)
+        return user
+
+    def _check(self, request: h11.Request) -> None:
+        headers = request.headers
+        if not request.target.partition(b"?")[0].endswith(self._path.encode()):
+            raise HandshakeError(f"nothing is here; the WebSocket is at {self._path}", 404)
+        if request.method != b"GET":
+            raise HandshakeError("a WebSocket upgrade must be a GET request", 405)
+        if not (
+            request.http_version >= b"1.1"
+            and has_token(headers, b"upgrade", b"websocket")
+            and has_token(headers, b"connection", b"upgrade")
+            and header_values(headers, b"sec-websocket-version") == [b"13"]
+        ):
+            raise HandshakeError("this path needs an HTTP/1.1 upgrade to WebSocket version 13", 426)
+        if not _NONCE.fullmatch(_nonce(request)):
+            raise HandshakeError("Sec-WebSocket-Key must be 16 bytes in base64", 400)
+        if header_values(headers, b"transfer-encoding") or any(
+            length.strip(b"0") for length in header_values(headers, b"content-length")
+        ):
+            raise HandshakeError("a WebSocket upgrade cannot have a body", 400)
+        offered = header_values(headers, b"sec-websocket-protocol")
+        if self._subprotocol and self._subprotocol.encode() not in offered:
+            raise HandshakeError(f"the subprotocol {self._subprotocol} is required", 400)
+
+    def _accept(self, request: h11.Request, user: str) -> bytes:
+        headers = [
+            (b"Upgrade", b"websocket"),
+            (b"Connection", b"Upgrade"),
+            (b"Sec-WebSocket-Accept", generate_accept_token(_nonce(request))),
+        ]
+        if self._subprotocol:
+            headers.append((b"Sec-WebSocket-Protocol", self._subprotocol.encode()))
+        self._writer.urgent += self._opening.http.send(
+            h11.InformationalResponse(
+                status_code=101, headers=headers, reason="Switching Protocols"
+            )
+        )
+        self.user = user
+        rest = self._opening.rest()
+        del self._opening  # An idle connection should be small.
+        return rest
+
+    def _refuse(self, error: HandshakeError, with_body: bool = True) -> None:
+        status = error.status or 400
+        body = error_body(
+            str(error),
+            type=_REFUSAL_TYPES.get(status, "invalid_request_error"),
+            code="invalid_api_key" if status == 401 else None,
+        )
+        headers = [
+            ("Content-Type", "application/json"),
+            ("Content-Length", str(len(body))),
+            ("Connection", "close"),
+            *_REFUSAL_HEADERS.get(status, ()),
+        ]
+        response = h11.Response(
+            status_code=status, headers=headers, reason=HTTPStatus(status).phrase
+        )
+        self._abort(error, self._opening.http.send(response) + (body if with_body else b""))
+
+
+def _nonce(request: h11.Request) -> bytes:
+    return b",".join(header_values(request.headers, b"sec-websocket-key"))

@@ -1,0 +1,81 @@
+"""From messages to the bytes that wait for the peer. Urgent ones overtake, between frames."""
+
+from collections import deque
+from collections.abc import Callable
+
+from jac_proto.websocket import lane
+from jac_proto.websocket.masking import mask_in_place, masked
+
+
+class Writer:
+    """Frames messages straight into the buffer that `take` gives away."""
+
+    def __init__(self, client: bool, random: Callable[[int], bytes]) -> None:
+        self.urgent = bytearray()
+        """The upgrade, pings and pongs."""
+        self.queued = bytearray()
+        """Messages, and the Close that follows them."""
+        self._client = client
+        self._random = random
+        self._batches: deque[int] = deque()  # the sizes of runs of whole frames in `queued`
+        self._begun = 0  # what is left of a batch that was taken in part
+
+    def frame(self, first: int, payload: bytes) -> bytes:
+        """One whole frame."""
+        if not self._client:
+            return lane.write_header(first, len(payload), 0) + payload
+        key = self._random(4)
+        return lane.write_header(first, len(payload), lane.MASKED) + key + masked(payload, key)
+
+    def add_frames(self, frames: bytes) -> None:
+        """Queue whole frames."""
+        self.queued += frames
+        self._batches.append(len(frames))
+
+    def add_texts(self, texts: list[bytes]) -> None:
+        """Queue a message for each of these UTF-8 texts."""
+        if self._client:
+            for text in texts:
+                self.add_frames(self.frame(lane.TEXT, text))
+        else:
+            self.add_frames(lane.write_texts(texts))
+
+    def add_binary(self, header: bytes, payload: bytes | bytearray | memoryview) -> None:
+        """Queue one message made of both parts. Each is copied once."""
+        queued, size = self.queued, len(header) + len(payload)
+        before = len(queued)
+        key = self._random(4) if self._client else b""
+        queued += lane.write_header(lane.BINARY, size, lane.MASKED if key else 0) + key + header
+        queued += payload
+        if key:
+            mask_in_place(queued, len(queued) - size, key)
+        self._batches.append(len(queued) - before)
+
+    def take(self, max_bytes: int) -> bytearray:
+        """The next bytes to send, which the caller may keep."""
+        if not self.urgent:
+            return self._take_queued(max_bytes)
+        data = self._take_queued(min(self._begun, max_bytes))
+        room = max_bytes - len(data)
+        data += self.urgent[:room]
+        del self.urgent[:room]
+        data += self._take_queued(max_bytes - len(data))
+        return data
+
+    def clear(self) -> None:
+        """Forget everything, since nobody is left to read it."""
+        self.urgent.clear()
+        self._take_queued(len(self.queued))
+
+    def _take_queued(self, size: int) -> bytearray:
+        if len(self.queued) <= size:
+            data, self.queued = self.queued, bytearray()
+            self._batches.clear()
+            self._begun = 0
+            return data
+        data = self.queued[:size]
+        del self.queued[:size]
+        self._begun -= size
+        while self._begun < 0:
+            self._begun += self._batches.popleft()
+        return data
