@@ -1,0 +1,201 @@
+"""The few disk operations that the store needs, with the same meaning on every system."""
+
+import contextlib
+import errno
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from jac_proto.limits import Limits
+from jac_proto.transfer.record import MAX_STORED_SIZE
+from jac_proto.transfer.storage import Data
+
+if sys.platform == "win32":
+    import msvcrt
+
+    # Making a symlink takes a privilege here, and opening a pipe does not wait.
+    _ALWAYS, NO_FOLLOW = os.O_BINARY, 0
+else:
+    import fcntl
+
+    # Without O_NONBLOCK, opening a FIFO waits for a writer. Regular files ignore it.
+    _ALWAYS, NO_FOLLOW = os.O_NONBLOCK | os.O_NOCTTY, os.O_NOFOLLOW
+
+CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
+
+
+def open_file(path: str, flags: int, mode: int = 0o666) -> int:
+    """A binary descriptor."""
+    return os.open(path, flags | _ALWAYS, mode)
+
+
+@contextlib.contextmanager
+def opened(path: str, flags: int, mode: int = 0o600) -> Iterator[int]:
+    """A descriptor on one of our own files, for the length of a block."""
+    fd = open_file(path, flags | NO_FOLLOW, mode)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def read_at(fd: int, offset: int, size: int) -> bytes:
+    """`size` bytes, or fewer at the end of the file."""
+    os.lseek(fd, offset, os.SEEK_SET)
+    data = os.read(fd, size)
+    while len(data) < size and (more := os.read(fd, size - len(data))):
+        data += more
+    return data
+
+
+def write_all(fd: int, data: Data) -> None:
+    """Write without copying, however little the system takes at a time."""
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]
+
+
+def load(path: str) -> bytes:
+    """A small stored value. A missing file is an empty one."""
+    try:
+        with opened(path, os.O_RDONLY) as fd:
+            return os.read(fd, MAX_STORED_SIZE)
+    except FileNotFoundError:
+        return b""
+
+
+def save(path: str, data: bytes, draft: str, *, durable: bool) -> None:
+    """Replace a small file in one step, by way of the file `draft`."""
+    with opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+        write_all(fd, data)
+        if durable:
+            sync(fd)
+    os.replace(draft, path)
+    if durable:
+        sync_folder(os.path.dirname(path))
+
+
+def remove(path: str) -> None:
+    """Remove a name, if it is there."""
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def regular(path: str) -> os.stat_result | None:
+    """The status of a regular file, or None for a symlink, anything else or nothing."""
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        return None
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def sync(fd: int) -> None:
+    """Put a file's bytes on the medium."""
+    if sys.platform == "darwin":
+        try:
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # Here fsync stops at the drive's cache.
+            return
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+    os.fsync(fd)
+
+
+def sync_folder(path: str | Path) -> None:
+    """Put a folder's names on the medium, where the system has a way to ask for that."""
+    if sys.platform != "win32":
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            sync(fd)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        finally:
+            os.close(fd)
+
+
+def make_folder(path: Path) -> None:
+    """Create a folder and its parents so that they survive a crash, as their files must."""
+    if not path.is_dir():
+        if not path.parent.exists() and path.parent != path:
+            make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        sync_folder(path.parent)
+
+
+def make_private(path: Path) -> None:
+    """Create a folder that only we can enter. Refuse one that someone else may have planted."""
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        make_folder(path.parent)
+        path.mkdir(0o700, exist_ok=True)
+        status = os.lstat(path)
+    ours = stat.S_ISDIR(status.st_mode)
+    if sys.platform != "win32" and ours and status.st_uid != os.geteuid():
+        # A mounted stick or share shows one owner for everything on it.
+        ours = status.st_uid == path.parent.stat().st_uid
+    if not ours:
+        raise OSError(f"{path} must be a real folder that belongs to this user")
+
+
+def publish(partial: str, path: str) -> None:
+    """Give a closed file its final name, or raise FileExistsError. Nothing is overwritten."""
+    try:
+        os.link(partial, path)
+    except OSError as error:
+        # A filesystem without hard links answers in many ways. Linux says EPERM on FAT.
+        if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EACCES}:
+            raise
+        os.close(open_file(path, CREATE))
+        try:
+            os.replace(partial, path)
+        except OSError:
+            remove(path)
+            raise
+
+
+def try_lock(path: str) -> int | None:
+    """Lock a file, creating it. Returns its descriptor, or None if it is locked already.
+
+    The system lets go when the process dies.
+    """
+    fd = open_file(path, os.O_RDWR | os.O_CREAT | NO_FOLLOW, 0o600)
+    try:
+        if sys.platform == "win32":
+            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(fd)
+        if isinstance(error, BlockingIOError | PermissionError):
+            return None
+        raise
+    return fd
+
+
+def unlock(fd: int) -> None:
+    """Undo `try_lock`. Closing alone would leave the lock with any forked child."""
+    try:
+        if sys.platform == "win32":
+            os.lseek(fd, 0, os.SEEK_SET)
+            msvcrt.locking(fd, msvcrt.LK_UNLCK, 1)
+        else:
+            fcntl.flock(fd, fcntl.LOCK_UN)
+    finally:
+        os.close(fd)
+
+
+def sweep_is_due(folder: Path, limits: Limits) -> bool:
+    """True about once an hour by default, among all the processes that use a private folder."""
+    marker = os.path.join(folder, "swept")
+    status = regular(marker)
+    if status and abs(time.time() - status.st_mtime) < limits.resume_lifetime / (7 * 24):
+        return False
+    Path(marker).touch()
+    return True

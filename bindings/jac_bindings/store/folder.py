@@ -1,0 +1,209 @@
+"""Folders that receive files: a client's own, and one for each user of a server."""
+
+import contextlib
+import logging
+import os
+import re
+import secrets
+import time
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+
+from jac_bindings.store import disk
+from jac_bindings.store.ledger import PRIVATE, Ledger, Slot
+from jac_bindings.store.sink import FileSink
+from jac_bindings.store.tokens import Tokens
+from jac_proto.errors import TransferError
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.transfer.names import folder_name, hashed, safe_name
+from jac_proto.transfer.record import Record, Recovery, check_size, expired, recover
+from jac_proto.transfer.storage import Offer, Sink
+
+_log = logging.getLogger("jac_proto.store")
+_SLOT_FILE = re.compile(r"([0-9a-f]{32})\.(jacpart|record|draft|lock)")
+
+# By partial. It spans the process, since a reconnecting client may make a new Folder.
+_holders: weakref.WeakValueDictionary[str, FileSink] = weakref.WeakValueDictionary()
+
+
+class Folder:
+    """An `Inbox` that keeps files in the folder `path`, which it creates."""
+
+    def __init__(self, path: str | os.PathLike[str], limits: Limits = DEFAULT_LIMITS) -> None:
+        self._set_up(_created(path), limits, "")
+
+    def _set_up(self, path: Path, limits: Limits, user: str) -> None:
+        self.path = path
+        self._limits = limits
+        self._user = user
+        self._ledger = Ledger(path, limits, on_server=bool(user))
+        self._sinks: weakref.WeakSet[FileSink] = weakref.WeakSet()
+
+    def __call__(self, offer: Offer) -> Sink:
+        """Resume the transfer that the offer's token names, or else start a new one."""
+        check_size(offer.size, self._limits)
+        disk.make_private(self._ledger.private)
+        with _sweeping(self.path):
+            self._sweep_if_due()
+        new = Record(self._user, safe_name(offer.name), offer.size, int(time.time()))
+        resumed = self._resume(offer.token, new, offer.mime) if offer.token else None
+        return resumed or self._start(new, offer.mime)
+
+    def sweep(self) -> None:
+        """Remove what has expired or could not help a resume. Running transfers are left alone."""
+        ledger = self._ledger
+        if not os.path.lexists(ledger.private):
+            return
+        disk.make_private(ledger.private)
+        for key in self._keys_to_sweep():
+            slot = Slot(ledger, key)
+            with _sweeping(slot.partial), ledger.locked():
+                if slot.hold():
+                    try:
+                        record, recovery = self._recover(slot)
+                        if record and recovery is Recovery.RESUME and not record.offset:
+                            slot.discard(record)  # Its sender may never have seen the token.
+                    finally:
+                        slot.let_go()
+        with ledger.locked():
+            ledger.recount()
+
+    def _keys_to_sweep(self) -> set[str]:
+        keys = set()
+        for match in map(_SLOT_FILE.fullmatch, os.listdir(self._ledger.private)):
+            if match and match[2] == "record":
+                # Most are those of finished files, which need no reading until they are old.
+                status = disk.regular(os.path.join(self._ledger.private, match[0]))
+                if status and not expired(status.st_mtime, time.time(), self._limits):
+                    continue
+            if match:
+                keys.add(match[1])
+        return keys
+
+    def _sweep_if_due(self) -> None:
+        if disk.sweep_is_due(self._ledger.private, self._limits):
+            self.sweep()
+
+    def _start(self, record: Record, mime: str | None) -> FileSink:
+        token = secrets.token_urlsafe(24)
+        slot = Slot(self._ledger, hashed(token))
+        with self._ledger.locked():
+            self._check_space(record.size)
+            slot.hold()
+            try:
+                slot.create(record)
+                return self._sink(slot, record, token, mime, published=False)
+            except BaseException:
+                try:
+                    slot.discard(record)
+                finally:
+                    slot.let_go()
+                raise
+
+    def _resume(self, token: str, new: Record, mime: str | None) -> FileSink | None:
+        slot = Slot(self._ledger, hashed(token))
+        if holder := _holders.get(slot.partial):
+            holder.revoke()
+        with self._ledger.locked(), contextlib.ExitStack() as unless_resumed:
+            if not slot.hold():
+                raise TransferError("busy", f"another process is receiving {new.name}")
+            unless_resumed.callback(slot.let_go)
+            record, recovery = self._recover(slot)
+            if record is None or recovery is Recovery.DISCARD or record.user != new.user:
+                return None
+            if (record.name, record.size) != (new.name, new.size):
+                slot.discard(record)  # The sender is about to replace this token.
+                return None
+            if recovery is Recovery.RESUME:
+                os.truncate(slot.partial, record.offset)
+                self._check_space(record.size - record.offset)
+            sink = self._sink(slot, record, token, mime, published=recovery is Recovery.CONFIRM)
+            unless_resumed.pop_all()
+            return sink
+
+    def _recover(self, slot: Slot) -> tuple[Record | None, Recovery]:
+        """Finish whatever removal a crash or time has left to do."""
+        record = slot.load()
+        found = slot.inspect(record)
+        recovery = recover(record, found, time.time(), self._limits)
+        if found.partial_linked:
+            disk.sync_folder(self.path)
+        if record is None or recovery is Recovery.DISCARD:
+            slot.discard(record)
+        elif found.partial_linked:
+            slot.finish(record)
+        return record, recovery
+
+    def _check_space(self, size: int) -> None:
+        self._ledger.check_space(size + sum([sink.remaining for sink in self._sinks]))
+
+    def _sink(
+        self, slot: Slot, record: Record, token: str, mime: str | None, *, published: bool
+    ) -> FileSink:
+        sink = _holders[slot.partial] = FileSink(slot, record, token, mime, published=published)
+        self._sinks = weakref.WeakSet([sink, *[other for other in self._sinks if other.remaining]])
+        return sink
+
+
+class _UserFolder(Folder):
+    """Has a quota for published bytes, and is created by its first offer."""
+
+    def __init__(self, store: "Store", name: str, limits: Limits) -> None:
+        self._set_up(store.path / name, limits, name)
+        self._store = store
+
+    def _sweep_if_due(self) -> None:
+        # All users at once, or the partials of one who never returns would stay for ever.
+        private = self._store.path / PRIVATE
+        disk.make_private(private)
+        if disk.sweep_is_due(private, self._limits):
+            self._store.sweep()
+
+
+class Store:
+    """A server's files: one folder for each user inside `path`, which it creates."""
+
+    def __init__(self, path: str | os.PathLike[str], limits: Limits = DEFAULT_LIMITS) -> None:
+        self.path = _created(path)
+        self._limits = limits
+        self._folders: dict[str, Folder] = {}
+
+    def folder(self, user: str) -> Folder:
+        """The inbox for this user's uploads. This call does no I/O."""
+        return self._folder(folder_name(user))
+
+    def tokens(self, user: str) -> Tokens:
+        """The tokens for one session's downloads to this user. This call does no I/O."""
+        return Tokens(self.path / PRIVATE / "tokens", user, self._limits, take_over=True)
+
+    def sweep(self) -> None:
+        """Sweep every user's folder, and the tokens."""
+        for name in os.listdir(self.path):
+            if name != PRIVATE:
+                with _sweeping(self.path / name):
+                    self._folder(name).sweep()
+        self.tokens("").sweep()
+
+    def _folder(self, name: str) -> Folder:
+        return self._folders.get(name) or self._folders.setdefault(
+            name, _UserFolder(self, name, self._limits)
+        )
+
+
+def _created(path: str | os.PathLike[str]) -> Path:
+    try:
+        disk.make_folder(Path(path).absolute())
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise type(error)(f"cannot keep files in {os.fspath(path)}: {cause}") from None
+    return Path(path).resolve()
+
+
+@contextlib.contextmanager
+def _sweeping(path: str | Path) -> Iterator[None]:
+    """Trouble with one old file must not stop the sweep, or the offer that set it off."""
+    try:
+        yield
+    except (OSError, TransferError) as error:
+        _log.warning("could not sweep %s: %s", path, error)

@@ -1,0 +1,130 @@
+"""The sender's memory of the resume tokens that receivers gave it."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from pathlib import Path
+
+from jac_bindings.store import disk
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.transfer.names import hashed
+from jac_proto.transfer.record import MAX_STORED_SIZE, SavedToken, decode, encode, expired
+from jac_proto.transfer.storage import Source
+
+_log = logging.getLogger("jac_proto.store")
+_TOKEN_FILE = re.compile(r"[0-9a-f]{32}\.(token|[0-9]+\.draft)")
+
+_lock = threading.Lock()
+_memory: OrderedDict[str, bytes] = OrderedDict()
+_claims: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
+
+
+def state_folder() -> Path:
+    """Where the command keeps its tokens. The folder is created by the first one."""
+    base = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(base):  # The XDG specification says to ignore a relative path.
+        usual = {
+            "win32": os.environ.get("LOCALAPPDATA") or "~/AppData/Local",
+            "darwin": "~/Library/Application Support",
+        }
+        base = os.path.expanduser(usual.get(sys.platform, "~/.local/state"))
+    return Path(base, "jac-proto")
+
+
+class Tokens:
+    """Tokens from `peer`, kept in `folder`, or with None in this process's memory.
+
+    Presenting a token ends any transfer that is using it, so a file that this process is sending
+    already is sent again without one. With `take_over` that holds only among the users of this
+    object: a server cannot know whether a client's older session is still alive.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] | None,
+        peer: str,
+        limits: Limits = DEFAULT_LIMITS,
+        *,
+        take_over: bool = False,
+    ) -> None:
+        self._folder = None if folder is None else Path(folder)
+        self._peer = peer
+        self._limits = limits
+        self._claims = weakref.WeakValueDictionary[str, Source]() if take_over else _claims
+        self._warned = False
+
+    def claim(self, source: Source, *identity: str) -> str | None:
+        """The key of a file's token, or None while another source has claimed it."""
+        key = hashed(self._peer, *identity)
+        with _lock:
+            return key if self._claims.setdefault(key, source) is source else None
+
+    def release(self, key: str, source: Source) -> None:
+        """Undo `claim`."""
+        with _lock:
+            if self._claims.get(key) is source:
+                del self._claims[key]
+
+    def get(self, key: str) -> str | None:
+        """The token, unless it is unknown or has expired."""
+        data = _memory.get(self._place(key), b"")
+        if self._folder and not data:
+            with contextlib.suppress(OSError):  # `put` will report it.
+                data = disk.load(self._place(key))
+        saved = decode(SavedToken, data)
+        if saved is None or expired(saved.time, time.time(), self._limits):
+            return None
+        with contextlib.suppress(UnicodeDecodeError):
+            return saved.token.decode("utf-8", "surrogatepass")
+        return None
+
+    def put(self, key: str, token: str | None) -> None:
+        """Keep a token, or forget it. If the folder cannot take it, it stays in memory."""
+        data = encode(SavedToken((token or "").encode("utf-8", "surrogatepass"), int(time.time())))
+        keep = bool(token) and len(data) <= MAX_STORED_SIZE
+        place = self._place(key)
+        with _lock:
+            _memory.pop(place, None)
+        if self._folder:
+            try:
+                if keep:
+                    self._save(self._folder, key, data)
+                else:
+                    disk.remove(place)
+                return
+            except OSError as error:
+                if not self._warned:
+                    self._warned = True
+                    _log.warning("transfers will not resume after this process ends: %s", error)
+        if keep:
+            with _lock:
+                _memory[place] = data
+                while len(_memory) > self._limits.max_session_files:
+                    _memory.popitem(last=False)
+
+    def sweep(self) -> None:
+        """Remove every peer's expired tokens from the folder."""
+        if self._folder and self._folder.is_dir():
+            for name in filter(_TOKEN_FILE.fullmatch, os.listdir(self._folder)):
+                path = os.path.join(self._folder, name)
+                status = disk.regular(path)
+                if status and expired(status.st_mtime, time.time(), self._limits):
+                    disk.remove(path)
+
+    def _place(self, key: str) -> str:
+        return os.path.join(self._folder, key + ".token") if self._folder else key
+
+    def _save(self, folder: Path, key: str, data: bytes) -> None:
+        if not folder.is_dir():
+            disk.make_private(folder)
+        # No fsync: the system writes it out within seconds, and until then little has been sent.
+        draft = os.path.join(folder, f"{key}.{threading.get_native_id()}.draft")
+        disk.save(self._place(key), data, draft, durable=False)
+        if disk.sweep_is_due(folder, self._limits):
+            self.sweep()
