@@ -1,0 +1,289 @@
+"""The server's end of an HTTP/1.1 connection: framing, keep-alive, limits and timers over h11."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import lru_cache
+from http import HTTPStatus
+from typing import Generic, Literal, TypeAlias
+
+import attrs
+import h11
+
+from jac_proto.http.exchange import Exchange, Headers, Work
+from jac_proto.limits import KIB, Limits
+from jac_proto.machine import Table
+from jac_proto.pacing import earliest
+
+State: TypeAlias = Literal["head", "body", "answering", "idle", "refusing", "upgraded", "closed"]
+
+CONNECTION: Table[State] = Table(
+    "HTTP server connection",
+    {
+        ("head", "head read"): "body",
+        ("head", "upgrade"): "upgraded",
+        ("head", "refuse"): "refusing",
+        ("head", "close"): "closed",
+        ("body", "body read"): "answering",
+        ("body", "refuse"): "refusing",
+        ("body", "close"): "closed",
+        ("answering", "answer sent"): "idle",
+        ("answering", "close"): "closed",
+        ("idle", "first byte"): "head",
+        ("idle", "close"): "closed",
+        ("refusing", "close"): "closed",
+    },
+)
+
+_END = h11.EndOfMessage()
+_CONTINUE = h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue")
+
+
+@attrs.frozen
+class Upgrade:
+    """A client asks for a WebSocket. `data` is its request and whatever followed it.
+
+    The connection now belongs to whoever reads `data`; this machine does nothing more.
+    """
+
+    data: bytes = attrs.field(repr=False)
+
+
+class HttpServer(Generic[Work]):
+    """Answers one request at a time, each with the exchange that `route` makes from its head.
+
+    `route` is given the method, the target, the headers and the time. `wall_time` gives seconds
+    since 1970, for the Date header.
+
+    Once `state` is "closed", close the transport's sending half and read on for a while: closing
+    over unread bytes resets the connection, and the client may lose the answer.
+    """
+
+    def __init__(
+        self,
+        route: Callable[[str, str, Headers, float], Exchange[Work]],
+        limits: Limits,
+        wall_time: Callable[[], float],
+        now: float,
+    ) -> None:
+        self.state: State = "head"
+        self._route = route
+        self._limits = limits
+        self._wall_time = wall_time
+        self._h11 = h11.Connection(h11.SERVER, limits.max_head_size)
+        self._exchange: Exchange[Work] = Exchange(now)
+        self._events: list[Work | Upgrade] = []
+        self._unread = bytearray()  # a head so far, or the requests that wait their turn
+        self._interim = b""
+        self._method = b""
+        self._chunks = 0
+        self._reusable = True
+        self._progress = False
+        self._since = now  # when the wait that `next_deadline` bounds began
+
+    @property
+    def pending(self) -> int:
+        """About how many bytes wait to be sent. Hold the model back while this is large."""
+        return self._exchange.pending
+
+    def events(self) -> list[Work | Upgrade]:
+        """What has happened since the last call."""
+        events, self._events = self._events, []
+        return events
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> None:
+        """Take bytes from the client. Never raises because of them, and keeps no reference."""
+        if not data:
+            return
+        if self.state == "answering" and self._reusable:
+            self._hold(data)
+        elif self.state in ("idle", "head", "body"):
+            self._read(bytes(data), now)
+
+    def receive_eof(self, now: float) -> None:
+        """The client has closed its side. An answer that is whole may still be sent."""
+        self._reusable = False
+        if not self._exchange.answer.ended:
+            self._close()
+
+    def drain(self, now: float) -> None:
+        """Finish the request in hand, if there is one, and then close."""
+        self._reusable = False
+        if self.state in ("idle", "head"):
+            self._close()
+
+    def data_to_send(self, max_bytes: int = 256 * KIB) -> bytes:
+        """The next bytes for the client: at most `max_bytes` of a body, as one chunk."""
+        data, self._interim = self._interim, b""
+        exchange = self._exchange
+        if exchange.answer.status is None or self.state not in ("answering", "refusing"):
+            return data
+        self._progress = True
+        if self._h11.our_state is not h11.SEND_BODY:
+            data += self._h11.send(self._response(exchange.answer.status))
+        body = exchange.take(max_bytes)
+        if body and self._method != b"HEAD":
+            data += self._h11.send(h11.Data(body))
+        if exchange.done:
+            data += self._h11.send(_END)
+            self._end_answer()
+        return data
+
+    def next_deadline(self) -> float | None:
+        """When `handle_timer` is next needed."""
+        return earliest(self._own_deadline(), self._exchange.next_deadline())
+
+    def handle_timer(self, now: float) -> None:
+        """Act on the deadlines that have passed. Harmless when early or repeated."""
+        self._exchange.handle_timer(now)
+        self._notice_early_answer(now)
+        deadline = self._own_deadline()
+        if deadline is None or now < deadline:
+            return
+        if self.state == "idle" and self._unread:
+            self._read(b"", now)
+        elif self.state == "head" and self._unread:
+            self._refuse_limit(408, "head_timeout", now)
+        elif self.state in ("answering", "refusing") and (self._progress or not self.pending):
+            self._progress = False
+            self._since = now
+        else:
+            self._close()
+
+    def _own_deadline(self) -> float | None:
+        match self.state:
+            case "answering" | "refusing":
+                return self._since + self._limits.stall_timeout
+            case "idle":  # A request that waits its turn is due at once.
+                return self._since + (0 if self._unread else self._limits.keepalive_timeout)
+            case "head":
+                return self._since + self._limits.head_timeout
+            case _:
+                return None
+
+    def _move(self, trigger: str, now: float) -> None:
+        self.state = CONNECTION.moves[self.state, trigger]
+        self._since = now
+
+    def _read(self, data: bytes, now: float) -> None:
+        if self.state == "idle":
+            self._move("first byte", now)
+            data = bytes(self._unread) + data
+            self._unread.clear()
+        if self.state == "head":
+            if not self._unread:
+                data = data.lstrip(b"\r\n")  # RFC 9112 section 2.2
+            self._unread += data
+        if not data:  # h11 would take that for the end of the stream.
+            return
+        self._h11.receive_data(data)
+        try:
+            while self.state in ("head", "body"):
+                event = self._h11.next_event()
+                if isinstance(event, h11.Request):
+                    self._read_head(event, now)
+                elif isinstance(event, h11.Data):
+                    self._read_body(event, now)
+                elif isinstance(event, h11.EndOfMessage):
+                    self._end_request(now)
+                else:
+                    break
+        except h11.RemoteProtocolError as error:
+            # h11's own words quote the offending line, which may hold a key.
+            if error.error_status_hint == 431:
+                self._refuse_limit(431, "max_head_size", now)
+            elif error.error_status_hint == 501:
+                self._refuse(501, "Transfer-Encoding may only be chunked", "bad_http", now)
+            else:
+                self._refuse(400, "the request is not valid HTTP/1.1", "bad_http", now)
+        self._notice_early_answer(now)
+        if self.state == "body" and self._h11.they_are_waiting_for_100_continue:
+            self._interim = self._h11.send(_CONTINUE)
+
+    def _read_head(self, request: h11.Request, now: float) -> None:
+        received, self._unread = self._unread, bytearray()
+        headers = list(request.headers)
+        fields = dict(headers)
+        self._method = request.method
+        self._chunks = 0
+        # h11 applies its limit only to a head that is still incomplete.
+        if len(received) - len(self._h11.trailing_data[0]) > self._limits.max_head_size:
+            self._refuse_limit(431, "max_head_size", now)
+        elif not request.http_version.startswith(b"1."):
+            self._refuse(505, "this server speaks HTTP/1.1", "bad_http", now)
+        elif b"transfer-encoding" in fields and (
+            b"content-length" in fields or request.http_version == b"1.0"
+        ):  # RFC 9112 section 6.1: a proxy may have framed this request differently.
+            self._refuse(400, "the request's length is ambiguous", "bad_http", now)
+        elif request.method == b"CONNECT":
+            self._refuse(501, "this server is not a proxy", "bad_http", now)
+        elif b"websocket" in fields.get(b"upgrade", b"").lower():
+            self._move("upgrade", now)
+            self._events.append(Upgrade(bytes(received)))
+        else:
+            self._move("head read", now)
+            method, target = request.method.decode(), request.target.decode()
+            self._exchange = self._route(method, target, headers, now)
+
+    def _read_body(self, piece: h11.Data, now: float) -> None:
+        self._chunks += piece.chunk_end
+        if self._chunks > self._limits.max_fragments:
+            self._refuse_limit(413, "max_fragments", now)
+        else:
+            self._exchange.receive_body(piece.data, now)
+
+    def _end_request(self, now: float) -> None:
+        self._move("body read", now)
+        self._hold(self._h11.trailing_data[0])
+        work = self._exchange.end_body(now)
+        if work is not None:
+            self._events.append(work)
+
+    def _hold(self, data: bytes | memoryview) -> None:
+        """Keep pipelined requests. A client that sends too many has to repeat them elsewhere."""
+        self._unread += data
+        if len(self._unread) > self._limits.max_head_size:
+            self._unread.clear()
+            self._reusable = False
+
+    def _notice_early_answer(self, now: float) -> None:
+        if self.state == "body" and self._exchange.answer.status is not None:
+            self._move("refuse", now)
+
+    def _refuse(self, status: int, message: str, code: str, now: float) -> None:
+        self._move("refuse", now)
+        self._replace_exchange()
+        self._exchange.answer.error(status, message, code)
+
+    def _refuse_limit(self, status: int, limit: str, now: float) -> None:
+        self._refuse(status, str(self._limits.exceeded(limit)), limit, now)
+
+    def _response(self, status: int) -> h11.Response:
+        headers = [(b"date", _http_date(int(self._wall_time()))), *self._exchange.answer.headers]
+        if self.state == "refusing" or not self._reusable:
+            headers.append((b"connection", b"close"))
+        return h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)
+
+    def _end_answer(self) -> None:
+        if not self._reusable or self._h11.our_state is h11.MUST_CLOSE:
+            self._close()
+            return
+        # Sending tells no time, so the next wait counts from the last moment that we know of.
+        self._move("answer sent", max(self._since, self._exchange.answer.written_at))
+        self._replace_exchange()
+        self._method = b""
+        self._h11 = h11.Connection(h11.SERVER, self._limits.max_head_size)
+
+    def _replace_exchange(self) -> None:
+        self._exchange.abandon()
+        self._exchange = Exchange(self._since)
+
+    def _close(self) -> None:
+        self.state = CONNECTION.after(self.state, "close") or self.state
+        self._replace_exchange()
+
+
+@lru_cache(maxsize=1)
+def _http_date(seconds: int) -> bytes:
+    # Unlike strftime, ctime keeps to English in every locale.
+    weekday, month, day, clock, year = datetime.fromtimestamp(seconds, UTC).ctime().split()
+    return f"{weekday}, {day:0>2} {month} {year} {clock} GMT".encode()

@@ -1,0 +1,12 @@
+"""The server's side of the Responses API.
+
+`Site.connection` gives a machine for those who have a socket, and `Site.route` one for those who
+already have an HTTP server. Both hand out a `ResponseReply` whenever a model should run.
+"""
+
+from jac_proto.http.exchange import Exchange
+from jac_proto.http.server import HttpServer, Upgrade
+from jac_proto.responses.server.reply import ResponseReply
+from jac_proto.responses.server.site import Site
+
+__all__ = ["Exchange", "HttpServer", "ResponseReply", "Site", "Upgrade"]

@@ -1,0 +1,86 @@
+"""What the connections of one server share: its routes, its keys and its stored responses."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from jac_proto import jsontext
+from jac_proto.errors import LocalProtocolError
+from jac_proto.http.auth import Authenticate, bearer_key
+from jac_proto.http.exchange import Exchange, Headers
+from jac_proto.http.server import HttpServer
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.responses.server.exchange import ResponseExchange
+from jac_proto.responses.server.history import History
+from jac_proto.responses.server.reply import ResponseReply
+
+_METHODS = {"responses": ("POST",), "models": ("GET", "HEAD"), "health": ("GET", "HEAD")}
+
+
+class Site:
+    """A Responses server without the I/O.
+
+    `wall_time` gives seconds since 1970. `models` are the names that `GET /v1/models` lists; the
+    first stands in when a request names none. Pass a `lock` if several threads share the site.
+    """
+
+    def __init__(
+        self,
+        authenticate: Authenticate,
+        wall_time: Callable[[], float],
+        *,
+        models: Sequence[str] = ("default",),
+        limits: Limits = DEFAULT_LIMITS,
+        lock: AbstractContextManager[object] | None = None,
+        random: Callable[[int], bytes] = os.urandom,
+    ) -> None:
+        if not models:
+            raise LocalProtocolError("a site needs the name of at least one model")
+        self.wall_time = wall_time
+        self.models = models
+        self.limits = limits
+        self.history = History(limits, lock or nullcontext())
+        self._authenticate = authenticate
+        self._random = random
+        self._created = int(wall_time())
+
+    def connection(self, now: float) -> HttpServer[ResponseReply]:
+        """A byte-level machine for one client. Its events are replies to run, and `Upgrade`."""
+        return HttpServer(self.route, self.limits, self.wall_time, now)
+
+    def route(
+        self, method: str, target: str, headers: Headers, now: float
+    ) -> Exchange[ResponseReply]:
+        """Begin one request, from its head alone. Header names must be in lower case."""
+        # Only the end of the path counts, so any prefix or mount point works.
+        path = target.partition("?")[0].rstrip("/")
+        endpoint = path.rpartition("/")[2]
+        user = "" if endpoint == "health" else self._authenticate(bearer_key(headers))
+        if user is not None and (method, endpoint) == ("POST", "responses"):
+            return ResponseExchange(self, user, headers, now)
+        exchange: Exchange[ResponseReply] = Exchange(now)
+        answer = exchange.answer
+        if user is None:
+            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+            answer.error(401, message, "invalid_api_key", None, [(b"www-authenticate", b"Bearer")])
+        elif path.endswith("/jac/v1/session"):
+            message = "a JAC session needs a WebSocket upgrade, which a proxy must pass on"
+            answer.error(400, message, "upgrade_required")
+        elif endpoint not in _METHODS:
+            message = "no such path; this server has POST /v1/responses and GET /v1/models"
+            answer.error(404, message, "not_found")
+        elif method not in _METHODS[endpoint]:
+            allowed = ", ".join(_METHODS[endpoint])
+            message = f"this path takes only {allowed}"
+            answer.error(405, message, "method_not_allowed", None, [(b"allow", allowed.encode())])
+        elif endpoint == "models":
+            entry = {"object": "model", "created": self._created, "owned_by": "jac-proto"}
+            entries = [{"id": name, **entry} for name in self.models]
+            answer.json(200, jsontext.dumps({"object": "list", "data": entries}))
+        else:
+            answer.json(200, b'{"status":"ok"}')
+        return exchange
+
+    def new_id(self, prefix: str) -> str:
+        """An id that nobody can guess."""
+        return f"{prefix}_{self._random(16).hex()}"

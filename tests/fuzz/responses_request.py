@@ -1,0 +1,72 @@
+"""Any bytes, as a connection's input and as a request's body, get a well-formed answer."""
+
+import json
+
+from jac_proto.limits import Limits
+from jac_proto.model import Thinking, ToolCall
+from jac_proto.responses.server import ResponseReply, Site
+
+_HEAD = b"POST /v1/responses HTTP/1.1\r\nHost: h\r\n"
+_LIMITS = Limits(max_head_size=512, max_body_size=4096, max_json_depth=16, max_tools=4)
+
+SEEDS = [
+    b'{"input":"hi","stream":true,"reasoning":{"effort":"low"},"temperature":0.5}',
+    b'{"input":[{"role":"user","content":[{"type":"input_text","text":"\\ud83e"},'
+    b'{"type":"input_image","image_url":"data:,","detail":"low"}]},{"id":"rs_1_0"}]}',
+    b'{"input":[{"type":"function_call","call_id":"c","name":"f","arguments":"{\\"a\\":1}"},'
+    b'{"type":"function_call_output","call_id":"c","output":"3"}],"metadata":{"a":1e9},'
+    b'"tools":[{"type":"function","name":"f","parameters":{}}],'
+    b'"tool_choice":{"type":"allowed_tools","tools":[{"type":"function","name":"f"}]}}',
+    b'{"input":"a","text":{"format":{"type":"json_schema","name":"n","schema":{}}}}',
+    b'{"previous_response_id":"resp_1","include":["reasoning.encrypted_content"]}',
+    _HEAD + b'Expect: 100-continue\r\nContent-Length: 13\r\n\r\n{"input":"a"}',
+    _HEAD + b'Transfer-Encoding: chunked\r\n\r\nd\r\n{"input":"a"}\r\n0\r\nA: b\r\n\r\n',
+    b"HEAD /health HTTP/1.1\r\nHost: h\r\n\r\nGET /v1/models HTTP/1.0\r\n\r\n",
+    b"GET /jac/v1/session HTTP/1.1\r\nHost: h\r\nUpgrade: websocket\r\n\r\n\x81\x80",
+]
+
+
+def run(data: bytes) -> None:
+    site = Site(lambda key: "user", lambda: 0, limits=_LIMITS, random=bytes)
+    _as_body(site, data)
+    _as_connection(site, data)
+
+
+def _answer(reply):
+    for output in (Thinking("hm"), reply.request.message.text, ToolCall("f", {}, "id")):
+        reply.add(output, 0)
+    reply.finish(0)
+
+
+def _refuse(constant):
+    raise AssertionError(f"we wrote {constant}, which is not JSON")
+
+
+def _as_body(site, data):
+    exchange = site.route("POST", "/v1/responses", [], 0)
+    exchange.receive_body(data, 0)
+    if reply := exchange.end_body(0):
+        _answer(reply)
+    body = b"".join(iter(lambda: exchange.take(512), b"")).decode()
+    assert exchange.done
+    assert (exchange.answer.status == 200) == (reply is not None)
+    lines = [line[6:] for line in body.splitlines() if line.startswith("data: {")]
+    for text in lines or [body]:
+        json.loads(text, parse_constant=_refuse)
+
+
+def _as_connection(site, data):
+    http = site.connection(0)
+    step = 1 + len(data) % 97
+    pieces = [data[start : start + step] for start in range(0, len(data), step)]
+    while (deadline := http.next_deadline()) is not None:
+        if pieces:
+            http.receive_data(pieces.pop(0), 0)
+        else:
+            http.handle_timer(deadline)
+        for event in http.events():
+            if isinstance(event, ResponseReply):
+                _answer(event)
+        while http.data_to_send():
+            pass
+    assert http.state in ("closed", "upgraded")

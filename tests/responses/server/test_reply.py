@@ -1,0 +1,236 @@
+import enum
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jac_proto.errors import LocalProtocolError
+from jac_proto.model import Finish, Memo, SendFile, Thinking, ToolCall, ToolCallDelta, Usage
+from tests.responses.server.support import WEATHER, Call, make_site, validate
+
+PLAIN = {"input": "hi"}
+STREAM = {"input": "hi", "stream": True}
+THINK = {**STREAM, "reasoning": {"effort": "low"}}
+EVERYTHING = [
+    *[Thinking("h"), Thinking("m"), "a", "b", Memo({"k": 1})],
+    *[ToolCallDelta(0, "{"), ToolCall("weather", {"at": "北京"}), Usage(1, 2, 1), Usage(3, 4)],
+]
+
+
+def deltas(call):
+    return [e["delta"] for e in call.events if e["type"] == "response.output_text.delta"]
+
+
+def text_of(response):
+    return response["output"][-1]["content"][0]["text"]
+
+
+def test_a_stream_has_the_whole_lifecycle_and_ends_with_done():
+    call = Call(THINK).answer(*EVERYTHING)
+    assert call.types == [
+        *["created", "in_progress"],
+        *["output_item.added", "reasoning_summary_part.added"],
+        *["reasoning_summary_text.delta"] * 2,
+        *["reasoning_summary_text.done", "reasoning_summary_part.done", "output_item.done"],
+        *["output_item.added", "content_part.added"],
+        *["output_text.delta"] * 2,
+        *["output_text.done", "content_part.done", "output_item.done"],
+        *["output_item.added", "function_call_arguments.delta"],
+        *["function_call_arguments.done", "output_item.done"],
+        "completed",
+    ]
+    assert call.body.endswith(b"\n\ndata: [DONE]\n\n")
+    assert call.exchange.done
+    assert not call.reply.active
+
+
+def test_the_final_response_holds_the_items_that_were_streamed():
+    events = Call(THINK).answer(*EVERYTHING).events
+    response = events[-1]["response"]
+    thinking, message, call = output = response["output"]
+    assert output == [e["item"] for e in events if e["type"] == "response.output_item.done"]
+    assert all(e["item_id"] == output[e["output_index"]]["id"] for e in events if "item_id" in e)
+    assert (thinking["summary"][0]["text"], message["content"][0]["text"]) == ("hm", "ab")
+    assert (call["name"], json.loads(call["arguments"])) == ("weather", {"at": "北京"})
+    assert response["usage"] == {
+        "input_tokens": 4,
+        "input_tokens_details": {"cached_tokens": 0},
+        "output_tokens": 6,
+        "output_tokens_details": {"reasoning_tokens": 1},
+        "total_tokens": 10,
+    }
+    assert response["created_at"] == response["completed_at"] == 1_700_000_000
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"reasoning": {"effort": "minimal", "summary": "auto"}, "instructions": "x", "model": "m"},
+        {"tools": [{**WEATHER, "strict": True}], "tool_choice": WEATHER, "max_tool_calls": 1},
+        {"tools": [WEATHER], "tool_choice": {"type": "allowed_tools", "tools": [WEATHER]}},
+        {"text": {"format": {"type": "json_schema", "name": "n", "schema": {"type": "object"}}}},
+        {"text": {"format": {"type": "json_object"}}, "temperature": 0, "metadata": {"a": "b"}},
+        {"text": {"verbosity": "low"}, "store": False, "parallel_tool_calls": False},
+    ],
+)
+def test_all_that_we_write_fits_the_open_responses_schema(shared_data, fields, stream):
+    body = {"input": "hi", "stream": stream, **fields}
+    for outputs in (EVERYTHING, ["cut", Finish("length")], []):
+        call = Call(body).answer(*outputs)
+        for value in call.events if stream else [call.json]:
+            validate(shared_data, value)
+
+
+def test_a_failure_after_the_200_is_an_error_event_and_a_failed_response(shared_data):
+    call = Call(STREAM).add("so far")
+    call.reply.fail("out of fossils", 0)
+    *_, error, failed = call.events
+    assert (error["type"], error["error"]["message"]) == ("error", "out of fossils")
+    assert failed["response"]["error"] == {"code": "model_error", "message": "out of fossils"}
+    assert text_of(failed["response"]) == "so far"
+    assert failed["response"]["output"][0]["status"] == "incomplete"
+    assert call.body.endswith(b"data: [DONE]\n\n")
+    for event in call.events:
+        validate(shared_data, event)
+
+
+def test_an_unstreamed_failure_is_a_500():
+    call = Call(PLAIN).add("so far")
+    assert (call.status, call.exchange.pending, call.exchange.next_deadline()) == (None, 0, None)
+    call.reply.fail("out of fossils", 0)
+    assert (call.status, call.error["type"]) == (500, "server_error")
+    assert call.error["message"] == "out of fossils"
+
+
+@pytest.mark.parametrize(
+    ("finish", "reason"), [("length", "max_output_tokens"), ("content_filter", "content_filter")]
+)
+def test_a_reply_cut_short_is_incomplete(finish, reason):
+    last = Call(STREAM).answer("a", Finish(finish)).events[-1]
+    assert last["type"] == "response.incomplete"
+    assert last["response"]["incomplete_details"] == {"reason": reason}
+    assert last["response"]["output"][0]["status"] == "incomplete"
+
+
+def test_thinking_is_shown_only_to_a_request_that_has_reasoning():
+    output = Call(PLAIN).answer("a", Thinking("secret"), "b").json["output"]
+    assert [item["content"][0]["text"] for item in output] == ["ab"]
+
+
+def test_a_preview_alone_is_never_shown_as_a_call():
+    assert Call(PLAIN).answer(ToolCallDelta(0, "{}", "weather", "c1")).json["output"] == []
+
+
+def test_call_ids_are_kept_unless_empty_or_used():
+    old = {"type": "function_call", "call_id": "old", "name": "f", "arguments": "{}"}
+    calls = [ToolCall("f", {}, call_id) for call_id in ("a", "a", "", "old")]
+    ids = [item["call_id"] for item in Call({"input": [old]}).answer(*calls).json["output"]]
+    assert ids[0] == "a"
+    assert len({*ids, "old", ""}) == 6
+
+
+def test_a_file_fails_the_response_and_says_why():
+    call = Call(PLAIN).add("here", SendFile(b"data", "a.txt"))
+    assert (call.status, call.error["code"], call.reply.active) == (
+        500,
+        "unsupported_output",
+        False,
+    )
+    assert (b"x-should-retry", b"false") in call.exchange.answer.headers
+
+
+@pytest.mark.parametrize(
+    "output",
+    [
+        b"x",
+        None,
+        Thinking(1),
+        ToolCall("f", {"a": float("nan")}),
+        Memo({"a": object()}),
+        Finish(""),
+    ],
+)
+def test_what_a_model_may_not_yield_raises_and_changes_nothing(output):
+    call = Call(STREAM).add("a")
+    with pytest.raises(LocalProtocolError):
+        call.add(output)
+    assert text_of(call.answer("b").events[-1]["response"]) == "ab"
+
+
+def test_a_subclass_of_str_is_text():
+    assert deltas(Call(STREAM).answer("a", enum.StrEnum("Word", {"B": "b"}).B, "")) == ["a", "b"]
+
+
+def test_unicode_line_ends_are_escaped_everywhere():
+    text = "a\u2028b\u2029c\x85d"
+    call = Call({**STREAM, "instructions": text}).answer(text, ToolCall("f", {"a": text}))
+    assert deltas(call) == [text]
+    assert call.body.decode().splitlines() == call.body.decode().split("\n")[:-1]
+
+
+def test_a_lone_surrogate_does_not_end_the_stream_and_a_cut_pair_is_mended():
+    call = Call({**STREAM, "instructions": "\ud800"}).answer("\ud83e", "\udd96", "\udc80")
+    assert deltas(call) == ["\ud83e", "\udd96", "\udc80"]
+    assert text_of(call.events[-1]["response"]) == "🦖\udc80"
+
+
+@given(st.lists(st.tuples(st.text(min_size=1) | st.just("%d %b\r\n"), st.booleans())))
+def test_each_piece_is_one_delta_whenever_the_bytes_are_taken(steps):
+    call = Call(STREAM)
+    for piece, take in steps:
+        call.add(piece)
+        assert call.exchange.pending > 0
+        if take:
+            assert call.body.endswith(b"\n\n")
+            assert call.exchange.pending == 0
+    assert deltas(call.answer()) == [piece for piece, _ in steps]
+
+
+@pytest.mark.parametrize("body", [PLAIN, STREAM])
+def test_output_is_bounded(body):
+    site = make_site(max_output_size=1200)
+    assert b'"completed"' in Call(body, site).answer("é" * 500).body
+    for last in ([], [ToolCall("f")], [SendFile(b"")], [Memo({})]):
+        call = Call(body, site).answer("é" * 500, "!", *last)
+        error = call.events[-2]["error"] if body is STREAM else call.error
+        assert error["code"] == "max_output_size"
+
+
+@pytest.mark.parametrize("outputs", [["word " * 10], [ToolCall("f")], [Thinking("a"), "b"]])
+def test_a_model_that_never_ends_is_stopped(outputs):
+    call = Call({**PLAIN, "reasoning": {}}, make_site(max_output_size=10_000))
+    for _ in range(1000):
+        call.add(*outputs)
+    assert not call.reply.active
+    assert call.error["code"] == "max_output_size"
+
+
+def test_tool_calls_are_bounded():
+    site = make_site(max_tools=2)
+    assert Call(PLAIN, site).answer(*[ToolCall("f")] * 2).status == 200
+    assert Call(PLAIN, site).answer(*[ToolCall("f")] * 3).error["code"] == "max_tools"
+
+
+def test_a_silent_stream_gets_a_comment_after_each_ping_interval():
+    call = Call(STREAM, now=100)
+    call.reply.add("a", 105)
+    assert call.exchange.next_deadline() == 125
+    before = call.body
+    call.exchange.handle_timer(124.9)
+    assert call.body == before
+    call.exchange.handle_timer(125)
+    assert call.body == before + b": ping\n\n"
+    assert call.exchange.next_deadline() == 145
+    assert call.answer().exchange.next_deadline() is None
+
+
+def test_a_client_that_leaves_makes_the_reply_inactive_and_the_rest_is_dropped():
+    call = Call(STREAM).add("a")
+    before = call.body
+    call.exchange.abandon()
+    assert not call.reply.active
+    call.answer("b", ToolCall("f")).reply.fail("late", 0)
+    assert call.body == before

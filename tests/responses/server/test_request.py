@@ -1,0 +1,184 @@
+import json
+
+import pytest
+
+from jac_proto.model import Image, Message, ToolCall, ToolResult, ToolSpec
+from tests.responses.server.support import WEATHER, Call, make_site
+
+CALL = {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": '{"at": "北京"}'}
+OUTPUT = {"type": "function_call_output", "call_id": "c1", "output": "sunny"}
+
+
+def asked(**fields):
+    return Call({"input": "hi", **fields}).reply.request
+
+
+def said(*parts):
+    return {"input": [{"role": "user", "content": list(parts)}]}
+
+
+def image(**fields):
+    return {"type": "input_image", **fields}
+
+
+def test_a_string_is_the_users_message():
+    request = asked(input="你好", model="m", instructions="be brief")
+    assert request.conversation == (Message("user", ("你好",)),)
+    assert (request.user, request.model, request.instructions) == ("ann", "m", "be brief")
+    assert (request.effort, request.depth, request.options) == (None, 5, {})
+
+
+def test_images_and_text_keep_their_order():
+    body = said(
+        image(image_url="https://example.com/a.png"),
+        {"type": "input_text", "text": "and"},
+        image(image_url="data:image/png;base64,AAAA", detail="low"),
+    )
+    assert asked(**body).message.content == (
+        Image("https://example.com/a.png"),
+        "and",
+        Image("data:image/png;base64,AAAA", "low"),
+    )
+
+
+def test_an_earlier_output_can_be_sent_back_as_input():
+    parts = [{"type": "output_text", "text": "a"}, {"type": "refusal", "refusal": "b"}]
+    items = [
+        {"type": "reasoning", "id": "rs_1", "summary": []},
+        {"type": "message", "id": "m", "role": "assistant", "content": parts},
+        CALL,
+        {**CALL, "call_id": "c2", "arguments": ""},
+        OUTPUT,
+        {**OUTPUT, "call_id": "c2", "output": [{"type": "input_text", "text": t} for t in "xy"]},
+    ]
+    assert asked(input=items).conversation == (
+        Message("assistant", ("a", "b")),
+        ToolCall("weather", {"at": "北京"}, "c1"),
+        ToolCall("weather", {}, "c2"),
+        ToolResult("c1", "sunny"),
+        ToolResult("c2", "xy"),
+    )
+
+
+def test_tools_reach_the_model():
+    full = {"type": "function", "name": "b", "description": "d", "parameters": {"type": "object"}}
+    assert asked(tools=[WEATHER, full]).tools == (
+        ToolSpec("weather"),
+        ToolSpec("b", "d", {"type": "object"}),
+    )
+
+
+@pytest.mark.parametrize(
+    ("effort", "depth"), [("none", 0), ("minimal", 0), ("low", 2), ("high", 8), ("xhigh", 8)]
+)
+def test_effort_sets_the_depth(effort, depth):
+    request = asked(reasoning={"effort": effort})
+    assert (request.effort, request.depth) == (effort, depth)
+
+
+def test_other_fields_are_the_models_options():
+    options = {"temperature": 0.5, "tool_choice": "none", "top_k": 3, "metadata": {"a": "b"}}
+    ours = {"stream": True, "store": False, "include": ["reasoning.encrypted_content"]}
+    assert asked(**options, **ours, top_p=None, background=False).options == options
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"input": None}, "input"),
+        ({"input": []}, "input"),
+        ({"input": 7}, "input"),
+        ({"input": ["hi"]}, "input[0]"),
+        ({"input": [{"content": "x"}]}, "input[0].role"),
+        ({"input": [{"role": "tool", "content": "x"}]}, "input[0].role"),
+        ({"input": [{"role": "user"}]}, "input[0].content"),
+        ({"input": [CALL, {"type": "web_search_call"}]}, "input[1].type"),
+        ({"input": [{**CALL, "arguments": {}}]}, "input[0].arguments"),
+        ({"input": [{**CALL, "arguments": '{"cut'}]}, "input[0].arguments"),
+        ({"input": [{**CALL, "arguments": "[]"}]}, "input[0].arguments"),
+        ({"input": [OUTPUT]}, "input[0].call_id"),
+        ({"input": [CALL, {**OUTPUT, "output": [image(image_url="data:,")]}]}, "input[1].output"),
+        ({"input": [{"id": "msg_gone_0"}]}, "input[0].id"),
+        (said("text"), "input[0].content[0]"),
+        (said({"type": "input_text"}), "input[0].content[0].text"),
+        (said({"type": "input_file", "file_data": "AA"}), "input[0].content[0].type"),
+        (said(image(file_id="f")), "input[0].content[0].file_id"),
+        (said(image(image_url="file:///fossil.png")), "input[0].content[0].image_url"),
+        (said(image(image_url="data:,", detail="huge")), "input[0].content[0].detail"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools[0].name"),
+        ({"tools": [WEATHER, WEATHER]}, "tools[1].name"),
+        ({"tools": [{**WEATHER, "parameters": "{}"}]}, "tools[0].parameters"),
+        ({"tool_choice": "always"}, "tool_choice"),
+        ({"tool_choice": WEATHER}, "tool_choice.name"),
+        (
+            {"tool_choice": {"type": "allowed_tools", "tools": [WEATHER]}},
+            "tool_choice.tools[0].name",
+        ),
+        ({"text": {"format": {"type": "json_schema", "name": "n"}}}, "text.format.schema"),
+        ({"reasoning": {"effort": "most"}}, "reasoning.effort"),
+        ({"reasoning": "high"}, "reasoning"),
+        ({"temperature": 2.5}, "temperature"),
+        ({"temperature": True}, "temperature"),
+        ({"max_output_tokens": 0}, "max_output_tokens"),
+        ({"stream": "true"}, "stream"),
+        ({"model": 1}, "model"),
+        ({"previous_response_id": ["a"]}, "previous_response_id"),
+        ({"background": True}, "background"),
+        ({"conversation": "conv_1"}, "conversation"),
+        ({"prompt": {"id": "p"}}, "prompt"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"include": ["message.output_text.logprobs"]}, "include[0]"),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(fields, param):
+    call = Call({"input": "hi", **fields})
+    assert (call.reply, call.status) == (None, 400)
+    assert (call.error["param"], call.error["type"]) == (param, "invalid_request_error")
+    assert call.error["message"].startswith(param + " ")
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b'{"input":"\xff"}', b'{"input":"a","top_p":NaN}', b"input=hi"]
+)
+def test_a_body_that_is_no_json_object_is_refused(body):
+    call = Call(body)
+    assert (call.status, call.error["code"]) == (400, "invalid_json")
+
+
+def test_a_body_saved_with_a_bom_and_crlf_is_read():
+    assert Call(b'\xef\xbb\xbf{\r\n"input": "hi"\r\n}\r\n').reply.request.message.text == "hi"
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+def calls_of(items):
+    return {"input": [{**CALL, "arguments": json.dumps({"a": [0] * items})}] * 2}
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "under", "over"),
+    [
+        ("max_body_size", 20, {"input": "1234567"}, {"input": "12345678"}),
+        ("max_json_depth", 9, {"input": "a", "x": nested(8)}, {"input": "a", "x": nested(9)}),
+        ("max_json_items", 50, {"input": "a", "x": [0] * 48}, {"input": "a", "x": [0] * 49}),
+        ("max_json_items", 50, calls_of(23), calls_of(25)),
+        ("max_conversation_size", 10_000, {"input": "a" * 9000}, {"input": "a" * 10_000}),
+        (
+            "max_tools",
+            1,
+            {"input": "a", "tools": [WEATHER]},
+            {"input": "a", "tools": [WEATHER, {**WEATHER, "name": "b"}]},
+        ),
+    ],
+)
+def test_a_request_passes_under_a_limit_and_is_refused_by_its_name_over_it(
+    limit, value, under, over
+):
+    site = make_site(**{limit: value})
+    assert Call(under, site).reply
+    call = Call(over, site)
+    assert (call.reply, call.error["code"]) == (None, limit)
+    assert f"{limit} ({value})" in call.error["message"]
