@@ -135,6 +135,7 @@ def make_private(path: Path) -> None:
     except FileNotFoundError:
         make_folder(path.parent)
         path.mkdir(0o700, exist_ok=True)
+        sync_folder(path.parent)
         status = os.lstat(path)
     ours = stat.S_ISDIR(status.st_mode)
     if sys.platform != "win32" and ours and status.st_uid != os.geteuid():
