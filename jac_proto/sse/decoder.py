@@ -1,9 +1,10 @@
 """The bytes of an event stream to events, however they are split.
 
-Bytes wait until a blank line ends their block, so each is parsed once and no character is ever cut.
+Bytes wait until a blank line ends their block, so each is parsed once and no character is cut.
 """
 
 from codecs import BOM_UTF8
+from typing import Any
 
 import attrs
 
@@ -32,7 +33,7 @@ class SSEDecoder:
         self.last_id = ""
         """What to send as `Last-Event-ID` on reconnecting."""
         self.retry: int | None = None
-        """The wait before reconnecting that the server last asked for, in milliseconds."""
+        """Milliseconds to wait before reconnecting, from the last whole block that gave them."""
         self.error: LimitExceeded | None = None
         """Set for good once an event is larger than `max_event_size`."""
         self._limits = limits
@@ -43,78 +44,92 @@ class SSEDecoder:
     def feed(self, data: bytes | bytearray | memoryview) -> list[SSEEvent]:
         """The events that `data` completes.
 
-        Raises LimitExceeded for an event over `max_event_size`, once all before it are returned.
+        An event over `max_event_size` raises LimitExceeded. If earlier events end in the same
+        `data`, they are returned and the next call raises.
         """
-        events = []
-        name, first, more = "", None, None
-        for line in self.feed_blocks(data).decode("utf-8", "replace").split("\n"):
-            if not line:
-                if first is not None:
-                    text = first if more is None else "\n".join(more)
-                    events.append(SSEEvent(name or "message", text, self.last_id))
-                name, first, more = "", None, None
-                continue
-            field, _, value = line.partition(":")
-            value = value.removeprefix(" ")
-            if field == "data":
-                if first is None:
-                    first = value
-                elif more is None:
-                    more = [first, value]
-                else:
-                    more.append(value)
-            elif field == "event":
-                name = value
-            elif field == "id":
-                if "\0" not in value:
-                    self.last_id = value
-            elif field == "retry" and value.isascii() and value.isdigit():
-                self.retry = int(value.lstrip("0")[:_MAX_RETRY_DIGITS] or 0)
-        return events
+        return self._parse(data, True)
 
-    def feed_blocks(self, data: bytes | bytearray | memoryview) -> bytes:
-        """The whole blocks that `data` completes, with LF for every line end."""
+    def feed_data(self, data: bytes | bytearray | memoryview) -> list[str]:
+        """Like `feed`, but gives only each event's data, which is quicker."""
+        return self._parse(data, False)
+
+    def _parse(self, data: bytes | bytearray | memoryview, whole_events: bool) -> list[Any]:
         if self.error:
             raise self.error
         if type(data) is not bytes:
             data = bytes(data)
         if _CR in data or self._after_cr:
             data = self._unify_line_ends(data)
-        pending = self._pending
-        end = data.rfind(b"\n\n") + 2
-        if end == 1 and not (data[:1] == b"\n" and pending[-1:] in b"\n"):
-            pending += data
-            blocks = b""
-        elif not pending and end == len(data):
-            blocks = data
-        else:
-            blocks = b"".join((pending, memoryview(data)[:end]))
-            pending[:] = memoryview(data)[end:]
-        if len(blocks) + len(pending) > self._limits.max_event_size:
-            blocks = self._within_limit(blocks)
-        if self._at_start and blocks:
-            self._at_start = False
-            return blocks.removeprefix(BOM_UTF8)
-        return blocks
+        # Usually a read is whole blocks already.
+        if self._pending or data[-2:] != b"\n\n":
+            data = self._cut_blocks(data)
+        if len(data) + len(self._pending) > self._limits.max_event_size:
+            data = self._within_limit(data)
+        if not data:
+            return []
+        if self._at_start:
+            data, self._at_start = data.removeprefix(BOM_UTF8), False
+
+        events = []
+        name = ""
+        lines: list[str] = []
+        for line in data.decode("utf-8", "replace").split("\n"):
+            if not line:
+                if lines:
+                    text = "\n".join(lines)
+                    events.append(
+                        SSEEvent(name or "message", text, self.last_id) if whole_events else text
+                    )
+                    lines = []
+                name = ""
+            # The two usual spellings come first, only for speed.
+            elif (value := line.removeprefix("data: ")) != line:
+                lines.append(value)
+            elif (value := line.removeprefix("event: ")) != line:
+                name = value
+            else:
+                field, _, value = line.partition(":")
+                value = value.removeprefix(" ")
+                if field == "data":
+                    lines.append(value)
+                elif field == "event":
+                    name = value
+                elif field == "id" and "\0" not in value:
+                    self.last_id = value
+                elif field == "retry" and value.isascii() and value.isdigit():
+                    self.retry = int(value.lstrip("0")[:_MAX_RETRY_DIGITS] or 0)
+        return events
 
     def _unify_line_ends(self, data: bytes) -> bytes:
         # A CR ends its line at once, so an LF that follows in the next read is dropped.
-        if data:
-            skip = self._after_cr and data[0] == _LF
-            self._after_cr = data[-1] == _CR
-            data = b"\n".join(data[skip:].splitlines()) + b"\n" * (
-                data[skip:][-1:] in (b"\r", b"\n")
-            )
-        return data
+        if not data:
+            return data
+        rest = data.removeprefix(b"\n") if self._after_cr else data
+        self._after_cr = data[-1] == _CR
+        # For bytes, splitlines knows exactly CR, LF and CRLF. The dot keeps the last line end.
+        return b"\n".join((rest + b".").splitlines())[:-1]
+
+    def _cut_blocks(self, data: bytes) -> bytes:
+        """The blocks that `data` completes. The start of the next is kept."""
+        pending = self._pending
+        end = data.rfind(b"\n\n") + 2
+        if end == 1 and not (data[:1] == b"\n" and (not pending or pending[-1] == _LF)):
+            pending += data
+            return b""
+        self._pending = bytearray(data[end:])
+        return b"".join((pending, data[:end]))
 
     def _within_limit(self, blocks: bytes) -> bytes:
-        """The blocks before the first that is too large. A block's size leaves its blank line out."""
+        """The blocks before the first one that is too large, not counting its blank line."""
         limit, start = self._limits.max_event_size, 0
-        while (end := blocks.rfind(b"\n\n", start, start + limit + 1)) >= 0 or blocks.startswith(
-            b"\n", start
-        ):
-            start = max(end + 2, start + 1)
-        if start < len(blocks) or len(self._pending.lstrip(b"\n")) > limit:
+        while start < len(blocks):
+            if (end := blocks.rfind(b"\n\n", start, start + limit + 1)) >= 0:
+                start = end + 2
+            elif blocks[start] == _LF:
+                start += 1
+            else:
+                break
+        if start < len(blocks) or len(self._pending) > limit:
             self.error = self._limits.exceeded("max_event_size")
             self._pending.clear()
             if not start:

@@ -1,0 +1,72 @@
+"""The client's side of the Responses API. The server's is in `jac_proto.responses.server`."""
+
+from jac_proto.model import Image
+from jac_proto.responses.connection import ResponsesConnection
+from jac_proto.responses.errors import (
+    BadResponse,
+    ResponseCut,
+    ResponseError,
+    ResponseFailed,
+    ResponseRefused,
+    StatusError,
+)
+from jac_proto.responses.events import (
+    ArgumentsDelta,
+    Delta,
+    Event,
+    Failed,
+    Finished,
+    ItemAdded,
+    ItemDone,
+    OtherEvent,
+    ReasoningDelta,
+    RefusalDelta,
+    TextDelta,
+    ToolRan,
+)
+from jac_proto.responses.reader import ResponseReader
+from jac_proto.responses.request import (
+    Input,
+    build_request,
+    encode_request,
+    image_bytes,
+    json_format,
+    message,
+)
+from jac_proto.responses.response import FunctionCall, Response
+from jac_proto.responses.retry import RetryPolicy
+from jac_proto.responses.tool_loop import ToolLoop
+
+__all__ = [
+    "ArgumentsDelta",
+    "BadResponse",
+    "Delta",
+    "Event",
+    "Failed",
+    "Finished",
+    "FunctionCall",
+    "Image",
+    "Input",
+    "ItemAdded",
+    "ItemDone",
+    "OtherEvent",
+    "ReasoningDelta",
+    "RefusalDelta",
+    "Response",
+    "ResponseCut",
+    "ResponseError",
+    "ResponseFailed",
+    "ResponseReader",
+    "ResponseRefused",
+    "ResponsesConnection",
+    "RetryPolicy",
+    "StatusError",
+    "TextDelta",
+    "ToolLoop",
+    "ToolRan",
+    "build_request",
+    "encode_request",
+    "image_bytes",
+    "json_format",
+    "message",
+]

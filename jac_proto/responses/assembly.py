@@ -1,0 +1,116 @@
+"""Builds a response's output from its stream. Items are keyed by position, since ids change."""
+
+from collections import defaultdict
+
+from jac_proto.jsontext import join_text
+from jac_proto.limits import Limits
+from jac_proto.responses.response import JSONObject, member
+
+# For each kind of delta: the item's type, its list of parts, and the part's type and text field.
+_PLACES = {
+    "response.output_text.delta": ("message", "content", "output_text", "text"),
+    "response.refusal.delta": ("message", "content", "refusal", "refusal"),
+    "response.reasoning.delta": ("reasoning", "content", "reasoning_text", "text"),
+    "response.reasoning_text.delta": ("reasoning", "content", "reasoning_text", "text"),
+    "response.reasoning_summary_text.delta": ("reasoning", "summary", "summary_text", "text"),
+    "response.function_call_arguments.delta": ("function_call", "", "", "arguments"),
+}
+# About what a part, or an array or object in an item, takes in memory when it is empty.
+_PART_COST = 256
+_CONTAINER_COST = 64
+
+
+class Assembly:
+    """The items of one response so far, within `max_output_size`."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._room = limits.max_output_size
+        self._items: dict[int, tuple[JSONObject, int]] = {}
+        self._done: set[int] = set()
+        self._parts: defaultdict[int, dict[tuple[int, str], bytearray]] = defaultdict(dict)
+
+    @property
+    def items_done(self) -> int:
+        """How many items have ended."""
+        return len(self._done)
+
+    def add_text(self, delta_type: str, output_index: int, part_index: int, text: str) -> None:
+        """Append to a part, which need not have been announced."""
+        data = text.encode("utf-8", "surrogatepass")
+        parts, key = self._parts[output_index], (part_index, delta_type)
+        if key not in parts:
+            self._spend(_PART_COST)
+            parts[key] = bytearray()
+        self._spend(len(data))
+        parts[key] += data
+
+    def add_item(self, output_index: int, item: JSONObject, raw: str, done: bool) -> None:
+        """Note an item's start, or its end, which replaces its pieces. `raw` is its event."""
+        cost = len(raw) + _CONTAINER_COST * (raw.count("{") + raw.count("["))
+        freed = self._items.get(output_index, (None, 0))[1]
+        if done:
+            freed += sum(_PART_COST + len(part) for part in self._parts[output_index].values())
+        self._spend(cost - freed)
+        self._items[output_index] = item, cost
+        if done:
+            self._done.add(output_index)
+            del self._parts[output_index]
+
+    def output(self, final: list[JSONObject], completed: bool) -> list[JSONObject]:
+        """The items, given those in the server's last word, which may be none."""
+        streamed: list[JSONObject] = []
+        for index in sorted(self._items.keys() | self._parts.keys()):
+            if index in self._done:
+                streamed.append(self._items[index][0])
+            else:
+                streamed += self._rebuild(index, completed)
+
+        # Some servers give new ids at the end. The caller has seen the streamed ones.
+        final = [dict(item) for item in final]
+        finals = _by_type(final)
+        done = _by_type([self._items[index][0] for index in sorted(self._done)])
+        for item_type, items in finals.items():
+            if len(items) == len(done[item_type]):
+                for item, seen in zip(items, done[item_type], strict=True):
+                    item.update({name: seen[name] for name in ("id", "call_id") if seen.get(name)})
+
+        # Some leave items out at the end, or all of them. Reasoning goes before what it led to.
+        missing = [item for item in streamed if member(item, "type", str) not in finals]
+        if final and missing:
+            return sorted(final + missing, key=lambda item: item.get("type") != "reasoning")
+        return final or missing
+
+    def _rebuild(self, index: int, completed: bool) -> list[JSONObject]:
+        """The item at `index` from its pieces; several, if deltas came with no index."""
+        announced = [dict(self._items[index][0])] if index in self._items else []
+        items = {member(item, "type", str): item for item in announced}
+        lists: defaultdict[tuple[str, str], list[JSONObject]] = defaultdict(list)
+        for (_, delta_type), data in sorted(self._parts[index].items(), key=lambda p: p[0][0]):
+            item_type, list_name, part_type, field = _PLACES[delta_type]
+            item = items.setdefault(item_type, {"type": item_type})
+            text = join_text([data.decode("utf-8", "surrogatepass")])
+            if list_name:
+                item[list_name] = lists[item_type, list_name]
+                item[list_name].append({"type": part_type, field: text})
+            else:
+                item[field] = text
+        for item_type, item in items.items():
+            if item_type == "message":
+                item.setdefault("role", "assistant")
+            # Only the server can say that a call is whole.
+            whole = completed and item_type != "function_call"
+            item["status"] = "completed" if whole else "incomplete"
+        return list(items.values())
+
+    def _spend(self, size: int) -> None:
+        if size > self._room:
+            raise self._limits.exceeded("max_output_size")
+        self._room -= size
+
+
+def _by_type(items: list[JSONObject]) -> defaultdict[str, list[JSONObject]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[member(item, "type", str)].append(item)
+    return groups

@@ -1,0 +1,121 @@
+"""What a reply is read as. Each event has the `type` that it had on the wire."""
+
+import json
+from typing import ClassVar, TypeAlias
+
+import attrs
+
+from jac_proto.model import ToolResult
+from jac_proto.responses.errors import ResponseError
+from jac_proto.responses.response import FunctionCall, JSONObject, Response
+
+
+@attrs.define
+class Delta:
+    """A piece of part `part_index` of the item at `output_index`. `raw` is the event's JSON."""
+
+    delta: str
+    output_index: int
+    part_index: int
+    type: str
+    raw: str = attrs.field(repr=False)
+
+    @property
+    def data(self) -> JSONObject:
+        """Every field of the event, such as `item_id` and `logprobs`, parsed at each use."""
+        data: JSONObject = json.loads(self.raw)
+        return data
+
+
+class TextDelta(Delta):
+    """A piece of the answer."""
+
+    __slots__ = ()
+
+
+class ReasoningDelta(Delta):
+    """A piece of the model's reasoning, raw or summarised."""
+
+    __slots__ = ()
+
+
+class RefusalDelta(Delta):
+    """A piece of a refusal. The reply will end in `ResponseRefused`."""
+
+    __slots__ = ()
+
+
+class ArgumentsDelta(Delta):
+    """A piece of a function call's arguments."""
+
+    __slots__ = ()
+
+
+@attrs.define
+class ItemEvent:
+    """News of one whole output item."""
+
+    item: JSONObject
+    output_index: int
+    type: str
+    data: JSONObject = attrs.field(repr=False)
+
+
+class ItemAdded(ItemEvent):
+    """An item has begun. A function call has its `name` and `call_id` from here on."""
+
+    __slots__ = ()
+
+
+class ItemDone(ItemEvent):
+    """An item has ended. Its `status` says whether it is complete."""
+
+    __slots__ = ()
+
+
+@attrs.define
+class OtherEvent:
+    """Any other event, known or not, such as `response.created`."""
+
+    type: str
+    data: JSONObject = attrs.field(repr=False)
+
+
+@attrs.define
+class Finished:
+    """The last event of a reply that gave an answer, `completed` or `incomplete`."""
+
+    response: Response
+    type: str
+
+
+@attrs.define
+class Failed:
+    """The last event of any other reply. The bindings raise `error` in its place."""
+
+    error: ResponseError
+    type: ClassVar[str] = "error"
+
+
+@attrs.define
+class ToolRan:
+    """A tool loop has answered `call`. This event is ours, not the server's."""
+
+    call: FunctionCall
+    result: ToolResult
+    type: ClassVar[str] = "jac.tool_ran"
+
+
+Event: TypeAlias = (
+    TextDelta
+    | ReasoningDelta
+    | RefusalDelta
+    | ArgumentsDelta
+    | ItemAdded
+    | ItemDone
+    | OtherEvent
+    | Finished
+    | Failed
+    | ToolRan
+)
+"""Anything that a reply, or a tool loop, gives."""

@@ -1,0 +1,77 @@
+"""Asking again with the results of a response's function calls, until there are none."""
+
+from jac_proto.errors import LocalProtocolError
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.model import ToolCall, ToolResult, Usage
+from jac_proto.responses.errors import BadResponse
+from jac_proto.responses.events import ToolRan
+from jac_proto.responses.request import input_items
+from jac_proto.responses.response import FunctionCall, JSONObject, Response, member
+
+
+class ToolLoop:
+    """Send `request`; give the response to `receive`; run the calls; give results to `answer`.
+
+    Each request carries the whole history, so the server need not store anything.
+    """
+
+    def __init__(self, request: JSONObject, limits: Limits = DEFAULT_LIMITS) -> None:
+        self.request = request
+        """The request to send next."""
+        self.history = input_items(request.get("input", ()))
+        """The input and every item since. A later request can start with it."""
+        self.usage = Usage()
+        """The sum over all responses."""
+        self._limits = limits
+        self._rounds = 0
+        self._open: list[tuple[FunctionCall, ToolResult | None]] = []
+
+    def record(self, response: Response) -> None:
+        """Add a response to `history` and `usage`, leaving its calls alone."""
+        self.history += response.output
+        self.usage += response.usage or Usage()
+
+    def receive(self, response: Response) -> list[ToolCall] | None:
+        """Record a response. Gives the calls to run, or None if the loop is over.
+
+        A call whose arguments are not a JSON object is left out, and answered with an error.
+        """
+        if self._open:
+            raise LocalProtocolError("the last response's calls have not been answered")
+        self.record(response)
+        if response.status != "completed" or not (calls := response.calls):
+            return None
+        if not all(call.complete for call in calls):
+            raise BadResponse("a function call was left unfinished", 200, response)
+        for name, count in (("max_tool_rounds", self._rounds + 1), ("max_tools", len(calls))):
+            if count > getattr(self._limits, name):
+                raise BadResponse(str(self._limits.exceeded(name)), 200, response, name)
+        self._rounds += 1
+        runnable = []
+        for call in calls:
+            try:
+                runnable.append(call.parse(self._limits))
+                self._open.append((call, None))
+            except ValueError as error:
+                refusal = ToolResult(call.call_id, f"the arguments are not valid: {error}", True)
+                self._open.append((call, refusal))
+        return runnable
+
+    def answer(self, results: list[ToolResult]) -> list[ToolRan]:
+        """Take one result for each call that `receive` gave, in order, and renew `request`."""
+        expected = [call.call_id for call, refusal in self._open if refusal is None]
+        if not self._open or [result.call_id for result in results] != expected:
+            raise LocalProtocolError("the results do not match the calls")
+        given = iter(results)
+        ran = [ToolRan(call, refusal or next(given)) for call, refusal in self._open]
+        self._open = []
+        outputs = input_items([each.result for each in ran])
+        self.history += outputs
+        # A server adds to a `conversation` by itself.
+        items = outputs if "conversation" in self.request else list(self.history)
+        self.request = {**self.request, "input": items}
+        # A choice that forces a call would never let the loop end.
+        choice = self.request.get("tool_choice")
+        if choice == "required" or member(choice, "type", str) == "function":
+            del self.request["tool_choice"]
+        return ran
