@@ -9,7 +9,7 @@ import attrs
 from jac_proto.errors import LocalProtocolError
 
 _DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
-_HOST_NAME = re.compile(r"[a-z0-9_.-]+")
+_HOST = re.compile(r"[a-z0-9_.-]+|[a-f0-9:.]+(%[a-z0-9_.-]+)?")
 # What people paste after the prefix.
 _HTTP_ENDING = re.compile(r"(/jac/v1/session|/v1/responses|/v1)\Z")
 _WEBSOCKET_ENDING = re.compile(r"(/jac/v1/session|/jac/v1|/v1/responses|/v1)\Z")
@@ -86,12 +86,10 @@ def _host(name: str | None) -> str:
     if not name:
         raise LocalProtocolError("the URL has no host")
     try:
-        if ":" in name:
-            return str(ipaddress.IPv6Address(name.encode("ascii").decode()))
-        name = name.encode("idna").decode()
+        name = str(ipaddress.IPv6Address(name)) if ":" in name else name.encode("idna").decode()
     except ValueError:
         name = ""
-    if not _HOST_NAME.fullmatch(name):
+    if not _HOST.fullmatch(name):
         raise LocalProtocolError("the URL's host is malformed")
     return name
 

@@ -1,13 +1,13 @@
 """XOR with a repeating four-byte key (RFC 6455, section 5.3), by the fastest means for the size."""
 
 import importlib
+import sys
 from functools import cache
 from typing import Any
 
-_SMALL = 400  # Below this, one big integer beats four translations.
-_LARGE = 4096  # From here on, numpy pays for the cost of calling it.
-_BLOCK = 32 * 1024  # Four passes over this much stay in the processor's first cache.
-_ROW = 8192
+_SMALL = 1024  # Below this, one big integer is fastest.
+_WORTH_AN_IMPORT = 64 * 1024  # Chat alone should never pay for importing numpy.
+_BLOCK = 128 * 1024  # Four passes over this much stay in the processor's cache.
 
 _from_bytes = int.from_bytes
 
@@ -28,11 +28,8 @@ def mask_in_place(buffer: bytearray, start: int, key: bytes) -> None:
     size = len(buffer) - start
     if size < _SMALL:
         buffer[start:] = masked(bytes(buffer[start:]), key)
-    elif size >= _LARGE and (numpy := load_numpy()):
-        words = numpy.frombuffer(buffer, "<u4", size // 4, start)
-        words ^= numpy.uint32(_from_bytes(key, "little"))
-        for index in range(size % 4):
-            buffer[index - size % 4] ^= key[index]
+    elif (size >= _WORTH_AN_IMPORT or "numpy" in sys.modules) and (numpy := load_numpy()):
+        _mask_words(numpy, buffer, start, key)
     else:
         for block in range(start, len(buffer), _BLOCK):
             for index, byte in enumerate(key):
@@ -49,6 +46,16 @@ def load_numpy() -> Any:
         return None
 
 
+def _mask_words(numpy: Any, buffer: bytearray, start: int, key: bytes) -> None:
+    # numpy is three times as fast on aligned words, so the ragged ends are done apart.
+    lead = -start % 4
+    first, end = start + lead, len(buffer) & ~3
+    words = numpy.frombuffer(buffer, "<u4", (end - first) // 4, first)
+    words ^= _from_bytes(key[lead:] + key[:lead], "little")
+    for index in (*range(start, first), *range(end, len(buffer))):
+        buffer[index] ^= key[(index - start) % 4]
+
+
 @cache
 def _xor_table(byte: int) -> bytes:
-    return bytes(masked(bytes(range(256)), bytes([byte]) * 4))
+    return bytes([value ^ byte for value in range(256)])

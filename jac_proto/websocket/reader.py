@@ -16,6 +16,7 @@ INVALID_DATA, POLICY_VIOLATION, TOO_BIG = 1007, 1008, 1009
 # Copying a window at a time spares the large binary frames in the same read.
 _WINDOW = 32 * KIB
 _CONTROL_BIT = 0x08
+_LAST_FRAGMENT = 0x80
 
 
 class Reader:
@@ -83,7 +84,9 @@ class Reader:
         else:
             self._fragments += 1
             self._fragments_size += self._missing
-            if self._fragments > self._limits.max_fragments:
+            # Senders that stream mark the end with an empty frame, which is no fragment.
+            end_mark = data[0] == _LAST_FRAGMENT and not self._missing
+            if self._fragments > self._limits.max_fragments and not end_mark:
                 raise past_limit(self._limits, "max_fragments")
             self._to_wsproto(data[:length], now, messages)
             self._check_size(self._fragments_size)
