@@ -18,6 +18,17 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
+class FromJson:
+    """A value that remembers the JSON it was read from, so that unknown fields stay reachable."""
+
+    __slots__ = ("_raw",)
+
+    @property
+    def raw(self) -> str | None:
+        """The text as it arrived, or None for a value that was made here."""
+        return getattr(self, "_raw", None)
+
+
 def dumps(value: Any) -> bytes:
     """Compact JSON. A lone surrogate is escaped; NaN becomes null."""
     try:

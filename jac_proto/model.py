@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import attrs
 
+from jac_proto.jsontext import FromJson
+
 if TYPE_CHECKING:
     from pathlib import Path
 
@@ -67,7 +69,7 @@ class Message:
 
 
 @attrs.frozen
-class ToolCall:
+class ToolCall(FromJson):
     """A request to run a tool. A server replaces a `call_id` that is empty or already used."""
 
     name: str

@@ -13,7 +13,7 @@ from jac_bindings._driver.sockets import PollingRuntime
 
 
 class TrioRuntime(PollingRuntime):
-    """Uses system tasks that `join` awaits. A nursery would wrap the user's exceptions in groups."""
+    """Uses system tasks that `join` awaits. A nursery would wrap users' exceptions in groups."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -20,7 +20,7 @@ class Worker:
         self._abandon: Cancel | None = None
 
     async def run(self, function: Callable[[], T]) -> T:
-        """Call `function` in the thread. Cancellation abandons both, and later calls get another."""
+        """Call `function` in the thread. Cancellation abandons both; later calls get another."""
         done = self._rt.event()
         values: list[T] = []
         errors: list[BaseException] = []

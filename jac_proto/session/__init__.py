@@ -1,0 +1,1 @@
+"""JAC sessions for both roles, over whole messages and over bytes."""

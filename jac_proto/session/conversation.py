@@ -1,0 +1,64 @@
+"""What a server remembers of a session, within `max_conversation_size`."""
+
+from collections.abc import Iterable
+
+from jac_proto.errors import JacError
+from jac_proto.jsontext import dumps
+from jac_proto.limits import Limits
+from jac_proto.model import Item, ToolSpec
+from jac_proto.wire.messages import ToolEntry
+
+ITEM_SIZE = 128
+"""Roughly what one object costs beyond its text."""
+
+
+class BadUpdate(JacError):
+    """A `tool.update` that cannot be applied."""
+
+
+def weigh(value: object) -> int:
+    """Roughly the memory of a parsed JSON value, which can be many times that of its text."""
+    text = dumps(value)
+    return len(text) + ITEM_SIZE // 2 * (text.count(b",") + text.count(b"[") + text.count(b"{"))
+
+
+class Conversation:
+    """The items, tools and call ids of one session."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.items: list[Item] = []
+        self.tools: dict[str, ToolSpec] = {}
+        self.call_ids: set[str] = set()
+        self.room = limits.max_conversation_size
+        self._limits = limits
+
+    def reserve(self, size: int) -> None:
+        """Take room for something that is about to be kept. Raises LimitExceeded."""
+        if size > self.room:
+            raise self._limits.exceeded("max_conversation_size")
+        self.room -= size
+
+    def update_tools(self, add: Iterable[ToolEntry], remove: Iterable[str]) -> None:
+        """Apply all of the change or none. Raises BadUpdate or LimitExceeded."""
+        tools, size = dict(self.tools), 0
+        for name in dict.fromkeys(remove):
+            if name not in tools:
+                raise BadUpdate(f"there is no tool {name[:100]!r} to remove")
+            size -= weigh(tools.pop(name))
+        for spec in filter(None, (entry.spec for entry in add)):
+            size += weigh(spec) - (weigh(tools[spec.name]) if spec.name in tools else 0)
+            tools[spec.name] = spec
+            if len(tools) > self._limits.max_tools:
+                raise self._limits.exceeded("max_tools")
+        self.reserve(size)
+        self.tools = tools
+
+    def new_call_id(self, wanted: str | None) -> str:
+        """`wanted` if it is free, else an id that is. Raises LimitExceeded."""
+        call_id, number = wanted, len(self.call_ids)
+        while not call_id or call_id in self.call_ids:
+            number += 1
+            call_id = f"call_{number}"
+        self.reserve(len(call_id) + ITEM_SIZE)
+        self.call_ids.add(call_id)
+        return call_id

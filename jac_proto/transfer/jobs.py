@@ -1,0 +1,54 @@
+"""Blocking file work, handed to the caller to run on any thread."""
+
+import errno
+from collections.abc import Callable, Generator
+from typing import Any, Protocol, TypeAlias
+
+from jac_proto.errors import TransferError
+from jac_proto.transfer.storage import Data
+
+Routine: TypeAlias = Generator[Callable[[], Any] | None, Any, None]
+"""A transfer's life, in order. It yields a function to have it run as a job, or None to wait."""
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Hash(Protocol):
+    """A running SHA-256. `hashlib.sha256()` is one; a binding's may work on another thread."""
+
+    def update(self, data: Data, /) -> None:
+        """Add bytes that will not change later."""
+
+    def hexdigest(self) -> str:
+        """The digest of all bytes so far."""
+
+
+class Job:
+    """One step of reading, writing or hashing. It touches no session state, so it needs no lock."""
+
+    def __init__(self, owner: Any, function: Callable[[], Any]) -> None:
+        self.owner = owner
+        self.ran = False
+        self.value: Any = None
+        self.error: TransferError | None = None
+        self._function = function
+
+    def run(self) -> None:
+        """Do the work. A failure is kept, and ends that transfer alone."""
+        try:
+            self.value = self._function()
+        except TransferError as error:
+            self.error = error
+        except Exception as error:
+            self.error = _as_transfer_error(error)
+            self.error.__cause__ = error
+        self.ran = True
+
+
+def _as_transfer_error(error: Exception) -> TransferError:
+    if not isinstance(error, OSError):
+        return TransferError("io_error", f"{type(error).__name__}: {error}")
+    detail = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return TransferError(
+        "no_space" if error.errno in _DISK_FULL else "io_error", detail or str(error)
+    )

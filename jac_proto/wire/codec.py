@@ -1,0 +1,129 @@
+"""JAC messages to and from JSON text: written exactly, read generously."""
+
+import functools
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import msgspec
+
+from jac_proto.errors import JacError
+from jac_proto.jsontext import check_shape, dumps, loads
+from jac_proto.limits import Limits
+from jac_proto.model import ToolCall
+from jac_proto.wire import chunk
+from jac_proto.wire.chunk import glance
+from jac_proto.wire.messages import MESSAGES, AssistantChunk, Message, ToolOutput, Unknown
+
+_CLASSES: dict[str, type] = {name: cls for cls, (name, _) in MESSAGES.items()}
+_CLASSES[chunk.TYPE] = chunk.Chunk
+_REFUSED = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+class Malformed(JacError):
+    """Not a JAC message. The text names the field."""
+
+
+def encode(message: Message) -> bytes:
+    """The UTF-8 JSON of `message`. Fields that are None are left out."""
+    if isinstance(message, AssistantChunk):
+        delta = chunk.Delta(message.content or None, message.thinking or None, message.tool_calls)
+        return chunk.encode_chunk(message.seq, delta)
+    fields = _present(message, {"type": MESSAGES[type(message)][0]})
+    if isinstance(message, ToolOutput):
+        fields["output"] = message.output  # The user's value, as it is, and null is a value too.
+    return dumps(fields)
+
+
+def decode(text: str, limits: Limits) -> Message | Unknown:
+    """The message in `text`. Raises Malformed or LimitExceeded."""
+    try:
+        head = glance(text)
+    except _REFUSED:
+        name = chunk.TYPE if '"tool_calls"' in text else ""
+    else:
+        if (name := head.type) == chunk.TYPE:
+            delta = head.delta
+            return AssistantChunk(delta.content or "", delta.thinking or "", None, head.seq, text)
+        if name not in _CLASSES:
+            return Unknown(name, text)
+    check_shape(text, limits)
+    try:
+        message = _decoder(name)(text)
+    except (*_REFUSED, KeyError):
+        message = None
+    if message is None or (name == chunk.TYPE and message.type != name):
+        message = _decode_generously(text, limits)
+    if isinstance(message, chunk.Chunk):
+        return chunk.flatten(message, text)
+    if isinstance(message, ToolCall) and not message.call_id:
+        raise Malformed("tool.call: `call_id` is missing")
+    if not isinstance(message, Unknown):
+        object.__setattr__(message, "_raw", text)
+    return typing.cast("Message | Unknown", message)
+
+
+def type_of(text: str) -> str | None:
+    """The `type` of a message that is too large to decode, if it can be had cheaply."""
+    try:
+        return glance(text).type
+    except _REFUSED:
+        return None
+
+
+def _decode_generously(text: str, limits: Limits) -> Any:
+    """The slow way, for nulls that mean the default and for lone surrogates."""
+    try:
+        fields = loads(text, limits)
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"a message is not JSON: {error}") from None
+    name = fields.get("type") if isinstance(fields, dict) else None
+    if not isinstance(name, str):
+        raise Malformed("a message must be an object with a string `type`")
+    if name not in _CLASSES:
+        return Unknown(name, text)
+    try:
+        return msgspec.convert(_known(fields, _CLASSES[name]), _CLASSES[name])
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Malformed(f"{name}: {error}") from None
+
+
+@functools.cache
+def _decoder(name: str) -> Callable[[str], Any]:
+    return msgspec.json.Decoder(_CLASSES[name]).decode
+
+
+@functools.cache
+def _shape(cls: type) -> dict[str, type | None]:
+    """Each field of `cls`, with the declared class of its value or its elements."""
+
+    def nested(hint: Any) -> type | None:
+        if attrs.has(hint) or hint is chunk.Delta:
+            return typing.cast(type, hint)
+        return next(filter(None, map(nested, typing.get_args(hint))), None)
+
+    return {name: nested(hint) for name, hint in typing.get_type_hints(cls).items()}
+
+
+def _known(value: Any, cls: type | None) -> Any:
+    """`value` without the nulls and the unknown fields of the objects that `cls` declares."""
+    if cls and isinstance(value, list):
+        return [_known(element, cls) for element in value]
+    if cls and isinstance(value, dict):
+        shape = _shape(cls)
+        return {k: _known(v, shape[k]) for k, v in value.items() if k in shape and v is not None}
+    return value
+
+
+def _present(value: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """Add the fields of `value` that are not None."""
+    for name, nested in _shape(type(value)).items():  # type: ignore[arg-type]
+        if (field := getattr(value, name)) is None:
+            continue
+        if nested and isinstance(field, tuple):
+            field = [_present(element, {}) for element in field]
+        elif nested:
+            field = _present(field, {})
+        fields[name] = field
+    return fields

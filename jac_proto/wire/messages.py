@@ -1,0 +1,287 @@
+"""The shape of every JAC message. A field is required only where nothing works without it."""
+
+from typing import Annotated, Any, Literal, TypeAlias
+
+import attrs
+from msgspec import Meta
+
+from jac_proto.jsontext import FromJson
+from jac_proto.model import Module, ToolCall, ToolSpec, Usage
+from jac_proto.wire.codes import Code
+
+TransferId: TypeAlias = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Caps: TypeAlias = list[str] | dict[str, Any]
+
+
+def has_cap(caps: Caps, name: str) -> bool:
+    """Whether a list of capabilities, or a map of them to booleans, includes `name`."""
+    return bool(caps.get(name)) if isinstance(caps, dict) else name in caps
+
+
+@attrs.frozen
+class Reasoning:
+    """`expose` is always, on_done or never. `effort` stands for a `depth`, but a given one wins."""
+
+    expose: str | None = None
+    effort: str | None = None
+    depth: int | None = None
+
+
+@attrs.frozen
+class ToolEntry:
+    """A declared tool. We write the Chat API form, `function`, and also read the flat one."""
+
+    type: str = "function"
+    function: ToolSpec | None = None
+    name: str | None = None
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+    @property
+    def spec(self) -> ToolSpec | None:
+        """The tool, or None if this is not a named function."""
+        spec = self.function or ToolSpec(self.name or "", self.description or "")
+        if self.parameters is not None:
+            spec = attrs.evolve(spec, parameters=self.parameters)
+        return spec if self.type == "function" and spec.name else None
+
+
+@attrs.frozen
+class SessionDeclare(FromJson):
+    """The client's context, sent once."""
+
+    version: str | None = None
+    model: str | None = None
+    environment: dict[str, Any] | None = None
+    tools: tuple[ToolEntry, ...] = ()
+    modules: tuple[Module, ...] = ()
+    reasoning: Reasoning | None = None
+    client_caps: Caps | None = None
+
+
+@attrs.frozen
+class SessionReady(FromJson):
+    """The server's answer to the declare."""
+
+    session_id: str | None = None
+    accepted_tools: tuple[str, ...] = ()
+    reasoning: Reasoning | None = None
+    server_caps: Caps = attrs.Factory(list)
+
+
+@attrs.frozen
+class UserMessage(FromJson):
+    """Opens a turn. `attachments` are the ids of uploads that finished in this session."""
+
+    content: str
+    attachments: tuple[int, ...] | None = None
+
+
+@attrs.define(weakref_slot=False)
+class AssistantChunk:
+    """A piece of the reply, with its `delta` laid flat. `wire.chunk` has its shape on the wire.
+
+    `tool_calls` holds indexed fragments in the Chat API form. They are only a preview.
+    """
+
+    content: str = ""
+    thinking: str = ""
+    tool_calls: list[dict[str, Any]] | None = None
+    seq: int | None = None
+    raw: str | None = attrs.field(default=None, repr=False, eq=False)
+
+
+@attrs.frozen
+class ToolOutput(FromJson):
+    """The one answer to a `tool.call`."""
+
+    call_id: str
+    output: Any = None
+    is_error: bool | None = None
+
+
+@attrs.frozen
+class ToolUpdate(FromJson):
+    """Changes the tools from the next round on. Adding a known name replaces it."""
+
+    add: tuple[ToolEntry, ...] = ()
+    remove: tuple[str, ...] = ()
+
+
+@attrs.frozen
+class SessionUsage:
+    """Input and output tokens, summed over the session."""
+
+    total_tokens: int = 0
+
+
+@attrs.frozen
+class AssistantDone(FromJson):
+    """Ends a turn. `finish_reason` is stop, length, content_filter or cancelled."""
+
+    usage: Usage = attrs.Factory(Usage)
+    stats: dict[str, Any] = attrs.Factory(dict)
+    session_usage: SessionUsage = SessionUsage()
+    finish_reason: str = "stop"
+
+
+@attrs.frozen
+class TurnCancel(FromJson):
+    """Asks the server to stop the model and end the turn."""
+
+
+@attrs.frozen
+class SessionEnd(FromJson):
+    """Ends the session. The WebSocket Close follows."""
+
+    reason: str | None = None
+
+
+@attrs.frozen
+class ErrorMessage(FromJson):
+    """An `error`. Its `scope` is message, turn or session."""
+
+    code: int | str = 0
+    message: str = ""
+    scope: str | None = None
+    usage: Usage | None = None
+
+    @property
+    def ends(self) -> str:
+        """The scope. Without one, 4002 ends the session and any other code the open turn."""
+        if self.scope in ("message", "turn", "session"):
+            return self.scope
+        return "session" if str(self.code) == str(Code.DECLARED_TWICE.value) else "turn"
+
+
+@attrs.frozen
+class Resume:
+    """The receiver's token and, in an accept, the digest of the bytes that it already has."""
+
+    token: str | None = attrs.field(default=None, repr=False)
+    sha256: str | None = None
+
+
+@attrs.frozen
+class FileMeta:
+    """The `meta` of an offer or an accept."""
+
+    resume: Resume = Resume()
+
+
+@attrs.frozen
+class FileOffer(FromJson):
+    """Proposes a file. Ids only rise: odd ones are the client's, even ones the server's."""
+
+    transfer_id: TransferId
+    name: str
+    size: Count
+    mime: str | None = None
+    sha256: str | None = None
+    meta: FileMeta | None = None
+
+
+@attrs.frozen
+class FileAccept(FromJson):
+    """Lets the sender send from `offset` up to `offset + credit`."""
+
+    transfer_id: TransferId
+    credit: Count
+    offset: Count = 0
+    max_chunk: Annotated[int, Meta(ge=1)] = 1024 * 1024
+    meta: FileMeta | None = None
+
+
+@attrs.frozen
+class FileReject(FromJson):
+    """Declines an offer: too_many, too_large, no_space, refused or busy."""
+
+    transfer_id: TransferId
+    reason: str = "refused"
+
+
+@attrs.frozen
+class FileData(FromJson):
+    """File bytes in a text message, as base64. `wire.frames` has the binary form."""
+
+    transfer_id: TransferId
+    offset: Count
+    data: bytes = attrs.field(repr=False)
+
+
+@attrs.frozen
+class FileAck(FromJson):
+    """`offset` bytes are written, and `credit` more may follow."""
+
+    transfer_id: TransferId
+    offset: Count
+    credit: Count
+
+
+@attrs.frozen
+class FileComplete(FromJson):
+    """From the sender, the digest. From the receiver, the confirmation with the stored `name`."""
+
+    transfer_id: TransferId
+    sha256: str
+    name: str | None = None
+
+
+@attrs.frozen
+class FileCancel(FromJson):
+    """Ends a transfer from either side."""
+
+    transfer_id: TransferId
+    reason: str = "cancelled"
+
+
+@attrs.frozen
+class Unknown:
+    """A message of a type that we do not know. It is never an error."""
+
+    type: str
+    raw: str
+
+
+FileMessage: TypeAlias = (
+    FileOffer | FileAccept | FileReject | FileData | FileAck | FileComplete | FileCancel
+)
+Message: TypeAlias = (
+    SessionDeclare
+    | SessionReady
+    | UserMessage
+    | AssistantChunk
+    | ToolCall
+    | ToolOutput
+    | ToolUpdate
+    | AssistantDone
+    | TurnCancel
+    | SessionEnd
+    | ErrorMessage
+    | FileMessage
+)
+
+Sender: TypeAlias = Literal["client", "server", "both"]
+
+MESSAGES: dict[type[Message], tuple[str, Sender]] = {
+    SessionDeclare: ("session.declare", "client"),
+    SessionReady: ("session.ready", "server"),
+    UserMessage: ("user.message", "client"),
+    AssistantChunk: ("assistant.chunk", "server"),
+    ToolCall: ("tool.call", "server"),
+    ToolOutput: ("tool.output", "client"),
+    ToolUpdate: ("tool.update", "client"),
+    AssistantDone: ("assistant.done", "server"),
+    TurnCancel: ("turn.cancel", "client"),
+    SessionEnd: ("session.end", "both"),
+    ErrorMessage: ("error", "both"),
+    FileOffer: ("file.offer", "both"),
+    FileAccept: ("file.accept", "both"),
+    FileReject: ("file.reject", "both"),
+    FileData: ("file.data", "both"),
+    FileAck: ("file.ack", "both"),
+    FileComplete: ("file.complete", "both"),
+    FileCancel: ("file.cancel", "both"),
+}
+"""Each message's `type`, and who may send it."""
