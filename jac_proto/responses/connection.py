@@ -10,8 +10,6 @@ from jac_proto.machine import Table
 from jac_proto.responses.errors import BadResponse, ResponseCut, ResponseError, hide_key
 from jac_proto.responses.events import Event, Failed
 from jac_proto.responses.reader import ResponseReader
-from jac_proto.responses.request import encode_request
-from jac_proto.responses.response import JSONObject
 
 CLIENT = Table(
     "Responses client",
@@ -36,6 +34,7 @@ def request_headers(
         *bearer_headers(url, api_key, allow_cleartext),
         (b"User-Agent", b"jac-proto"),
         (b"Content-Type", b"application/json"),
+        (b"Accept", b"application/json, text/event-stream"),
         (b"Accept-Encoding", b"identity"),  # A compressor would hold events back.
     ]
 
@@ -54,8 +53,6 @@ class ResponsesConnection:
         url = parse_url(url) if isinstance(url, str) else url
         self.state = "idle"
         """A state of the table `CLIENT`. Close the transport once it is `closed`."""
-        self.answered = False
-        """Whether any byte has come since the last request."""
         self._target = url.target("/v1/responses")
         self._headers = request_headers(url, api_key, allow_cleartext)
         self._api_key = api_key
@@ -63,27 +60,37 @@ class ResponsesConnection:
         self._http = HTTPClient(limits)
         self._reader: ResponseReader | None = None
         self._events: list[Event] = []
-        self._since = 0.0
+        self._unread = 0
+        self._paused = False
+        self._since: float | None = None
 
-    def send_request(self, request: JSONObject, now: float) -> None:
-        """Send what `build_request` made. The connection must be `idle`."""
+    @property
+    def has_events(self) -> bool:
+        """Whether `events` would give any."""
+        return bool(self._events)
+
+    @property
+    def backlogged(self) -> bool:
+        """Whether so many events wait that the caller should `pause` until it has taken them."""
+        return self._unread >= self._limits.event_queue_size and bool(self._events)
+
+    def send_request(self, body: bytes, now: float) -> None:
+        """Send what `encode_request` made. The connection must be `idle`."""
         if not CLIENT.after(self.state, "request"):
             raise LocalProtocolError(f"cannot send a request while the connection is {self.state}")
-        accept = b"text/event-stream" if request.get("stream") else b"application/json"
-        headers = [*self._headers, (b"Accept", accept)]
-        self._http.send_request("POST", self._target, headers, encode_request(request))
+        self._http.send_request("POST", self._target, self._headers, body)
         self._move("request")
-        self.answered, self._since = False, now
+        self._since = now
 
     def receive_data(self, data: bytes | memoryview, now: float) -> None:
         """Take bytes from the server."""
         if self.state in ("idle", "closed"):
             if data:
-                self.state = "closed"
+                self._move("close")
             return
-        self.answered = True
         if self.state != "draining":
             self._since = now
+        self._unread += len(data)
         for part in self._http.receive_data(bytes(data)):
             if isinstance(part, bytes):
                 if self._reader:
@@ -98,19 +105,23 @@ class ResponsesConnection:
         """The transport has ended."""
         if self.state in ("waiting", "reading"):
             self._end(self._http.receive_eof())
-        self.state = "closed"
+        self._move("close")
 
-    def restart_timer(self, now: float) -> None:
-        """Count silence from `now`: after a write, or a pause in which nothing was read."""
-        self._since = now
+    def pause(self, paused: bool, now: float) -> None:
+        """Say that the caller has stopped or resumed reading. Our pause is not their silence."""
+        if self._paused and not paused:
+            self._since = now
+        self._paused = paused
 
     def next_deadline(self) -> float | None:
         """When the server will have been silent, or the connection unused, for too long."""
-        if self.state in ("waiting", "reading"):
-            return self._since + self._limits.silence_timeout
-        if self.state == "closed" or not self.answered:
+        if self._since is None or self._paused or self.state == "closed":
             return None
-        return self._since + self._limits.keepalive_timeout
+        if self.state == "idle":
+            return self._since + self._limits.keepalive_timeout
+        if self.state == "draining":
+            return self._since + self._limits.close_timeout
+        return self._since + self._limits.silence_timeout
 
     def handle_timer(self, now: float) -> None:
         """Close if the deadline has passed, failing any request."""
@@ -125,7 +136,7 @@ class ResponsesConnection:
 
     def events(self) -> list[Event]:
         """The events since the last call."""
-        events, self._events = self._events, []
+        events, self._events, self._unread = self._events, [], 0
         return events
 
     def _begin(self, head: Head) -> None:
