@@ -1,0 +1,85 @@
+"""UAI-1: portable, checkable envelopes for messages between AI systems."""
+
+from jac_proto.uai.author import Author
+from jac_proto.uai.canonical import canonical_json
+from jac_proto.uai.envelope import (
+    Conversation,
+    Delivery,
+    Integrity,
+    Packet,
+    Party,
+    Provenance,
+    Trust,
+)
+from jac_proto.uai.exchange import EXCHANGE, Endpoint, Exchange, Received, Refused
+from jac_proto.uai.forms import FORMS, encode, parse, to_document
+from jac_proto.uai.http import HttpClient, HttpRequest, HttpResponse, HttpServer
+from jac_proto.uai.integrity import digest, seal
+from jac_proto.uai.issues import InvalidPacket, Issue, Unchecked
+from jac_proto.uai.profiles import (
+    Address,
+    Artifact,
+    CapabilityStatement,
+    ConformanceResult,
+    IntentRequest,
+    IntentResponse,
+    Problem,
+    SubError,
+    Summary,
+    TaskStatus,
+)
+from jac_proto.uai.registry import DEFAULT_REGISTRY, Binding, Form, Registry
+from jac_proto.uai.signing import ALGORITHMS, Key, sign
+from jac_proto.uai.times import format_time, parse_time
+from jac_proto.uai.validation import Report, validate
+
+__all__ = [
+    "ALGORITHMS",
+    "DEFAULT_REGISTRY",
+    "EXCHANGE",
+    "FORMS",
+    "Address",
+    "Artifact",
+    "Author",
+    "Binding",
+    "CapabilityStatement",
+    "ConformanceResult",
+    "Conversation",
+    "Delivery",
+    "Endpoint",
+    "Exchange",
+    "Form",
+    "HttpClient",
+    "HttpRequest",
+    "HttpResponse",
+    "HttpServer",
+    "Integrity",
+    "IntentRequest",
+    "IntentResponse",
+    "InvalidPacket",
+    "Issue",
+    "Key",
+    "Packet",
+    "Party",
+    "Problem",
+    "Provenance",
+    "Received",
+    "Refused",
+    "Registry",
+    "Report",
+    "SubError",
+    "Summary",
+    "TaskStatus",
+    "Trust",
+    "Unchecked",
+    "canonical_json",
+    "digest",
+    "encode",
+    "format_time",
+    "parse",
+    "parse_time",
+    "seal",
+    "sign",
+    "to_document",
+    "validate",
+]

@@ -1,0 +1,61 @@
+"""Canonical JSON (RFC 8785).
+
+msgspec's sorted output is already canonical for nearly every value. One walk finds the rest and
+has rfc8785 write just those parts.
+"""
+
+import re
+from typing import Any
+
+import msgspec
+import rfc8785
+
+MAX_INTEGER = 2**53 - 1
+"""The largest integer that every JSON reader holds exactly."""
+
+_encode = msgspec.json.Encoder(order="sorted").encode
+_beyond_bmp = re.compile("[\U00010000-\U0010ffff]").search
+
+
+def canonical_json(value: Any) -> bytes:
+    """The one spelling of `value` that RFC 8785 allows.
+
+    Raises ValueError for NaN, an infinity, an integer past 2**53 - 1, a lone surrogate, a key
+    that is no string, and anything that is not JSON.
+    """
+    try:
+        return _encode(prepared([value])[0])
+    except (TypeError, UnicodeError, RecursionError) as error:
+        raise ValueError(f"canonical JSON cannot carry this value: {error}") from None
+
+
+def prepared(container: Any) -> Any:
+    """A dict or list that msgspec writes canonically: this one, or a copy with parts replaced."""
+    result = container
+    is_object = type(container) is dict
+    for key, value in container.items() if is_object else enumerate(container):
+        kind = type(value)
+        if kind is str:
+            continue
+        if kind is dict or kind is list:
+            if not value or (part := prepared(value)) is value:
+                continue
+        elif kind is int and -MAX_INTEGER <= value <= MAX_INTEGER:
+            continue
+        elif kind is float and (1e-4 <= abs(value) < 1e15 or not value):
+            if not value.is_integer():
+                continue
+            part = int(value)
+        elif kind is bool or value is None:
+            continue
+        else:
+            part = msgspec.Raw(rfc8785.dumps(value))
+        if result is container:
+            result = container.copy()
+        result[key] = part
+    if is_object and not (keys := "".join(container)).isascii() and _beyond_bmp(keys):
+        # The RFC sorts by UTF-16 units and msgspec by code points. They differ only here.
+        order = sorted(result, key=lambda key: key.encode("utf-16-be"))
+        members = [_encode(key) + b":" + _encode(result[key]) for key in order]
+        return msgspec.Raw(b"{%b}" % b",".join(members))
+    return result

@@ -1,0 +1,181 @@
+"""UAI-1 over HTTP, as values: POST a packet; get 200 and the reply, or 202 and a status URL.
+
+Any HTTP library can carry these. Headers are any mapping of strings, in any letter case.
+"""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+import attrs
+
+from jac_proto.errors import LocalProtocolError
+from jac_proto.uai import issues
+from jac_proto.uai.author import request_id
+from jac_proto.uai.envelope import Packet, Party
+from jac_proto.uai.exchange import Endpoint, Exchange, Received, Refused
+from jac_proto.uai.forms import encode, parse
+from jac_proto.uai.issues import InvalidPacket, Issue
+from jac_proto.uai.profiles import IntentRequest, IntentResponse, Problem, SubError, TaskStatus
+from jac_proto.uai.registry import Binding
+from jac_proto.uai.signing import Key, sign
+
+SIGNATURE_HEADER = "uai-signature"
+
+Headers = Mapping[str, str]
+
+_ANYONE = Party("unknown", "unknown")
+_local_path = re.compile(r"/(?!/)[\w.~%!$&'()*+,;=:@/?-]*", re.ASCII).fullmatch
+_unwanted = re.compile(r";q=0(\.0*)?(;|$)").search
+
+
+@attrs.frozen
+class HttpRequest:
+    """The headers and body to POST."""
+
+    headers: dict[str, str]
+    body: bytes
+
+
+@attrs.frozen
+class HttpResponse:
+    """What to answer with."""
+
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+class HttpClient:
+    """The asking side. With a private `key`, it signs what it posts."""
+
+    def __init__(
+        self, endpoint: Endpoint, *, binding: str | None = None, key: Key | None = None
+    ) -> None:
+        bindings = endpoint.author.registry.bindings
+        if binding is not None and binding not in bindings:
+            raise LocalProtocolError(f"no binding {binding}; there are {', '.join(bindings)}")
+        self._endpoint = endpoint
+        self._binding = bindings[binding or next(iter(bindings))]
+        self._key = key
+
+    def post(self, request: Packet[Any], now: float) -> tuple[Exchange, HttpRequest]:
+        """Open an exchange."""
+        if not isinstance(request.body, IntentRequest):
+            raise LocalProtocolError("only an intent request opens an exchange")
+        headers, body = _carry(request, self._endpoint, self._binding, self._key)
+        exchange = self._endpoint.send(request, now)
+        assert exchange is not None
+        return exchange, HttpRequest(headers | {"accept": self._binding.media_type}, body)
+
+    def receive(
+        self, exchange: Exchange, status: int, headers: Headers, body: bytes, now: float
+    ) -> Received | Refused | None:
+        """Take the answer to a POST or a poll. None if it is the latest packet over again."""
+        author = self._endpoint.author
+        self._endpoint.handle_timer(now)
+        try:
+            packet = parse(body, registry=author.registry, limits=author.limits)
+        except InvalidPacket as error:
+            cause = Issue("$", "invalid_packet", f"HTTP {status} came with no valid packet")
+            return Refused("invalid_packet", [cause, *error.issues])
+        if packet == exchange.last and packet.source.id != author.party.id:
+            return None
+        if request_id(packet) != exchange.request.message_id:
+            # A server that could not read the request, or has forgotten it, cannot link to it.
+            code, reason = "not_found", "it does not answer this request"
+            if isinstance(packet.body, Problem):
+                reason = f"the server says {issues.quote(packet.body.detail)}"
+            return Refused(code, [Issue("$", code, f"HTTP {status}: {reason}")], packet)
+        return self._endpoint.receive(body, now, _header(headers, SIGNATURE_HEADER))
+
+    @staticmethod
+    def status_path(headers: Headers) -> str | None:
+        """The path to poll after a 202. None if it is missing or could lead to another server."""
+        location = _header(headers, "location") or ""
+        return location if _local_path(location) else None
+
+
+class HttpServer:
+    """The answering side. With a private `key`, it signs its answers."""
+
+    def __init__(
+        self, endpoint: Endpoint, *, task_path: str = "/uai/tasks/", key: Key | None = None
+    ) -> None:
+        if not _local_path(task_path):
+            raise LocalProtocolError("task_path must be a path, such as /uai/tasks/")
+        self._endpoint = endpoint
+        self._task_path = task_path
+        self._key = key
+
+    def receive(self, headers: Headers, body: bytes, now: float) -> Received | HttpResponse:
+        """Take a POST. Gives a packet to act on, or the refusal to send back."""
+        outcome = self._endpoint.receive(body, now, _header(headers, SIGNATURE_HEADER))
+        if isinstance(outcome, Received):
+            return outcome
+        author, packet = self._endpoint.author, outcome.packet
+        errors = [SubError(issue.code, issue.message, issue.path) for issue in outcome.issues]
+        problem = author.problem(outcome.code, str(outcome), errors)
+        # An error linked to a replayed request would end the exchange that the first one opened.
+        if packet and isinstance(packet.body, IntentRequest) and outcome.code != "replayed":
+            with contextlib.suppress(InvalidPacket):  # Its sequence may have no successor.
+                return self._respond(author.reply(packet, problem, now), headers)
+        target = packet.source if packet else _ANYONE
+        return self._respond(author.packet(target, problem, now), headers)
+
+    def answer(self, reply: Packet[Any], headers: Headers, now: float) -> HttpResponse:
+        """Answer the POST that had these headers. Give later replies to `Endpoint.send`."""
+        response = self._respond(reply, headers)
+        self._endpoint.send(reply, now)
+        return response
+
+    def poll(self, path: str, headers: Headers, now: float) -> HttpResponse:
+        """Answer a GET of a status URL with the task's latest packet."""
+        path = path.partition("?")[0]
+        task_ref = unquote(path.removeprefix(self._task_path))
+        if path.startswith(self._task_path) and (exchange := self._endpoint.task(task_ref, now)):
+            return self._respond(exchange.last, headers)
+        author = self._endpoint.author
+        problem = author.problem("not_found", "there is no such task, or it has expired")
+        return self._respond(author.packet(_ANYONE, problem, now), headers)
+
+    def _respond(self, packet: Packet[Any], asked: Headers) -> HttpResponse:
+        binding = _negotiate(self._endpoint.author.registry.bindings, _header(asked, "accept"))
+        headers, body = _carry(packet, self._endpoint, binding, self._key)
+        headers["cache-control"] = "no-store"
+        match packet.body:
+            case Problem(status=status):
+                return HttpResponse(status, headers, body)
+            case (
+                IntentResponse(status="accepted")
+                | TaskStatus(state="queued" | "running" | "blocked")
+            ):
+                task_ref = quote(packet.delivery.task_ref or "", safe="")
+                return HttpResponse(202, headers | {"location": self._task_path + task_ref}, body)
+        return HttpResponse(200, headers, body)
+
+
+def _carry(
+    packet: Packet[Any], endpoint: Endpoint, binding: Binding, key: Key | None
+) -> tuple[dict[str, str], bytes]:
+    registry, limits = endpoint.author.registry, endpoint.author.limits
+    headers = {"content-type": binding.media_type}
+    if key:
+        headers[SIGNATURE_HEADER] = sign(packet, key, registry=registry, limits=limits)
+    return headers, encode(packet, binding.form, registry=registry, limits=limits)
+
+
+def _negotiate(bindings: Mapping[str, Binding], accept: str | None) -> Binding:
+    """The first binding that `accept` names, or else the default."""
+    by_type = {binding.media_type: binding for binding in bindings.values()}
+    for offer in (accept or "").lower().replace(" ", "").split(","):
+        media_type = offer.partition(";")[0]
+        if media_type in by_type and not _unwanted(offer):
+            return by_type[media_type]
+    return next(iter(bindings.values()))
+
+
+def _header(headers: Headers, name: str) -> str | None:
+    return next((value for key, value in headers.items() if key.lower() == name), None)

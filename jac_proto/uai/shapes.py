@@ -1,0 +1,126 @@
+"""The fields of the attrs classes, in the one form that checking, packing and export all read."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import or_
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
+
+import attrs
+import msgspec
+from msgspec import inspect
+
+from jac_proto.uai.envelope import Packet
+
+FieldOrder = Mapping[type, Sequence[str]]
+
+_SCALARS = (
+    inspect.AnyType | inspect.NoneType | inspect.BoolType | inspect.IntType | inspect.FloatType
+) | (inspect.StrType | inspect.LiteralType)
+
+
+class Field(NamedTuple):
+    """A field holds a `record`, a list of them (`many`), or else plain JSON of type `hint`."""
+
+    hint: Any
+    required: bool
+    record: "Shape | None" = None
+    many: bool = False
+
+
+class Shape(NamedTuple):
+    """A class and its fields in wire order."""
+
+    cls: type
+    fields: dict[str, Field]
+
+
+def packet_shape(body: Any, order: FieldOrder) -> Shape:
+    """The shape of a packet with this type of body. TypeError if JSON would not round-trip."""
+    return _shape(Packet, order, {"body": body}, ())
+
+
+def _shape(cls: type, order: FieldOrder, given: dict[str, Any], outer: tuple[type, ...]) -> Shape:
+    if cls in outer:
+        raise TypeError(f"{cls.__name__} contains itself; use dict[str, Any] for a tree")
+    hints = get_type_hints(cls, include_extras=True) | given
+    fields = {}
+    for attribute in attrs.fields(cls):
+        hint = _without_none(hints.get(attribute.name, Any))
+        many = get_origin(hint) is list
+        inner = get_args(hint)[0] if many else hint
+        # Only a default of None can stand for absence. Any other is for constructors alone,
+        # or reading a packet would add a field to it.
+        required = attribute.default is not None
+        if attrs.has(inner):
+            record = _shape(inner, order, {}, (*outer, cls))
+            fields[attribute.name] = Field(hint, required, record, many)
+        elif _is_json(inspect.type_info(hint)):
+            fields[attribute.name] = Field(hint, required)
+        else:
+            raise TypeError(
+                f"{cls.__name__}.{attribute.name} must be plain JSON (str, int, float, bool,"
+                " Literal, list, dict), an attrs class or a list of one"
+            )
+    names = order.get(cls, fields)
+    if sorted(names) != sorted(fields):
+        raise TypeError(f"the order of {cls.__name__} must name each of its fields once")
+    return Shape(cls, {name: fields[name] for name in names})
+
+
+def _without_none(hint: Any) -> Any:
+    if get_origin(hint) not in (Union, UnionType):
+        return hint
+    return reduce(or_, [option for option in get_args(hint) if option is not NoneType])
+
+
+def _is_json(info: inspect.Type) -> bool:
+    match info:
+        case inspect.ListType(item_type=inner) | inspect.Metadata(type=inner):
+            return _is_json(inner)
+        case inspect.DictType(key_type=inspect.StrType() | inspect.AnyType()):
+            return _is_json(info.value_type)
+        case inspect.UnionType():
+            return all(map(_is_json, info.types))
+    return isinstance(info, _SCALARS)
+
+
+def keyed(value: Any, shape: Shape) -> Any:
+    """An attrs value as dicts in wire order. What does not fit is left for the schema to name."""
+    if not isinstance(value, shape.cls):
+        return value
+    members = {}
+    for name, field in shape.fields.items():
+        if (member := getattr(value, name)) is None:
+            continue
+        if field.record and field.many and isinstance(member, list | tuple):
+            member = [keyed(item, field.record) for item in member]
+        elif field.record:
+            member = keyed(member, field.record)
+        members[name] = member
+    return members
+
+
+def json_schema(shape: Shape) -> dict[str, Any]:
+    """The JSON Schema of a shape."""
+    properties = {}
+    for name, field in shape.fields.items():
+        schema = json_schema(field.record) if field.record else msgspec.json.schema(field.hint)
+        properties[name] = {"type": "array", "items": schema} if field.many else schema
+        if not schema:
+            properties[name] = {"not": {"type": "null"}}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [name for name, field in shape.fields.items() if field.required],
+        "additionalProperties": False,
+    }
+
+
+def field_orders(shape: Shape, path: str = "$") -> dict[str, list[str]]:
+    """The keyless order of every record in a shape, by its path."""
+    orders = {path: list(shape.fields)}
+    for name, field in shape.fields.items():
+        if field.record:
+            orders |= field_orders(field.record, f"{path}.{name}{'[*]' * field.many}")
+    return orders

@@ -1,0 +1,178 @@
+"""Bytes to a JSON value and back, refusing whatever canonical JSON could not carry."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import cbor2
+import msgspec
+
+from jac_proto import jsontext
+from jac_proto.errors import LimitExceeded
+from jac_proto.limits import Limits
+from jac_proto.uai.canonical import MAX_INTEGER, prepared
+from jac_proto.uai.issues import InvalidPacket, Issue, capped, child, past_limit
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+_surrogate = re.compile("[\ud800-\udfff]").search
+_escapes = re.compile(rb'\\[\\"]').findall
+_BACKSLASH = ord("\\")
+
+
+def is_cbor(data: bytes) -> bool:
+    """Whether `data` starts a CBOR array. No JSON text starts with such a byte."""
+    return b"\x80" <= data[:1] <= b"\x9f"
+
+
+def load(data: bytes, limits: Limits) -> Any:
+    """The value in a JSON text or a CBOR array. Raises InvalidPacket."""
+    try:
+        if len(data) > limits.max_packet_size:
+            raise limits.exceeded("max_packet_size")
+        return _load_cbor(data, limits) if is_cbor(data) else _load_json(data, limits)
+    except LimitExceeded as error:
+        raise past_limit(error) from None
+    except RecursionError:
+        raise past_limit(limits.exceeded("max_json_depth")) from None
+
+
+def dump(value: Any, limits: Limits) -> bytes:
+    """`value` as minified JSON, in its own order. Raises InvalidPacket."""
+    try:
+        try:
+            prepared([value])
+            return _encode(value)
+        except (ValueError, TypeError) as error:
+            issues = capped(_uncarriable(value, "$")) or [Issue("$", "not_json", str(error))]
+            raise InvalidPacket(issues) from None
+    except RecursionError:
+        raise past_limit(limits.exceeded("max_json_depth")) from None
+
+
+def count_quotes(text: bytes) -> int:
+    """The quotation marks that open or close a string in valid JSON."""
+    if _BACKSLASH in text:
+        return text.count(b'"') - _escapes(text).count(b'\\"')
+    return text.count(b'"')
+
+
+def _load_json(data: bytes, limits: Limits) -> Any:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        message = f"the text is not {error.encoding.upper()} at byte {error.start}"
+        raise _refusal("bad_encoding", f"{message}; save it as UTF-8") from None
+    data = text.encode()
+    jsontext.check_shape(data, limits)
+    try:
+        value = _decode(data)
+        if count_quotes(dump(value, limits)) == count_quotes(data):
+            return value
+    except (ValueError, InvalidPacket):
+        pass
+    # Something is wrong. The standard library reads more, and so can say what and where.
+    try:
+        value = json.loads(text, object_pairs_hook=_Members, parse_int=_integer)
+    except json.JSONDecodeError as error:
+        where = f"{error.msg}: line {error.lineno}, column {error.colno}"
+        message = (
+            f"this is not JSON: {where}" if text.strip() else "there is no packet: it is empty"
+        )
+        raise _refusal("bad_json", message) from None
+    raise InvalidPacket(capped(_uncarriable(value, "$")) or [Issue("$", "bad_json", "not JSON")])
+
+
+class _Members(dict[str, Any]):
+    """An object that remembers which keys it was given twice."""
+
+    __slots__ = ("repeated",)
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        keys = Counter(key for key, _ in pairs) if len(pairs) > len(self) else {}
+        self.repeated = [key for key, count in keys.items() if count > 1]
+
+
+def _integer(digits: str) -> int:
+    return int(digits[:20])  # Enough to be out of range; `int` refuses very long ones.
+
+
+def _uncarriable(value: Any, path: str) -> Iterator[Issue]:
+    if isinstance(value, dict):
+        for key in getattr(value, "repeated", ()):
+            yield Issue(child(path, key), "duplicate_key", "this key appears more than once")
+        for key, member in value.items():
+            if isinstance(key, str):
+                yield from _uncarriable(key, where := child(path, key))
+                yield from _uncarriable(member, where)
+            else:
+                yield Issue(path, "not_json", f"a key is {type(key).__name__}, not a string")
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _uncarriable(item, child(path, index))
+    elif isinstance(value, str):
+        if _surrogate(value):
+            yield Issue(path, "bad_string", "this string has half of a surrogate pair")
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            what = "NaN" if math.isnan(value) else "infinity or a number this large"
+            yield Issue(path, "bad_number", f"canonical JSON cannot carry {what}")
+    elif isinstance(value, int):
+        if abs(value) > MAX_INTEGER:
+            message = "canonical JSON cannot carry an integer past 2^53 - 1; make it a string"
+            yield Issue(path, "bad_number", message)
+    elif value is not None:
+        yield Issue(path, "not_json", f"JSON has no {type(value).__name__}")
+
+
+def _load_cbor(data: bytes, limits: Limits) -> Any:
+    _scan_cbor(data, limits)
+    try:
+        value = cbor2.loads(data, max_depth=limits.max_json_depth + 1, allow_duplicate_keys=False)
+    except cbor2.CBORDecodeError as error:
+        if "duplicate" in str(error).lower():
+            raise _refusal("duplicate_key", "a CBOR map has one key twice") from None
+        raise _refusal("bad_cbor", f"this is not CBOR: {error}") from None
+    dump(value, limits)
+    return value
+
+
+def _scan_cbor(data: bytes, limits: Limits) -> None:
+    """Go over the item heads first: cbor2 counts no items, acts on tags and ignores a tail."""
+    at = items = 0
+    owed = [(1, False)]  # For each open container: the items still to come, and if it is a map.
+    while owed:
+        left, is_map = owed.pop()
+        if not left:
+            continue
+        owed.append((left - 1, is_map))
+        if at >= len(data):
+            raise _refusal("bad_cbor", "the CBOR is cut short")
+        major, size = divmod(data[at], 32)
+        if major in (2, 6) or size > 27 or (is_map and left % 2 == 0 and major != 3):
+            what = "a tag, a byte string, an indefinite length or a key that is not text"
+            raise _refusal("bad_cbor", f"byte {at} of the CBOR starts {what}")
+        at += 1
+        if size >= 24:
+            width = 1 << (size - 24)
+            size = int.from_bytes(data[at : at + width])
+            at += width
+        if major == 3:
+            at += size
+        elif major in (4, 5):
+            items += size
+            owed.append((size * (major - 3), major == 5))
+            if items > limits.max_json_items:
+                raise limits.exceeded("max_json_items")
+            if len(owed) - 1 > limits.max_json_depth:
+                raise limits.exceeded("max_json_depth")
+    if at < len(data):
+        raise _refusal("bad_cbor", f"more follows the CBOR array, from byte {at}")
+
+
+def _refusal(code: str, message: str) -> InvalidPacket:
+    return InvalidPacket([Issue("$", code, message)])
