@@ -1,7 +1,7 @@
 """Canonical JSON (RFC 8785).
 
-msgspec's sorted output is already canonical for nearly every value. One walk finds the rest and
-has rfc8785 write just those parts.
+msgspec's sorted output is already canonical for nearly every value. One walk finds the rest,
+mends the common cases, and has rfc8785 write the others.
 """
 
 import re
@@ -37,15 +37,19 @@ def prepared(container: Any) -> Any:
         kind = type(value)
         if kind is str:
             continue
+        if kind is int and abs(value) <= MAX_INTEGER:
+            continue
         if kind is dict or kind is list:
             if not value or (part := prepared(value)) is value:
                 continue
-        elif kind is int and -MAX_INTEGER <= value <= MAX_INTEGER:
-            continue
-        elif kind is float and (1e-4 <= abs(value) < 1e15 or not value):
-            if not value.is_integer():
+        elif kind is float and (size := abs(value)) < 1e15:
+            if value.is_integer():
+                part = int(value)
+            elif size >= 1e-5 or size < 1e-6:
                 continue
-            part = int(value)
+            else:  # msgspec starts on exponents one place before ECMAScript does.
+                digits = _encode(size)[:-3].replace(b".", b"")
+                part = msgspec.Raw((b"0.00000" if value > 0 else b"-0.00000") + digits)
         elif kind is bool or value is None:
             continue
         else:

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import attrs
+import msgspec
 
 from jac_proto.errors import LocalProtocolError
 from jac_proto.machine import Table
 from jac_proto.uai.author import Author, request_id
 from jac_proto.uai.canonical import MAX_INTEGER
 from jac_proto.uai.envelope import Packet
-from jac_proto.uai.forms import Source, encode, parse
+from jac_proto.uai.forms import Source, parse
 from jac_proto.uai.issues import InvalidPacket, Issue
 from jac_proto.uai.profiles import IntentRequest, IntentResponse, Problem, TaskStatus
 from jac_proto.uai.signing import Key
@@ -108,7 +109,7 @@ class _Entry:
     """What the window holds for one packet."""
 
     exchange: Exchange | None = None
-    """Set while this is the exchange's latest packet, whose end is also the exchange's."""
+    """Set while this is the latest packet of an exchange that we hold, whose end it then is."""
     request_size: int = 0
     reply_size: int = 0
 
@@ -118,7 +119,8 @@ class Endpoint:
 
     A packet lives until its `expires_at`, and at most `Limits.stored_lifetime` from its
     `issued_at`. Its id is remembered for just that long, so a replay is always either known or
-    too old. An exchange lives as long as its latest packet.
+    too old. An exchange lives as long as its latest packet. A finished one is let go at once,
+    unless it is a task of ours, whose outcome the peer may yet ask for.
 
     With `keys` (party id: public key), only packets signed by their source are received.
     """
@@ -179,10 +181,7 @@ class Endpoint:
             entry = self._window.pop(heapq.heappop(self._ends)[1])
             if exchange := entry.exchange:
                 exchange.state = EXCHANGE.after(exchange.state, "expiry") or exchange.state
-                self._size -= entry.request_size + entry.reply_size
-                del self._exchanges[_key(exchange.request)]
-                if self._tasks.get(exchange.task_ref or "") is exchange:
-                    del self._tasks[exchange.task_ref or ""]
+                self._release(exchange, entry)
 
     def next_deadline(self) -> float | None:
         """When `handle_timer` is next needed."""
@@ -220,18 +219,22 @@ class Endpoint:
             return _refused("busy", "$", str(limits.exceeded(full)), packet)
         if exchange:
             self._advance(exchange, packet)
+            if exchange.done and not self._is_our_task(exchange):
+                self._release(exchange, self._window[key])
         return Received(packet, exchange, report)
 
     def _remember(self, packet: Packet[Any], exchange: Exchange | None, end: float) -> str | None:
         """Put a packet in the window, or name the limit. Evicting would let replays in."""
-        if len(self._window) >= self.author.limits.max_replay_entries:
+        # A peer that fills the window must not keep us from answering what we have taken.
+        owed = exchange and exchange.request.source.id != packet.source.id == self.author.party.id
+        if not owed and len(self._window) >= self.author.limits.max_replay_entries:
             return "max_replay_entries"
         entry = _Entry(exchange)
         if exchange:
-            size = len(encode(packet, **self._options))
+            size = len(msgspec.json.encode(packet))
             before = self._window.get(_key(exchange.last))
             total = self._size + size - (before.reply_size if before else 0)
-            if total > self.author.limits.max_stored_size:
+            if not owed and total > self.author.limits.max_stored_size:
                 return "max_stored_size"
             self._size = total
             if before:
@@ -253,6 +256,16 @@ class Endpoint:
             exchange.task_ref = packet.delivery.task_ref
             if packet.source.id == self.author.party.id:
                 self._tasks[exchange.task_ref or ""] = exchange
+
+    def _is_our_task(self, exchange: Exchange) -> bool:
+        return self._tasks.get(exchange.task_ref or "") is exchange
+
+    def _release(self, exchange: Exchange, latest: _Entry) -> None:
+        latest.exchange = None
+        self._size -= latest.request_size + latest.reply_size
+        del self._exchanges[_key(exchange.request)]
+        if self._is_our_task(exchange):
+            del self._tasks[exchange.task_ref or ""]
 
     def _disorder(self, exchange: Exchange, packet: Packet[Any]) -> tuple[str, str] | None:
         """Where and why a reply does not follow the exchange's latest packet."""

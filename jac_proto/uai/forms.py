@@ -16,6 +16,9 @@ from jac_proto.uai.shapes import keyed
 
 FORMS: tuple[Form, ...] = get_args(Form)
 
+LANE_REFUSALS = (ValueError, TypeError, RecursionError, LimitExceeded)
+"""What the lane raises for another form or encoding, or for a fault that the long way names."""
+
 Source: TypeAlias = Packet[Any] | bytes | str | dict[str, Any] | list[Any]
 """A packet: typed, as the bytes or text of any form, or as an already decoded JSON value."""
 
@@ -27,8 +30,8 @@ def parse(
     if type(source) is bytes:
         try:
             return registry.lane(source, limits)
-        except (ValueError, TypeError, RecursionError, LimitExceeded):
-            pass  # Another form or encoding, or a fault that the long way will name.
+        except LANE_REFUSALS:
+            pass
     return from_document(to_document(source, registry=registry, limits=limits), registry, limits)
 
 

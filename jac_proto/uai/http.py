@@ -88,6 +88,7 @@ class HttpClient:
             code, reason = "not_found", "it does not answer this request"
             if isinstance(packet.body, Problem):
                 reason = f"the server says {issues.quote(packet.body.detail)}"
+                code = packet.body.code if packet.body.code in author.registry.error_codes else code
             return Refused(code, [Issue("$", code, f"HTTP {status}: {reason}")], packet)
         return self._endpoint.receive(body, now, _header(headers, SIGNATURE_HEADER))
 
@@ -125,8 +126,15 @@ class HttpServer:
         target = packet.source if packet else _ANYONE
         return self._respond(author.packet(target, problem, now), headers)
 
-    def answer(self, reply: Packet[Any], headers: Headers, now: float) -> HttpResponse:
+    def answer(
+        self, exchange: Exchange, reply: Packet[Any], headers: Headers, now: float
+    ) -> HttpResponse:
         """Answer the POST that had these headers. Give later replies to `Endpoint.send`."""
+        self._endpoint.handle_timer(now)
+        if exchange.state == "expired":  # The peer chose that time, so it is no fault of ours.
+            detail = "the request expired before its answer was ready"
+            error = self._endpoint.author.error(exchange.last, "expired", detail, now)
+            return self._respond(error, headers)
         response = self._respond(reply, headers)
         self._endpoint.send(reply, now)
         return response

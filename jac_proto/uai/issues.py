@@ -13,9 +13,10 @@ MAX_ISSUES = 1000
 """Issues that one step lists before it gives up, so that a report stays small."""
 
 _MAX_QUOTE = 80
+_MAX_PATH = 500
 
 
-@attrs.frozen
+@attrs.define
 class Issue:
     """One finding. `path` is a JSONPath into the keyed form, such as `$.delivery.expires_at`."""
 
@@ -28,7 +29,7 @@ class Issue:
         return f"{self.path}: {self.message} ({self.code})"
 
 
-@attrs.frozen
+@attrs.define
 class Unchecked:
     """A claim that the validator neither confirmed nor refuted, and why."""
 
@@ -68,7 +69,9 @@ def quote(text: str) -> str:
 
 
 def child(path: str, key: str | int) -> str:
-    """The path of a member or an element."""
+    """The path of a member or an element. Past some length it stays at an ancestor."""
+    if len(path) > _MAX_PATH:
+        return path
     if isinstance(key, int):
         return f"{path}[{key}]"
     plain = len(key) <= _MAX_QUOTE and key.isascii() and key.isidentifier()

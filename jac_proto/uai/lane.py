@@ -17,19 +17,19 @@ from msgspec import inspect
 
 from jac_proto import jsontext
 from jac_proto.limits import Limits
-from jac_proto.uai import envelope, profiles
-from jac_proto.uai.canonical import prepared
+from jac_proto.uai import envelope, issues, profiles
+from jac_proto.uai.canonical import MAX_INTEGER
 from jac_proto.uai.envelope import Packet
 from jac_proto.uai.shapes import Field, Shape
-from jac_proto.uai.syntax import count_quotes
+from jac_proto.uai.syntax import count_quotes, count_strings
 
-_encode = msgspec.json.Encoder().encode
-_CLASSES = bytes.maketrans(b"123456789{,:-", b"000000000[,,,")
-_LONG = b"0" * 16  # As many digits as the first integer that is too large.
-_OUR_MODULES = (envelope.__name__, profiles.__name__)
+_OUR_MODULES = (envelope.__name__, issues.__name__, profiles.__name__)
+_NOT_ITEMS = bytes(set(range(256)) - set(b"[{,"))
+_BACKSLASH = ord("\\")
+_QUOTE = ord('"')
 
 Lane = Callable[[bytes, Limits], Packet[Any]]
-_Copier = Callable[[Any], tuple[Packet[Any], int, list[Any]]]
+_Copier = Callable[[Any, int], tuple[Packet[Any], int]]
 
 
 def make_lane(shapes: Mapping[str, Shape]) -> Lane:
@@ -39,28 +39,24 @@ def make_lane(shapes: Mapping[str, Shape]) -> Lane:
     own_depth = max(map(_depth, shapes.values()))
 
     def read(data: bytes, limits: Limits) -> Packet[Any]:
-        size = len(data)
+        size, depth, items = len(data), limits.max_json_depth, limits.max_json_items
         if size > limits.max_packet_size:
             raise limits.exceeded("max_packet_size")
-        if measured := size > limits.max_json_items:
+        if depth < own_depth or (size > items and len(data.translate(None, _NOT_ITEMS)) > items):
             jsontext.check_shape(data, limits)
         twin = decode(data)
-        packet, strings, loose = copiers[type(twin)](twin)
-        marks = _encode(loose).translate(_CLASSES)
-        if count_quotes(data) != 2 * strings + count_quotes(marks):
+        packet, strings = copiers[type(twin)](twin, depth)
+        if 2 * strings != (count_quotes(data) if _BACKSLASH in data else data.count(_QUOTE)):
             raise ValueError("a key appears twice")
-        if not measured and marks.count(b"[") + own_depth > limits.max_json_depth:
-            jsontext.check_shape(data, limits)
-        if marks.find(_LONG) > 0 and (b"," + _LONG in marks or b"[" + _LONG in marks):
-            prepared(loose)  # Raises if those digits are an integer, and too large.
         return packet
 
     return read
 
 
 def _depth(shape: Shape) -> int:
+    """How deep the records go, with one level more for a list or an object in the last."""
     inner = [_depth(field.record) + field.many for field in shape.fields.values() if field.record]
-    return 1 + max(inner, default=0)
+    return 1 + max(inner, default=1)
 
 
 def _twin(shape: Shape, profile: str | None = None) -> Any:
@@ -85,48 +81,59 @@ def _twin(shape: Shape, profile: str | None = None) -> Any:
 
 
 def _copier(shape: Shape, profile: str) -> _Copier:
-    """Compile `twin -> (packet, strings and keys counted, values whose strings were not)`.
+    """Compile `(twin, the depth allowed) -> (packet, its strings and keys)`.
 
     Only the field names of registered classes reach the source; nothing from a packet does.
     """
-    names: dict[str, Any] = {"new": object.__new__, "profile": profile}
-    lines = _copy_record(shape, "twin", "packet", names)
-    lines = ["strings = 0", "loose = []", *lines, "return packet, strings, loose"]
-    exec("\n".join(["def copy(twin):", *_indented(lines)]), names)
+    names: dict[str, Any] = {"new": object.__new__, "count": count_strings, "profile": profile}
+    strings, steps = _copy_record(shape, "twin", "packet", 1, names)
+    lines = [f"strings = {strings}", *steps, "return packet, strings"]
+    exec("\n".join(["def copy(twin, depth):", *_indented(lines)]), names)
     copy: _Copier = names["copy"]
     return copy
 
 
-def _copy_record(shape: Shape, source: str, target: str, names: dict[str, Any]) -> list[str]:
+def _copy_record(
+    shape: Shape, source: str, target: str, level: int, names: dict[str, Any]
+) -> tuple[int, list[str]]:
+    """The strings that a record is sure to hold, and the steps that copy it and count the rest."""
     cls = f"class{len(names)}"
     names[cls] = shape.cls
     lines, values, certain = [], {}, 0
-    for index, (name, field) in enumerate(shape.fields.items()):
-        value = values[name] = f"{cls}_{index}"
-        is_tag = shape.cls is Packet and name == "profile"
-        lines.append(f"{value} = profile" if is_tag else f"{value} = {source}.{name}")
-        strings, steps = _copy_field(field, value, names)
+    for name, field in shape.fields.items():
+        value = f"{cls}_{name}"
+        read = "profile" if shape.cls is Packet and name == "profile" else f"{source}.{name}"
+        strings, steps = _copy_field(field, value, level, names)
         if field.required:
             certain += strings
-            lines += steps
+            lines += [f"{value} = {read}", *steps] if steps else []
+            values[name] = value if steps else read
         else:
-            lines += [f"if {value} is not None:", *_indented([f"strings += {strings}", *steps])]
-    lines.append(f"strings += {certain}")
+            present = f"if ({value} := {read}) is not None:"
+            lines += [present, *_indented([f"strings += {strings}", *steps])]
+            values[name] = value
     if shape.cls.__module__ in _OUR_MODULES:  # Their constructors do nothing but store.
-        stores = [f"{target}.{name} = {value}" for name, value in values.items()]
-        return [*lines, f"{target} = new({cls})", *stores]
+        stores = [f"made.{name} = {value}" for name, value in values.items()]
+        return certain, [*lines, f"made = new({cls})", *stores, f"{target} = made"]
     arguments = [f"{field.alias}={values[field.name]}" for field in attrs.fields(shape.cls)]
-    return [*lines, f"{target} = {cls}({', '.join(arguments)})"]
+    return certain, [*lines, f"{target} = {cls}({', '.join(arguments)})"]
 
 
-def _copy_field(field: Field, value: str, names: dict[str, Any]) -> tuple[int, list[str]]:
-    """The strings that a present field is sure to hold, key included, and the steps for more."""
+def _copy_field(
+    field: Field, value: str, level: int, names: dict[str, Any]
+) -> tuple[int, list[str]]:
+    """The same for a field that is present, key included, in a record `level` deep."""
     if field.record and field.many:
-        steps = _copy_record(field.record, f"{value}_twin", f"{value}_item", names)
+        each, steps = _copy_record(
+            field.record, f"{value}_twin", f"{value}[{value}_at]", level + 2, names
+        )
         loop = f"for {value}_at, {value}_twin in enumerate({value}):"
-        return 1, [loop, *_indented([*steps, f"{value}[{value}_at] = {value}_item"])]
+        return 1, [loop, *_indented([f"strings += {each}", *steps])]
     if field.record:
-        return 1, _copy_record(field.record, value, value, names)
+        strings, steps = _copy_record(field.record, value, value, level + 1, names)
+        return 1 + strings, steps
+    if field.hint == envelope.Fraction:
+        return 1, []
     match inspect.type_info(field.hint):
         case inspect.StrType():
             return 2, []
@@ -134,9 +141,13 @@ def _copy_field(field: Field, value: str, names: dict[str, Any]) -> tuple[int, l
             return 2, []
         case inspect.BoolType():
             return 1, []
+        case inspect.IntType(ge=int(low), le=int(high)) if max(-low, high) <= MAX_INTEGER:
+            return 1, []
         case inspect.ListType(item_type=inspect.StrType()):
             return 1, [f"strings += len({value})"]
-    return 1, [f"loose.append({value})"]
+        case inspect.ListType() | inspect.DictType():
+            return 1, [f"if {value}: strings += count({value}, depth - {level})"]
+    return 1, [f"strings += count([{value}], depth - {level - 1})"]
 
 
 def _indented(lines: list[str]) -> list[str]:

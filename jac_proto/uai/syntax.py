@@ -19,8 +19,6 @@ from jac_proto.uai.issues import InvalidPacket, Issue, capped, child, past_limit
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _surrogate = re.compile("[\ud800-\udfff]").search
-_escapes = re.compile(rb'\\[\\"]').findall
-_BACKSLASH = ord("\\")
 
 
 def is_cbor(data: bytes) -> bool:
@@ -55,9 +53,31 @@ def dump(value: Any, limits: Limits) -> bytes:
 
 def count_quotes(text: bytes) -> int:
     """The quotation marks that open or close a string in valid JSON."""
-    if _BACKSLASH in text:
-        return text.count(b'"') - _escapes(text).count(b'\\"')
-    return text.count(b'"')
+    if b'\\\\"' in text:  # Only after two backslashes is it unclear if a mark is escaped.
+        text = text.replace(b"\\\\", b"")
+    return text.count(b'"') - text.count(b'\\"')
+
+
+def count_strings(container: Any, depth: int) -> int:
+    """The strings and keys in a decoded dict or list.
+
+    Raises ValueError for too large an integer, and RecursionError past `depth` levels.
+    """
+    if depth < 1:
+        raise RecursionError
+    strings = 0
+    if type(container) is dict:
+        strings, container = len(container), container.values()
+    for value in container:
+        kind = type(value)
+        if kind is str:
+            strings += 1
+        elif kind is int:
+            if abs(value) > MAX_INTEGER:
+                raise ValueError("an integer is too large")
+        elif kind is dict or kind is list:
+            strings += count_strings(value, depth - 1)
+    return strings
 
 
 def _load_json(data: bytes, limits: Limits) -> Any:
@@ -70,9 +90,10 @@ def _load_json(data: bytes, limits: Limits) -> Any:
     jsontext.check_shape(data, limits)
     try:
         value = _decode(data)
-        if count_quotes(dump(value, limits)) == count_quotes(data):
+        # msgspec lets the last of two equal keys win, which leaves fewer strings than the text has.
+        if 2 * count_strings([value], limits.max_json_depth + 1) == count_quotes(data):
             return value
-    except (ValueError, InvalidPacket):
+    except ValueError:
         pass
     # Something is wrong. The standard library reads more, and so can say what and where.
     try:

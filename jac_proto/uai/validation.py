@@ -1,15 +1,17 @@
 """The validator: runs every check that it can, and says which it could not."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import attrs
+import msgspec
 
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.uai import rules, syntax
 from jac_proto.uai.envelope import Packet
-from jac_proto.uai.forms import Source, from_document, to_document
+from jac_proto.uai.forms import LANE_REFUSALS, Source, from_document, to_document
 from jac_proto.uai.integrity import integrity_issues
 from jac_proto.uai.issues import InvalidPacket, Issue, Unchecked, capped
 from jac_proto.uai.profiles import Artifact, ConformanceResult, Summary
@@ -83,16 +85,14 @@ def validate(
         raise LocalProtocolError("a signature can only be checked with a key")
     report = Report(checked_at=now)
     try:
-        document = to_document(source, registry=registry, limits=limits)
-        if not isinstance(source, bytes | str):
-            syntax.dump(document, limits)
+        document, report.packet = _read(source, registry, limits)
     except InvalidPacket as error:
         report.issues = error.issues
         report.unchecked.append(Unchecked("$", "the packet could not be read"))
         return report
     report.passed.append("syntax")
     try:
-        report.packet = from_document(document, registry, limits)
+        report.packet = report.packet or from_document(document, registry, limits)
         report.passed.append("schema")
     except InvalidPacket as error:
         report.issues = error.issues
@@ -124,6 +124,20 @@ def validate(
             break
         report.level = level
     return report
+
+
+def _read(
+    source: Source, registry: Registry, limits: Limits
+) -> tuple[dict[str, Any], Packet[Any] | None]:
+    """The document as it came, and the packet too if the lane takes it."""
+    if type(source) is bytes:
+        with contextlib.suppress(*LANE_REFUSALS):
+            packet = registry.lane(source, limits)
+            return msgspec.json.decode(source), packet
+    document = to_document(source, registry=registry, limits=limits)
+    if not isinstance(source, bytes | str):
+        syntax.dump(document, limits)
+    return document, None
 
 
 def _sound_fields(document: dict[str, Any], issues: list[Issue]) -> set[str]:
