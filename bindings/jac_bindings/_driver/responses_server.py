@@ -9,7 +9,7 @@ import attrs
 from jac_bindings._driver.link import Link
 from jac_bindings._driver.models import start_model
 from jac_bindings._driver.monitor import Monitor
-from jac_bindings._driver.runtime import Cancel
+from jac_bindings._driver.runtime import Cancel, log
 from jac_bindings._driver.service import Service
 from jac_proto.responses.server import ResponseReply, Site, Upgrade
 
@@ -20,7 +20,7 @@ class HttpSite:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.core = Site(
-            service.authenticate,
+            self._authenticate,
             time.time,
             models=[service.model_name],
             limits=service.limits,
@@ -36,6 +36,13 @@ class HttpSite:
         if folder := self.service.folder(reply.request.user):
             reply.request = attrs.evolve(reply.request, folder=folder)
         return start_model(monitor, self.service.model, reply)
+
+    def _authenticate(self, key: str | None) -> str | None:
+        try:
+            return self.service.authenticate(key)
+        except Exception:
+            log.exception("the key check failed")  # The core turns it into a 500.
+            raise
 
 
 class HttpHandler:

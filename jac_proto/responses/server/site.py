@@ -5,14 +5,16 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from jac_proto import jsontext
-from jac_proto.errors import LocalProtocolError
-from jac_proto.http.auth import Authenticate, bearer_key
+from jac_proto.errors import HandshakeError, LocalProtocolError
+from jac_proto.http.admission import identify
+from jac_proto.http.auth import Authenticate
 from jac_proto.http.exchange import Exchange, Headers
 from jac_proto.http.server import HttpServer
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses.server.exchange import ResponseExchange
 from jac_proto.responses.server.history import History
 from jac_proto.responses.server.reply import ResponseReply
+from jac_proto.wire.codes import PATH
 
 _METHODS = {"responses": ("POST",), "models": ("GET", "HEAD"), "health": ("GET", "HEAD")}
 
@@ -55,15 +57,15 @@ class Site:
         # Only the end of the path counts, so any prefix or mount point works.
         path = target.partition("?")[0].rstrip("/")
         endpoint = path.rpartition("/")[2]
-        user = "" if endpoint == "health" else self._authenticate(bearer_key(headers))
-        if user is not None and (method, endpoint) == ("POST", "responses"):
+        try:
+            user = "" if endpoint == "health" else identify(self._authenticate, headers)
+        except HandshakeError as error:
+            return _unidentified(error, now)
+        if (method, endpoint) == ("POST", "responses"):
             return ResponseExchange(self, user, headers, now)
         exchange: Exchange[ResponseReply] = Exchange(now)
         answer = exchange.answer
-        if user is None:
-            message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-            answer.error(401, message, "invalid_api_key", None, [(b"www-authenticate", b"Bearer")])
-        elif path.endswith("/jac/v1/session"):
+        if path.endswith(PATH):
             message = "a JAC session needs a WebSocket upgrade, which a proxy must pass on"
             answer.error(400, message, "upgrade_required")
         elif endpoint not in _METHODS:
@@ -84,3 +86,14 @@ class Site:
     def new_id(self, prefix: str) -> str:
         """An id that nobody can guess."""
         return f"{prefix}_{self._random(16).hex()}"
+
+
+def _unidentified(error: HandshakeError, now: float) -> Exchange[ResponseReply]:
+    exchange: Exchange[ResponseReply] = Exchange(now)
+    if error.status == 401:
+        message = f"{error}; send it as Authorization: Bearer KEY"
+        challenge = [(b"www-authenticate", b"Bearer")]
+        exchange.answer.error(401, message, "invalid_api_key", headers=challenge)
+    else:
+        exchange.answer.error(500, str(error), "key_check_failed")
+    return exchange

@@ -79,3 +79,10 @@ def test_a_slow_body_is_refused_however_steadily_it_drips():
 def test_a_site_needs_a_model_name():
     with pytest.raises(LocalProtocolError, match="model"):
         Site(lambda key: key, lambda: 0, models=[])
+
+
+def test_a_key_check_that_raises_lets_nobody_in():
+    exchange = Site(lambda key: {}[key], lambda: 0).route("POST", "/v1/responses", ANN, 0)
+    body = exchange.take(1000)
+    assert (exchange.answer.status, json.loads(body)["error"]["code"]) == (500, "key_check_failed")
+    assert b"key-ann" not in body

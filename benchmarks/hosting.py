@@ -1,0 +1,83 @@
+"""Runs a benchmark's server in a process of its own, and talks to it through a bare socket."""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import time
+
+from benchmarks.harness import Timed
+
+KEY = "benchmark-key"
+
+
+@contextlib.contextmanager
+def hosted(module, names):
+    """Calls `module.host(name)` in a child for each name, and gives the ports that they print."""
+    with contextlib.ExitStack() as stack:
+        children = {}
+        for name in names:
+            command = [sys.executable, "-c", f"import {module} as m; m.host({name!r})"]
+            children[name] = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(children[name].kill)
+        yield {name: int(child.stdout.readline()) for name, child in children.items()}
+
+
+def run_uvicorn(app):
+    """uvicorn at its best: httptools, uvloop if it is installed, no log and no compression."""
+    import uvicorn
+
+    # With the protocol named, asyncio sets TCP_NODELAY on the connections.
+    listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.bind(("127.0.0.1", 0))
+    listener.listen()
+    print(listener.getsockname()[1], flush=True)
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        log_level="error",
+        access_log=False,
+        proxy_headers=False,
+        ws_per_message_deflate=False,
+    )
+    uvicorn.Server(config).run([listener])
+
+
+def post(port, fields, check, times=1):
+    """Sends a request `times` on one connection. Only then does `check` get the last body."""
+    body = json.dumps(fields, ensure_ascii=False).encode()
+    request = (
+        f"POST /v1/responses HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    ).encode() + body
+    with socket.create_connection(("127.0.0.1", port), timeout=120) as sock:
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        start = time.perf_counter()
+        for _ in range(times):
+            sock.sendall(request)
+            data = _read_response(sock)
+        seconds = time.perf_counter() - start
+    return Timed(seconds, check(_unchunk(data) if fields.get("stream") else data))
+
+
+def _read_response(sock):
+    data = bytearray()
+    while b"\r\n\r\n" not in data:
+        data += receive(sock)
+    head, _, data = data.partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 200"), head + data
+    length = head.partition(b"content-length: ")[2].partition(b"\r")[0]
+    while len(data) < int(length) if length else not data.endswith(b"\r\n0\r\n\r\n"):
+        data += receive(sock)
+    return bytes(data)
+
+
+def receive(sock):
+    if data := sock.recv(256 * 1024):
+        return data
+    raise ConnectionError("the server closed the connection")
+
+
+def _unchunk(data):
+    return b"".join(data.split(b"\r\n")[1::2])  # Neither server writes a CR in an event.

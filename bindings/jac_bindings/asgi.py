@@ -1,0 +1,87 @@
+"""JAC and the Responses API as an ASGI application, on asyncio or trio."""
+
+import asyncio
+import contextlib
+import contextvars
+import threading
+from collections.abc import AsyncIterator
+from time import monotonic
+from typing import Unpack
+
+from jac_bindings._driver.asgi_call import Receive, Scope, Send
+from jac_bindings._driver.asgi_http import HttpCall
+from jac_bindings._driver.asgi_jac import serve_websocket
+from jac_bindings._driver.asyncio_runtime import AsyncioRuntime
+from jac_bindings._driver.jac_server import JacSite
+from jac_bindings._driver.models import BuiltinModel
+from jac_bindings._driver.responses_server import HttpSite
+from jac_bindings._driver.runtime import Runtime
+from jac_bindings._driver.service import Service, ServiceOptions
+from jac_proto.model import Model
+
+__all__ = ["App"]
+
+
+class App:
+    """Serves `model` as `serve` does, with the same options, under any path prefix."""
+
+    def __init__(self, model: Model | BuiltinModel, **options: Unpack[ServiceOptions]) -> None:
+        self._service = Service(model, False, **options)
+        self._http = HttpSite(self._service)
+        self._jac = JacSite(self._service)
+        self._local = threading.local()
+
+    @property
+    def key(self) -> str | None:
+        """The key, if there is just one. Given no `keys`, each process makes its own."""
+        return self._service.key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one request, one session or the lifespan."""
+        match scope["type"]:
+            case "http":
+                await HttpCall(self._runtime(), self._http, scope).run(receive, send)
+            case "websocket":
+                await serve_websocket(self._runtime(), self._jac, scope, receive, send)
+            case "lifespan":
+                await receive()
+                async with self.lifespan():
+                    await send({"type": "lifespan.startup.complete"})
+                    await receive()
+                await send({"type": "lifespan.shutdown.complete"})
+            case other:
+                raise ValueError(f"cannot serve an ASGI scope of type {other!r}")
+
+    @contextlib.asynccontextmanager
+    async def lifespan(self, parent: object = None) -> AsyncIterator[None]:
+        """On leaving, waits for models to clean up and closes their connections.
+
+        A mounted app gets no lifespan events, so pass this on: `FastAPI(lifespan=app.lifespan)`.
+        """
+        rt, model = self._runtime(), self._service.model
+        try:
+            yield
+        finally:
+            if isinstance(model, BuiltinModel):
+                model.close(rt)
+            await rt.join(monotonic() + self._service.limits.close_timeout)
+
+    def _runtime(self) -> Runtime:
+        # An app can outlive a loop, as it does under a test client, or serve several threads.
+        local = self._local
+        loop, make = _current_loop()
+        if getattr(local, "loop", None) is not loop:
+            # In an empty context, or later requests would see this one's variables.
+            local.loop, local.rt = loop, contextvars.Context().run(make)
+        rt: Runtime = local.rt
+        return rt
+
+
+def _current_loop() -> tuple[object, type[Runtime]]:
+    with contextlib.suppress(RuntimeError):
+        return asyncio.get_running_loop(), AsyncioRuntime
+    import trio
+
+    from jac_bindings._driver.trio_runtime import TrioRuntime
+
+    return trio.lowlevel.current_trio_token(), TrioRuntime
