@@ -56,6 +56,8 @@ class Limits:
     """The closing handshake, and a server's drain at shutdown."""
     max_connections: int = 16_384
     """Open connections on one server."""
+    max_newcomers: int = 512
+    """Connections that have yet to show a key. One more closes the oldest, once it has had 1 s."""
     max_reconnects: int = 10
     """Reconnects in a row that move no file forward."""
 

@@ -70,7 +70,8 @@ class SessionOptions(TypedDict, total=False):
 class Session(ABC, Generic[EventT]):
     """A JAC session over whole WebSocket messages."""
 
-    _role: str
+    role: str
+    """`client` or `server`."""
 
     def __init__(self, now: float, options: SessionOptions) -> None:
         if unknown := options.keys() - SessionOptions.__optional_keys__:
@@ -92,7 +93,7 @@ class Session(ABC, Generic[EventT]):
         self._ending: SessionEnd | None = None
         self._reported_close = False
         self._files = Transfers(
-            is_client=self._role == "client",
+            is_client=self.role == "client",
             limits=self.limits,
             inbox=options.get("inbox"),
             window=options.get("window") or AdaptiveWindow(),
@@ -190,6 +191,11 @@ class Session(ABC, Generic[EventT]):
             self._send(self._ending)
             self._close(Closed(None, reason), now)
         self._settle(now)
+
+    @property
+    def ended_here(self) -> bool:
+        """Whether `end` has been called."""
+        return self._ending is not None
 
     # File work
 
@@ -311,7 +317,7 @@ class Session(ABC, Generic[EventT]):
         if known is None:
             return self._receive_other(message, data, now)
         name, sender = known
-        if sender == self._role:
+        if sender == self.role:
             self._fail(Code.OUT_OF_ORDER, f"{name} may come only from the {sender}", now)
         elif isinstance(message, SessionEnd):
             self._close(Closed(None, message.reason), now)

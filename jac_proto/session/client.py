@@ -59,7 +59,7 @@ class ClientOptions(Context, SessionOptions, total=False):
 class ClientSession(Session[ClientEvent]):
     """A client over whole WebSocket messages. Make it when the WebSocket opens; it declares."""
 
-    _role = "client"
+    role = "client"
 
     def __init__(self, now: float, **options: Unpack[ClientOptions]) -> None:
         reasoning = Reasoning(
@@ -127,13 +127,30 @@ class ClientSession(Session[ClientEvent]):
         self._outbox.append(self._checked(ToolUpdate(_entries(add), tuple(remove))))
 
     def cancel_turn(self, now: float) -> bool:
-        """Ask the server to end the open turn. False if there is none, or the server cannot."""
-        if not (self._turn and self.ready and has_cap(self.ready.server_caps, CAP_CANCEL)):
-            return False
-        if not self._cancelled:
-            self._send(TurnCancel())
-        self._cancelled = True
-        return True
+        """Give up the open turn, if there is one. Its tool calls then need no answer from you.
+
+        Read on until it ends. False if the server cannot cancel, so that it runs its course.
+        """
+        if self._turn and not self._cancelled:
+            self._cancelled = True
+            if self._may_cancel():
+                self._send(TurnCancel())
+            self._decline_calls(now)
+        return self._turn is not None and self._may_cancel()
+
+    def _may_cancel(self) -> bool:
+        return bool(self.ready and has_cap(self.ready.server_caps, CAP_CANCEL))
+
+    def _decline_calls(self, now: float) -> None:
+        """A server that cannot cancel would wait for these outputs, so it gets errors."""
+        calls = sorted(self._calls)
+        if not self._may_cancel():
+            for call_id in calls:
+                self._send(ToolOutput(call_id, "the user has cancelled this turn", True))
+        self._expire_calls()
+        self._waiting_since = now
+        if calls:
+            self._move_turn("last tool.output")
 
     def send_file(self, source: Source, now: float) -> Transfer:
         """Queue a file. It is offered when the limit on transfers allows."""
@@ -199,6 +216,8 @@ class ClientSession(Session[ClientEvent]):
         self._calls.add(call.call_id)
         turn.tool_calls.append(call)
         turn._size += len(call.raw or "") + _RECORD_SIZE
+        if self._cancelled:
+            self._decline_calls(now)
         self._check_size(turn, now)
 
     def _on_offer(self, transfer: Transfer) -> None:
@@ -234,6 +253,9 @@ class ClientSession(Session[ClientEvent]):
 
     def _forget_turn(self) -> None:
         self._turn = None
+        self._expire_calls()
+
+    def _expire_calls(self) -> None:
         self._expired.update(dict.fromkeys(self._calls))
         self._calls.clear()
         while len(self._expired) > self.limits.max_tools:

@@ -62,7 +62,7 @@ def _memory_source(user: str, file: SendFile) -> Source:
 class ServerSession(Session[ServerEvent]):
     """A server over whole WebSocket messages, for a `user` whom you have authenticated."""
 
-    _role = "server"
+    role = "server"
 
     def __init__(self, now: float, user: str = "default", **options: Unpack[ServerOptions]) -> None:
         self._folder = options.pop("folder", None)

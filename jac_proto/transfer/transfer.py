@@ -105,6 +105,11 @@ class Transfer(ABC):
         self._working = False
         self._routine = self._live()
 
+    @property
+    def user(self) -> str | None:
+        """On a server, whose transfer this is."""
+        return self._owner.user
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {self.offset}/{self.size} {self.state.value}>"
 

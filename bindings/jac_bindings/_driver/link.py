@@ -52,7 +52,7 @@ class Link(Monitor):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self.rt.open_stream(sock, attach)
         except BaseException:
-            if hasattr(self, "_stream"):
+            if self.opened:
                 with self.lock:
                     self.abort(monotonic())
             else:
@@ -64,6 +64,11 @@ class Link(Monitor):
         self.machine, self.react = machine, react
         if self._got_eof:
             machine.receive_eof(monotonic())
+
+    @property
+    def opened(self) -> bool:
+        """Whether it has its socket yet."""
+        return hasattr(self, "_stream")
 
     @property
     def busy(self) -> bool:

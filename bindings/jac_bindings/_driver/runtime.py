@@ -74,7 +74,7 @@ class Runtime(ABC):
     """Waits block the thread, so users' async functions cannot run."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finaliser may call in while it is held.
         self._running: set[object] = set()
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._idle: list[Event] = []

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypedDict, Unpack
 
+from jac_bindings._driver.files import AcceptFile, OnTransfer
 from jac_bindings._driver.models import BuiltinModel, check_model
 from jac_bindings.store import Store
 from jac_proto.http.auth import Authenticate, Keys
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Model
-from jac_proto.transfer.storage import Inbox, Offer
+from jac_proto.transfer.storage import Inbox
 from jac_proto.transfer.window import Window
 
 
@@ -22,8 +23,10 @@ class ServiceOptions(TypedDict, total=False):
     """One key, a key for each user name, or a function from a key to its user or None."""
     files: str | os.PathLike[str] | Inbox | None
     """The folder that holds each user's uploads, or your own inbox. Without it, none is taken."""
-    accept_file: Callable[[Offer], bool] | None
+    accept_file: AcceptFile | None
     """Decides on each offer, in a worker thread."""
+    on_transfer: OnTransfer | None
+    """Called on the runtime with each file event. `event.transfer.user` says whose it is."""
     window: Callable[[], Window] | None
     """Makes each session's flow-control policy."""
     model_name: str | None
@@ -46,6 +49,7 @@ class Service:
         )
         self.limits = options.get("limits", DEFAULT_LIMITS)
         self.accept_file = options.get("accept_file")
+        self.on_transfer = options.get("on_transfer")
         self.window = options.get("window")
 
         keys = options.get("keys")

@@ -74,7 +74,7 @@ class ThreadsRuntime(PollingRuntime):
         super().__init__()
         self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._dispatching = False
-        self._dispatch_lock = threading.Lock()
+        self._dispatch_lock = threading.RLock()
         self._linger = 1.0
 
     def event(self) -> Event:

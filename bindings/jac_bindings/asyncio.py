@@ -1,0 +1,32 @@
+"""JAC and the Responses API on asyncio."""
+
+from jac_bindings._driver.asyncio_runtime import AsyncioRuntime
+from jac_bindings._driver.facades import AsyncSession
+from jac_bindings._driver.facades import AsyncTurn as Turn
+from jac_bindings._driver.responses_async import AsyncResponses
+from jac_bindings._driver.server import AsyncServer
+
+__all__ = ["Responses", "Server", "Session", "Turn", "connect", "serve", "upload"]
+
+
+class Session(AsyncSession):
+    """A JAC client session on asyncio."""
+
+    runtime = AsyncioRuntime
+
+
+class Server(AsyncServer):
+    """A server for JAC and the Responses API on asyncio."""
+
+    runtime = AsyncioRuntime
+
+
+class Responses(AsyncResponses):
+    """A client for the Responses API on asyncio."""
+
+    runtime = AsyncioRuntime
+
+
+connect = Session
+serve = Server
+upload = Session.upload
