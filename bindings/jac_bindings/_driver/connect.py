@@ -112,6 +112,17 @@ class BaseSession:
             self._client.connection.cancel_transfer(transfer, monotonic())
             link.soon()
 
+    def abort(self) -> None:
+        """Drop the connection with no goodbye, as a failing link would. Transfers can resume."""
+        link = self._client.link
+
+        def drop() -> None:
+            with link.lock:
+                link.abort(monotonic())
+
+        if not link.stopped:
+            link.rt.call_soon(drop)
+
     @property
     def _client(self) -> Client:
         if self._opened is None:

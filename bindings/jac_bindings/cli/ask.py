@@ -1,0 +1,167 @@
+"""`jac-proto ask`."""
+
+import argparse
+import contextlib
+import io
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from jac_bindings.cli.answer import Answer, show_ending
+from jac_bindings.cli.options import add_client_arguments, api_key, check_files, checked_url
+from jac_bindings.cli.progress import Progress, say
+from jac_bindings.cli.terminal import UsageError, complain
+from jac_bindings.images import image_file
+from jac_bindings.store import state_folder
+from jac_bindings.threads import Responses, connect
+from jac_proto.errors import JacError, LocalProtocolError
+from jac_proto.limits import DEFAULT_LIMITS
+from jac_proto.model import DEPTHS
+from jac_proto.responses import ReasoningDelta, ResponseError, TextDelta, message
+from jac_proto.session.result import TurnError, TurnResult
+from jac_proto.wire.messages import AssistantChunk, ErrorMessage
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments."""
+    parser.description = (
+        "Ask a server. The answer goes to stdout; thinking, usage and progress go to stderr."
+        " Without TEXT, the question is stdin if that is piped, and otherwise a conversation"
+        " starts, in which Ctrl-C cancels a turn and Ctrl-D leaves."
+    )
+    add_client_arguments(parser, "ws(s)://host speaks JAC, http(s)://host the Responses API")
+    parser.add_argument("text", nargs="?", metavar="TEXT", help="the question")
+    parser.add_argument("--model", metavar="M", help="the model to ask for")
+    parser.add_argument("--effort", choices=list(DEPTHS), help="how hard the model should think")
+    parser.add_argument(
+        "--attach",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="goes with the first question: any file over JAC, an image otherwise; may be repeated",
+    )
+    parser.add_argument("--files", metavar="DIR", help="keep the files that a JAC server sends")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Ask once, or until the user leaves."""
+    jac = checked_url(args.url).scheme.startswith("ws")
+    if args.files and not jac:
+        raise UsageError("--files needs a ws:// or wss:// URL")
+    check_files(args.attach)
+    if args.text is None and not sys.stdin.isatty():
+        args.text = _read_stdin()
+    if args.text is not None and not (args.text.strip() or args.attach):
+        raise UsageError("the question is empty")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    (_over_jac if jac else _over_responses)(args)
+    return 0
+
+
+def _read_stdin() -> str:
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stdin:
+            text = stdin.read(DEFAULT_LIMITS.max_message_size + 1)
+    except UnicodeDecodeError:
+        raise LocalProtocolError("stdin is not UTF-8 text") from None
+    if len(text) > DEFAULT_LIMITS.max_message_size:
+        raise DEFAULT_LIMITS.exceeded("max_message_size")
+    return text.rstrip("\n")
+
+
+def _converse(text: str | None, ask: Callable[[str], None]) -> None:
+    if text is not None:
+        return ask(text)
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (Importing it gives `input` line editing.)
+    while True:
+        try:
+            if not sys.stdout.isatty():  # `input` would put its prompt among the answers.
+                print("> ", end="", file=sys.stderr, flush=True)
+            line = input("> " if sys.stdout.isatty() else "")
+        except EOFError:
+            return print(file=sys.stderr)
+        try:
+            if line.strip():
+                ask(line)
+        except KeyboardInterrupt:
+            say("[cancelled]")
+        except (TurnError, ResponseError, _FileMissing) as error:
+            complain(str(error))
+
+
+class _FileMissing(JacError):
+    """A file that the user wanted did not arrive."""
+
+
+def _over_jac(args: argparse.Namespace) -> None:
+    with connect(
+        args.url,
+        api_key=api_key(),
+        allow_cleartext=args.allow_cleartext,
+        model=args.model,
+        effort=args.effort,
+        expose="always",
+        files=args.files,
+        tokens=state_folder(),
+        on_transfer=Progress(),
+    ) as session:
+        attachments = session.send_files(args.attach) if args.attach else []
+
+        def ask(text: str) -> None:
+            turn = session.ask(text, attachments)
+            attachments.clear()
+            with contextlib.ExitStack() as stack:
+                stack.callback(turn.cancel)
+                answer = stack.enter_context(Answer())
+                for event in turn:
+                    if isinstance(event, AssistantChunk):
+                        answer.thinking(event.thinking)
+                        answer.text(event.content)
+                    elif isinstance(event, ErrorMessage):
+                        complain(f"the server says: {event.message}")
+            result = turn.result()
+            reason = result.finish_reason
+            show_ending(result.usage, None if reason == "stop" else reason)
+            _show_files(result, wanted=bool(args.files))
+
+        _converse(args.text, ask)
+
+
+def _show_files(result: TurnResult, wanted: bool) -> None:
+    for file in result.files:
+        say(f"saved {file.path}")
+    # An attempt that the server made again under a new id is no loss.
+    arrived = {transfer.name for transfer in result.transfers if transfer.file}
+    missing = {each.name: each.error for each in result.transfers if each.name not in arrived}
+    if missing and wanted:
+        raise _FileMissing("; ".join(f"{name}: {error}" for name, error in missing.items()))
+    for name in missing:
+        say(f"the server offered {name}; pass --files DIR to keep it")
+
+
+def _over_responses(args: argparse.Namespace) -> None:
+    images = [image_file(path) for path in args.attach]
+    fields: dict[str, Any] = {"reasoning": {"effort": args.effort}} if args.effort else {}
+    history: list[Any] = []
+    with Responses(args.url, api_key=api_key(), allow_cleartext=args.allow_cleartext) as client:
+
+        def ask(text: str) -> None:
+            said = [*history, message("user", text, *images)]
+            with client.stream(model=args.model, input=said, **fields) as stream:
+                with Answer() as answer:
+                    for event in stream:
+                        if isinstance(event, TextDelta):
+                            answer.text(event.delta)
+                        elif isinstance(event, ReasoningDelta):
+                            answer.thinking(event.delta)
+                    response = stream.result()
+                    if not answer.started:  # Some servers answer whole, with no deltas.
+                        answer.text(response.text)
+                history[:] = stream.history
+            images.clear()
+            cut = response.status != "completed"
+            show_ending(response.usage, (response.incomplete_reason or "?") if cut else None)
+
+        _converse(args.text, ask)

@@ -1,0 +1,47 @@
+"""The arguments and settings that the client commands share."""
+
+import argparse
+import os
+import stat
+
+from jac_bindings.cli.terminal import UsageError
+from jac_proto.errors import LocalProtocolError
+from jac_proto.http.url import Url, parse_url
+
+KEY_HELP = "The API key comes from JAC_API_KEY. SSL_CERT_FILE names other roots to trust."
+
+
+def add_client_arguments(parser: argparse.ArgumentParser, url_help: str) -> None:
+    """Add `URL` and `--allow-cleartext`."""
+    parser.add_argument("url", metavar="URL", help=url_help)
+    add_cleartext_argument(parser)
+    parser.epilog = KEY_HELP
+
+
+def add_cleartext_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--allow-cleartext`."""
+    parser.add_argument(
+        "--allow-cleartext",
+        action="store_true",
+        help="send the key without TLS to a host that is not loopback",
+    )
+
+
+def api_key(variable: str = "JAC_API_KEY") -> str | None:
+    """The key in the environment, without the line end that a saved file leaves on it."""
+    return os.environ.get(variable, "").strip() or None
+
+
+def checked_url(text: str) -> Url:
+    """Parse a URL from the command line. A bad one is wrong usage."""
+    try:
+        return parse_url(text)
+    except LocalProtocolError as error:
+        raise UsageError(str(error)) from None
+
+
+def check_files(paths: list[str]) -> None:
+    """Fail on a wrong path before anything is sent."""
+    for path in paths:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            raise OSError(f"{path}: not a regular file")

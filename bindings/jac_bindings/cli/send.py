@@ -1,0 +1,58 @@
+"""`jac-proto send`."""
+
+import argparse
+import logging
+
+from jac_bindings._driver.runtime import log
+from jac_bindings.cli.options import add_client_arguments, api_key, check_files, checked_url
+from jac_bindings.cli.progress import Progress, say
+from jac_bindings.store import state_folder
+from jac_bindings.threads import upload
+from jac_proto.transfer.events import FileDone, FileEvent, FileFailed
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments."""
+    parser.description = (
+        "Upload files over JAC. Prints each one's SHA-256 and the name that the server gave it."
+        " A lost connection is opened again; after Ctrl-C or a crash, the same command resumes."
+    )
+    add_client_arguments(parser, "the server, such as wss://host")
+    parser.add_argument("paths", nargs="+", metavar="FILE", help="a file to upload")
+
+
+class _Say(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def run(args: argparse.Namespace) -> int:
+    """Upload the files."""
+    checked_url(args.url)
+    check_files(args.paths)
+    progress = Progress()
+    several = len(args.paths) > 1  # The last line names only the first failure.
+
+    def show(event: FileEvent) -> None:
+        progress(event)
+        if isinstance(event, FileDone):
+            say(f"{event.file.sha256} {event.file.name}", stdout=True)
+        elif isinstance(event, FileFailed) and several and event.error.reason != "interrupted":
+            say(f"not sent: {event.transfer.name}: {event.error}")
+
+    log.addHandler(handler := _Say())
+    try:
+        upload(
+            args.url,
+            list(dict.fromkeys(args.paths)),
+            api_key=api_key(),
+            allow_cleartext=args.allow_cleartext,
+            tokens=state_folder(),
+            on_transfer=show,
+        )
+    except KeyboardInterrupt:
+        say("interrupted; run the same command again to resume")
+        raise
+    finally:
+        log.removeHandler(handler)
+    return 0
