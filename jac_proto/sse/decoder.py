@@ -3,7 +3,6 @@
 Bytes wait until a blank line ends their block, so each is parsed once and no character is cut.
 """
 
-from codecs import BOM_UTF8
 from typing import Any
 
 import attrs
@@ -61,19 +60,22 @@ class SSEDecoder:
         if _CR in data or self._after_cr:
             data = self._unify_line_ends(data)
         # Usually a read is whole blocks already.
-        if self._pending or data[-2:] != b"\n\n":
-            data = self._cut_blocks(data)
-        if len(data) + len(self._pending) > self._limits.max_event_size:
-            data = self._within_limit(data)
-        if not data:
+        blocks = self._cut_blocks(data) if self._pending or data[-2:] != b"\n\n" else data
+        if len(blocks) + len(self._pending) > self._limits.max_event_size:
+            blocks = self._within_limit(blocks)
+        if not blocks:
             return []
+        text = blocks.decode("utf-8", "replace")
+        del blocks  # Each copy of a huge event goes before the next is made.
         if self._at_start:
-            data, self._at_start = data.removeprefix(BOM_UTF8), False
+            text, self._at_start = text.removeprefix("\ufeff"), False
+        all_lines = text.split("\n")
+        del text
 
         events = []
         name = ""
         lines: list[str] = []
-        for line in data.decode("utf-8", "replace").split("\n"):
+        for line in all_lines:
             if not line:
                 if lines:
                     text = "\n".join(lines)
@@ -109,17 +111,19 @@ class SSEDecoder:
         # For bytes, splitlines knows exactly CR, LF and CRLF. The dot keeps the last line end.
         return b"\n".join((rest + b".").splitlines())[:-1]
 
-    def _cut_blocks(self, data: bytes) -> bytes:
+    def _cut_blocks(self, data: bytes) -> bytes | bytearray:
         """The blocks that `data` completes. The start of the next is kept."""
         pending = self._pending
-        end = data.rfind(b"\n\n") + 2
-        if end == 1 and not (data[:1] == b"\n" and (not pending or pending[-1] == _LF)):
+        # Looking for one byte is many times quicker than looking for two.
+        end = data.rfind(b"\n\n") + 2 if _LF in data else 0
+        if end < 2 and not (end and data[0] == _LF and (not pending or pending[-1] == _LF)):
             pending += data
             return b""
         self._pending = bytearray(data[end:])
-        return b"".join((pending, data[:end]))
+        pending += data[:end]
+        return pending
 
-    def _within_limit(self, blocks: bytes) -> bytes:
+    def _within_limit(self, blocks: bytes | bytearray) -> bytes | bytearray:
         """The blocks before the first one that is too large, not counting its blank line."""
         limit, start = self._limits.max_event_size, 0
         while start < len(blocks):
