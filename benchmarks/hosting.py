@@ -31,7 +31,7 @@ def run_uvicorn(app):
     # With the protocol named, asyncio sets TCP_NODELAY on the connections.
     listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.bind(("127.0.0.1", 0))
-    listener.listen()
+    listener.listen(1024)
     print(listener.getsockname()[1], flush=True)
     config = uvicorn.Config(
         app,
@@ -44,21 +44,33 @@ def run_uvicorn(app):
     uvicorn.Server(config).run([listener])
 
 
-def post(port, fields, check, times=1):
-    """Sends a request `times` on one connection. Only then does `check` get the last body."""
+def dial(port):
+    sock = socket.create_connection(("127.0.0.1", port), timeout=120)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def post(port, fields, check, times=1, clients=1):
+    """Sends a request `times` on each connection. Only then does `check` get the last bodies."""
     body = json.dumps(fields, ensure_ascii=False).encode()
     request = (
         f"POST /v1/responses HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     ).encode() + body
-    with socket.create_connection(("127.0.0.1", port), timeout=120) as sock:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        start = time.perf_counter()
-        for _ in range(times):
+    with contextlib.ExitStack() as stack:
+        socks = [stack.enter_context(dial(port)) for _ in range(clients)]
+        seconds, bodies = exchange(socks, request, _read_response, times)
+    return Timed(seconds, [check(_unchunk(b) if fields.get("stream") else b) for b in bodies])
+
+
+def exchange(socks, request, read, times):
+    """The seconds for `times` rounds of one request on each socket, and the last answers."""
+    start = time.perf_counter()
+    for _ in range(times):
+        for sock in socks:
             sock.sendall(request)
-            data = _read_response(sock)
-        seconds = time.perf_counter() - start
-    return Timed(seconds, check(_unchunk(data) if fields.get("stream") else data))
+        answers = [read(sock) for sock in socks]
+    return time.perf_counter() - start, answers
 
 
 def _read_response(sock):

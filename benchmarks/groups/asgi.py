@@ -3,9 +3,8 @@
 Both run the same async model and send the same messages. The peer checks nothing but the key.
 """
 
+import contextlib
 import json
-import socket
-import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,7 +13,7 @@ from wsproto.events import Request, TextMessage
 
 from benchmarks.groups.responses_server import PEER, PIECES, async_model, compare, starlette_app
 from benchmarks.harness import Timed
-from benchmarks.hosting import KEY, hosted, receive, run_uvicorn
+from benchmarks.hosting import KEY, dial, exchange, hosted, receive, run_uvicorn
 
 OURS = "jac_bindings.asgi + uvicorn"
 
@@ -61,41 +60,43 @@ def read_through(sock, marker):
     return bytes(data)
 
 
-def turns(port, options, times):
-    """Asks `times` in one session. Only then are the last turn's frames parsed."""
+def open_session(sock):
     ws = WSConnection(ConnectionType.CLIENT)
+    key = [(b"authorization", f"Bearer {KEY}".encode())]
+    sock.sendall(ws.send(Request("localhost", "/jac/v1/session", [], key, ["jac.v1"])))
+    ws.receive_data(read_through(sock, b"\r\n\r\n"))
+    list(ws.events())
+    sock.sendall(ws.send(TextMessage('{"type":"session.declare"}')))
+    read_through(sock, b"session.ready")
+    return ws
 
-    def frame(**message):
-        return ws.send(TextMessage(json.dumps(message)))
 
-    with socket.create_connection(("127.0.0.1", port), timeout=120) as sock:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        key = [(b"authorization", f"Bearer {KEY}".encode())]
-        upgrade = Request("localhost", "/jac/v1/session", [], key, ["jac.v1"])
-        sock.sendall(ws.send(upgrade))
-        ws.receive_data(read_through(sock, b"\r\n\r\n"))
-        list(ws.events())
-        sock.sendall(frame(type="session.declare"))
-        read_through(sock, b"session.ready")
-        question = frame(type="user.message", content=json.dumps(options))
-        start = time.perf_counter()
-        for _ in range(times):
-            sock.sendall(question)
-            data = read_through(sock, b"assistant.done")
-        seconds = time.perf_counter() - start
+def streamed_text(ws, data):
     ws.receive_data(data)
     messages = [json.loads(event.data) for event in ws.events() if isinstance(event, TextMessage)]
-    return Timed(seconds, [message["delta"]["content"] for message in messages[:-1]])
+    return [message["delta"]["content"] for message in messages[:-1]]
 
 
-def compare_jac(bench, ports, case, options, *, times=None, target=None):
+def turns(port, options, times, clients):
+    """Asks `times` in each session. Only then are the last turn's frames parsed."""
+    with contextlib.ExitStack() as stack:
+        socks = [stack.enter_context(dial(port)) for _ in range(clients)]
+        sessions = list(map(open_session, socks))
+        message = {"type": "user.message", "content": json.dumps(options)}
+        question = sessions[0].send(TextMessage(json.dumps(message)))
+        read = partial(read_through, marker=b"assistant.done")
+        seconds, answers = exchange(socks, question, read, times)
+    return Timed(seconds, list(map(streamed_text, sessions, answers)))
+
+
+def compare_jac(bench, ports, case, options, *, times=None, clients=1, target=None):
     options = {"piece": "ok", **options}
     bench.compare(
         case,
-        {name: partial(turns, port, options, times or 1) for name, port in ports.items()},
-        amount=times or options["count"],
+        {name: partial(turns, port, options, times or 1, clients) for name, port in ports.items()},
+        amount=times or options["count"] * clients,
         unit="turns" if times else "chunks",
-        expected=[options["piece"]] * options["count"],
+        expected=[[options["piece"]] * options["count"]] * clients,
         targets={PEER: target},
     )
 
@@ -109,4 +110,6 @@ def run(bench):
                 measure(f"{protocol}, {script}", {"count": count, "piece": piece}, target=1)
             waiting = {"count": count, "pause": True}
             measure(f"{protocol}, a model that waits after each piece", waiting, target=1)
+            waiting["count"] = bench.size(100, 5)
+            measure(f"{protocol}, 200 such models at once", waiting, clients=200, target=1)
             measure(f"{protocol}, short replies of 20 pieces", {"count": 20}, times=times, target=1)

@@ -132,16 +132,19 @@ def whole_text(body):
     return [json.loads(body)["output"][0]["content"][0]["text"]]
 
 
-def compare(bench, ports, case, fields, *, times=None, target=None):
+def compare(bench, ports, case, fields, *, times=None, clients=1, target=None):
     """Counts deltas, or requests if there are `times` of them."""
     fields = {"input": "hi", "stream": True, "count": 1, "piece": "ok", **fields}
     check = streamed_text if fields["stream"] else whole_text
     return bench.compare(
         case,
-        {name: partial(post, port, fields, check, times or 1) for name, port in ports.items()},
-        amount=times or fields["count"],
+        {
+            name: partial(post, port, fields, check, times or 1, clients)
+            for name, port in ports.items()
+        },
+        amount=times or fields["count"] * clients,
         unit="requests" if times else "deltas",
-        expected=[fields["piece"]] * fields["count"],
+        expected=[[fields["piece"]] * fields["count"]] * clients,
         targets={PEER: target},
     )
 
@@ -179,6 +182,8 @@ def run(bench):
         pair = {name: ports[name] for name in ("asyncio", PEER)}
         fields = {"count": count, "pause": True}
         compare(bench, pair, "streaming, a model that waits after each delta", fields, target=2)
+        fields = {"count": bench.size(100, 5), "pause": True}
+        compare(bench, pair, "streaming, 200 such models at once", fields, clients=200, target=2)
         times = bench.size(300, 2)
         compare(bench, ports, "short streams of 20 deltas", {"count": 20}, times=times)
         compare(bench, ports, "short requests, unstreamed", {"stream": False}, times=times)

@@ -12,7 +12,6 @@ from jac_bindings._driver.asgi_call import Receive, Scope, Send
 from jac_bindings._driver.asgi_http import HttpCall
 from jac_bindings._driver.asgi_jac import serve_websocket
 from jac_bindings._driver.asyncio_runtime import AsyncioRuntime
-from jac_bindings._driver.jac_server import JacSite
 from jac_bindings._driver.models import BuiltinModel
 from jac_bindings._driver.responses_server import HttpSite
 from jac_bindings._driver.runtime import Runtime
@@ -28,7 +27,6 @@ class App:
     def __init__(self, model: Model | BuiltinModel, **options: Unpack[ServiceOptions]) -> None:
         self._service = Service(model, False, **options)
         self._http = HttpSite(self._service)
-        self._jac = JacSite(self._service)
         self._local = threading.local()
 
     @property
@@ -42,7 +40,7 @@ class App:
             case "http":
                 await HttpCall(self._runtime(), self._http, scope).run(receive, send)
             case "websocket":
-                await serve_websocket(self._runtime(), self._jac, scope, receive, send)
+                await serve_websocket(self._runtime(), self._service, scope, receive, send)
             case "lifespan":
                 await receive()
                 async with self.lifespan():

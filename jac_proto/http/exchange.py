@@ -27,7 +27,8 @@ class Answer:
     def write(self, *pieces: bytes) -> None:
         """Add to the body."""
         self._pieces.extend(pieces)
-        self.size += sum(map(len, pieces))
+        for piece in pieces:
+            self.size += len(piece)
 
     def json(self, status: int, *pieces: bytes, headers: Headers = ()) -> None:
         """Make `pieces` the whole body."""

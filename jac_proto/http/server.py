@@ -75,6 +75,7 @@ class HttpServer(Generic[Work]):
         self._unread = bytearray()  # a head so far, or the requests that wait their turn
         self._interim = b""
         self._method = b""
+        self._framing: Literal["chunks", "plain", "no body"] | None = None  # None before the head
         self._chunks = 0
         self._reusable = True
         self._progress = False
@@ -118,10 +119,12 @@ class HttpServer(Generic[Work]):
         if exchange.answer.status is None or self.state not in ("answering", "refusing"):
             return data
         self._progress = True
-        if self._h11.our_state is not h11.SEND_BODY:
-            data += self._h11.send(self._response(exchange.answer.status))
+        if self._framing is None:
+            data += self._start_answer(exchange.answer.status)
         body = exchange.take(max_bytes)
-        if body and self._method != b"HEAD":
+        if body and self._framing == "chunks":  # The hot path; h11 would write the same bytes.
+            data += b"%x\r\n%b\r\n" % (len(body), body)
+        elif body and self._framing == "plain":
             data += self._h11.send(h11.Data(body))
         if exchange.done:
             data += self._h11.send(_END)
@@ -257,11 +260,18 @@ class HttpServer(Generic[Work]):
     def _refuse_limit(self, status: int, limit: str, now: float) -> None:
         self._refuse(status, str(self._limits.exceeded(limit)), limit, now)
 
-    def _response(self, status: int) -> h11.Response:
+    def _start_answer(self, status: int) -> bytes:
         headers = [(b"date", _http_date(int(self._wall_time()))), *self._exchange.answer.headers]
         if self.state == "refusing" or not self._reusable:
             headers.append((b"connection", b"close"))
-        return h11.Response(status_code=status, headers=headers, reason=HTTPStatus(status).phrase)
+        if self._method == b"HEAD":
+            self._framing = "no body"
+        elif b"content-length" in dict(headers) or self._h11.their_http_version == b"1.0":
+            self._framing = "plain"
+        else:
+            self._framing = "chunks"
+        reason = HTTPStatus(status).phrase
+        return self._h11.send(h11.Response(status_code=status, headers=headers, reason=reason))
 
     def _end_answer(self) -> None:
         if not self._reusable or self._h11.our_state is h11.MUST_CLOSE:
@@ -270,7 +280,7 @@ class HttpServer(Generic[Work]):
         # Sending tells no time, so the next wait counts from the last moment that we know of.
         self._move("answer sent", max(self._since, self._exchange.answer.written_at))
         self._replace_exchange()
-        self._method = b""
+        self._method, self._framing = b"", None
         self._h11 = h11.Connection(h11.SERVER, self._limits.max_head_size)
 
     def _replace_exchange(self) -> None:

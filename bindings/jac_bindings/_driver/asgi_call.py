@@ -25,6 +25,7 @@ class Call(Monitor):
         super().__init__(rt, machine)
         self._limits = limits
         self._outgoing: list[Message] = []
+        self._wake_writer = rt.event()
         self._taken_at = 0.0
         self._finished = False  # The last message has been taken from the machine.
 
@@ -71,18 +72,23 @@ class Call(Monitor):
                 self._leave(monotonic())
 
     async def _write(self, send: Send) -> None:
-        while self._outgoing or not self._finished:
-            if not self._outgoing:
-                await self.wait(lambda: self._outgoing or self.stopped)
-            for message in self._outgoing:
-                if self.stopped:
-                    break
-                await send(message)
-            if self.stopped:
-                return
-            with self.lock:
+        # This runs for every token, so it does without `wait`. No worker thread touches its state.
+        while not self.stopped:
+            if self._outgoing:
+                for message in self._outgoing:
+                    await send(message)
+                    if self.stopped:
+                        return
                 self._outgoing = []
-                self.advance(monotonic())
+                with self.lock:
+                    now = monotonic()
+                    if self._send(now) or self._waiters:
+                        self.advance(now)
+            elif self._finished:
+                return
+            else:
+                self._wake_writer = self.rt.event()
+                await self._wake_writer.wait()
 
     def _send(self, now: float) -> bool:
         if self._outgoing or self._finished or self.stopped:
@@ -90,6 +96,7 @@ class Call(Monitor):
         self._outgoing = self._take()
         if not self._outgoing:
             return False
+        self._wake_writer.set()
         self._taken_at = now
         self._watch_for_stall(now)
         return True
@@ -110,5 +117,6 @@ class Call(Monitor):
     def _leave(self, now: float) -> None:
         if not self.stopped:
             self.stop()
+            self._wake_writer.set()
             self._on_leave(now)
             self.advance(now)

@@ -4,8 +4,9 @@ import contextlib
 from time import monotonic
 
 from jac_bindings._driver.asgi_call import WRITE_SIZE, Call, Message, Receive, Scope, Send
-from jac_bindings._driver.jac_server import JacHandler, JacSite
+from jac_bindings._driver.jac_server import JacHandler, session_options
 from jac_bindings._driver.runtime import Runtime
+from jac_bindings._driver.service import Service
 from jac_proto.errors import ConnectionLost, HandshakeError
 from jac_proto.http.admission import check_path, check_subprotocol, identify, refusal
 from jac_proto.session.server import ServerSession
@@ -13,20 +14,20 @@ from jac_proto.wire.codes import PATH, SUBPROTOCOL
 
 
 async def serve_websocket(
-    rt: Runtime, site: JacSite, scope: Scope, receive: Receive, send: Send
+    rt: Runtime, service: Service, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """Refuse the upgrade, or accept it and serve the session to its end."""
     if (await receive())["type"] != "websocket.connect":
         return
     with contextlib.suppress(OSError):  # How `send` reports a client that has left.
         try:
-            user = identify(site.service.authenticate, scope["headers"])
+            user = identify(service.authenticate, scope["headers"])
             check_path(scope["path"], PATH)
             check_subprotocol(scope.get("subprotocols", ()), SUBPROTOCOL)
         except HandshakeError as error:
             return await _refuse(error, scope, send)
         await send({"type": "websocket.accept", "subprotocol": SUBPROTOCOL})
-        await _JacCall(rt, site, user).run(receive, send)
+        await _JacCall(rt, service, user).run(receive, send)
 
 
 async def _refuse(error: HandshakeError, scope: Scope, send: Send) -> None:
@@ -38,10 +39,10 @@ async def _refuse(error: HandshakeError, scope: Scope, send: Send) -> None:
 
 
 class _JacCall(Call):
-    def __init__(self, rt: Runtime, site: JacSite, user: str) -> None:
-        self._session = ServerSession(monotonic(), user, **site.options(rt))
-        super().__init__(rt, self._session, site.service.limits)
-        self._handler = JacHandler(self, self._session, site)
+    def __init__(self, rt: Runtime, service: Service, user: str) -> None:
+        self._session = ServerSession(monotonic(), user, **session_options(service))
+        super().__init__(rt, self._session, service.limits)
+        self._handler = JacHandler(self, self._session, service)
         self.react = self._handler.react
 
     async def run(self, receive: Receive, send: Send) -> None:

@@ -74,9 +74,9 @@ class ResponseExchange(Exchange[ResponseReply]):
 
     def take(self, max_bytes: int) -> bytes:
         """The next bytes of the answer's body. Empty when there are none yet."""
-        if self._reply:
+        if self._reply and self._reply.unwritten:
             self._reply.flush()
-        return self.answer.take(max_bytes)
+        return self.answer.take(max_bytes) if self.answer.size else b""
 
     def next_deadline(self) -> float | None:
         """When the body is overdue, or a silent stream needs a heartbeat."""

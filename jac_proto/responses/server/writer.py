@@ -110,6 +110,10 @@ class Writer:
         """Write one event for each piece of the open text. This is the hot path."""
         if not self._stream:
             return
+        if len(pieces) == 1:  # Usual for a model that waits between tokens.
+            self._answer.write(self._delta % (self._sequence, encode(pieces[0])))
+            self._sequence += 1
+            return
         try:
             texts = _one_line(_encode_lines(pieces)).splitlines()
         except UnicodeEncodeError:  # half of a surrogate pair
