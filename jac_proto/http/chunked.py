@@ -1,13 +1,15 @@
 """A fast lane for the plain chunks of a response body.
 
-Servers send one chunk for each event, and h11 takes some twenty times as long over a chunk as
-this loop. The last chunk, and everything from the first unusual one, is left to h11.
+Servers send one chunk for each event, and h11 takes dozens of times as long over a chunk as this
+loop. The last chunk, and everything from the first unusual one, is left to h11.
 """
 
 import re
+from functools import lru_cache
+from io import BytesIO
 
-# The end of one chunk and the size line of the next, which is not the last.
-_BETWEEN = re.compile(rb"\r\n(0{0,8}[1-9a-fA-F][0-9a-fA-F]{0,7})\r\n").match
+_LONGEST_LINE = 18
+_SIZE_LINE = re.compile(rb"0*[0-9a-fA-F]{1,7}\r\n").fullmatch
 _UNFINISHED = re.compile(rb"\r?|\r\n[0-9a-fA-F]{0,16}\r?").fullmatch
 
 
@@ -22,17 +24,27 @@ class ChunkLane:
 
     def feed(self, data: bytes) -> tuple[bytes, bytes | None]:
         """The content in `data`, and None; or, when the lane ends, the bytes for h11."""
-        data = self._held + data
-        at = self._missing
-        pieces = [data[:at]] if at else []
-        while between := _BETWEEN(data, at):
-            start = between.end()
-            at = start + int(between[1], 16)
-            pieces.append(data[start:at])
-        self._missing = at - len(data) if at > len(data) else 0
-        self._held = rest = data[at:]
+        size = self._missing
+        if len(data) < size:
+            self._missing -= len(data)
+            return data, None
+        source = BytesIO(self._held + data)
+        read, readline = source.read, source.readline
+        pieces, line = [read(size)], b""
+        while (ending := read(2)) == b"\r\n":
+            if not (next_size := _size(line := readline(_LONGEST_LINE))):
+                break
+            pieces.append(read(size := next_size))
+        self._missing = size - len(pieces[-1])
+        self._held = rest = ending + (line if ending == b"\r\n" else b"") + read()
         if rest == b"\r\n" or _UNFINISHED(rest):
             return b"".join(pieces), None
         # h11 expects a size line next. If the last chunk ended wrongly, it gets an empty one,
         # which it refuses.
-        return b"".join(pieces), rest[2:] if rest.startswith(b"\r\n") else b"\r\n"
+        return b"".join(pieces), rest[2:] if ending == b"\r\n" else b"\r\n"
+
+
+@lru_cache(1024)
+def _size(line: bytes) -> int:
+    """The size in a chunk's first line, or 0 if the line is not whole and plain."""
+    return int(line, 16) if _SIZE_LINE(line) else 0

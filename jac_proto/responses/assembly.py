@@ -45,9 +45,9 @@ class Assembly:
         self._spend(len(data))
         parts[key] += data
 
-    def add_item(self, output_index: int, item: JSONObject, raw: str, done: bool) -> None:
+    def add_item(self, output_index: int, item: JSONObject, raw: bytes, done: bool) -> None:
         """Note an item's start, or its end, which replaces its pieces. `raw` is its event."""
-        cost = len(raw) + _CONTAINER_COST * (raw.count("{") + raw.count("["))
+        cost = len(raw) + _CONTAINER_COST * (raw.count(b"{") + raw.count(b"["))
         freed = self._items.get(output_index, (None, 0))[1]
         if done:
             freed += sum(_PART_COST + len(part) for part in self._parts[output_index].values())

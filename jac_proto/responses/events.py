@@ -10,7 +10,7 @@ from jac_proto.responses.errors import ResponseError
 from jac_proto.responses.response import FunctionCall, JSONObject, Response
 
 
-@attrs.define
+@attrs.define(weakref_slot=False)
 class Delta:
     """A piece of part `part_index` of the item at `output_index`. `raw` is the event's JSON."""
 
@@ -18,12 +18,12 @@ class Delta:
     output_index: int
     part_index: int
     type: str
-    raw: str = attrs.field(repr=False)
+    raw: bytes = attrs.field(repr=False)
 
     @property
     def data(self) -> JSONObject:
         """Every field of the event, such as `item_id` and `logprobs`, parsed at each use."""
-        data: JSONObject = json.loads(self.raw)
+        data: JSONObject = json.loads(self.raw.decode("utf-8", "replace"))
         return data
 
 

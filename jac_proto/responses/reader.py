@@ -1,16 +1,16 @@
 """One reply, streamed or plain, from its status, headers and body to events."""
 
-from collections.abc import Iterable, Mapping
+from codecs import BOM_UTF8
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
-
-import msgspec
+from typing import Any
 
 from jac_proto import jsontext
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.http.errors import error_message, one_line
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses.assembly import Assembly
+from jac_proto.responses.deltas import DeltaReader, is_delta
 from jac_proto.responses.errors import (
     BadResponse,
     ResponseCut,
@@ -20,49 +20,13 @@ from jac_proto.responses.errors import (
     StatusError,
     hide_key,
 )
-from jac_proto.responses.events import (
-    ArgumentsDelta,
-    Event,
-    Failed,
-    Finished,
-    ItemAdded,
-    ItemDone,
-    OtherEvent,
-    ReasoningDelta,
-    RefusalDelta,
-    TextDelta,
-)
-from jac_proto.responses.response import JSONObject, Response, member
+from jac_proto.responses.events import Event, Failed, Finished, ItemAdded, ItemDone, OtherEvent
+from jac_proto.responses.response import JSONObject, Response, member, whole_number
 from jac_proto.sse import SSEDecoder
 
-_DELTAS: dict[str, type[TextDelta | ReasoningDelta | RefusalDelta | ArgumentsDelta]] = {
-    "response.output_text.delta": TextDelta,
-    "response.refusal.delta": RefusalDelta,
-    "response.reasoning.delta": ReasoningDelta,
-    "response.reasoning_text.delta": ReasoningDelta,
-    "response.reasoning_summary_text.delta": ReasoningDelta,
-    "response.function_call_arguments.delta": ArgumentsDelta,
-}
 _ENDINGS = {"response.completed", "response.incomplete", "response.failed"}
+_STATUSES = {"completed", "incomplete", "failed", "cancelled", "queued", "in_progress"}
 _MAX_ERROR_BODY = 64 * 1024
-
-if TYPE_CHECKING:
-    _DeltaType: TypeAlias = str
-else:
-    _DeltaType = Literal[tuple(_DELTAS)]
-
-
-class _WireDelta(msgspec.Struct, gc=False):
-    """Nearly every event is a delta, and a Struct decodes in half the time of a dict."""
-
-    type: _DeltaType
-    delta: str
-    output_index: int = 0
-    content_index: int = 0
-    summary_index: int = 0
-
-
-_decode_delta = msgspec.json.Decoder(_WireDelta).decode
 
 
 class ResponseReader:
@@ -87,17 +51,13 @@ class ResponseReader:
         self._limits = limits
         self._events: list[Event] = []
         self._assembly = Assembly(limits)
+        self._deltas = DeltaReader(self._assembly, self._events)
         self._latest: JSONObject = {}
         self._body = bytearray()
         self._succeeded = 200 <= status < 300
         media_type = self._headers.get("content-type", "").partition(";")[0].strip().lower()
         streamed = self._succeeded and media_type == "text/event-stream"
         self._sse = SSEDecoder(limits) if streamed else None
-        # Deltas for one part come in runs, which go to the assembly together.
-        self._run: list[str] = []
-        self._run_place = ("", 0, 0)
-        self._delta_types: set[str] = set()
-        self._half_character = ""
 
     def receive_data(self, data: bytes | memoryview) -> None:
         """Take the next bytes of the body."""
@@ -106,7 +66,7 @@ class ResponseReader:
         try:
             if self._sse:
                 if texts := self._sse.feed_data(data):
-                    self._read_events(texts)
+                    self._read_events(iter(texts))
                 if self._sse.error and not self.outcome:
                     raise self._sse.error
             else:
@@ -135,7 +95,8 @@ class ResponseReader:
 
     def events(self) -> list[Event]:
         """The events since the last call."""
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
     def result(self) -> Response:
@@ -146,61 +107,30 @@ class ResponseReader:
             raise self.outcome.error
         return self.outcome.response
 
-    def _read_events(self, texts: list[str]) -> None:
-        run, emit = self._run, self._events.append
-        for raw in texts:
-            try:
-                wire = _decode_delta(raw)
-            except (ValueError, RecursionError):
-                self._end_run()
-                unusual = self._read_other(raw)
-                if self.outcome:
-                    return
-                if unusual is None:
-                    continue
-                wire = unusual
-            kind, index, part = (
-                wire.type,
-                wire.output_index,
-                wire.content_index or wire.summary_index,
-            )
-            if (kind, index, part) != self._run_place:
-                self._end_run()
-                self._run_place = kind, index, part
-                self._delta_types.add(kind)
-            run.append(wire.delta)
-            emit(_DELTAS[kind](wire.delta, index, part, kind, raw))
-        self._end_run()
-
-    def _end_run(self) -> None:
-        if self._run:
-            text = "".join(self._run)
-            self._run.clear()
-            self._assembly.add_text(*self._run_place, text)
-
-    def _read_other(self, raw: str) -> _WireDelta | None:
-        """Handle any event but a usual delta. An unusual delta is tidied and returned."""
-        if raw.strip() in ("", "[DONE]"):
-            if raw.strip():
+    def _read_events(self, texts: Iterator[bytes]) -> None:
+        while not self.outcome and (raw := self._deltas.read_usual(texts)) is not None:
+            if raw.strip() == b"[DONE]":
                 self.receive_eof()
-            return None
+            elif raw.strip():
+                self._read_event(raw)
+
+    def _read_event(self, raw: bytes) -> None:
         try:
-            data = jsontext.loads(raw, self._limits)
+            data = self._parse(raw)
         except ValueError:
-            self.fail(BadResponse, f"an event is not JSON: {raw}")
-            return None
-        kind, index = member(data, "type", str), _index(data, "output_index")
+            data = None
+        kind = member(data, "type", str)
         if not isinstance(data, dict):
-            self.fail(BadResponse, f"an event is not a JSON object: {raw}")
-        elif kind in _DELTAS and isinstance(data.get("delta"), str):
-            part = _index(data, "content_index") or _index(data, "summary_index")
-            return _WireDelta(kind, self._whole_characters(data["delta"]), index, part)
+            shown = raw[:_MAX_ERROR_BODY].decode("utf-8", "replace")
+            self.fail(BadResponse, f"an event is not a JSON object: {shown}")
+        elif is_delta(data):
+            self._deltas.read_unusual(data, raw)
         elif kind in ("response.output_item.added", "response.output_item.done"):
             item, done = member(data, "item", dict), kind.endswith("done")
+            # With no index, each item follows the last.
+            indexed = "output_index" in data
+            index = whole_number(data, "output_index") if indexed else self._assembly.items_done
             if item:
-                # With no index, each item follows the last.
-                if "output_index" not in data:
-                    index = self._assembly.items_done
                 self._assembly.add_item(index, item, raw, done)
             self._events.append((ItemDone if done else ItemAdded)(item, index, kind, data))
         elif kind in _ENDINGS:
@@ -210,34 +140,24 @@ class ResponseReader:
         else:
             self._latest = member(data, "response", dict) or self._latest
             self._events.append(OtherEvent(kind, data))
-        return None
 
-    def _whole_characters(self, delta: str) -> str:
-        """Hold back half an emoji until its other half comes, so that each delta can be printed."""
-        text = jsontext.join_text([self._half_character, delta])
-        self._half_character = text[-1] if "\ud800" <= text[-1:] <= "\udbff" else ""
-        return text.removesuffix(self._half_character)
+    def _parse(self, raw: bytes) -> Any:
+        try:
+            return jsontext.loads(raw, self._limits)
+        except UnicodeError:
+            return jsontext.loads(raw.decode("utf-8", "replace"), self._limits)
 
     def _read_plain_body(self) -> None:
         try:
-            data = jsontext.loads(self._body.decode("utf-8-sig", "replace"), self._limits)
+            data = self._parse(bytes(self._body).removeprefix(BOM_UTF8))
         except LimitExceeded as error:
             return self.fail(BadResponse, str(error), error.limit)
         except ValueError:
             data = None
-        if isinstance(data, dict) and (data.get("error") or "output" in data or "status" in data):
-            status = member(data, "status", str) or ("output" in data and "completed")
-            if data.get("error"):
-                return self._finish(data, "failed")
-            if status in (
-                "completed",
-                "incomplete",
-                "failed",
-                "cancelled",
-                "queued",
-                "in_progress",
-            ):
-                return self._finish(data, str(status))
+        if isinstance(data, dict):
+            status = member(data, "status", str) or ("completed" if "output" in data else "")
+            if data.get("error") or status in _STATUSES:
+                return self._finish(data, "failed" if data.get("error") else status)
         seen = error_message(self._status, self._body[:_MAX_ERROR_BODY])
         self.fail(BadResponse, f"the reply is not a response ({seen})")
 
@@ -256,8 +176,7 @@ class ResponseReader:
         if status in ("failed", "cancelled") or data.get("error"):
             self._end_in_server_error({"error": data.get("error") or f"status {status}"}, response)
             return
-        self._catch_up("response.reasoning_text.delta", response.reasoning)
-        self._catch_up("response.output_text.delta", response.text)
+        self._deltas.catch_up(response)
         if response.refusal:
             self._end_in_error(
                 ResponseRefused, f"the model refused: {response.refusal}", {}, response
@@ -267,13 +186,6 @@ class ResponseReader:
             self._end_in_error(ResponseRefused, message, {"code": "content_filter"}, response)
         else:
             self._end(Finished(response, f"response.{status}"))
-
-    def _catch_up(self, kind: str, text: str) -> None:
-        """Give text that came with no deltas as one, so that a loop over deltas misses nothing."""
-        event = _DELTAS[kind]
-        if text and event not in map(_DELTAS.get, self._delta_types):
-            raw = jsontext.dumps({"type": kind, "delta": text}).decode()
-            self._events.append(event(text, 0, 0, kind, raw))
 
     def _response(self, status: str, final: list[Any]) -> Response:
         items = [item for item in final if isinstance(item, dict)]
@@ -304,13 +216,8 @@ class ResponseReader:
 
     def _end(self, outcome: Finished | Failed) -> None:
         self.outcome = outcome
+        self._deltas.release_half()
         self._events.append(outcome)
-        self._assembly, self._body = Assembly(self._limits), bytearray()
-
-
-def _index(data: Any, name: str) -> int:
-    value = data.get(name) if isinstance(data, dict) else None
-    return int(value) if isinstance(value, int | float) and abs(value) < 2**63 else 0
 
 
 def _header_dict(headers: Mapping[str, str] | Iterable[tuple[bytes, bytes]]) -> dict[str, str]:

@@ -19,6 +19,12 @@ def member(value: Any, name: str, kind: type[T]) -> T:
     return found if isinstance(found, kind) else kind()
 
 
+def whole_number(value: JSONObject, name: str) -> int:
+    """A count or an index, whichever way the number is written. Anything else reads as 0."""
+    found = value.get(name)
+    return int(found) if isinstance(found, int | float) and 0 <= found < 2**63 else 0
+
+
 @attrs.frozen
 class FunctionCall:
     """A `function_call` item. `arguments` is JSON text, which may be cut if not `complete`."""
@@ -88,9 +94,9 @@ class Response:
         if not (usage := member(self.data, "usage", dict)):
             return None
         return Usage(
-            _count(usage, "input_tokens"),
-            _count(usage, "output_tokens"),
-            _count(member(usage, "output_tokens_details", dict), "reasoning_tokens"),
+            whole_number(usage, "input_tokens"),
+            whole_number(usage, "output_tokens"),
+            whole_number(member(usage, "output_tokens_details", dict), "reasoning_tokens"),
         )
 
     @property
@@ -113,8 +119,3 @@ def _arguments(value: Any) -> str:
     return (
         value if isinstance(value, str) else "" if value is None else jsontext.dumps(value).decode()
     )
-
-
-def _count(usage: JSONObject, name: str) -> int:
-    value = usage.get(name)
-    return int(value) if isinstance(value, int | float) and 0 <= value < 2**63 else 0

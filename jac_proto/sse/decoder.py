@@ -1,8 +1,12 @@
 """The bytes of an event stream to events, however they are split.
 
 Bytes wait until a blank line ends their block, so each is parsed once and no character is cut.
+Most blocks begin as the last one did, with its name and `data: `, and hold one line of data.
+One `split` finds a whole run of those; any other block is read line by line.
 """
 
+from codecs import BOM_UTF8
+from io import BytesIO
 from typing import Any
 
 import attrs
@@ -26,8 +30,6 @@ class SSEEvent:
 class SSEDecoder:
     """An incremental decoder for one stream. An event that the stream's end cuts is never given."""
 
-    __slots__ = ("_after_cr", "_at_start", "_limits", "_pending", "error", "last_id", "retry")
-
     def __init__(self, limits: Limits = DEFAULT_LIMITS) -> None:
         self.last_id = ""
         """What to send as `Last-Event-ID` on reconnecting."""
@@ -36,9 +38,12 @@ class SSEDecoder:
         self.error: LimitExceeded | None = None
         """Set for good once an event is larger than `max_event_size`."""
         self._limits = limits
-        self._pending = bytearray()
+        self._pending = BytesIO()  # Unlike a bytearray, it becomes bytes without a copy.
+        self._pending_size = 0
+        self._at_line_start = True
         self._after_cr = False
         self._at_start = True
+        self._expect(b"")
 
     def feed(self, data: bytes | bytearray | memoryview) -> list[SSEEvent]:
         """The events that `data` completes.
@@ -48,11 +53,11 @@ class SSEDecoder:
         """
         return self._parse(data, True)
 
-    def feed_data(self, data: bytes | bytearray | memoryview) -> list[str]:
-        """Like `feed`, but gives only each event's data, which is quicker."""
+    def feed_data(self, data: bytes | bytearray | memoryview) -> list[bytes]:
+        """Like `feed`, but gives only each event's data, not yet decoded, as for a JSON parser."""
         return self._parse(data, False)
 
-    def _parse(self, data: bytes | bytearray | memoryview, whole_events: bool) -> list[Any]:
+    def _parse(self, data: bytes | bytearray | memoryview, whole: bool) -> list[Any]:
         if self.error:
             raise self.error
         if type(data) is not bytes:
@@ -60,47 +65,76 @@ class SSEDecoder:
         if _CR in data or self._after_cr:
             data = self._unify_line_ends(data)
         # Usually a read is whole blocks already.
-        blocks = self._cut_blocks(data) if self._pending or data[-2:] != b"\n\n" else data
-        if len(blocks) + len(self._pending) > self._limits.max_event_size:
-            blocks = self._within_limit(blocks)
-        if not blocks:
+        if self._pending_size or data[-2:] != b"\n\n":
+            data = self._cut_blocks(data)
+        if len(data) + self._pending_size > self._limits.max_event_size:
+            data = self._within_limit(data)
+        if not data:
             return []
-        text = blocks.decode("utf-8", "replace")
-        del blocks  # Each copy of a huge event goes before the next is made.
         if self._at_start:
-            text, self._at_start = text.removeprefix("\ufeff"), False
-        all_lines = text.split("\n")
-        del text
+            data, self._at_start = data.removeprefix(BOM_UTF8), False
 
-        events = []
-        name = ""
-        lines: list[str] = []
-        for line in all_lines:
-            if not line:
-                if lines:
-                    text = "\n".join(lines)
-                    events.append(
-                        SSEEvent(name or "message", text, self.last_id) if whole_events else text
-                    )
-                    lines = []
-                name = ""
-            # The two usual spellings come first, only for speed.
-            elif (value := line.removeprefix("data: ")) != line:
-                lines.append(value)
-            elif (value := line.removeprefix("event: ")) != line:
-                name = value
+        name, head = self._name, self._head
+        if data.startswith(head) and data.find(_LF, len(head)) == len(data) - 2:
+            data = data[len(head) : -2]
+            return [
+                SSEEvent(name, data.decode("utf-8", "replace"), self.last_id) if whole else data
+            ]
+        pieces = data.split(self._gap)
+        del data  # Each copy of a huge event goes before the next is made.
+        events = self._read_lines(pieces.pop(0), whole)
+        for piece in pieces:
+            if _LF in piece:
+                events += self._read_lines(head + piece, whole)
+            elif whole:
+                events.append(SSEEvent(name, piece.decode("utf-8", "replace"), self.last_id))
             else:
-                field, _, value = line.partition(":")
-                value = value.removeprefix(" ")
-                if field == "data":
-                    lines.append(value)
-                elif field == "event":
-                    name = value
-                elif field == "id" and "\0" not in value:
-                    self.last_id = value
-                elif field == "retry" and value.isascii() and value.isdigit():
-                    self.retry = int(value.lstrip("0")[:_MAX_RETRY_DIGITS] or 0)
+                events.append(piece)
         return events
+
+    def _read_lines(self, blocks: bytes, whole: bool) -> list[Any]:
+        """The events in any blocks. The last may lack its line end and its blank line."""
+        events = []
+        name = b""
+        values: list[bytes] = []
+        lines = blocks.split(b"\n")
+        del blocks
+        lines.append(b"")
+        for line in lines:
+            if not line:
+                if values:
+                    if name != self._raw_name:
+                        self._expect(name)
+                    data = b"\n".join(values)
+                    events.append(
+                        SSEEvent(self._name, _text(data), self.last_id) if whole else data
+                    )
+                    values = []
+                name = b""
+            # The two usual spellings come first, only for speed.
+            elif line[:6] == b"data: ":
+                values.append(line[6:])
+            elif line[:7] == b"event: ":
+                name = line[7:]
+            else:
+                field, _, value = line.partition(b":")
+                value = value.removeprefix(b" ")
+                if field == b"data":
+                    values.append(value)
+                elif field == b"event":
+                    name = value
+                elif field == b"id" and 0 not in value:
+                    self.last_id = _text(value)
+                elif field == b"retry" and value.isdigit():
+                    self.retry = int(value.lstrip(b"0")[:_MAX_RETRY_DIGITS] or 0)
+        return events
+
+    def _expect(self, name: bytes) -> None:
+        """Prepare for more events with this name."""
+        self._raw_name = name
+        self._name = _text(name) or "message"
+        self._head = b"event: %b\ndata: " % name if name else b"data: "
+        self._gap = b"\n\n" + self._head
 
     def _unify_line_ends(self, data: bytes) -> bytes:
         # A CR ends its line at once, so an LF that follows in the next read is dropped.
@@ -111,19 +145,21 @@ class SSEDecoder:
         # For bytes, splitlines knows exactly CR, LF and CRLF. The dot keeps the last line end.
         return b"\n".join((rest + b".").splitlines())[:-1]
 
-    def _cut_blocks(self, data: bytes) -> bytes | bytearray:
+    def _cut_blocks(self, data: bytes) -> bytes:
         """The blocks that `data` completes. The start of the next is kept."""
-        pending = self._pending
-        # Looking for one byte is many times quicker than looking for two.
-        end = data.rfind(b"\n\n") + 2 if _LF in data else 0
-        if end < 2 and not (end and data[0] == _LF and (not pending or pending[-1] == _LF)):
-            pending += data
-            return b""
-        self._pending = bytearray(data[end:])
-        pending += data[:end]
-        return pending
+        blocks = b""
+        if _LF in data:  # Looking for one byte is many times quicker than looking for two.
+            end = data.rfind(b"\n\n") + 2
+            if end > 1 or (data[0] == _LF and self._at_line_start):
+                self._pending.write(data[:end])
+                blocks, data = self._pending.getvalue(), data[end:]
+                self._pending, self._pending_size, self._at_line_start = BytesIO(), 0, True
+        if data:
+            self._pending_size += self._pending.write(data)
+            self._at_line_start = data[-1] == _LF
+        return blocks
 
-    def _within_limit(self, blocks: bytes | bytearray) -> bytes | bytearray:
+    def _within_limit(self, blocks: bytes) -> bytes:
         """The blocks before the first one that is too large, not counting its blank line."""
         limit, start = self._limits.max_event_size, 0
         while start < len(blocks):
@@ -133,9 +169,13 @@ class SSEDecoder:
                 start += 1
             else:
                 break
-        if start < len(blocks) or len(self._pending) > limit:
+        if start < len(blocks) or self._pending_size > limit:
             self.error = self._limits.exceeded("max_event_size")
-            self._pending.clear()
+            self._pending.close()
             if not start:
                 raise self.error
         return blocks[:start]
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "replace")

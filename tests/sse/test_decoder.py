@@ -62,7 +62,7 @@ def test_any_bytes_split_anywhere_give_what_the_standard_says(data, places):
     assert decode(cut_at(data, places)) == expected
     decoder = SSEDecoder()
     texts = [text for piece in cut_at(data, places) for text in decoder.feed_data(piece)]
-    assert texts == [text for _, text, _ in expected]
+    assert [text.decode("utf-8", "replace") for text in texts] == [text for _, text, _ in expected]
 
 
 @pytest.mark.parametrize("character", "\u2028\u2029\x85\x0b\x0c\x1c\x1d\x1e")

@@ -1,0 +1,109 @@
+"""No reply may make the client raise, and how it is split may not change its events.
+
+The first byte says what the rest is: a whole HTTP response, a stream's body, a plain body, or
+choices from which well-formed events with ill-typed fields are built. The second is a read's size.
+"""
+
+import contextlib
+import json
+
+from jac_proto.errors import ModelError
+from jac_proto.limits import Limits
+from jac_proto.responses import (
+    BadResponse,
+    Failed,
+    Finished,
+    ResponsesConnection,
+    RetryPolicy,
+    ToolLoop,
+)
+from jac_proto.responses.gateway import Translator
+from tests.responses.support import answer, call, completed, delta, event, plain, said, streamed
+from tests.sse.reference import in_reads
+
+LIMITS = Limits(max_head_size=2000)
+TYPES = ["error"] + [
+    f"response.{name}"
+    for name in (
+        "created completed incomplete failed output_item.added output_item.done output_text.delta"
+        " refusal.delta reasoning_text.delta reasoning_summary_text.delta"
+        " function_call_arguments.delta"
+    ).split()
+]
+FIELDS = (
+    "type response item output content summary text delta output_index content_index error status"
+    " usage input_tokens arguments call_id id name message code incomplete_details reason refusal"
+).split()
+VALUES = [
+    *(None, True, 0, 1, -1, 1.5, 10**30, "", "{}", "\ud83e", "\udd96", "completed", "failed"),
+    *("message", "reasoning", "function_call", said("hi"), call("f", "{}")),
+]
+SEEDS = [
+    b"\x00\x07" + answer("你好"),
+    b"\x00\x00HTTP/1.1 100 Continue\r\n\r\n" + plain(429, {"error": {}}, "Retry-After: 1"),
+    b"\x01\x20" + event("output_item.added", item=call("f", "")) + delta("\ud83e") + completed(),
+    b"\x01\x03" + event("error", error={"message": "no", "code": 1}),
+    b"\x02\x10" + json.dumps({"output": [said("hi"), call("f", "{}")], "usage": {}}).encode(),
+    b"\x03" + bytes(range(256)),
+]
+
+
+def value_from(choices, depth):
+    choice = next(choices, 0)
+    if choice < 128 or depth > 4:
+        return VALUES[choice % len(VALUES)]
+    if choice < 160:
+        return [value_from(choices, depth + 1) for _ in range(choice % 3)]
+    return object_from(choices, choice % 5, depth + 1)
+
+
+def object_from(choices, size, depth):
+    return {FIELDS[next(choices, 0) % len(FIELDS)]: value_from(choices, depth) for _ in range(size)}
+
+
+def events_from(data):
+    choices = iter(data)
+    for choice in choices:
+        fields = object_from(choices, choice // 64 + 1, 0) | {"type": TYPES[choice % len(TYPES)]}
+        yield b"data: %b\n\n" % json.dumps(fields).encode()
+
+
+def events_of(pieces):
+    connection = ResponsesConnection("http://127.0.0.1", api_key="secret-key", limits=LIMITS)
+    connection.send_request(b"{}", 0)
+    connection.data_to_send()
+    for piece in pieces:
+        connection.receive_data(piece, 0)
+    connection.receive_eof(0)
+    events = connection.events()
+    assert [event for event in events if isinstance(event, Finished | Failed)] == [events[-1]]
+    return events
+
+
+def use(events):
+    """Does with the events all that the bindings do."""
+    last = events[-1]
+    if isinstance(last, Failed):
+        assert str(last.error).isprintable() and "secret-key" not in str(last.error)
+        assert (RetryPolicy().wait(last.error, 0) or 0) <= 120
+    response = last.error.partial if isinstance(last, Failed) else last.response
+    assert isinstance(response.text + response.reasoning + response.refusal, str)
+    with contextlib.suppress(BadResponse):
+        ToolLoop({}).receive(response)
+    with contextlib.suppress(ModelError):
+        list(Translator(LIMITS).outputs(events))
+
+
+def run(data: bytes):
+    kind, size = data[:2].ljust(2)
+    rest = data[2:]
+    wire = [
+        lambda: rest,
+        lambda: streamed(rest or b"\n"),
+        lambda: plain(200, rest),
+        lambda: streamed(*events_from(rest)),
+    ][kind % 4]()
+    whole, split = events_of([wire]), events_of(in_reads(wire, size + 1))
+    assert whole[:-1] == split[:-1]
+    assert whole[-1] == split[-1] or whole[-1].error.partial == split[-1].error.partial
+    use(whole)

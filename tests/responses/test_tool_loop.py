@@ -1,0 +1,93 @@
+import pytest
+
+from jac_proto.errors import LocalProtocolError
+from jac_proto.limits import Limits
+from jac_proto.model import ToolCall, ToolResult, Usage
+from jac_proto.responses import BadResponse, Response, ToolLoop
+from tests.responses.support import USAGE, call, said
+
+QUESTION = {"type": "message", "role": "user", "content": "q"}
+
+
+def reply(*output, status="completed"):
+    return Response(status, list(output), {"usage": USAGE})
+
+
+def output(text, call_id="call_1"):
+    return {"type": "function_call_output", "call_id": call_id, "output": text}
+
+
+def test_the_next_request_has_the_history_with_reasoning_unchanged():
+    loop = ToolLoop({"model": "m", "input": "q"})
+    items = [{"type": "reasoning", "encrypted_content": "opaque"}, call("f", '{"a": 1}')]
+    assert loop.receive(reply(*items)) == [ToolCall("f", {"a": 1}, "call_1")]
+    [ran] = loop.answer([ToolResult("call_1", "2")])
+    assert (ran.call.name, ran.result.output) == ("f", "2")
+    assert loop.request == {"model": "m", "input": [QUESTION, *items, output("2")]}
+    assert loop.receive(reply(said("done"))) is None
+    assert loop.history == [QUESTION, *items, output("2"), said("done")]
+    assert loop.usage == Usage(24, 712)
+
+
+@pytest.mark.parametrize("arguments", ['{"a":', "[1]", "[" * 999])
+def test_a_call_with_bad_arguments_is_answered_with_an_error_and_not_run(arguments):
+    loop = ToolLoop({})
+    calls = loop.receive(reply(call("f", arguments, "bad"), call("g", "", "good")))
+    assert calls == [ToolCall("g", {}, "good")]
+    loop.answer([ToolResult("good", "ok")])
+    refusal, result = loop.request["input"][2:]
+    assert refusal["call_id"] == "bad" and refusal["output"].startswith("Error: the arguments")
+    assert result == output("ok", "good")
+
+
+def test_an_unfinished_call_is_never_run():
+    cut = call("f", "{}", status="incomplete")
+    assert ToolLoop({}).receive(reply(call("f", "{}"), cut, status="incomplete")) is None
+    with pytest.raises(BadResponse, match="unfinished"):
+        ToolLoop({}).receive(reply(cut))
+
+
+def test_the_round_after_the_limit_is_refused_by_name():
+    loop = ToolLoop({})
+    for _ in range(8):
+        loop.receive(reply(call("f", "{}")))
+        loop.answer([ToolResult("call_1", "")])
+    with pytest.raises(BadResponse, match="max_tool_rounds"):
+        loop.receive(reply(call("f", "{}")))
+
+
+def test_more_calls_than_the_limit_are_refused_by_name():
+    limits = Limits(max_tools=2)
+    assert len(ToolLoop({}, limits).receive(reply(*[call("f", "{}")] * 2))) == 2
+    with pytest.raises(BadResponse, match="max_tools"):
+        ToolLoop({}, limits).receive(reply(*[call("f", "{}")] * 3))
+
+
+@pytest.mark.parametrize(
+    ("choice", "kept"), [("required", None), ({"type": "function"}, None), ("auto", "auto")]
+)
+def test_a_forced_call_is_forced_only_once(choice, kept):
+    loop = ToolLoop({"tool_choice": choice})
+    loop.receive(reply(call("f", "{}")))
+    loop.answer([ToolResult("call_1", "")])
+    assert loop.request.get("tool_choice") == kept
+
+
+def test_a_conversation_that_the_server_keeps_gets_only_the_results():
+    loop = ToolLoop({"input": "q", "conversation": "c"})
+    loop.receive(reply(call("f", "{}")))
+    loop.answer([ToolResult("call_1", "2")])
+    assert loop.request["input"] == [output("2")]
+
+
+def test_steps_out_of_order_are_refused_and_change_nothing():
+    loop = ToolLoop({})
+    with pytest.raises(LocalProtocolError):
+        loop.answer([])
+    loop.receive(reply(call("f", "{}")))
+    with pytest.raises(LocalProtocolError):
+        loop.receive(reply(said("early")))
+    with pytest.raises(LocalProtocolError):
+        loop.answer([ToolResult("other", "")])
+    loop.answer([ToolResult("call_1", "2")])
+    assert loop.history == [call("f", "{}"), output("2")]
