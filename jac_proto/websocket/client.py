@@ -91,7 +91,8 @@ class ClientWebSocket(WebSocket):
             self._abort(HandshakeError(otherwise))
             return
         body = self._refusal_body
-        if self._key:  # Some servers quote the key that they refuse.
+        # Some servers quote the key that they refuse. A very short one would match ordinary words.
+        if self._key and len(self._key) >= 8:
             body = body.replace(self._key.encode("latin-1"), b"[key]")
         message = f"the server refused the WebSocket: {error_message(self._refusal, body)}"
         self._abort(HandshakeError(message, self._refusal))

@@ -38,3 +38,9 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {name: pyfuncitem.funcargs[name] for name in names}
     pyfuncitem.funcargs["rt"].run(lambda: pyfuncitem.obj(**arguments))
     return True
+
+
+@pytest.fixture
+def served(rt):
+    """`async with served(model, **options) as server`, which has a `port` and a `ws_url`."""
+    return rt.serve

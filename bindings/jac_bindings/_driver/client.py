@@ -275,7 +275,7 @@ def check_sent(transfers: list[Transfer]) -> list[Transfer]:
     """Raise the first failure among ended transfers, with its file's name."""
     for transfer in transfers:
         if (error := transfer.error) and not transfer.file:
-            named = transfer.name in error.detail
+            named = getattr(error.__cause__, "filename", None)
             detail = error.detail if named else f"{transfer.name}: {error.detail}"
             raise TransferError(error.reason, detail) from error.__cause__
     return transfers

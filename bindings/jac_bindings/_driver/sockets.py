@@ -119,6 +119,6 @@ class _SocketStream:
             except BlockingIOError:
                 continue
             except OSError:
-                return  # The reader reports the loss, after whatever did arrive.
+                break  # The reader reports the loss, after whatever did arrive.
         self.busy = False
         self._receiver.on_drained()

@@ -1,0 +1,90 @@
+"""Models, tools and short cuts that the bindings' tests share."""
+
+import contextlib
+import json
+import threading
+
+from websockets.sync.client import connect as websocket
+
+from jac_bindings.models import echo
+
+KEY = "test-key"
+
+
+@contextlib.asynccontextmanager
+async def talk(rt, model=echo, server=None, **options):
+    """A client session with a server of its own, which `server` gives options to."""
+    async with (
+        rt.serve(model, keys=KEY, **(server or {})) as running,
+        rt.connect(running.ws_url, api_key=KEY, **options) as session,
+    ):
+        yield session
+
+
+async def answer(session, text, **options):
+    return (await session.ask(text, **options).result()).text
+
+
+class Endless:
+    """A plain model that talks until it is stopped, if asked "go"; else it repeats the question."""
+
+    def __init__(self, piece="word " * 20):
+        self.piece = piece
+        self.count = 0
+        self.stopped = threading.Event()
+
+    def __call__(self, request):
+        if request.message.text != "go":
+            yield request.message.text
+            return
+        try:
+            while True:
+                self.count += 1
+                yield self.piece
+        finally:
+            self.stopped.set()
+
+
+async def settled(rt, value):
+    """Waits until `value()` has stopped changing, and returns it."""
+    last = None
+    while (now := value()) != last or not now:
+        last = now
+        await rt.sleep(0.15)
+    return now
+
+
+class RawClient:
+    """A blocking JAC client that says whatever a test wants."""
+
+    def __init__(self, server, key=KEY, **options):
+        options.setdefault("subprotocols", ["jac.v1"])
+        self.socket = websocket(
+            server.ws_url + "/jac/v1/session",
+            additional_headers={"Authorization": f"Bearer {key}"},
+            compression=None,
+            proxy=None,
+            **options,
+        )
+
+    def __enter__(self):
+        self.socket.__enter__()
+        return self
+
+    def __exit__(self, *error):
+        self.socket.__exit__(None, None, None)
+
+    def send(self, type, **fields):
+        self.socket.send(json.dumps({"type": type, **fields}))
+
+    def receive(self):
+        return json.loads(self.socket.recv(timeout=30))
+
+    def declare(self, **fields):
+        self.send("session.declare", **fields)
+        return self.receive()
+
+    def until(self, type):
+        while (message := self.receive())["type"] != type:
+            pass
+        return message

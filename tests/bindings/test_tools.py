@@ -1,0 +1,128 @@
+"""Tools in a JAC session."""
+
+import threading
+
+import pytest
+
+from jac_bindings.models import echo
+from jac_proto import (
+    Limits,
+    LocalProtocolError,
+    MemoryInbox,
+    Tool,
+    ToolCall,
+    ToolContext,
+    ToolResult,
+)
+from tests.bindings.support import answer, talk
+
+
+def calling(*calls):
+    """A model that makes these calls in one round, and then repeats their results."""
+
+    def model(request):
+        if not isinstance(request.conversation[-1], ToolResult):
+            yield from calls
+        else:
+            for result in request.conversation[-len(calls) :]:
+                yield f"{'!' * result.is_error}{result.output};"
+
+    return model
+
+
+def half(number: int) -> float:
+    return number / 2
+
+
+async def test_each_call_gets_one_output_whatever_goes_wrong(rt):
+    def fails():
+        raise ValueError("no such era")
+
+    tools = [
+        half,
+        fails,
+        Tool(object, name="odd", parameters={}),
+        Tool(lambda: "x" * 9999, name="big"),
+    ]
+    names = ["fails", "odd", "big", "missing"]
+    model = calling(
+        ToolCall("half", {"number": 3}), ToolCall("half", {"number": "3"}), *map(ToolCall, names)
+    )
+    async with talk(rt, model, tools=tools, limits=Limits(max_message_size=5000)) as session:
+        good, *bad, _ = (await answer(session, "hi")).split(";")
+    assert good == "1.5"
+    causes = ["$.number", "no such era", "JSON cannot carry", "max_message_size", "no tool named"]
+    for output, cause in zip(bad, causes, strict=True):
+        assert output.startswith("!") and cause in output
+
+
+async def test_a_rounds_tools_run_in_order(rt):
+    steps = []
+
+    def step(number: int):
+        steps.append(("start", number))
+        threading.Event().wait(0.02 / number)
+        steps.append(("end", number))
+
+    model = calling(*[ToolCall("step", {"number": number}) for number in (1, 2, 3)])
+    async with talk(rt, model, tools=[step]) as session:
+        await answer(session, "hi")
+    assert steps == [(what, number) for number in (1, 2, 3) for what in ("start", "end")]
+
+
+async def test_concurrent_tools_run_together(rt):
+    barrier = threading.Barrier(3, timeout=20)
+    meet = Tool(lambda: barrier.wait() >= 0, name="meet", concurrent=True)
+    async with talk(rt, calling(*[ToolCall("meet")] * 3), tools=[meet]) as session:
+        assert await answer(session, "hi") == "true;true;true;"
+
+
+async def test_an_async_tool_runs_on_a_loop_and_is_refused_on_threads(rt):
+    async def where(context: ToolContext) -> str:
+        upload = await context.send_file(b"data", "made.txt")
+        return f"{upload.file.name} {threading.current_thread().name}"
+
+    if rt.blocking:
+        with pytest.raises(LocalProtocolError, match="async tool where"):
+            rt.connect("ws://127.0.0.1:9", tools=[where])
+        return
+    async with talk(rt, echo, {"files": MemoryInbox()}, tools=[where]) as session:
+        assert await answer(session, "/call where") == f"made.txt {threading.current_thread().name}"
+
+
+async def test_a_plain_tool_can_send_a_file(rt):
+    def export(context: ToolContext) -> str:
+        return context.send_file(b"a,b", "table.csv").file.name
+
+    async with talk(rt, echo, {"files": (inbox := MemoryInbox())}, tools=[export]) as session:
+        assert await answer(session, "/call export") == "table.csv"
+    assert inbox.files[0].data == b"a,b"
+
+
+async def test_cancelling_a_turn_flags_its_tool_and_drops_the_rest_of_the_round(rt):
+    contexts, release = [], threading.Event()
+
+    def slow(context: ToolContext):
+        contexts.append(context)
+        release.wait(30)
+
+    async with talk(rt, calling(ToolCall("slow"), ToolCall("slow")), tools=[slow]) as session:
+        turn = session.ask("hi")
+        await rt.until(lambda: contexts)
+        turn.cancel()
+        assert (await turn.result()).finish_reason == "cancelled"
+    release.set()
+    assert [context.cancelled for context in contexts] == [True]
+
+
+async def test_tools_can_be_added_replaced_and_removed(rt):
+    def model(request):
+        yield ",".join(f"{tool.name}:{tool.description}" for tool in request.tools)
+
+    async with talk(rt, model, tools=[half]) as session:
+        session.update_tools([Tool(half, description="new"), Tool(half, name="other")])
+        assert await answer(session, "hi") == "half:new,other:"
+        session.update_tools(remove=["half"])
+        with pytest.raises(LocalProtocolError, match="no tool 'half'"):
+            session.update_tools(remove=["other", "half"])
+        assert await answer(session, "hi") == "other:"

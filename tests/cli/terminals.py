@@ -1,0 +1,51 @@
+"""Runs the command on a terminal of its own."""
+
+import contextlib
+import os
+import select
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import COMMAND, environment
+
+termios = pytest.importorskip("termios")
+
+# Opening its terminal by name makes it the controlling one, which turns ^C into a signal.
+_ATTACH = "import os, sys; open(os.ttyname(0)).close(); os.execv(sys.argv[1], sys.argv[1:])"
+
+
+class Terminal:
+    def __init__(self, process, fd):
+        self.process, self._fd = process, fd
+        self.screen, self._read_to = b"", 0
+
+    def type(self, text):
+        os.write(self._fd, text.encode())
+
+    def expect(self, text):
+        while (found := self.screen.find(text.encode(), self._read_to)) < 0:
+            assert select.select([self._fd], [], [], 30)[0], self.screen[-2000:]
+            self.screen += os.read(self._fd, 65536)
+        self._read_to = found + len(text.encode())
+
+
+@contextlib.contextmanager
+def terminal(*words):
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    with subprocess.Popen(
+        [sys.executable, "-c", _ATTACH, *COMMAND, *map(str, words)],
+        stdin=theirs,
+        stdout=theirs,
+        stderr=theirs,
+        env=environment(TERM="dumb"),
+        start_new_session=True,
+    ) as process:
+        try:
+            yield Terminal(process, ours)
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)

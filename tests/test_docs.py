@@ -1,0 +1,49 @@
+"""Every Python block in the README and the manual runs, and every link between them holds."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.commands import environment, serving
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# A `text` block straight after one shows what it prints.
+BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\nIt prints:\n\n```text\n(.*?)^```)?", re.M | re.S)
+BLOCKS = [
+    pytest.param(*found.groups(), id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, found in enumerate(BLOCK.finditer(page.read_text("utf-8")), 1)
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving("--files", tmp_path_factory.mktemp("files")) as running:
+        yield running
+
+
+@pytest.mark.parametrize("code, output", BLOCKS)
+def test_block_runs(code, output, server, tmp_path):
+    (script := tmp_path / "block.py").write_text(code.replace("8765", str(server.port)), "utf-8")
+    done = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=environment(), capture_output=True, timeout=100
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    if output:
+        assert done.stdout.decode().split() == output.split()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            slugs = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+            assert anchor in slugs, f"{path}#{anchor}"
