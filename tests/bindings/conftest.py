@@ -4,7 +4,8 @@ import ssl
 import pytest
 import trustme
 
-from tests.bindings.runtimes import RUNTIMES, leftovers
+from tests.bindings.asgi_hosts import HOSTS, serve_asgi
+from tests.bindings.runtimes import RUNTIMES, Awaitable, leftovers
 
 
 @pytest.fixture(params=RUNTIMES)
@@ -40,7 +41,17 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc):
+    """Gives `served` each runtime's own server, and each ASGI server with one kind of client."""
+    if "served" in metafunc.fixturenames:
+        ways = [(name, "serve") for name in RUNTIMES] + [("threads", host) for host in HOSTS]
+        metafunc.definition.add_marker(pytest.mark.parametrize("rt, served", ways, indirect=True))
+
+
 @pytest.fixture
-def served(rt):
+def served(request, rt):
     """`async with served(model, **options) as server`, which has a `port` and a `ws_url`."""
-    return rt.serve
+    if request.param == "serve":
+        return rt.serve
+    return lambda model, **options: Awaitable(serve_asgi(model, request.param, **options))
