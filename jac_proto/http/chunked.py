@@ -5,10 +5,10 @@ loop. The last chunk, and everything from the first unusual one, is left to h11.
 """
 
 import re
-from functools import lru_cache
 from io import BytesIO
 
 _LONGEST_LINE = 18
+_USUAL_SIZES = {b"%x\r\n" % size: size for size in range(1024)}
 _SIZE_LINE = re.compile(rb"0*[0-9a-fA-F]{1,7}\r\n").fullmatch
 _UNFINISHED = re.compile(rb"\r?|\r\n[0-9a-fA-F]{0,16}\r?").fullmatch
 
@@ -29,10 +29,11 @@ class ChunkLane:
             self._missing -= len(data)
             return data, None
         source = BytesIO(self._held + data)
-        read, readline = source.read, source.readline
+        read, readline, usual = source.read, source.readline, _USUAL_SIZES.get
         pieces, line = [read(size)], b""
         while (ending := read(2)) == b"\r\n":
-            if not (next_size := _size(line := readline(_LONGEST_LINE))):
+            line = readline(_LONGEST_LINE)
+            if not (next_size := usual(line) or _size(line)):
                 break
             pieces.append(read(size := next_size))
         self._missing = size - len(pieces[-1])
@@ -44,7 +45,6 @@ class ChunkLane:
         return b"".join(pieces), rest[2:] if ending == b"\r\n" else b"\r\n"
 
 
-@lru_cache(1024)
 def _size(line: bytes) -> int:
     """The size in a chunk's first line, or 0 if the line is not whole and plain."""
     return int(line, 16) if _SIZE_LINE(line) else 0

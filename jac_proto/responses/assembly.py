@@ -1,6 +1,7 @@
 """Builds a response's output from its stream. Items are keyed by position, since ids change."""
 
 from collections import defaultdict
+from typing import Any
 
 from jac_proto.jsontext import join_text
 from jac_proto.limits import Limits
@@ -45,9 +46,9 @@ class Assembly:
         self._spend(len(data))
         parts[key] += data
 
-    def add_item(self, output_index: int, item: JSONObject, raw: bytes, done: bool) -> None:
-        """Note an item's start, or its end, which replaces its pieces. `raw` is its event."""
-        cost = len(raw) + _CONTAINER_COST * (raw.count(b"{") + raw.count(b"["))
+    def add_item(self, output_index: int, item: JSONObject, size: int, done: bool) -> None:
+        """Note an item's start, or its end, which replaces its pieces. `size` is its JSON's."""
+        cost = size + _CONTAINER_COST * _containers(item)
         freed = self._items.get(output_index, (None, 0))[1]
         if done:
             freed += sum(_PART_COST + len(part) for part in self._parts[output_index].values())
@@ -107,6 +108,11 @@ class Assembly:
         if size > self._room:
             raise self._limits.exceeded("max_output_size")
         self._room -= size
+
+
+def _containers(value: JSONObject | list[Any]) -> int:
+    members = value.values() if isinstance(value, dict) else value
+    return 1 + sum([_containers(each) for each in members if type(each) in (dict, list)])
 
 
 def _by_type(items: list[JSONObject]) -> defaultdict[str, list[JSONObject]]:

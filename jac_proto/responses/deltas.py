@@ -44,6 +44,7 @@ class _Usual(msgspec.Struct, gc=False):
     summary_index: int = 0
 
 
+_new = object.__new__
 _decode = msgspec.json.Decoder(_Usual).decode
 
 
@@ -86,8 +87,15 @@ class DeltaReader:
                 part = wire.content_index or wire.summary_index
                 self._place = kind, index, part, make
                 self._seen.add(make)
-            run.append(wire.delta)
-            events.append(make(wire.delta, index, part, kind, raw))
+            # Filling the slots here takes half the time of `__init__`.
+            event = _new(make)
+            event.delta = text = wire.delta
+            event.output_index = index
+            event.part_index = part
+            event.type = kind
+            event.raw = raw
+            events.append(event)
+            run.append(text)
         if run:
             self._assembly.add_text(kind, index, part, "".join(run))
         return other

@@ -131,7 +131,7 @@ class ResponseReader:
             indexed = "output_index" in data
             index = whole_number(data, "output_index") if indexed else self._assembly.items_done
             if item:
-                self._assembly.add_item(index, item, raw, done)
+                self._assembly.add_item(index, item, len(raw), done)
             self._events.append((ItemDone if done else ItemAdded)(item, index, kind, data))
         elif kind in _ENDINGS:
             self._finish(member(data, "response", dict), kind.removeprefix("response."))

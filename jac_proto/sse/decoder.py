@@ -12,10 +12,12 @@ from typing import Any
 import attrs
 
 from jac_proto.errors import LimitExceeded
-from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 
 _LF, _CR = b"\n\r"
 _MAX_RETRY_DIGITS = 18
+# More than this at once is most likely one huge event, in which to seek a run is a waste.
+_LONGEST_RUN = MIB
 
 
 @attrs.define
@@ -80,12 +82,13 @@ class SSEDecoder:
             return [
                 SSEEvent(name, data.decode("utf-8", "replace"), self.last_id) if whole else data
             ]
-        pieces = data.split(self._gap)
-        del data  # Each copy of a huge event goes before the next is made.
-        events = self._read_lines(pieces.pop(0), whole)
+        if len(data) > _LONGEST_RUN:
+            return self._read_lines(data, whole)
+        first, *pieces = data.split(self._gap)
+        events = self._read_lines(first + b"\n\n", whole)
         for piece in pieces:
             if _LF in piece:
-                events += self._read_lines(head + piece, whole)
+                events += self._read_lines(b"%b%b\n\n" % (head, piece), whole)
             elif whole:
                 events.append(SSEEvent(name, piece.decode("utf-8", "replace"), self.last_id))
             else:
@@ -93,46 +96,44 @@ class SSEDecoder:
         return events
 
     def _read_lines(self, blocks: bytes, whole: bool) -> list[Any]:
-        """The events in any blocks. The last may lack its line end and its blank line."""
         events = []
-        name = b""
+        name, last_name, shown = b"", self._raw_name, self._name
         values: list[bytes] = []
-        lines = blocks.split(b"\n")
-        del blocks
-        lines.append(b"")
-        for line in lines:
-            if not line:
+        for line in BytesIO(blocks):
+            if line == b"\n":
                 if values:
-                    if name != self._raw_name:
-                        self._expect(name)
-                    data = b"\n".join(values)
-                    events.append(
-                        SSEEvent(self._name, _text(data), self.last_id) if whole else data
-                    )
-                    values = []
+                    event: Any = b"\n".join(values)
+                    if whole:
+                        if name != last_name:
+                            shown = name.decode("utf-8", "replace") or "message"
+                        event = SSEEvent(shown, event.decode("utf-8", "replace"), self.last_id)
+                    events.append(event)
+                    values, last_name = [], name
                 name = b""
             # The two usual spellings come first, only for speed.
             elif line[:6] == b"data: ":
-                values.append(line[6:])
+                values.append(line[6:-1])
             elif line[:7] == b"event: ":
-                name = line[7:]
+                name = line[7:-1]
             else:
-                field, _, value = line.partition(b":")
+                field, _, value = line[:-1].partition(b":")
                 value = value.removeprefix(b" ")
                 if field == b"data":
                     values.append(value)
                 elif field == b"event":
                     name = value
                 elif field == b"id" and 0 not in value:
-                    self.last_id = _text(value)
+                    self.last_id = value.decode("utf-8", "replace")
                 elif field == b"retry" and value.isdigit():
                     self.retry = int(value.lstrip(b"0")[:_MAX_RETRY_DIGITS] or 0)
+        if last_name != self._raw_name:
+            self._expect(last_name)
         return events
 
     def _expect(self, name: bytes) -> None:
         """Prepare for more events with this name."""
         self._raw_name = name
-        self._name = _text(name) or "message"
+        self._name = name.decode("utf-8", "replace") or "message"
         self._head = b"event: %b\ndata: " % name if name else b"data: "
         self._gap = b"\n\n" + self._head
 
@@ -175,7 +176,3 @@ class SSEDecoder:
             if not start:
                 raise self.error
         return blocks[:start]
-
-
-def _text(data: bytes) -> str:
-    return data.decode("utf-8", "replace")

@@ -162,8 +162,8 @@ def test_a_plain_body_just_under_a_limit_passes_and_just_over_is_refused():
         assert error_of(body, headers=JSON, limits=Limits(**{limit: fits - 1})).code == limit
 
 
-def test_a_finished_item_is_not_counted_twice():
-    text = "x" * 10_000
+def test_a_finished_item_is_not_counted_twice_nor_its_text_as_structure():
+    text = "{[" * 5000
     stream = delta(text) + event("output_item.done", output_index=0, item=said(text)) + completed()
     assert response_of(stream, limits=Limits(max_output_size=11_000)).text == text
 
