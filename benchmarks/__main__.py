@@ -14,7 +14,7 @@ from benchmarks.harness import Bench
 
 PACKAGES = (
     "jac-proto aiohttp httptools httpx httpx-sse msgspec numpy openai picows pydantic rfc8785"
-    " starlette trio uvicorn websockets wsproto"
+    " starlette trio uvicorn uvloop websockets wsproto"
 )
 
 

@@ -9,19 +9,13 @@ import h11
 from wsproto.utilities import generate_accept_token
 
 from jac_proto.errors import HandshakeError, LimitExceeded
-from jac_proto.http.auth import Authenticate, bearer_key
-from jac_proto.http.errors import error_body
+from jac_proto.http.admission import check_path, check_subprotocol, identify, refusal
+from jac_proto.http.auth import Authenticate
 from jac_proto.http.opening import Opening, has_token, header_values
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.websocket.connection import WebSocket
 
 _NONCE = re.compile(rb"[A-Za-z0-9+/]{22}==")  # 16 bytes in base64
-_REFUSAL_TYPES = {401: "authentication_error", 500: "server_error"}
-_REFUSAL_HEADERS = {
-    401: [("WWW-Authenticate", "Bearer")],
-    405: [("Allow", "GET")],
-    426: [("Upgrade", "websocket"), ("Connection", "Upgrade"), ("Sec-WebSocket-Version", "13")],
-}
 
 
 class ServerWebSocket(WebSocket):
@@ -50,7 +44,7 @@ class ServerWebSocket(WebSocket):
         try:
             request = next(self._opening.read(data), None)
             if isinstance(request, h11.Request):
-                user = self._identify(request)
+                user = identify(self._authenticate, request.headers)
                 self._check(request)
                 return self._accept(request, user)
         except h11.RemoteProtocolError:
@@ -61,19 +55,9 @@ class ServerWebSocket(WebSocket):
             self._refuse(error, with_body=getattr(request, "method", None) != b"HEAD")
         return None
 
-    def _identify(self, request: h11.Request) -> str:
-        try:
-            user = self._authenticate(bearer_key(request.headers))
-        except Exception as error:
-            raise HandshakeError("the server could not check the API key", 500) from error
-        if user is None:
-            raise HandshakeError("the API key is missing or wrong", 401)
-        return user
-
     def _check(self, request: h11.Request) -> None:
         headers = request.headers
-        if not request.target.partition(b"?")[0].endswith(self._path.encode()):
-            raise HandshakeError(f"nothing is here; the WebSocket is at {self._path}", 404)
+        check_path(request.target.decode().partition("?")[0], self._path)
         if request.method != b"GET":
             raise HandshakeError("a WebSocket upgrade must be a GET request", 405)
         if not (
@@ -90,8 +74,7 @@ class ServerWebSocket(WebSocket):
         ):
             raise HandshakeError("a WebSocket upgrade cannot have a body", 400)
         offered = header_values(headers, b"sec-websocket-protocol")
-        if self._subprotocol and self._subprotocol.encode() not in offered:
-            raise HandshakeError(f"the subprotocol {self._subprotocol} is required", 400)
+        check_subprotocol([name.decode("latin-1") for name in offered], self._subprotocol)
 
     def _accept(self, request: h11.Request, user: str) -> bytes:
         headers = [
@@ -112,18 +95,8 @@ class ServerWebSocket(WebSocket):
         return rest
 
     def _refuse(self, error: HandshakeError, with_body: bool = True) -> None:
-        status = error.status or 400
-        body = error_body(
-            str(error),
-            type=_REFUSAL_TYPES.get(status, "invalid_request_error"),
-            code="invalid_api_key" if status == 401 else None,
-        )
-        headers = [
-            ("Content-Type", "application/json"),
-            ("Content-Length", str(len(body))),
-            ("Connection", "close"),
-            *_REFUSAL_HEADERS.get(status, ()),
-        ]
+        status, headers, body = refusal(error)
+        headers = [*headers, (b"connection", b"close")]
         response = h11.Response(
             status_code=status, headers=headers, reason=HTTPStatus(status).phrase
         )

@@ -13,6 +13,8 @@ from jac_proto.model import Model, ModelRequest, Output, Reply
 
 # A model that never waits is paused after about this many bytes, to let them and others through.
 _SLICE = 64 * 1024
+# A write costs several times what a piece does, so pieces this close together share one.
+_GATHER = 0.001
 
 
 class BuiltinModel(ABC):
@@ -49,6 +51,8 @@ class _Run:
         self._model = model
         self._reply = reply
         self._fed = 0
+        self._gather = 0.0  # A thread's pieces gather by themselves, while it holds the GIL.
+        self._next_write = 0.0
 
     async def run(self) -> None:
         rt, model, request = self._monitor.rt, self._model, self._reply.request
@@ -76,6 +80,8 @@ class _Run:
 
     async def _consume(self, outputs: AsyncIterator[Output]) -> None:
         feed = self._feed
+        if not self._monitor.rt.blocking:
+            self._gather = _GATHER
         try:
             async for output in outputs:
                 if feed(output) and not await self._pause():
@@ -100,8 +106,13 @@ class _Run:
         """Pass `output` on, and tell whether it is time to pause."""
         monitor = self._monitor
         with monitor.lock:
-            self._reply.add(output, monotonic())
-            monitor.soon()
+            now = monotonic()
+            self._reply.add(output, now)
+            if now < self._next_write:
+                monitor.advance_by(self._next_write)
+            else:
+                self._next_write = now + self._gather
+                monitor.soon()
         self._fed += len(output) + 64 if type(output) is str else 256
         return self._fed >= _SLICE or not self._reply.active
 

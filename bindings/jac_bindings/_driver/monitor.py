@@ -69,6 +69,11 @@ class Monitor(ABC):
             self._scheduled = True
             self.rt.call_soon(self.poke)
 
+    def advance_by(self, when: float) -> None:
+        """Have `advance` called at `when` or sooner. Not for worker threads."""
+        if when < self._alarm_at and not self._scheduled:
+            self._set_alarm(when)
+
     def poke(self) -> None:
         """Take the lock and advance."""
         with self.lock:
