@@ -1,0 +1,65 @@
+"""Simulated file work: a disk that takes time, and files that take no memory."""
+
+from collections import deque
+from typing import Any
+
+from jac_proto.model import StoredFile
+from jac_proto.session.base import Session
+from jac_proto.transfer.jobs import Job
+from jac_proto.transfer.storage import Data, Offer, Sink, Source
+
+
+class Disk:
+    """Runs a session's file jobs, each of which takes `job_time` on the virtual clock."""
+
+    def __init__(self, session: Session[Any], job_time: float) -> None:
+        self._session = session
+        self._job_time = job_time
+        self._running: deque[tuple[float, Job]] = deque()
+
+    def work(self, now: float) -> None:
+        """Finish the jobs whose time is up, and start those that are due."""
+        while True:
+            while job := self._session.next_job(now):
+                self._running.append((now + self._job_time, job))
+            if not self._running or self._running[0][0] > now:
+                return
+            job = self._running.popleft()[1]
+            job.run()
+            self._session.finish_job(job, now)
+
+    def next_deadline(self) -> float | None:
+        """When the next job ends."""
+        return self._running[0][0] if self._running else None
+
+
+class Zeros(Source):
+    """A file of `size` zero bytes that takes no memory."""
+
+    def __init__(self, size: int, name: str = "zeros") -> None:
+        self.name = name
+        self._size = size
+
+    def open(self) -> int:
+        """Return the size."""
+        return self._size
+
+    def read(self, offset: int, size: int) -> Data:
+        """Return zeros."""
+        return bytes(size)
+
+
+def discard(offer: Offer) -> Sink:
+    """An inbox that takes every file, has it verified, and keeps none of its bytes."""
+    return _Nowhere(offer)
+
+
+class _Nowhere(Sink):
+    def __init__(self, offer: Offer) -> None:
+        self._offer = offer
+
+    def write(self, data: Data) -> None:
+        pass
+
+    def publish(self, sha256: str) -> StoredFile:
+        return StoredFile(self._offer.name, self._offer.size, sha256, self._offer.mime)

@@ -1,0 +1,130 @@
+"""A server that runs its own model and file work, so that it needs only bytes and the time."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import TypeAlias, Unpack
+
+import attrs
+
+from jac_proto.errors import ModelError
+from jac_proto.model import ModelRequest, Output, Reply
+from jac_proto.pacing import earliest
+from jac_proto.session.connection import ServerConnection
+from jac_proto.session.server import ServerEvent, ServerOptions
+from jac_proto.session.turn import ReplyWanted
+from jac_proto.testing.files import Disk
+
+
+@attrs.frozen
+class Pause:
+    """A simulated model yields this to take `seconds` on the virtual clock."""
+
+    seconds: float
+
+
+Step: TypeAlias = Output | Pause
+SimulatedModel: TypeAlias = Callable[[ModelRequest], Iterable[Step]]
+
+
+def parrot(request: ModelRequest) -> Iterator[Step]:
+    """The default model. It answers with the user's text."""
+    yield request.message.text
+
+
+def script(*replies: Step | ModelError | list[Step | ModelError]) -> SimulatedModel:
+    """A model that gives these replies in order. Each is one step or a list of steps.
+
+    A model is asked again after a round of tools. A `ModelError` fails the turn at that point.
+    """
+    waiting = deque(replies)
+
+    def model(request: ModelRequest) -> Iterator[Step]:
+        reply = waiting.popleft() if waiting else ModelError("the script has no more replies")
+        for step in reply if isinstance(reply, list) else [reply]:
+            if isinstance(step, ModelError):
+                raise step
+            yield step
+
+    return model
+
+
+class ScriptedServer(ServerConnection):
+    """A `ServerConnection` that takes any key and answers with `model`.
+
+    A model's exceptions other than `ModelError` reach the caller, so its assertions fail a test.
+    """
+
+    def __init__(
+        self,
+        model: SimulatedModel = parrot,
+        now: float = 0.0,
+        *,
+        job_time: float = 0.0,
+        **options: Unpack[ServerOptions],
+    ) -> None:
+        super().__init__(lambda key: "default", now, **options)
+        self.requests: list[ModelRequest] = []
+        """What the model has been asked."""
+        self._model = model
+        self._disk = Disk(self, job_time)
+        self._seen: list[ServerEvent] = []
+        self._running: tuple[Reply, Generator[Step, None, None]] | None = None
+        self._paused_until: float | None = None
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> None:
+        """Take bytes from the client, and do all that they ask for."""
+        super().receive_data(data, now)
+        self._work(now)
+
+    def receive_eof(self, now: float) -> None:
+        """The transport has ended."""
+        super().receive_eof(now)
+        self._work(now)
+
+    def handle_timer(self, now: float) -> None:
+        """Act on the deadlines that have passed, and on commands such as `send_file`."""
+        super().handle_timer(now)
+        self._work(now)
+
+    def next_deadline(self) -> float | None:
+        """When `handle_timer` is next needed."""
+        return earliest(super().next_deadline(), self._paused_until, self._disk.next_deadline())
+
+    def events(self) -> list[ServerEvent]:
+        """What has happened since the last call. `ReplyWanted` has been dealt with."""
+        seen, self._seen = self._seen, []
+        return seen + super().events()
+
+    def _work(self, now: float) -> None:
+        while True:
+            self._run_model(now)
+            self._disk.work(now)
+            if not (events := super().events()):
+                return
+            self._seen += events
+            for event in events:
+                if isinstance(event, ReplyWanted) and event.reply.active:
+                    self.requests.append(event.reply.request)
+                    self._running = event.reply, self._steps(event.reply.request)
+
+    def _steps(self, request: ModelRequest) -> Generator[Step, None, None]:
+        yield from self._model(request)
+
+    def _run_model(self, now: float) -> None:
+        if self._running is None:
+            return
+        reply, steps = self._running
+        try:
+            while reply.active:
+                if self._paused_until is not None and now < self._paused_until:
+                    return
+                if isinstance(step := next(steps), Pause):
+                    self._paused_until = now + step.seconds
+                else:
+                    reply.add(step, now)
+        except StopIteration:
+            reply.finish(now)
+        except ModelError as error:
+            reply.fail(str(error), now)
+        self._running = self._paused_until = None
+        steps.close()
