@@ -5,6 +5,7 @@ in two), so those texts go through the standard library.
 """
 
 import json
+import math
 from itertools import accumulate
 from typing import Any
 
@@ -34,16 +35,17 @@ def dumps(value: Any) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        return json.dumps(msgspec.to_builtins(value), separators=(",", ":")).encode()
+        plain = json.loads(json.dumps(msgspec.to_builtins(value)), parse_constant=lambda _: None)
+        return json.dumps(plain, separators=(",", ":")).encode()
 
 
 def dumps_exact(value: Any) -> bytes:
     """Like `dumps`, but raises ValueError for what JSON cannot carry, NaN included."""
     try:
         text = dumps(value)
-        if b"null" in text or b"NaN" in text or b"Infinity" in text:
+        if b"null" in text:
             json.dumps(msgspec.to_builtins(value, str_keys=True), allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
         raise ValueError(f"JSON cannot carry this value: {error}") from None
     return text
 
@@ -54,7 +56,8 @@ def loads(text: str | bytes, limits: Limits) -> Any:
     try:
         return _decode(text)
     except (msgspec.DecodeError, UnicodeError):
-        return json.loads(text if isinstance(text, str) else text.decode(), parse_constant=_refuse)
+        text = text if isinstance(text, str) else text.decode()
+        return json.loads(text, parse_constant=_finite, parse_float=_finite)
 
 
 def check_shape(text: str | bytes, limits: Limits) -> None:
@@ -73,13 +76,8 @@ def check_shape(text: str | bytes, limits: Limits) -> None:
         raise limits.exceeded("max_json_items")
     marks = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
     brackets = marks.replace(b",", b"")
-    if (
-        max(
-            accumulate(map(_DEPTH_STEP.__getitem__, brackets[: 2 * limits.max_json_items])),
-            default=0,
-        )
-        > limits.max_json_depth
-    ):
+    steps = map(_DEPTH_STEP.__getitem__, brackets[: 2 * limits.max_json_items])
+    if max(accumulate(steps), default=0) > limits.max_json_depth:
         raise limits.exceeded("max_json_depth")
     if len(marks) - len(brackets) // 2 > limits.max_json_items:
         raise limits.exceeded("max_json_items")
@@ -98,10 +96,12 @@ def join_text(pieces: list[str]) -> str:
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not JSON")
-
-
 def as_text(value: Any) -> str:
     """A string as it is, and any other value as JSON text."""
     return value if isinstance(value, str) else dumps(value).decode()
+
+
+def _finite(number: str) -> float:
+    if not math.isfinite(value := float(number)):
+        raise ValueError(f"{number[:40]} is not a finite number")
+    return value

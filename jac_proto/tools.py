@@ -13,6 +13,8 @@ import msgspec
 from jac_proto.errors import JacError, LocalProtocolError
 from jac_proto.model import ToolCall, ToolSpec
 
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
 
 class ToolError(JacError):
     """A call that cannot be run. The model sees the text as the tool's output."""
@@ -54,6 +56,8 @@ class Tool:
         self.concurrent = concurrent
         called = inner if inspect.isroutine(inner) else type(inner).__call__
         self.is_async = inspect.iscoroutinefunction(called)
+        # What a partial has bound is its author's choice, not the model's.
+        self._bound = function.keywords.keys() if isinstance(function, partial) else ()
         self._context: str | None = None
         self._arguments: type[msgspec.Struct] | None = None
         try:
@@ -77,24 +81,21 @@ class Tool:
             except (msgspec.ValidationError, UnicodeError) as error:
                 raise ToolError(f"invalid arguments for {self.spec.name}: {error}") from None
             arguments = {name: getattr(checked, name) for name in arguments}
+        elif taken := arguments.keys() & self._bound:
+            raise ToolError(f"invalid arguments for {self.spec.name}: {min(taken)} cannot be set")
         if self._context:
             arguments = {**arguments, self._context: context}
         return partial(self.function, **arguments)
 
     def _fields(self, hints: dict[str, Any]) -> list[Any]:
         fields: list[Any] = []
-        # What a partial has bound is its author's choice, not the model's.
-        bound = self.function.keywords if isinstance(self.function, partial) else {}
         for name, parameter in inspect.signature(self.function).parameters.items():
             hint = hints.get(name, Any)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 raise TypeError(f"the parameter {name} is positional-only")
             if hint is ToolContext:
                 self._context = name
-            elif name in bound or parameter.kind in (
-                parameter.VAR_POSITIONAL,
-                parameter.VAR_KEYWORD,
-            ):
+            elif name in self._bound or parameter.kind in _STARRED:
                 continue
             elif parameter.default is parameter.empty:
                 fields.append((name, hint))

@@ -6,14 +6,15 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError, SessionError
 from jac_proto.jsontext import check_shape, dumps_exact
 from jac_proto.model import Effort, Module, ToolCall, ToolSpec
-from jac_proto.session.base import Closed, Session, SessionOptions
+from jac_proto.session.base import Closed, Session
+from jac_proto.session.options import SessionOptions
 from jac_proto.session.reasoning import resolve
 from jac_proto.session.result import TurnError, TurnResult
-from jac_proto.session.states import DECLARED, IDLE, REPLYING
+from jac_proto.session.states import DECLARED, IDLE, READY, REPLYING
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.codec import Malformed, encode
+from jac_proto.wire.codec import Malformed, decode, encode
 from jac_proto.wire.codes import CAP_CANCEL, CAP_FILES, VERSION, Code
 from jac_proto.wire.messages import (
     AssistantChunk,
@@ -89,6 +90,8 @@ class ClientSession(Session[ClientEvent]):
             raise LocalProtocolError(str(error)) from None
         self._outbox.append(self._checked(declare, declare.environment))
         self._move("session.declare")
+        self._setup["declare"] = self._outbox[0]
+        self._open(now)
 
     def send_message(
         self, content: str, now: float, attachments: Iterable[Transfer] = ()
@@ -101,7 +104,7 @@ class ClientSession(Session[ClientEvent]):
         text = self._checked(UserMessage(content, ids or None))
         if not self._move_turn("user.message"):
             raise LocalProtocolError("a turn is open; read it to its end or cancel it first")
-        self._outbox.append(text)
+        self._command(text, now)
         self._turn, self._cancelled, self._waiting_since = TurnResult(), False, now
         return self._turn
 
@@ -113,7 +116,8 @@ class ClientSession(Session[ClientEvent]):
             if call_id in self._expired:
                 return
             raise LocalProtocolError(f"no tool call {call_id!r} waits for an output")
-        self._outbox.append(self._checked(ToolOutput(call_id, output, is_error or None), output))
+        message = ToolOutput(call_id, output, bool(is_error) or None)
+        self._command(self._checked(message, output), now)
         self._calls.remove(call_id)
         self._waiting_since = now
         if not self._calls:
@@ -124,7 +128,9 @@ class ClientSession(Session[ClientEvent]):
     ) -> None:
         """Change the tools from the next round on."""
         self._require_ready()
-        self._outbox.append(self._checked(ToolUpdate(_entries(add), tuple(remove))))
+        if isinstance(remove, str):
+            raise LocalProtocolError("`remove` takes a list of names, not one name")
+        self._command(self._checked(ToolUpdate(_entries(add), tuple(remove))), now)
 
     def cancel_turn(self, now: float) -> bool:
         """Give up the open turn, if there is one. Its tool calls then need no answer from you.
@@ -132,6 +138,7 @@ class ClientSession(Session[ClientEvent]):
         Read on until it ends. False if the server cannot cancel, so that it runs its course.
         """
         if self._turn and not self._cancelled:
+            self._note("cancel", now)
             self._cancelled = True
             if self._may_cancel():
                 self._send(TurnCancel())
@@ -160,8 +167,14 @@ class ClientSession(Session[ClientEvent]):
 
     def hold(self, held: bool, now: float) -> None:
         """Say that you have stopped reading, or started again. Waits for the peer pause too."""
+        self._note("hold", now, bool(held))
         self._held, self._waiting_since = held, now
         self._files.hold(held, now)
+
+    def _command(self, text: bytes, now: float) -> None:
+        if self._trace:
+            self._trace.add("send", now, text)
+        self._outbox.append(text)
 
     def _checked(self, message: Message, value: Any = None) -> bytes:
         """The JSON of `message`, which holds the user's `value`, if the server could read it."""
@@ -172,14 +185,16 @@ class ClientSession(Session[ClientEvent]):
             if len(text) > self.limits.max_message_size:
                 raise self.limits.exceeded("max_message_size")
             check_shape(text, self.limits)
-        except (TypeError, ValueError, LimitExceeded) as error:
+            if type(message) in (SessionDeclare, ToolUpdate):
+                decode(text.decode(), self.limits)  # A wrong type would cost the whole session.
+        except (TypeError, ValueError, LimitExceeded, Malformed) as error:
             raise LocalProtocolError(str(error)) from None
         return text
 
     def _attachment_id(self, upload: Transfer) -> int:
-        if isinstance(upload, Transfer) and self._files.owns(upload) and upload.sending:  # noqa: SIM102
-            if upload.file and upload.transfer_id:
-                return upload.transfer_id
+        ours = isinstance(upload, Transfer) and self._files.owns(upload) and upload.sending
+        if ours and upload.file and upload.transfer_id:
+            return upload.transfer_id
         raise LocalProtocolError(f"{upload!r} is not an upload that finished in this session")
 
     # The server's messages
@@ -191,8 +206,13 @@ class ClientSession(Session[ClientEvent]):
             turn._add_chunks(chunks)
             self._check_size(turn, now)
 
+    def _receive(self, message: Any, data: str | bytes | bytearray, now: float) -> None:
+        if self.state is READY:
+            # Any message ends a silence: a turn may be waiting to offer a file behind others.
+            self._waiting_since = now
+        super()._receive(message, data, now)
+
     def _on_message(self, message: Message, now: float) -> None:
-        self._waiting_since = now
         if isinstance(message, SessionReady):
             if not self._move("session.ready"):
                 return self._fail(Code.OUT_OF_ORDER, "session.ready came twice", now)
@@ -276,4 +296,8 @@ class ClientSession(Session[ClientEvent]):
 
 
 def _entries(tools: Iterable[ToolSpec]) -> tuple[ToolEntry, ...]:
-    return tuple(ToolEntry("function", spec) for spec in tools)
+    specs = tuple(tools)
+    for spec in specs:
+        if not (isinstance(spec, ToolSpec) and spec.name):
+            raise LocalProtocolError(f"{spec!r} is not a named ToolSpec; use Tool(function).spec")
+    return tuple(ToolEntry("function", spec) for spec in specs)

@@ -63,9 +63,12 @@ class Connection(Session[EventT]):
             return earliest(ours, self._socket.next_deadline())
         return self._socket.next_deadline()
 
+    def _open(self, now: float) -> None:
+        """Not yet: a connection is made before its WebSocket opens."""
+
     def _on_upgrade(self, now: float) -> None:
         self._upgraded = True
-        self._waiting_since = now
+        super()._open(now)
 
     def _flush(self, budget: int) -> None:
         texts, frames = self._take_output(budget)

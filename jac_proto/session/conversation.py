@@ -28,7 +28,8 @@ class Conversation:
     def __init__(self, limits: Limits) -> None:
         self.items: list[Item] = []
         self.tools: dict[str, ToolSpec] = {}
-        self.call_ids: set[str] = set()
+        self.call_ids: dict[str, bool] = {}
+        """Each id in use, and whether its `tool.call` has gone out."""
         self.room = limits.max_conversation_size
         self._limits = limits
 
@@ -60,5 +61,5 @@ class Conversation:
             number += 1
             call_id = f"call_{number}"
         self.reserve(len(call_id) + ITEM_SIZE)
-        self.call_ids.add(call_id)
+        self.call_ids[call_id] = False
         return call_id

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import attrs
 
 from jac_proto.errors import LimitExceeded, LocalProtocolError
-from jac_proto.jsontext import dumps_exact, join_text
+from jac_proto.jsontext import check_shape, dumps_exact, join_text
 from jac_proto.model import (
     Finish,
     Item,
@@ -22,7 +22,6 @@ from jac_proto.model import (
     Usage,
 )
 from jac_proto.session.conversation import ITEM_SIZE, weigh
-from jac_proto.wire.chunk import fragment
 from jac_proto.wire.codes import Code
 
 if TYPE_CHECKING:
@@ -37,6 +36,7 @@ class JacReply:
         self.active = True
         self._turn = turn
         self._conversation = turn.conversation
+        self._trace = turn.trace
         self._text: list[str] = []
         self._items: list[Item] = []
         self._calls: list[ToolCall] = []
@@ -50,6 +50,8 @@ class JacReply:
             if not isinstance(output, str):
                 self._add_other(output, now)
             elif output:
+                if self._trace:
+                    self._trace.extend("text", now, output)
                 self._conversation.reserve(len(output))
                 self._text.append(output)
                 self._turn.send_text(output, False, now)
@@ -59,22 +61,28 @@ class JacReply:
     def finish(self, now: float) -> None:
         """The model has ended. Its tool calls go out now, as one round."""
         if self.active:
+            if self._trace:
+                self._trace.add("finish", now)
             self._turn.reply_finished(self._calls, now)
 
     def fail(self, message: str, now: float) -> None:
         """The model has failed. The client sees `message`."""
         if self.active:
+            if self._trace:
+                self._trace.add("fail", now, message)
             self._turn.fail(Code.MODEL_FAILED, message, now)
 
     def _add_other(self, output: Output, now: float) -> None:
         turn, conversation = self._turn, self._conversation
+        if self._trace:
+            self._trace.yielded(output, now)
         match output:
             case Thinking():
                 turn.think(output.text, now)
             case ToolCallDelta():
                 if (wanted := output.call_id) and wanted not in self._previewed:
                     self._previewed[wanted] = conversation.new_call_id(wanted)
-                turn.send_chunk(fragment(output, self._previewed.get(wanted or "")), now)
+                turn.send_preview(output, self._previewed.get(wanted or ""), now)
             case ToolCall():
                 self._add_call(output)
             case Memo():
@@ -92,11 +100,14 @@ class JacReply:
 
     def _add_call(self, call: ToolCall) -> None:
         limits, conversation = self._turn.limits, self._conversation
+        if not isinstance(call.arguments, dict):
+            raise LocalProtocolError(f"the arguments for {call.name} must be a dict")
         try:
-            size = len(dumps_exact(call))
+            text = dumps_exact(call)
         except ValueError as error:
             raise LocalProtocolError(f"the arguments for {call.name}: {error}") from None
-        if size + ITEM_SIZE > limits.max_message_size:
+        check_shape(text, limits)
+        if len(text) + ITEM_SIZE > limits.max_message_size:
             raise limits.exceeded("max_message_size")
         if len(self._calls) >= limits.max_tools:
             raise limits.exceeded("max_tools")

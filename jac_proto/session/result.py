@@ -1,5 +1,7 @@
 """A turn, as a client puts it together."""
 
+from io import StringIO
+
 from jac_proto.errors import CodedError, JacError
 from jac_proto.jsontext import join_text
 from jac_proto.model import StoredFile, ToolCall, Usage
@@ -17,8 +19,9 @@ class TurnResult:
         self.usage = Usage()
         self.done: AssistantDone | None = None
         self.error: JacError | None = None
-        self._text: list[str] = []
-        self._thinking: list[str] = []
+        # A string for each piece would take up to thirty times `max_output_size`.
+        self._text = StringIO()
+        self._thinking = StringIO()
         self._size = 0
 
     def __repr__(self) -> str:
@@ -32,12 +35,12 @@ class TurnResult:
     @property
     def text(self) -> str:
         """The answer."""
-        return join_text(self._text)
+        return join_text([self._text.getvalue()])
 
     @property
     def thinking(self) -> str:
         """As much of the reasoning as the server exposed."""
-        return join_text(self._thinking)
+        return join_text([self._thinking.getvalue()])
 
     @property
     def finish_reason(self) -> str | None:
@@ -50,11 +53,10 @@ class TurnResult:
         return [transfer.file for transfer in self.transfers if transfer.file]
 
     def _add_chunks(self, chunks: list[AssistantChunk]) -> None:
-        # One string for a run of chunks takes far less memory than one for each.
         if text := "".join([chunk.content for chunk in chunks]):
-            self._text.append(text)
+            self._text.write(text)
         if thinking := "".join([chunk.thinking for chunk in chunks]):
-            self._thinking.append(thinking)
+            self._thinking.write(thinking)
         self._size += len(text) + len(thinking)
 
 

@@ -11,8 +11,9 @@ import attrs
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.model import Message as Said
 from jac_proto.model import ModelRequest, SendFile, StoredFile, Usage
-from jac_proto.session.base import Closed, Session, SessionOptions
+from jac_proto.session.base import Closed, Session
 from jac_proto.session.conversation import ITEM_SIZE, BadUpdate, Conversation, weigh
+from jac_proto.session.options import SessionOptions
 from jac_proto.session.reasoning import resolve
 from jac_proto.session.states import IDLE, NEW, READY, TOOLS
 from jac_proto.session.turn import ReplyWanted, Turn
@@ -20,9 +21,10 @@ from jac_proto.transfer.events import FileDone, FileEvent, FileFailed
 from jac_proto.transfer.memory import MemorySource
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.codec import Malformed, type_of
+from jac_proto.wire.codec import Malformed
 from jac_proto.wire.codes import CAP_CANCEL, CAP_FILES, Code
 from jac_proto.wire.messages import (
+    MESSAGES,
     ErrorMessage,
     Message,
     Reasoning,
@@ -67,7 +69,7 @@ class ServerSession(Session[ServerEvent]):
     def __init__(self, now: float, user: str = "default", **options: Unpack[ServerOptions]) -> None:
         self._folder = options.pop("folder", None)
         self._make_source = options.pop("make_source", _memory_source)
-        self._random = options.pop("random", os.urandom)
+        self._session_id = options.pop("random", os.urandom)(12).hex()
         super().__init__(now, options)
         self._files.user = user
         self._conversation = Conversation(self.limits)
@@ -77,6 +79,8 @@ class ServerSession(Session[ServerEvent]):
         self._uploads: dict[int | None, StoredFile] = {}
         self._turn: Turn | None = None
         self._total_tokens = 0
+        self._setup["session_id"] = self._session_id
+        self._open(now)
 
     @property
     def user(self) -> str:
@@ -101,8 +105,7 @@ class ServerSession(Session[ServerEvent]):
                 case SessionDeclare():
                     self._on_declare(message, now)
                 case ToolUpdate():
-                    if self._within_rate(now):
-                        self._conversation.update_tools(message.add, message.remove)
+                    self._on_tool_update(message, now)
                 case _:
                     if self._within_rate(now) and self._turn:
                         self._turn.done("cancelled", now)
@@ -111,7 +114,7 @@ class ServerSession(Session[ServerEvent]):
         except BadUpdate as error:
             self._refuse(Code.NOT_POSSIBLE, str(error), "message", now)
         except LimitExceeded as error:
-            self._on_limit(error, message.raw or "", now)
+            self._on_limit(error, MESSAGES[type(message)][0], now)
 
     def _on_declare(self, declare: SessionDeclare, now: float) -> None:
         if not self._move("session.declare"):
@@ -138,7 +141,7 @@ class ServerSession(Session[ServerEvent]):
         self._events.append(declare)
         self._move("session.ready")
         tools = tuple(self._conversation.tools)
-        self._send(SessionReady(self._random(12).hex(), tools, reasoning, [CAP_FILES, CAP_CANCEL]))
+        self._send(SessionReady(self._session_id, tools, reasoning, [CAP_FILES, CAP_CANCEL]))
 
     def _on_user_message(self, message: UserMessage, now: float) -> None:
         if self.turn_state is not IDLE:
@@ -156,26 +159,34 @@ class ServerSession(Session[ServerEvent]):
         self._turn = Turn(self, self._expose, now)
         self._turn.ask_model()
 
+    def _on_tool_update(self, update: ToolUpdate, now: float) -> None:
+        # `accepted_tools` shows what a declare lost. An update has no reply that could.
+        if not all(entry.spec for entry in update.add):
+            raise BadUpdate("tool.update: each entry of `add` must be a function with a name")
+        if self._within_rate(now):
+            self._conversation.update_tools(update.add, update.remove)
+
     def _on_tool_output(self, output: ToolOutput, now: float) -> None:
         turn, call_id = self._turn, output.call_id
         in_round = turn is not None and call_id in turn.round
         if turn and in_round and turn.round[call_id] is None:
             turn.answer(output, now)
-        elif in_round or call_id not in self._conversation.call_ids:
+        elif in_round or not self._conversation.call_ids.get(call_id):
             text = f"no tool call {call_id[:100]!r} waits for an output"
             self._refuse(Code.NOT_POSSIBLE, text, "message", now)
 
-    def _on_limit(self, error: LimitExceeded, text: str | bytes | bytearray, now: float) -> None:
+    def _on_limit(self, error: LimitExceeded, name: str | None, now: float) -> None:
         """Refuse as little as possible, but leave no client waiting for a turn."""
-        name = type_of(text) if isinstance(text, str) and self.state is READY else None
-        if name == "tool.output" and self._turn:
+        if self.state is not READY:
+            super()._on_limit(error, name, now)
+        elif name == "tool.output" and self._turn and self._turn.round:
             self._turn.fail(Code.LIMIT, str(error), now)
         elif name == "user.message" and not self._turn:
             self._refuse(Code.LIMIT, str(error), "turn", now)
         elif name in ("tool.output", "tool.update"):
             self._refuse(Code.LIMIT, str(error), "message", now)
         else:
-            super()._on_limit(error, text, now)
+            super()._on_limit(error, name, now)
 
     def _refuse(self, code: Code, text: str, scope: str, now: float) -> None:
         if self._within_rate(now):
@@ -193,7 +204,7 @@ class ServerSession(Session[ServerEvent]):
             self._uploads[transfer.transfer_id] = event.file
             if len(self._uploads) > self.limits.max_session_files:
                 del self._uploads[next(iter(self._uploads))]
-        elif isinstance(event, FileFailed) and transfer.transfer_id is None and self._turn:
+        elif isinstance(event, FileFailed) and self._turn and self._turn.waits_for(transfer):
             self._report_unsent(transfer.name, event.error.reason)
 
     # For the turn
@@ -209,9 +220,10 @@ class ServerSession(Session[ServerEvent]):
 
     def _send_model_file(self, file: SendFile, now: float) -> Transfer | None:
         source = self._make_source(self.user, file)
+        self._note("file", now, source.name, source.mime, True)
         self._conversation.reserve(4 * ITEM_SIZE)  # Bounds the queue of a model that never stops.
         if self._takes_files:
-            return self._files.add(source, now)
+            return self._add_file(source, now)
         self._report_unsent(source.name, f"the client does not list {CAP_FILES}")
         return None
 

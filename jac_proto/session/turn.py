@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import attrs
 
 from jac_proto.jsontext import as_text, join_text
-from jac_proto.model import Reply, SendFile, ToolCall, ToolResult, Usage
+from jac_proto.model import Reply, SendFile, ToolCall, ToolCallDelta, ToolResult, Usage
 from jac_proto.session.conversation import ITEM_SIZE
 from jac_proto.session.reply import JacReply
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.chunk import Delta, encode_chunk
+from jac_proto.wire.chunk import Delta, encode_chunk, fragment
 from jac_proto.wire.codes import Code
 from jac_proto.wire.messages import AssistantDone, ErrorMessage, SessionUsage, ToolOutput
 
@@ -32,6 +32,7 @@ class Turn:
     def __init__(self, session: ServerSession, expose: str | None, now: float) -> None:
         self.limits = session.limits
         self.conversation = session._conversation
+        self.trace = session._trace
         self.usage = Usage()
         self.finish_reason = "stop"
         self.round: dict[str, ToolResult | None] = {}
@@ -44,7 +45,7 @@ class Turn:
         self._unanswered = 0
         self._withheld: list[str] = []
         self._withheld_size = 0
-        self._unoffered: list[Transfer] = []
+        self._unoffered: dict[Transfer, None] = {}
         # JSON takes up to twelve bytes for a character, as two escaped surrogates.
         self._longest_text = max(1, (self.limits.max_message_size - ITEM_SIZE) // 12)
         self._reply: JacReply | None = None
@@ -70,6 +71,14 @@ class Turn:
         for start in range(0, len(text), self._longest_text):
             self.send_text(text[start : start + self._longest_text], thinking, now)
 
+    def send_preview(self, delta: ToolCallDelta, call_id: str | None, now: float) -> None:
+        """Queue a fragment of a tool call, in several chunks if one could not hold it."""
+        text, step = delta.arguments, self._longest_text
+        self.send_chunk(fragment(attrs.evolve(delta, arguments=text[:step]), call_id), now)
+        for start in range(step, len(text), step):
+            more = ToolCallDelta(delta.index, text[start : start + step])
+            self.send_chunk(fragment(more, None), now)
+
     def think(self, text: str, now: float) -> None:
         """Send, keep or drop reasoning, as `expose` says. Raises LimitExceeded."""
         if self._expose == "always" and text:
@@ -83,7 +92,7 @@ class Turn:
     def send_file(self, file: SendFile, now: float) -> None:
         """Queue a file. The turn will not be done before it is offered."""
         if transfer := self._session._send_model_file(file, now):
-            self._unoffered.append(transfer)
+            self._unoffered[transfer] = None
 
     def reply_finished(self, calls: list[ToolCall], now: float) -> None:
         """Start a round of tools, or head for the end."""
@@ -97,6 +106,7 @@ class Turn:
         self._session._waiting_since = now
         for call in calls:
             self.round[call.call_id] = None
+            self.conversation.call_ids[call.call_id] = True
             self._session._move_turn("tool.call")
             self._session._send(call)
         self._session._settle(now)
@@ -115,11 +125,15 @@ class Turn:
             self._close_round()
             self.ask_model()
 
+    def waits_for(self, transfer: Transfer) -> bool:
+        """Whether `transfer` is a file of this turn that was never offered."""
+        return transfer.transfer_id is None and transfer in self._unoffered
+
     def settle(self, now: float) -> None:
         """Be done, if the model has ended and nothing is left to wait for."""
         files = self._unoffered
-        while files and (files[-1].transfer_id is not None or files[-1].ended):
-            files.pop()
+        while files and ((last := next(reversed(files))).transfer_id is not None or last.ended):
+            files.popitem()
         if not (self._reply or self.round or files):
             self.done(self.finish_reason, now)
 
@@ -151,7 +165,7 @@ class Turn:
         self._close_round()
         for transfer in self._unoffered:
             if transfer.transfer_id is None:
-                self._session.cancel_transfer(transfer, now, keep=True)
+                self._session._files.stop(transfer, "interrupted")
         return self._session._forget_turn(self.usage)
 
     def _close_reply(self, with_calls: bool) -> None:

@@ -1,0 +1,178 @@
+"""Turns all that a session is told, and all that it says, into the records of a trace."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import attrs
+
+from jac_proto.jsontext import dumps, dumps_exact, loads, utf8
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.model import Finish, Memo, StoredFile, Thinking, ToolCall, ToolCallDelta, Usage
+from jac_proto.trace import START, VERSION, Binary, Outcome, encode_record
+from jac_proto.transfer.jobs import Job
+from jac_proto.transfer.storage import Data, Sink, Source
+from jac_proto.transfer.transfer import Transfer
+from jac_proto.wire.codec import decode
+from jac_proto.wire.messages import MESSAGES, FileAccept, FileData, FileOffer
+
+YIELDS: dict[str, type] = {c.__name__: c for c in (ToolCall, ToolCallDelta, Memo, Usage, Finish)}
+"""What a model may yield besides text, thinking and files."""
+
+_PRIVATE = re.compile(r'("(token|data)"\s*:\s*")((?:[^"\\]|\\.)*+)')
+_SHORTEST_SECRET = 12  # A shorter one could be part of the format itself.
+
+
+class Recorder:
+    """Records a session: pass it as `trace=`. It calls `write` with one whole record at a time.
+
+    Resume tokens become `token-1`, `token-2` and so on. File bytes are left out unless `files`.
+    A session is never told its key; give it as `secret` in case a message quotes it.
+    """
+
+    def __init__(
+        self, write: Callable[[bytes], object], *, files: bool = False, secret: str | None = None
+    ) -> None:
+        self._write = write
+        self._files = files
+        self._secret = utf8(secret) if secret and len(secret) >= _SHORTEST_SECRET else b""
+        self._limits = DEFAULT_LIMITS
+        self._now = 0.0
+        self._run_kind = ""
+        self._run: list[Any] = []
+        self._aliases: dict[bytes, str] = {}
+        self._sources: WeakKeyDictionary[Transfer, tuple[int, Source]] = WeakKeyDictionary()
+        self._jobs: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
+        self._file_count = self._job_count = 0
+
+    # These are for the session to call.
+
+    def start(self, now: float, limits: Limits, setup: dict[str, Any]) -> None:
+        """Begin a session."""
+        self._limits, self._file_count, self._job_count = limits, 0, 0
+        usual = attrs.asdict(DEFAULT_LIMITS)
+        changed = {name: v for name, v in attrs.asdict(limits).items() if v != usual[name]}
+        self.add(START, now, VERSION, {**setup, "limits": changed, "files": self._files})
+
+    def add(self, kind: str, now: float, *fields: Any) -> None:
+        """Write a record."""
+        self.flush()
+        self._now = now
+        self._put(kind, *fields)
+
+    def extend(self, kind: str, now: float, entry: Any) -> None:
+        """Add to a run of entries that share one record, and the time of the first."""
+        if kind != self._run_kind:
+            self.flush()
+            self._run_kind, self._now = kind, now
+        self._run.append(entry)
+
+    def flush(self) -> None:
+        """Write the run, if there is one."""
+        if self._run:
+            kind, run, self._run_kind, self._run = self._run_kind, self._run, "", []
+            self._put(kind, run)
+
+    def received(self, message: Any, data: str | bytes | bytearray, now: float) -> None:
+        """Note one message, which was read from `data` as a value or as an error."""
+        self.extend("in", now, self._entry(message, data))
+
+    def received_chunks(self, chunks: list[Any], now: float) -> None:
+        """Note a run of chunks."""
+        self.extend("in", now, chunks[0].raw)
+        self._run += [chunk.raw for chunk in chunks[1:]]
+
+    def sent(self, texts: list[bytes], data: list[tuple[int, int, Any]], budget: int) -> None:
+        """Note the output that was taken, at the time of the latest input."""
+        entries: list[Any] = texts.copy()
+        if self._job_count:  # No token leaves before a job has run.
+            for index, text in enumerate(texts):
+                if text.startswith(b'{"type":"file.'):
+                    raw = text.decode()
+                    entries[index] = self._entry(decode(raw, DEFAULT_LIMITS), raw)
+            entries += [self._binary(*chunk) for chunk in data]
+        if entries:
+            self.add("out", self._now, entries, budget)
+
+    def yielded(self, output: Any, now: float) -> None:
+        """Note thinking or one of `YIELDS`, unless the session is going to refuse it."""
+        if isinstance(output, Thinking):
+            return self.extend("thinking", now, output.text)
+        for name, kind in YIELDS.items():
+            if isinstance(output, kind):
+                with contextlib.suppress(ValueError):
+                    self.add("yield", now, name, dumps_exact(output))
+
+    def sending(self, transfer: Transfer, source: Source) -> None:
+        """Number a file that has been queued."""
+        self._sources[transfer] = self._file_count, source
+        self._file_count += 1
+
+    def stop(self, transfer: Transfer, now: float, keep: bool) -> None:
+        """Note `cancel_transfer`."""
+        number = self._sources[transfer][0] if transfer.sending else transfer.transfer_id
+        self.add("stop", now, transfer.sending, number, bool(keep))
+
+    def job(self, job: Job | None, now: float) -> None:
+        """Note `next_job`, which moves the transfers on even if it gives nothing."""
+        if job:
+            self._jobs[job] = self._job_count = self._job_count + 1
+        self.add("job", now, job and self._job_count)
+
+    def result(self, job: Job, now: float) -> None:
+        """Note what a job found, so that a replay needs no file."""
+        outcome: Outcome = {}
+        value = job.value
+        if job.error:
+            outcome["error"] = job.error.reason
+        elif isinstance(value, int | str):
+            outcome["value"] = value
+        elif isinstance(value, Sink):
+            outcome["sink"] = value.offset, value.sha256, self._alias(value.token)
+        elif isinstance(value, StoredFile):
+            outcome["file"] = value.name, value.size, value.sha256
+        if job.owner.sending:
+            source = self._sources[job.owner][1]
+            outcome["source"] = source.mime, self._alias(source.token)
+        self.add("result", now, self._jobs.pop(job), outcome)
+
+    def _put(self, kind: str, *fields: Any) -> None:
+        data = encode_record(kind, self._now, *fields)
+        self._write(data.replace(self._secret, b"*" * len(self._secret)) if self._secret else data)
+
+    def _entry(self, message: Any, data: str | bytes | bytearray) -> str | Binary:
+        if isinstance(message, tuple):
+            return self._binary(*message)
+        if isinstance(message, FileData):
+            return {**self._binary(message.transfer_id, message.offset, message.data), "text": True}
+        if not isinstance(data, str):
+            return {"size": len(data), "data": bytes(data)} if self._files else {"size": len(data)}
+        if isinstance(message, FileOffer | FileAccept):
+            if message.meta and message.meta.resume.token:
+                fields = loads(data, self._limits)
+                fields["meta"]["resume"]["token"] = self._alias(message.meta.resume.token)
+                return dumps(fields).decode()
+        elif type(message) in MESSAGES:
+            return data
+        return _PRIVATE.sub(self._mask, data)
+
+    def _mask(self, found: re.Match[str]) -> str:
+        """For a message that we cannot read. Lengths stay, so that errors name the same place."""
+        if found[2] == "data" and self._files:
+            return found[0]
+        return found[1] + "A" * len(found[3])
+
+    def _binary(self, transfer_id: int, offset: int, data: Data) -> Binary:
+        entry: Binary = {"id": transfer_id, "offset": offset, "size": len(data)}
+        if self._files:
+            entry["data"] = bytes(data)
+        return entry
+
+    def _alias(self, token: str | None) -> str | None:
+        if not token:
+            return token
+        digest = hashlib.sha256(utf8(token)).digest()  # A peer's token can be of any size.
+        return self._aliases.setdefault(digest, f"token-{len(self._aliases) + 1}")
