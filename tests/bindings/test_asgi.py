@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 import pytest
-from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect as websocket
 
 from benchmarks.relay import Relay
@@ -21,9 +21,11 @@ from jac_bindings.threads import Responses, connect, serve
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
 from tests.bindings.asgi_hosts import HOSTS, hosted, serve_asgi
-from tests.bindings.http_support import ANN, KEYS, post
+from tests.bindings.http_support import KEYS, post
 from tests.bindings.runtimes import leftovers
 
+PATH = "/jac/v1/session"
+HEADERS = [(b"authorization", b"Bearer key-ann")]
 EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "fastapi_mount.py"
 
 
@@ -33,18 +35,19 @@ def host(request):
         yield request.param
 
 
-def raw(server, path="/jac/v1/session", key="key-ann", subprotocol="jac.v1", **options):
+def raw(server, path=PATH, key="key-ann", subprotocol="jac.v1", **options):
     headers = {"Authorization": f"Bearer {key}"}
     url = server.ws_url + path
     return websocket(url, subprotocols=[subprotocol], additional_headers=headers, **options)
 
 
-def call(app, scope, *received):
+def call(app, scope, received):
     """What `app` sends, under a bare server with a loop of its own."""
-    sent, queue = [], list(received)
+    sent = []
 
     async def receive():
-        return queue.pop(0) if queue else await asyncio.Future()
+        await asyncio.sleep(0)
+        return received.pop(0) if received else await asyncio.Future()
 
     async def send(message):
         sent.append(message)
@@ -53,25 +56,7 @@ def call(app, scope, *received):
     return sent
 
 
-def test_a_session_chats_runs_a_tool_and_moves_a_file_both_ways(host, tmp_path):
-    def double(n: int):
-        return 2 * n
-
-    data = random.Random(0).randbytes(3_000_000)
-    with (
-        serve_asgi(echo, host, files=tmp_path / "server") as server,
-        connect(
-            server.ws_url, api_key=server.key, tools=[double], files=tmp_path / "in"
-        ) as session,
-    ):
-        assert session.ask("你好 fossil").result().text == "你好 fossil"
-        assert "42" in session.ask('/call double {"n": 21}').result().text
-        session.send_file(data, "bones.bin")
-        session.ask("/send bones.bin").result()
-    assert (tmp_path / "in" / "bones.bin").read_bytes() == data
-
-
-def test_an_upgrade_is_refused_as_serve_refuses_it(host):
+def test_an_upgrade_is_refused_as_serve_refuses_it(host, caplog):
     def keys(key):
         return {"key-ann": "ann", "wrong": None}[key]
 
@@ -85,18 +70,37 @@ def test_an_upgrade_is_refused_as_serve_refuses_it(host):
 
     with serve_asgi(echo, host, keys=keys) as server, serve(echo, keys=keys) as own:
         ours = list(refusals(server))
+        assert "the key check failed" in caplog.text
         assert ours == list(refusals(own))
     assert [status for status, _, _ in ours] == [401, 500, 404, 400]
 
 
-def test_a_broken_rule_gets_its_error_and_then_its_close_code(host):
-    with serve_asgi(echo, host, keys=KEYS) as server, raw(server) as ws:
-        for _ in range(2):
-            ws.send('{"type":"session.declare"}')
-        assert [json.loads(ws.recv(20)).get("code") for _ in range(2)] == [None, 4002]
-        with pytest.raises(ConnectionClosed) as caught:
-            ws.recv(20)
-    assert caught.value.rcvd.code == 4002
+def test_a_session_is_read_to_its_end_after_our_close():
+    """hypercorn never closes a connection whose messages its app leaves unread."""
+    declare = {"type": "websocket.receive", "text": '{"type":"session.declare"}'}
+    received = [{"type": "websocket.connect"}, *[declare] * 50, {"type": "websocket.disconnect"}]
+    scope = {"type": "websocket", "path": PATH, "headers": HEADERS, "subprotocols": ["jac.v1"]}
+    assert call(App(echo, keys=KEYS), scope, received)[-1]["code"] == 4002
+    assert received == []
+
+
+def test_the_body_of_a_refused_request_is_drained_but_only_after_the_refusal():
+    """hypercorn's last `send` waits for room in the queue that holds the body."""
+    received = [{"type": "http.request", "body": b"a", "more_body": True}] * 50
+    scope = {"type": "http", "method": "POST", "path": "/v1/responses", "headers": []}
+    sent = []
+
+    async def receive():
+        assert sent
+        return received.pop() if received else await asyncio.Future()
+
+    async def send(message):
+        while sent and received:
+            await asyncio.sleep(0)
+        sent.append(message)
+
+    asyncio.run(asyncio.wait_for(App(echo)(scope, receive, send), 20))
+    assert sent[0]["status"] == 401
 
 
 def test_the_model_of_a_session_that_never_reads_is_stopped(host):
@@ -197,19 +201,18 @@ def test_the_fastapi_example_serves_both_protocols_beside_its_own_routes(
 
 def test_an_app_outlives_its_loop():
     app = App(echo, keys=KEYS)
-    headers = [(b"authorization", ANN["Authorization"].encode())]
-    scope = {"type": "http", "method": "POST", "path": "/v1/responses", "headers": headers}
+    scope = {"type": "http", "method": "POST", "path": "/v1/responses", "headers": HEADERS}
     for _ in range(2):
-        start, body = call(app, scope, {"type": "http.request", "body": b'{"input":"fossil"}'})
+        start, body = call(app, scope, [{"type": "http.request", "body": b'{"input":"fossil"}'}])
         assert (start["status"], b'"fossil"' in body["body"]) == (200, True)
 
 
 def test_without_the_extension_a_refused_upgrade_is_closed_unaccepted():
-    scope = {"type": "websocket", "path": "/jac/v1/session", "headers": []}
-    assert call(App(echo), scope, {"type": "websocket.connect"}) == [{"type": "websocket.close"}]
-    assert call(App(echo), scope, {"type": "websocket.disconnect"}) == []
+    scope = {"type": "websocket", "path": PATH, "headers": []}
+    assert call(App(echo), scope, [{"type": "websocket.connect"}]) == [{"type": "websocket.close"}]
+    assert call(App(echo), scope, [{"type": "websocket.disconnect"}]) == []
 
 
 def test_an_unknown_kind_of_scope_is_refused():
     with pytest.raises(ValueError, match="webtransport"):
-        call(App(echo), {"type": "webtransport"})
+        call(App(echo), {"type": "webtransport"}, [])

@@ -48,9 +48,11 @@ class Call(Monitor):
     async def run(self, receive: Receive, send: Send) -> None:
         """Return when all has been sent, or the client has left."""
         self.poke()
-        # A first `receive` would invite the body of a request that its head got refused.
-        reader = None if self._finished else self.rt.spawn(functools.partial(self._read, receive))
+        reader = None
         try:
+            if self._outgoing:  # A refusal must begin before a `receive` invites the body.
+                await send(self._outgoing.pop(0))
+            reader = self.rt.spawn(functools.partial(self._read, receive))
             await self._write(send)
         except OSError:
             pass  # How `send` reports a client that has left.

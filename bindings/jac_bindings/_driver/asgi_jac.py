@@ -5,7 +5,7 @@ from time import monotonic
 
 from jac_bindings._driver.asgi_call import WRITE_SIZE, Call, Message, Receive, Scope, Send
 from jac_bindings._driver.jac_server import JacHandler, session_options
-from jac_bindings._driver.runtime import Runtime
+from jac_bindings._driver.runtime import Runtime, log
 from jac_bindings._driver.service import Service
 from jac_proto.errors import ConnectionLost, HandshakeError
 from jac_proto.http.admission import check_path, check_subprotocol, identify, refusal
@@ -25,6 +25,8 @@ async def serve_websocket(
             check_path(scope["path"], PATH)
             check_subprotocol(scope.get("subprotocols", ()), SUBPROTOCOL)
         except HandshakeError as error:
+            if error.__cause__:
+                log.error("the key check failed", exc_info=error.__cause__)
             return await _refuse(error, scope, send)
         await send({"type": "websocket.accept", "subprotocol": SUBPROTOCOL})
         await _JacCall(rt, service, user).run(receive, send)
@@ -54,6 +56,11 @@ class _JacCall(Call):
                 await self.wait(
                     lambda: self._handler.done, monotonic() + self._limits.close_timeout
                 )
+
+    async def _write(self, send: Send) -> None:
+        await super()._write(send)
+        # Read on until the client's Close: hypercorn hangs on messages that nobody takes.
+        await self.wait(lambda: self.stopped, monotonic() + self._limits.close_timeout)
 
     def _receive(self, message: Message, now: float) -> None:
         text = message.get("text")
