@@ -1,12 +1,16 @@
-"""UAI-1: canonical JSON beside rfc8785, parsing beside pydantic, and growth with size."""
+"""UAI-1: canonical JSON beside rfc8785, parsing beside pydantic, growth, and the command."""
 
 import functools
 import itertools
 import json
 import operator
 import random
+import subprocess
+import sys
+import tempfile
 import time
 import tracemalloc
+from pathlib import Path
 from typing import Annotated, Literal, get_args, get_origin
 
 import pydantic
@@ -15,6 +19,7 @@ import rfc8785
 from jac_proto import uai
 
 NOW = 1_800_000_000.0
+PROFILES = list(uai.DEFAULT_REGISTRY.profiles)
 WORDS = ["fossil", "layer", "survey", "shale", "化石", "地层", "café", "sample", 'a "find"', "dig"]
 ALPHA = uai.Author(
     uai.Party("agent", "agent.alpha", "https://alpha.example/runtime"),
@@ -59,7 +64,7 @@ def six_profiles():
     accepted = BETA.accept(asked, NOW)
     statement = uai.CapabilityStatement(
         operations=["identify", "date"],
-        profiles=list(uai.DEFAULT_REGISTRY.profiles),
+        profiles=PROFILES,
         endpoints=[uai.Address("http-keyed", "https://catalogue.example/uai")],
         bindings=["http-keyed"],
         channels=["public-web", "mtls"],
@@ -123,6 +128,8 @@ def canonical(bench):
         "six profiles, 1 KB each": ([uai.to_document(p) for p in six_profiles()], 300),
         "350 KB of records": ([uai.to_document(request({"rows": rows(1000)}))], 4),
         "an embedding of 1,536 floats": ([[rng.gauss(0, 0.03) for _ in range(1536)]], 50),
+        "six JSON Schemas": ([*map(uai.DEFAULT_REGISTRY.json_schema, PROFILES)], 40),
+        "5,000 token ids": ([[rng.randrange(200_000) for _ in range(5000)]], 30),
     }
     for case, (documents, repeats) in cases.items():
         repeats = bench.size(repeats, 1)
@@ -141,10 +148,12 @@ def canonical(bench):
 
 def parsing(bench):
     peer, packets = pydantic_reader(), six_profiles()
+    prose = " ".join(random.Random(4).choices(WORDS, k=15_000))
     cases = {
         "six profiles, minified": (packets, "minified", 1500),
         "six profiles, indented": (packets, "keyed", 1500),
         "350 KB of records": ([request({"rows": rows(1000)})], "minified", 30),
+        "100 KB of text": ([request({"text": prose})], "minified", 200),
     }
     message_id = operator.attrgetter("message_id")
     for case, (packets, form, repeats) in cases.items():
@@ -206,9 +215,41 @@ def growth(bench):
             worst = max(10 * after / before for before, after in itertools.pairwise(each))
             case = f"UAI growth, {name}, {span}: {what} for 10x the input, worst step"
             bench.figure(case, worst, "x", at_most=12)
+            case = f"UAI growth, {name}, {span}: {what} a byte, largest over smallest"
+            bench.figure(case, each[-1] / each[0], "x")
+
+
+# The least that a script could do instead: no schema, and no check but the checksum.
+CHECKSUM_SCRIPT = """
+import hashlib, json, sys, rfc8785
+packet = json.load(open(sys.argv[1], "rb"))
+checksum = packet["integrity"].pop("checksum")
+sys.exit(checksum != "sha256:" + hashlib.sha256(rfc8785.dumps(packet)).hexdigest())
+"""
+
+
+def python(*words):
+    return lambda: subprocess.run([sys.executable, *words], stdout=subprocess.DEVNULL).returncode
+
+
+def command(bench):
+    for size, count in bench.size({"1 KB": 1, "1 MB": 3000, "10 MB": 30_000}, {"1 KB": 1}).items():
+        case = f"jac-proto uai validate, {size}, with start-up"
+        if not bench.wants(case):
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "packet.json")
+            path.write_bytes(uai.encode(request({"rows": rows(count)})))
+            words = ["uai", "validate", path, "--at", uai.format_time(NOW)]
+            contenders = {
+                "jac-proto": python("-m", "jac_bindings.cli", *words),
+                "json + rfc8785, checksum only": python("-c", CHECKSUM_SCRIPT, path),
+            }
+            bench.compare(case, contenders, amount=1, unit="runs", expected=0)
 
 
 def run(bench):
     canonical(bench)
     parsing(bench)
     growth(bench)
+    command(bench)

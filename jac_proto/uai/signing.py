@@ -40,8 +40,12 @@ class Key:
             with warnings.catch_warnings(action="ignore"):  # We refuse what it warns of.
                 self.jwk: Any = cast(Any, jwk.import_key(_jwk_or_pem(material)))
             kind = self.jwk.key_type if self.jwk.key_type in ("RSA", "oct") else self.jwk["crv"]
-        except Exception:  # The libraries raise many kinds, and their words may quote the key.
-            raise LocalProtocolError("the key is neither a JWK nor unencrypted PEM") from None
+        except Exception as error:  # The libraries raise many kinds, and may quote the key.
+            cause = "it is encrypted, a key set, or has a missing or damaged part"
+            if isinstance(error, json.JSONDecodeError):
+                cause = f"it has no BEGIN line, and is not JSON at line {error.lineno}"
+            message = f"the key is neither a JWK nor unencrypted PEM: {cause}"
+            raise LocalProtocolError(message) from None
         if kind not in _BY_KEY:
             raise LocalProtocolError(f"the key must be a JWK or PEM for {', '.join(_BY_KEY)}")
         if kind == "RSA" and self.jwk.public_key.key_size < _MIN_RSA_BITS:

@@ -106,6 +106,12 @@ def test_a_python_value_that_is_not_json_is_named(value):
     assert refusal(changed(TEXT, {"body.parameters.depth": value})) == [(DEPTH, "not_json")]
 
 
+def test_a_typed_packet_with_a_wrong_part_is_named():
+    packet = uai.parse(TEXT)
+    packet.source = "alpha"
+    assert found(packet)[0] == ("$.source", "bad_value")
+
+
 def test_a_python_value_that_contains_itself_is_too_deep():
     document = changed(TEXT, {})
     document["extensions"].append(document)

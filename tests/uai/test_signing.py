@@ -59,6 +59,13 @@ def test_one_signature_holds_for_every_form(form):
     assert "$.source" not in [claim.path for claim in report.unchecked]
 
 
+def test_a_signature_confirms_the_signed_envelope_channel_and_no_other():
+    trust = {"channel": "signed-envelope", "principal": "alpha", "signature_ref": "urn:jws:1"}
+    for packet, unchecked in (resealed(TEXT, {"trust": trust}), False), (TEXT, True):
+        report = uai.validate(packet, NOW, key=PUBLIC, signature=uai.sign(packet, PRIVATE))
+        assert ("$.trust.channel" in [claim.path for claim in report.unchecked]) == unchecked
+
+
 def test_a_wrong_key_is_refused():
     other = uai.Key(jwk.JWK.generate(kty="EC", crv="P-256").export_public())
     assert found(TEXT, key=other, signature=uai.sign(TEXT, PRIVATE)) == REFUSED
@@ -118,8 +125,8 @@ def test_a_key_file_may_have_a_bom_crlf_and_blank_lines(kind, algorithm, encodin
     ("material", "words"),
     [
         (b"", "neither a JWK nor"),
-        (P256.export_private()[:-5], "neither a JWK nor"),
-        (P256.export_to_pem(True, b"secret"), "unencrypted"),
+        (P256.export_private()[:-5], "not JSON at line 1"),
+        (P256.export_to_pem(True, b"secret"), "it is encrypted"),
         ({"kty": "oct", "k": "c2VjcmV0"}, "P-256, P-384"),
         (jwk.JWK.generate(kty="OKP", crv="X25519").export_public(), "P-256, P-384"),
         (jwk.JWK.generate(kty="RSA", size=1024).export_public(), "2048 bits"),
