@@ -1,0 +1,294 @@
+"""One connection of a check: a WebSocket, and a script that says what to send and expect.
+
+It speaks raw JSON and not through a session, since it has to break rules and see them broken.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import Any, TypeAlias, TypeVar
+
+import attrs
+
+from jac_proto.check.rules import Findings
+from jac_proto.errors import JacError, LimitExceeded
+from jac_proto.http.auth import bearer_headers
+from jac_proto.http.opening import Headers, header_values
+from jac_proto.http.url import Url
+from jac_proto.jsontext import dumps, loads
+from jac_proto.limits import MIB, Limits
+from jac_proto.pacing import earliest
+from jac_proto.websocket import ClientWebSocket
+from jac_proto.wire.codec import Malformed, decode
+from jac_proto.wire.codes import PATH, SUBPROTOCOL
+
+T = TypeVar("T")
+Json: TypeAlias = dict[str, Any]
+Script: TypeAlias = Generator[float, None, T]
+"""Yields the time until which it waits. Input wakes it earlier."""
+
+LIMITS = Limits(max_message_size=MIB, max_json_items=10_000, connect_timeout=8, close_timeout=1)
+PATIENCE = 3.0
+"""Seconds for an answer that needs no model."""
+_MOST_BYTES = MIB  # Far more than any honest answer to our questions.
+_LONGEST_QUOTE = 120
+_WRONG_KEY = "jac-proto-check-wrong-key"
+
+
+class Skip(Exception):
+    """Ends a script. Its text says why the scenario's remaining rules were not tested."""
+
+
+@attrs.frozen
+class Scenario:
+    """A script, the rules that it tests, and how its connection asks for the upgrade."""
+
+    script: Callable[[Probe], Script[None]]
+    rules: tuple[str, ...]
+    wrong_key: bool = False
+    subprotocol: str | None = SUBPROTOCOL
+
+
+def scenario(*rules: str, **upgrade: Any) -> Callable[[Callable[[Probe], Script[None]]], Scenario]:
+    """Makes a script the scenario that tests `rules`."""
+    return lambda script: Scenario(script, rules, **upgrade)
+
+
+@attrs.define
+class Target:
+    """What all the probes of one run share."""
+
+    url: Url
+    api_key: str | None = attrs.field(repr=False)
+    model: str | None
+    deadline: float
+    findings: Findings = attrs.Factory(Findings)
+    tokens: deque[str] = attrs.field(factory=lambda: deque(maxlen=32), repr=False)
+    """Resume tokens. A server may quote them or the key, and a report must not."""
+    notes: dict[str, Any] = attrs.field(factory=dict, repr=False)
+    """What a scenario leaves for a later one."""
+
+
+class _Socket(ClientWebSocket):
+    """Remembers two things that a client has no other use for."""
+
+    selected: list[bytes]
+    close_code: int | None = None
+
+    def _finish_upgrade(self, headers: Headers) -> bytes | None:
+        self.selected = header_values(headers, b"sec-websocket-protocol")
+        return super()._finish_upgrade(headers)
+
+    def _peer_closed(self, code: int, reason: str) -> None:
+        self.close_code = code
+        super()._peer_closed(code, reason)
+
+
+class Probe:
+    """A byte-level machine. Give it a new connection, and close that once it is `finished`."""
+
+    def __init__(self, target: Target, scenario: Scenario, now: float) -> None:
+        self.target = target
+        self.judge = target.findings.judge
+        self.skip = target.findings.skip
+        self.now = now
+        self.finished = False
+        """Send what `data_to_send` still gives, then close the connection."""
+        self.declared = False
+        self.cut = False
+        """A script sets this to leave with no goodbye."""
+        key = _WRONG_KEY if scenario.wrong_key else target.api_key
+        self.socket = _Socket(
+            target.url,
+            now,
+            target=target.url.target(PATH),
+            subprotocol=scenario.subprotocol,
+            headers=bearer_headers(target.url, key, allow_cleartext=True),  # `Check` has decided.
+            limits=LIMITS,
+        )
+        self._unreachable: JacError | None = None
+        self._inbox: deque[Json] = deque()
+        self._received = 0
+        self._waited = 0.0
+        self._script = self._live(scenario)
+        self._step(now)
+
+    # For the caller
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> None:
+        """Take bytes from the server. Never raises because of them."""
+        if self.finished:
+            return
+        self._received += len(data)
+        if self._received <= _MOST_BYTES:
+            for message in self.socket.receive_data(data, now):
+                if isinstance(message, str):
+                    self._read(message)
+        self._step(now)
+
+    def receive_eof(self, now: float) -> None:
+        """The transport has ended."""
+        self.socket.receive_eof(now)
+        self._step(now)
+
+    def connect_failed(self, error: JacError, now: float) -> None:
+        """The transport could not be opened."""
+        self._unreachable = error
+        self.receive_eof(now)
+
+    def handle_timer(self, now: float) -> None:
+        """Act on the deadlines that have passed. Harmless when early or repeated."""
+        self.socket.handle_timer(now)
+        self._step(now)
+
+    def data_to_send(self, max_bytes: int = MIB) -> bytes | bytearray:
+        """The next bytes for the server."""
+        return self.socket.data_to_send(max_bytes)
+
+    def next_deadline(self) -> float | None:
+        """When `handle_timer` is next needed."""
+        return None if self.finished else earliest(self._wake_at, self.socket.next_deadline())
+
+    # For scripts
+
+    def send(self, type: str, **fields: Any) -> None:
+        """Send a message."""
+        self.send_text(dumps({"type": type, **fields}))
+
+    def send_text(self, text: bytes) -> None:
+        """Send any text."""
+        if self.socket.closed:
+            raise Skip(self.describe(None))
+        self.socket.send_texts([text])
+
+    def wait(self, ready: Callable[[], object], seconds: float) -> Script[None]:
+        """Wait until `ready()`, a close, or `seconds` from now."""
+        self._waited, until = seconds, self.now + seconds
+        while not (ready() or self.socket.closed or self.now >= until):
+            if self._received > _MOST_BYTES:
+                raise Skip("the server sent more than 1 MiB")
+            if self.now >= self.target.deadline:
+                raise Skip("the check ran out of time")
+            yield min(until, self.target.deadline)
+
+    def wait_closed(self, seconds: float = PATIENCE) -> Script[bool]:
+        """Whether the connection ends within `seconds`."""
+        yield from self.wait(lambda: False, seconds)
+        return self.socket.closed
+
+    def upgrade(self) -> Script[None]:
+        """Wait for the upgrade, and skip the scenario if it is refused."""
+        yield from self.wait_upgrade()
+        if not self.socket.opened:
+            raise Skip(self.describe(None))
+
+    def wait_upgrade(self) -> Script[None]:
+        """Wait for the upgrade or its refusal."""
+        yield from self.wait(lambda: self.socket.opened, 2 * LIMITS.head_timeout)
+
+    def expect(self, *types: str, seconds: float = PATIENCE, **match: Any) -> Script[Json]:
+        """The next `error`, or message of these types with these fields. Empty if none comes."""
+
+        def arrived() -> bool:
+            while self._inbox:
+                message = self._inbox[0]
+                fits = all(message.get(name) == value for name, value in match.items())
+                if message["type"] == "error" or (message["type"] in types and fits):
+                    return True
+                self._inbox.popleft()
+            return False
+
+        yield from self.wait(arrived, seconds)
+        return self._inbox.popleft() if self._inbox else {}
+
+    def describe(self, message: Json | None) -> str:
+        """Evidence: `message`, or what happened in its place."""
+        if message and message["type"] == "error" and "code" in message:
+            return f"error {self.quote(message['code'])}: {self.quote(message.get('message'))}"
+        if message:
+            fields = {name: value for name, value in message.items() if name != "type"}
+            return f"{self.quote(message['type'])} {self.quote(fields)}"
+        if not self.socket.closed:
+            return f"nothing came in {self._waited:g} s"
+        if self.socket.close_code is not None:
+            return f"closed with code {self.socket.close_code}"
+        return self._censor(str(self._unreachable or self.socket.cause))
+
+    def quote(self, value: Any) -> str:
+        """A server's value, short and with no secret in it."""
+        text = self._censor(value if isinstance(value, str) else dumps(value).decode())
+        return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
+
+    def _censor(self, text: str) -> str:
+        # One character stands in until the end, or secrets that occur in the label would multiply.
+        for secret in filter(None, (self.target.api_key, *self.target.tokens)):
+            text = text.replace(secret, "\0").replace(dumps(secret)[1:-1].decode(), "\0")
+        return text.replace("\0", "[secret]")
+
+    def _read(self, text: str) -> None:
+        try:
+            message = loads(text, LIMITS)
+        except ValueError:
+            message = None
+        except LimitExceeded:
+            return
+        if not isinstance(dig(message, "type"), str):
+            # Not quoted: in text that cannot be parsed, a token cannot be told from the rest.
+            self.judge("json", False, f"a message of {len(text)} characters is not")
+            return
+        self.judge("json", True, "all were")
+        if isinstance(token := dig(message, "meta", "resume", "token"), str) and token:
+            self.target.tokens.append(token)
+        try:
+            decode(text, LIMITS)
+        except (Malformed, LimitExceeded) as error:
+            self.judge("readable", False, self.quote(str(error)))
+        self.judge("readable", True, "all were decoded")
+        self._inbox.append(message)
+
+    def _step(self, now: float) -> None:
+        self.now = now
+        self._wake_at = next(self._script, None)
+        self.finished = self._wake_at is None
+
+    def _live(self, scenario: Scenario) -> Script[None]:
+        try:
+            yield from scenario.script(self)
+        except Skip as why:
+            for name in scenario.rules:
+                self.skip(name, str(why))
+        if self.socket.opened and not (self.cut or self.socket.closed):
+            if self.declared:
+                self.send("session.end")
+            self.socket.close(1000, "", self.now)
+            with contextlib.suppress(Skip):
+                yield from self.wait_closed()
+
+
+def dig(value: Any, *path: str) -> Any:
+    """The value at `path` in nested objects, or None."""
+    for name in path:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def search(value: Any, *names: str) -> Any:
+    """The first count with one of these names, at any depth. The guide gives some no place."""
+    for name, inner in value.items() if isinstance(value, dict) else ():
+        found = inner if name in names and is_count(inner) else search(inner, *names)
+        if found is not None:
+            return found
+    return None
+
+
+def is_count(value: Any) -> bool:
+    """Whether `value` is a whole number that could count something."""
+    return type(value) is int and 0 <= value < 2**63
+
+
+def is_error(message: Json, code: int) -> bool:
+    """Whether `message` is an `error` with this code, as a number or a string."""
+    codes = (message.get("code"), dig(message, "error", "code"))
+    return message.get("type") == "error" and (code in codes or str(int(code)) in codes)
