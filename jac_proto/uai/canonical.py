@@ -5,6 +5,7 @@ mends the common cases, and has rfc8785 write the others.
 """
 
 import re
+from array import array
 from typing import Any
 
 import msgspec
@@ -29,10 +30,21 @@ def canonical_json(value: Any) -> bytes:
         raise ValueError(f"canonical JSON cannot carry this value: {error}") from None
 
 
+def _small_naturals(items: list[Any]) -> bool:
+    """Whether all fit 32 unsigned bits, as token ids do. An array checks that with no loop."""
+    try:
+        array("I", items)
+    except (TypeError, OverflowError):
+        return False
+    return True
+
+
 def prepared(container: Any) -> Any:
     """A dict or list that msgspec writes canonically: this one, or a copy with parts replaced."""
     result = container
     is_object = type(container) is dict
+    if not is_object and len(container) > 64 and _small_naturals(container):
+        return container
     for key, value in container.items() if is_object else enumerate(container):
         kind = type(value)
         if kind is str:

@@ -32,6 +32,13 @@ def test_floats_of_every_size_are_written_as_rfc8785_writes_them():
     assert canonical_json(floats).split(b",") == rfc8785.dumps(floats).split(b",")
 
 
+@pytest.mark.parametrize("last", [7, True, -1, 2**40, 2.0, 1e21, "a"])
+def test_a_long_list_of_integers_may_end_in_anything(last):
+    assert canonical_json([*range(99), last]) == rfc8785.dumps([*range(99), last])
+    with pytest.raises(ValueError):
+        canonical_json([*range(99), last, 2**53])
+
+
 def test_keys_sort_by_utf16_units():
     assert canonical_json([{"\uffff": 1.0, "😀": (2,)}]) == '[{"😀":[2],"\uffff":1}]'.encode()
 
