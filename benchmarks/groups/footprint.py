@@ -1,0 +1,148 @@
+"""What transfers cost besides time: peak memory, pauses of the event loop, and many small files.
+
+Each end is a process of its own. Memory is read from /proc, so this group needs Linux.
+"""
+
+import asyncio
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import files
+from benchmarks.harness import Timed
+from benchmarks.hosting import KEY, hosted
+from jac_bindings.asyncio import connect, serve
+from jac_proto import SendFile
+
+longest = {"wall": 0.0, "cpu": 0.0}
+
+
+def watch_the_loop():
+    """Note the longest step. Its wall time includes waits for the GIL and for a free core."""
+    run_step = asyncio.Handle._run
+
+    def timed(handle):
+        wall, cpu = time.perf_counter(), time.thread_time()
+        run_step(handle)
+        longest["wall"] = max(longest["wall"], time.perf_counter() - wall)
+        longest["cpu"] = max(longest["cpu"], time.thread_time() - cpu)
+
+    asyncio.Handle._run = timed
+
+
+def report():
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return json.dumps({"peak": int(peak) / 1024, **longest})
+
+
+def slow_the_disk():
+    from jac_bindings.store import disk
+
+    write = disk.write_all
+
+    def slowly(fd, data):
+        time.sleep(len(data) / 100e6)
+        write(fd, data)
+
+    disk.write_all = slowly
+
+
+async def model(request):
+    match request.message.text.split():
+        case ["start"]:
+            asyncio.get_running_loop().call_later(0.01, longest.update, {"wall": 0, "cpu": 0})
+        case ["report"]:
+            yield report()
+        case [count, mebibytes]:
+            for number in range(int(count)):
+                yield SendFile(files.source(int(mebibytes)), f"{number}.bin")
+
+
+def host(name):
+    async def main():
+        async with serve(model, keys=KEY, files=files.here() / "received up") as server:
+            print(server.port, flush=True)
+            await server.wait()
+
+    watch_the_loop()
+    if "slow" in name:
+        slow_the_disk()
+    asyncio.run(main())
+
+
+def client(port, direction, count, mebibytes, slow):
+    async def main():
+        url, inbox = f"ws://127.0.0.1:{port}", files.here() / "received down"
+        async with connect(url, api_key=KEY, files=inbox) as session:
+            await session.ask("start").result()
+            await asyncio.sleep(0.05)
+            longest.update(wall=0, cpu=0)
+            if direction == "up":
+                sources = [SendFile(files.source(mebibytes), f"{n}.bin") for n in range(count)]
+                arrived = [upload.file for upload in await session.send_files(sources)]
+            else:
+                arrived = (await session.ask(f"{count} {mebibytes}").result()).files
+            print(report())
+            print((await session.ask("report").result()).text)
+            print(json.dumps([file.sha256 for file in arrived]))
+
+    watch_the_loop()
+    if slow:
+        slow_the_disk()
+    asyncio.run(main())
+
+
+def measure(bench, case, direction, count, mebibytes):
+    if not bench.wants(case := f"{case}, {direction}"):
+        return
+    files.source(mebibytes)
+    with hosted(__name__, [case]) as ports:
+        call = f"client({ports[case]}, {direction!r}, {count}, {mebibytes}, {'slow' in case})"
+        words = [sys.executable, "-c", f"from {__name__} import client; {call}"]
+        *ends, digests = map(json.loads, subprocess.check_output(words).splitlines())
+    files.clear()
+    assert digests == [files.digest(mebibytes)] * count
+    for name, end in zip(("client", "server"), ends, strict=True):
+        bench.figure(f"{case}: the {name}'s peak memory", end["peak"], "MiB", at_most=80)
+    if count > 1 and "slow" not in case:
+        for clock in longest:
+            worst = 1000 * max(end[clock] for end in ends)
+            bench.figure(f"{case}: the longest loop step, {clock} time", worst, "ms", at_most=10)
+
+
+def small_files(port, count):
+    async def main():
+        sources = [SendFile(b"%d" % number * 200, f"{number}.txt") for number in range(count)]
+        async with connect(f"ws://127.0.0.1:{port}", api_key=KEY) as session:
+            start = time.perf_counter()
+            sent = await session.send_files(sources)
+            return Timed(time.perf_counter() - start, sum(bool(each.file) for each in sent))
+
+    files.clear()
+    return asyncio.run(main())
+
+
+def run(bench):
+    size = bench.size(1024, 2)
+    with files.workplace():
+        for direction in ("down", "up"):
+            measure(bench, "one 1 GiB file", direction, 1, size)
+            measure(bench, "four 1 GiB files", direction, 4, size)
+            measure(bench, "four 1 GiB files and a slow disk", direction, 4, size)
+        with hosted(__name__, ["small"]) as ports:
+            small, large = (
+                bench.compare(
+                    f"small files, {count:,}",
+                    {"ours": lambda count=count: small_files(ports["small"], count)},
+                    amount=count,
+                    unit="files",
+                    expected=count,
+                    rounds=2,
+                )
+                for count in (bench.size(1000, 5), bench.size(10_000, 50))
+            )
+        if small and large:
+            growth = 10 * small["ours"] / large["ours"]
+            bench.figure("small files, time for ten times as many", growth, "x", at_most=12)

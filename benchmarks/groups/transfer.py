@@ -1,0 +1,178 @@
+"""One large file, read or written and verified, over loopback.
+
+With a spare core the other end is a bare peer that neither hashes nor touches a file. With both
+ends here, each library talks to itself in another process.
+"""
+
+import hashlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from functools import partial
+
+from benchmarks import bare, files, transfer_peers
+from benchmarks.files import BLOCK, MIB
+from benchmarks.harness import Timed
+from benchmarks.hosting import KEY, hosted
+from benchmarks.runtimes import RUNTIMES, binding, host_ours
+from benchmarks.runtimes import run as run_on
+from jac_proto import SendFile
+
+LIBRARIES = ("websockets", "aiohttp", "picows")
+
+
+def bare_download(peer, size):
+    peer.send("file.offer", transfer_id=2, name="file", size=size)
+    peer.send("assistant.done")
+    sent, allowed, block = 0, 0, memoryview(BLOCK)
+    while sent < size:
+        if sent == allowed:
+            grant = peer.receive()
+            allowed = max(allowed, grant["offset"] + grant["credit"])
+            continue
+        data = block[sent % MIB :][: allowed - sent]
+        header = bare.header(2, len(data) + 16) + bare.FILE_HEADER.pack(1 << 24, 2, sent)
+        peer.sock.sendall(header, getattr(socket, "MSG_MORE", 0))
+        peer.sock.sendall(data)
+        sent += len(data)
+    peer.send("file.complete", transfer_id=2, sha256=files.digest(size // MIB))
+
+
+def bare_upload(peer, offer):
+    number, got = offer["transfer_id"], 0
+    peer.send("file.accept", transfer_id=number, offset=0, credit=16 * MIB, max_chunk=MIB)
+    while isinstance(message := peer.receive(), int):
+        got += message - 16
+        peer.send("file.ack", transfer_id=number, offset=got, credit=16 * MIB)
+    peer.send("file.complete", transfer_id=number, sha256=message["sha256"])
+
+
+def bare_peer(peer, message):
+    match message["type"]:
+        case "user.message":
+            bare_download(peer, int(message["content"]) * MIB)
+        case "file.offer":
+            bare_upload(peer, message)
+        case "get":
+            peer.receive()
+            frame = bare.header(2, MIB // 4)
+            frames = b"".join(frame + BLOCK[at : at + MIB // 4] for at in range(0, MIB, MIB // 4))
+            for _ in range(message["size"]):
+                peer.sock.sendall(frames)
+            peer.send("end", sha256=files.digest(message["size"]))
+        case "put":
+            peer.send("ready")
+            while isinstance(message := peer.receive(), int):
+                pass
+            peer.send("end", sha256=message["sha256"])
+
+
+def model(request):
+    yield SendFile(files.source(int(request.message.text)), fresh_name())
+
+
+def fresh_name():
+    return f"{os.urandom(8).hex()}.bin"
+
+
+def host(name):
+    library, _, secure = name.partition(", ")
+    tls = bare.server_tls() if secure else None
+    if library == "bare":
+        bare.serve(bare_peer)
+    elif library in RUNTIMES:
+        host_ours(library, model, keys=KEY, ssl=tls, files=files.here() / f"received {name}")
+    transfer_peers.host(library, tls)
+
+
+def ours(runtime, url, tls, direction, mebibytes):
+    files.clear()
+    inbox, path = files.here() / "received", files.source(mebibytes)
+    session = binding(runtime).connect(url, api_key=KEY, ssl=tls, files=inbox)
+
+    def start():
+        if direction == "up":
+            return session.send_file(path, fresh_name())
+        return session.ask(str(mebibytes)).result()
+
+    def timed(began, result):
+        file = result.file if direction == "up" else result.files[0]
+        return Timed(time.perf_counter() - began, file.sha256)
+
+    async def main():
+        async with session:
+            return timed(time.perf_counter(), await start())
+
+    if runtime != "threads":
+        return run_on(runtime, main)
+    with session:
+        return timed(time.perf_counter(), start())
+
+
+def command(url, tls, direction, mebibytes):
+    """The whole process, with its start-up."""
+    files.clear()
+    env = {**os.environ, "JAC_API_KEY": KEY, "XDG_STATE_HOME": str(files.here() / "received")}
+    words = [sys.executable, "-m", "jac_bindings.cli", "send", url, files.source(mebibytes)]
+    start = time.perf_counter()
+    output = subprocess.run(words, env=env, capture_output=True, text=True, check=True).stdout
+    return Timed(time.perf_counter() - start, output.split()[0])
+
+
+def sha256(url, tls, direction, mebibytes):
+    running = hashlib.sha256()
+    for _ in range(mebibytes):
+        running.update(BLOCK)
+    return running.hexdigest()
+
+
+CLIENTS = {
+    **{runtime: partial(ours, runtime) for runtime in RUNTIMES},
+    **{library: partial(transfer_peers.transfer, library) for library in LIBRARIES},
+    "SHA-256 alone": sha256,
+    "jac-proto send": command,
+}
+
+
+def run(bench):
+    size, tls = bench.size(1024, 4), bare.client_tls()
+
+    def compare(case, direction, targets, server=None, subject="asyncio", size=size):
+        if not bench.wants(case := f"{case}, {direction}"):
+            return None
+        files.source(size)
+        secure = "TLS" in case
+        contenders = {}
+        for name in (subject, *targets):
+            port = ports.get(server or (f"{name}, TLS" if secure else name), ports["asyncio"])
+            url = f"{'wss' if secure else 'ws'}://127.0.0.1:{port}"
+            contenders[name] = partial(CLIENTS[name], url, tls if secure else None, direction, size)
+        if server:
+            contenders[subject]()  # The bare peer works its digest out once.
+        expected = files.digest(size)
+        return bench.compare(
+            case, contenders, amount=size, unit="MiB", expected=expected, targets=targets
+        )
+
+    servers = ["bare", *RUNTIMES, *LIBRARIES, "asyncio, TLS", "websockets, TLS"]
+    with files.workplace(), hosted(__name__, servers) as ports:
+        for way in ("down", "up"):
+            targets = {"SHA-256 alone": 0.85, "websockets": 1, "picows": None}
+            compare("a spare core", way, targets, server="bare")
+            compare("both ends", way, {"websockets": 2, "aiohttp": None, "picows": 0.9})
+            compare("both ends, TLS", way, {"websockets": 1}, size=size // 4)
+            for runtime in ("trio", "threads"):
+                compare(f"both ends, {runtime}", way, {"asyncio": 0.5}, None, runtime, size // 2)
+        compare("the command", "up", {"asyncio": 0.5}, subject="jac-proto send")
+        small, large = (
+            compare(f"growth, {n} MiB", "up", {}, size=n)
+            for n in (size // 8 or 1, size // 8 * 10 or 10)
+        )
+        if small and large:
+            growth = 10 * small["asyncio"] / large["asyncio"]
+            bench.figure("growth, time for ten times the bytes", growth, "x", at_most=12)
+    if bench.wants("on disk, down"):
+        with files.workplace(on_disk=True), hosted(__name__, ["asyncio", "websockets"]) as ports:
+            compare("on disk", "down", {"websockets": 1}, size=size // 2)
