@@ -130,8 +130,9 @@ class Probe:
 
     def receive_eof(self, now: float) -> None:
         """The transport has ended."""
-        self.socket.receive_eof(now)
-        self._step(now)
+        if not self.finished:  # After that it is the caller who hangs up, which is no evidence.
+            self.socket.receive_eof(now)
+            self._step(now)
 
     def connect_failed(self, error: JacError, now: float) -> None:
         """The transport could not be opened."""

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from jac_proto.transfer.transfers import Transfers
 
 _TINY = 1024
+_QUIET = 2.0
 _LONGEST_LABEL = 255
 _REJECTIONS = ("too_large", "no_space", "refused", "busy")
 
@@ -64,6 +65,7 @@ class Incoming(Transfer):
         self._granting = False
         self._publishing = False
         self._probe: tuple[int, float] | None = None
+        self._fed_at = now
         self._claimed = ""
 
     def _live(self) -> Routine:
@@ -84,7 +86,6 @@ class Incoming(Transfer):
         except TransferError as error:
             self._publishing = False
             self._fail(error)
-        self._pieces.clear()
         with contextlib.suppress(TransferError):  # The outcome stands, whatever this does.
             yield partial(self._close, sink, self.error)
         if file:
@@ -179,7 +180,7 @@ class Incoming(Transfer):
         return True
 
     def _on_data(self, offset: int, data: Data, now: float) -> None:
-        self._active_at = now
+        self._now = self._active_at = now
         end = offset + len(data)
         if not self._move("file.data"):
             self._violate(f"data while {self.state.value}")
@@ -188,7 +189,7 @@ class Incoming(Transfer):
         elif end > self._allowed or end > self.size or len(data) > self._owner.max_chunk:
             self._violate("more than its credit, the file's size or max_chunk")
         elif data:
-            self._received = end
+            self._received, self._fed_at = end, now
             self._keep(data)
             if self._probe and end > self._probe[0]:
                 self._owner.window.on_round_trip(now - self._probe[1], now)
@@ -213,14 +214,19 @@ class Incoming(Transfer):
     def _renew(self, now: float) -> int:
         """The credit to announce. It follows bytes written, and `offset + credit` never falls."""
         self._spoke_at = now
-        allowed = self.offset + self._owner.share() if self._granting else 0
+        allowed = self.offset + self._owner.share(self, now) if self._granting else 0
         if allowed > self._allowed:
             self._probe = self._probe or (self._allowed, now)
             self._allowed = allowed
         return self._allowed - self.offset
 
+    def _wants_credit(self, now: float) -> bool:
+        """One that is whole, or has gone quiet, leaves its part of the window to the others."""
+        return self._received < self.size and now - self._fed_at < _QUIET
+
     def _fail(self, error: TransferError, tell: bool = True) -> None:
         if not self._publishing:
+            self._pieces.clear()  # Now, since a slow disk may hold up the routine for long.
             super()._fail(error, tell)
 
     def _tell(self, transfer_id: int, state: TransferState, reason: str) -> None:

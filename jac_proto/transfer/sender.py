@@ -77,8 +77,8 @@ class Outgoing(Transfer):
                 yield partial(self._close, digest, self.error)
             if not self._retry():
                 return None
-            with contextlib.suppress(TransferError):
-                yield from self._until(lambda: self._alarm is None)
+            while self._alarm is not None and not self.error:
+                yield None
 
     def _attempt(self, digest: Hash) -> Routine:
         source, owner = self._source, self._owner
@@ -125,9 +125,6 @@ class Outgoing(Transfer):
         if self.error is None:
             return False
         reason = self.error.reason
-        if self._stopped:
-            self.error = self._stopped
-            return False
         if reason in PASSING_REASONS and self._retries < self._limits.max_offer_retries:
             self._alarm = self._now + backoff(self._retries, 0.1, 5.0)
             # Waiting behind transfers that are moving is queueing, not failing.
@@ -136,8 +133,8 @@ class Outgoing(Transfer):
             self._restarted = True
         else:
             return False
-        self.error = None
-        return self._move("retry")
+        self.error = self._stopped
+        return not self._stopped and self._move("retry")
 
     # Jobs
 

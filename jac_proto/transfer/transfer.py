@@ -122,7 +122,7 @@ class Transfer(ABC):
         """Act on a message from the peer. False if it is not allowed now."""
 
     def _receive(self, message: FileMessage, now: float) -> None:
-        self._active_at = now
+        self._now = self._active_at = now
         if isinstance(message, FileCancel):
             self._fail(explained(message.reason), tell=False)
         elif not self._on_message(message, now):
@@ -212,6 +212,7 @@ class Transfer(ABC):
         return earliest(self._alarm, self._beat_at(), self._stall_at())
 
     def _handle_timer(self, now: float) -> None:
+        self._now = now
         if self._alarm is not None and now >= self._alarm:
             self._alarm = None
         if (beat := self._beat_at()) is not None and now >= beat:

@@ -1,10 +1,10 @@
 """All of one session's transfers: ids, the limit of four, the shared window, and turn-taking."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 
 from jac_proto.errors import LocalProtocolError, TransferError
-from jac_proto.limits import Limits
+from jac_proto.limits import KIB, Limits
 from jac_proto.pacing import earliest
 from jac_proto.transfer.events import FileDone, FileEvent, FileFailed
 from jac_proto.transfer.jobs import Hash, Job
@@ -17,6 +17,7 @@ from jac_proto.wire.codec import Malformed
 from jac_proto.wire.messages import FileAck, FileMessage, FileOffer, FileReject
 
 _CHUNK_OVERHEAD = 128  # So that a budget also bounds the number of tiny chunks.
+_TRICKLE = 16 * KIB
 
 
 class Transfers:
@@ -47,7 +48,8 @@ class Transfers:
         """Those whose routines run. A transfer stays here for its clean-up."""
         self._is_client = is_client
         self._inbox = inbox
-        self._queued: deque[Outgoing] = deque()
+        self._queued: OrderedDict[Transfer, None] = OrderedDict()
+        self._never_started: deque[Transfer] = deque()
         self._on_wire: dict[int, Transfer] = {}
         self._next_id = 1 if is_client else 2
         self._peer_id = -1
@@ -56,13 +58,14 @@ class Transfers:
 
     def add(self, source: Source, now: float) -> Outgoing:
         """Queue a file."""
-        self._queued.append(transfer := Outgoing(self, source, now))
+        transfer = Outgoing(self, source, now)
+        self._queued[transfer] = None
         self._start_queued()
         return transfer
 
     def stop(self, transfer: Transfer, reason: str) -> None:
         """End one transfer, if it can still be ended."""
-        transfer._stop(explained(reason))
+        self._stop(transfer, explained(reason))
 
     def owns(self, transfer: Transfer) -> bool:
         """Whether `transfer` belongs to this session."""
@@ -71,11 +74,8 @@ class Transfers:
     def close(self, detail: str) -> None:
         """The session is over: interrupt everything. Clean-up jobs follow."""
         self.closed = True
-        queued, self._queued = self._queued, deque()
-        for transfer in (*self.started, *queued):
-            transfer._stop(TransferError("interrupted", detail))
-        for transfer in queued:
-            transfer._end()
+        for transfer in (*self.started, *self._queued):
+            self._stop(transfer, TransferError("interrupted", detail))
 
     def hold(self, held: bool, now: float) -> None:
         """While the caller does not read, the peer's silence is no stall."""
@@ -141,6 +141,8 @@ class Transfers:
 
     def next_job(self, now: float) -> Job | None:
         """Let each routine go on, until one of them wants a job."""
+        while self._never_started:
+            self._never_started.popleft()._end()
         index = 0
         while index < len(self.started):
             transfer = self.started[index]
@@ -188,10 +190,16 @@ class Transfers:
         self._next_id += 2
         return self._next_id - 2
 
-    def share(self) -> int:
-        """Each incoming file's part of the window."""
-        sharers = sum(not transfer.sending for transfer in self._on_wire.values())
-        return max(1, min(self.window.size, self.limits.max_window_size) // sharers)
+    def share(self, transfer: Incoming, now: float) -> int:
+        """An incoming file's part of the window."""
+        sharers, free = 1, self.limits.max_window_size
+        for other in self._on_wire.values():
+            if isinstance(other, Incoming) and other is not transfer:
+                sharers += other._wants_credit(now)
+                free -= other._allowed - other.offset
+        share = min(self.window.size, self.limits.max_window_size) // sharers
+        # Credit cannot be taken back, so a newcomer may find none free. It still gets a trickle.
+        return max(1, min(share, max(free, _TRICKLE)))
 
     def release(self, transfer: Transfer) -> None:
         """A transfer has ended on the wire."""
@@ -205,7 +213,13 @@ class Transfers:
         self._start_queued()
         self.emit(event)
 
+    def _stop(self, transfer: Transfer, error: TransferError) -> None:
+        transfer._stop(error)
+        if transfer in self._queued:  # It has nothing to clean up, and need not wait its turn.
+            del self._queued[transfer]
+            self._never_started.append(transfer)
+
     def _start_queued(self) -> None:
         room = self.limits.max_transfers - sum(transfer.sending for transfer in self.started)
         for _ in range(min(room, len(self._queued))):
-            self.started.append(self._queued.popleft())
+            self.started.append(self._queued.popitem(last=False)[0])

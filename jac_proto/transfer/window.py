@@ -1,12 +1,13 @@
 """How many bytes a receiver lets its peer have on the way."""
 
+import math
 from typing import Protocol
 
 from jac_proto.limits import KIB, MIB
 
 
 class Window(Protocol):
-    """A session's flow-control policy. Its incoming files share `size` equally."""
+    """A session's flow-control policy. Its incoming files share `size`."""
 
     size: int
 
@@ -33,36 +34,63 @@ class FixedWindow:
 class AdaptiveWindow:
     """Holds what the link carries in a round trip, and a little more.
 
-    While the window is the bottleneck, that little more makes it grow. Once the link is, the
-    surplus is all that queues in front of chat.
+    That little more is all that queues in front of chat. It also hides the true round trip, so
+    now and then the window closes until the queue is empty, and measures again.
     """
 
-    GAIN = 1.25
-    SLACK = 0.03
-    SMALLEST = 32 * KIB
+    GAIN = 1.2
+    SLACK = 0.025
+    SMALLEST = 16 * KIB
 
     def __init__(self) -> None:
         self.size = 256 * KIB
-        self._round_trip: float | None = None
-        self._since: float | None = None
-        self._last = 0.0
-        self._count = 0
+        self._shortest = self._latest = math.inf
+        self._since = self._written_at = self._refilled_at = -math.inf
+        self._count = self._peak = 0
+        self._drain_at = math.inf
+        self._size_before_drain = 0
 
     def on_written(self, count: int, now: float) -> None:
-        """Measure the rate over at least a round trip, and follow it."""
-        idle, self._last = now - self._last, now
-        if self._since is None or self._round_trip is None or idle > 1 + 2 * self._round_trip:
+        """Measure the rate over about a round trip, and follow it."""
+        idle, self._written_at = now - self._written_at, now
+        if idle >= 1 + 2 * self._shortest or self._size_before_drain or now < self._refilled_at:
             self._since, self._count = now, 0
             return
         self._count += count
         elapsed = now - self._since
-        if elapsed >= self._round_trip + self.SLACK or (self._count >= 2 * self.size and elapsed):
-            wanted = self._count / elapsed * (self.GAIN * self._round_trip + self.SLACK)
-            wanted = min(max(wanted, 0.75 * self.size), 2 * self.size)
-            self.size = max(int(wanted), self.SMALLEST)
+        if elapsed >= self._shortest + self.SLACK or (self._count >= 2 * self.size and elapsed):
+            self._follow(self._count / elapsed, now)
             self._since, self._count = now, 0
 
     def on_round_trip(self, seconds: float, now: float) -> None:
-        """Keep the shortest sample, which has the least queueing in it."""
-        if self._round_trip is None or seconds < self._round_trip:
-            self._round_trip = seconds
+        """Keep the shortest sample since the queue was last empty."""
+        self._latest = seconds
+        if self._drain_at == math.inf:
+            self._drain_at = now + _drain_interval(seconds)
+        elif self._size_before_drain and now - seconds >= self._drain_at:
+            self.size, self._size_before_drain = self._size_before_drain, 0
+            # After a big change the queue may not have been empty, so look again soon.
+            steady = abs(seconds - self._shortest) < self._shortest / 4 + self.SLACK
+            self._drain_at = now + (_drain_interval(seconds) if steady else 6 * seconds)
+            self._shortest, self._refilled_at = seconds, now + 2 * seconds
+        self._shortest = min(self._shortest, seconds)
+
+    def _follow(self, rate: float, now: float) -> None:
+        shortest, size = self._shortest, self.size
+        target = self.GAIN * shortest + self.SLACK
+        if self._latest > (shortest + target) / 2:
+            wanted = max(rate * target, size / 2)
+        else:  # No queue, so a low rate is the fault of the window or of small files.
+            wanted = max(rate * (2 * shortest + self.SLACK), size)
+        self.size = max(int(min(wanted, 2 * size)), self.SMALLEST)
+        self._peak = max(self._peak, size)
+        # A collapse may mean that the round trip has grown, and only looks like a queue.
+        if now >= self._drain_at or self.size < self._peak / 3:
+            self._peak = 0
+            self._drain_at, self._size_before_drain = now, self.size
+            self.size = max(int(min(rate * shortest, self.size) / 2), self.SMALLEST)
+
+
+def _drain_interval(round_trip: float) -> float:
+    """A drain costs half a round trip of traffic."""
+    return min(max(30 * round_trip, 1.0), 10.0)

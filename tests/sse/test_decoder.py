@@ -89,6 +89,18 @@ def test_a_block_with_no_data_gives_no_event_but_keeps_its_id_and_retry():
     assert decode([b"data: x\n\n"], decoder) == [("message", "x", "7")]
 
 
+def test_a_run_of_like_events_ends_where_any_other_line_comes():
+    like = b"event: a\ndata: 1\n\n"
+    others = [
+        b"event: a\ndata: 1\ndata: 2\n\n",
+        b"event: a\ndata: 1\nevent: b\n\n",
+        b"id: 7\n\n",
+        b"\n",
+    ]
+    run = b"".join(like * 2 + other for other in others) + like
+    assert decode([like, run, like, run]) == by_the_standard((like + run) * 2)
+
+
 def test_a_retry_of_thousands_of_digits_does_not_raise():
     decoder = SSEDecoder()
     decoder.feed(b"retry: " + b"9" * 5000 + b"\n\n")
@@ -105,9 +117,9 @@ def test_the_callers_buffer_may_be_reused():
 def test_a_large_event_is_not_rescanned_at_every_read():
     # Rescanning would read two terabytes here, and run into the test's timeout.
     decoder, piece = SSEDecoder(), b"x" * 128
-    decoder.feed(b"data: ")
+    decoder.feed(b"event: big\ndata: ")
     assert not any(decoder.feed(piece) for _ in range(180_000))
-    assert decode([b"\n\n"], decoder) == [("message", "x" * 128 * 180_000, "")]
+    assert decode([b"\n\n"], decoder) == [("big", "x" * 128 * 180_000, "")]
 
 
 @pytest.mark.parametrize("size", [1, 7, 1000])

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any, ClassVar, TypeAlias
 
 from jac_bindings._driver.responses_pool import Channel, Pool, pool_factory
+from jac_bindings._driver.runtime import Event as Signal
 from jac_bindings._driver.runtime import Runtime
 from jac_bindings._driver.tools import run_round
 from jac_proto.errors import ConnectionLost, JacError, LocalProtocolError
@@ -43,32 +44,46 @@ class Exchange:
         self._attempt = 0
         self._delivered = False
         self._error: JacError | None = None
+        self._closed = False
+        self._sleep: Signal | None = None
 
     async def receive(self) -> list[Event]:
         """The next events: at least one. The last sets `response`; a failure is raised."""
         while True:
-            self._pool.check_open()
+            self._check_open()
             if error := self._error:
                 wait = self._retry.wait(error, self._attempt, self._delivered)
                 if wait is None:
                     raise error
                 self._attempt, self._error = self._attempt + 1, None
-                await self._pool.sleep(wait)
+                self._sleep = self._pool.rt.event()
+                self._check_open()
+                await self._pool.sleep(self._sleep, wait)
             elif events := await self._receive():
                 self._delivered = self._visible
                 return events
 
-    def close(self, keep: bool = False) -> None:
-        """Let go of the connection."""
+    def close(self) -> None:
+        """Stop the request and its retries. Another task may be waiting in `receive`."""
+        self._closed = True
+        self._release(keep=False)
+        if self._sleep:
+            self._sleep.set()
+
+    def abandon(self) -> None:
+        """Close soon. For a finaliser, which may run under any lock."""
+        if self._channel and not self._pool.inherited:
+            self._pool.rt.call_soon(self.close)
+
+    def _check_open(self) -> None:
+        self._pool.check_open()
+        if self._closed:
+            raise LocalProtocolError("the stream is closed")
+
+    def _release(self, keep: bool) -> None:
         channel, self._channel = self._channel, None
         if channel:
             self._pool.release(channel, keep)
-
-    def abandon(self) -> None:
-        """Close soon, and never retry. For any thread, and for a finaliser."""
-        self._retry = RetryPolicy(retries=0)
-        if self._channel and not self._pool.inherited:
-            self._pool.rt.call_soon(self.close)
 
     async def _receive(self) -> list[Event]:
         try:
@@ -76,13 +91,14 @@ class Exchange:
         except ConnectionLost as error:
             self._error = error
             return []
+        self._check_open()
         events = await channel.receive()
         if isinstance(last := events[-1], Finished):
             self.response = last.response
-            self.close(keep=True)
+            self._release(keep=True)
         elif isinstance(last, Failed):
             self._error = last.error
-            self.close(keep=channel.state == "idle")
+            self._release(keep=channel.state == "idle")
             events.pop()
         return events
 
@@ -122,7 +138,6 @@ class Call:
         if not self._response:
             self._error = self._error or LocalProtocolError("the stream is closed")
         if self._exchange:
-            self._exchange.abandon()
             self._exchange.close()
 
     async def _result(self) -> Response:

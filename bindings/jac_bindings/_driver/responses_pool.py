@@ -137,9 +137,9 @@ class Pool:
         if not keep:
             channel.abort()
 
-    async def sleep(self, seconds: float) -> None:
-        """Wait, but not past `close`."""
-        self._sleepers.add(signal := self.rt.event())
+    async def sleep(self, signal: Signal, seconds: float) -> None:
+        """Wait, but not past `signal`, which `close` sets too."""
+        self._sleepers.add(signal)
         try:
             self.check_open()
             await signal.wait(monotonic() + seconds)

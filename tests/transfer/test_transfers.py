@@ -1,0 +1,172 @@
+"""Several transfers in one session: ids, the limit of four, turn-taking and closing."""
+
+import pytest
+
+from jac_proto import Closed, LocalProtocolError
+from tests.transfer.support import DATA, File, Raw, Spy, cancel, message, reject
+
+
+def kinds(sent):
+    return [each["type"] if isinstance(each, dict) else each[0] for each in sent]
+
+
+def start_many(peer, count, data=DATA):
+    transfers = [peer.session.send_file(File(data), peer.now) for _ in range(count)]
+    return transfers, [offer["transfer_id"] for offer in peer.take()]
+
+
+@pytest.mark.parametrize("step", [-2, 0, 1], ids=["lower", "repeated", "our parity"])
+def test_an_id_that_does_not_rise_or_is_ours_is_malformed(raw, step):
+    peer = raw()
+    peer.offer()
+    peer.offer()
+    (error,) = peer.send(message("offer", peer.id + step, name="a", size=1))
+    assert (error["code"], "transfer_id" in error["message"]) == (4900, True)
+
+
+def test_messages_for_an_unknown_transfer_are_dropped(raw):
+    assert raw().send((7, 0, b"x"), message("ack", 8, offset=0, credit=1), cancel(9, "x")) == []
+
+
+def test_the_fifth_offer_gets_too_many_until_one_ends(raw):
+    peer = raw()
+    assert kinds(peer.offer() + peer.offer() + peer.offer() + peer.offer(0)) == ["file.accept"] * 4
+    fourth = peer.id
+    assert peer.offer() == [reject(peer.id, "too_many")]
+    peer.send(cancel(fourth, "cancelled"))
+    assert kinds(peer.offer()) == ["file.accept"]
+
+
+def test_both_directions_count_towards_the_limit(raw):
+    peer = raw()
+    peer.offer()
+    peer.offer()
+    _, ids = start_many(peer, 4)
+    assert len(ids) == 2
+    peer.send(*[message("accept", id, credit=0) for id in ids])
+    assert peer.offer() == [reject(peer.id, "too_many")]
+
+
+def test_further_files_wait_unopened_and_go_in_order(raw):
+    peer = raw()
+    sources = [File(bytes(size)) for size in range(10)]
+    for source in sources:
+        peer.session.send_file(source, 0)
+    offers = peer.take()
+    assert [source.opened for source in sources] == [1] * 4 + [0] * 6
+    for offer in offers:
+        offers += peer.send(reject(offer["transfer_id"], "refused"))
+    assert [offer["size"] for offer in offers] == list(range(10))
+
+
+def test_a_queued_file_ends_as_soon_as_it_is_cancelled(raw):
+    peer = raw()
+    transfers, _ = start_many(peer, 6)
+    peer.session.cancel_transfer(transfers[5], 0)
+    assert (peer.take(), peer.endings) == ([], ["cancelled"])
+    peer.hang_up()
+    assert peer.endings == ["cancelled"] + ["interrupted"] * 5
+    assert isinstance(peer.events[-1], Closed)
+
+
+@pytest.mark.parametrize(("role", "answer"), [("server", "file.accept"), ("client", "file.reject")])
+def test_when_offers_cross_the_clients_wins(role, answer):
+    peer = Raw(role)
+    start_many(peer, 4)
+    assert kinds(peer.offer()) == [answer]
+
+
+def test_waiting_behind_a_moving_transfer_uses_up_no_retries(raw):
+    peer = raw(limits={"max_offer_retries": 1})
+    _, (moving, id) = start_many(peer, 2)
+    peer.send(message("accept", moving, credit=0))
+    for _ in range(20):
+        (offer,) = peer.send(reject(id, "too_many")) + peer.wait(1)
+        id = offer["transfer_id"]
+    assert peer.endings == []
+
+
+def test_files_take_turns_one_chunk_each_even_on_a_small_budget(raw):
+    peer = raw()
+    _, ids = start_many(peer, 3)
+    take, peer.take = peer.take, list
+    peer.send(*[message("accept", id, credit=900, max_chunk=100) for id in ids])
+    assert kinds([chunk for _ in range(6) for chunk in take(budget=1)]) == ids * 2
+    assert kinds(take()) == ids * 7
+
+
+def test_chat_and_acks_go_before_file_data():
+    peer = Raw("client")
+    peer.offer()
+    incoming = peer.id
+    peer.start()
+    take, peer.take = peer.take, list
+    peer.accept()
+    peer.send((incoming, 0, b"x"))
+    peer.session.run_jobs(0)
+    peer.session.send_message("hello", 0)
+    assert kinds(take()) == ["user.message", "file.ack", peer.id]
+
+
+def test_a_graceful_end_waits_for_transfers_and_refuses_new_ones(raw):
+    peer = raw()
+    peer.offer()
+    running = peer.id
+    peer.session.end(0)
+    assert peer.offer() == [reject(peer.id, "refused")]
+    peer.id = running
+    peer.feed()
+    assert kinds(peer.complete()) == ["file.complete", "session.end"]
+
+
+def test_while_we_do_not_read_the_peer_hears_acks_and_nothing_stalls():
+    peer = Raw("client")
+    peer.offer()
+    peer.session.hold(True, 0)
+    assert kinds(peer.wait(300)) == ["file.ack"] * 100
+    peer.session.hold(False, peer.now)
+    assert peer.wait(59) == []
+    assert peer.wait(1) == [cancel(peer.id, "timeout")]
+
+
+def test_a_flood_of_offers_past_the_limit_opens_nothing_and_ends_the_session(raw):
+    peer = raw(inbox=(sink := Spy()), limits={"max_control_rate": 50})
+    sent = [each for _ in range(100) for each in peer.offer()]
+    assert sink.calls.count(("open",)) == 4
+    assert (len(sent), sent[-1]["code"]) == (4 + 51 + 1, 4904)
+    assert peer.endings == ["interrupted"] * 4
+
+
+def test_a_flood_of_offers_and_cancels_cannot_pile_work_on_a_slow_disk(raw):
+    peer = raw()
+    peer.disk = False
+    for _ in range(200):
+        peer.offer()
+        peer.send(cancel(peer.id, "cancelled"))
+    assert len(peer.jobs) == 16
+    peer.release()
+    assert kinds(peer.offer()) == ["file.accept"]
+
+
+def test_an_offer_that_is_cancelled_at_once_opens_no_sink(raw):
+    peer = raw(inbox=(sink := Spy()))
+    id = next(peer.ids)
+    assert peer.send(message("offer", id, name="a", size=1), cancel(id, "cancelled")) == []
+    assert (sink.calls, peer.endings) == ([], ["cancelled"])
+
+
+def test_a_job_is_taken_back_once_after_it_has_run_by_its_own_session(raw):
+    peer, other = raw(), raw()
+    transfer = peer.session.send_file(File(), 0)
+    job = peer.session.next_job(0)
+    with pytest.raises(LocalProtocolError):
+        peer.session.finish_job(job, 0)
+    job.run()
+    with pytest.raises(LocalProtocolError):
+        other.session.finish_job(job, 0)
+    with pytest.raises(LocalProtocolError):
+        other.session.cancel_transfer(transfer, 0)
+    peer.session.finish_job(job, 0)
+    with pytest.raises(LocalProtocolError):
+        peer.session.finish_job(job, 0)
+    assert kinds(peer.take()) == ["file.offer"]
