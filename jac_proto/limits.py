@@ -79,9 +79,9 @@ class Limits:
     max_output_size: int = 64 * MIB
     """What a client assembles of one turn or response."""
     max_stored_size: int = 32 * MIB
-    """What a server keeps for one user's `previous_response_id`; the oldest goes first."""
+    """What a server keeps for one user's `previous_response_id`, or of UAI-1 answers."""
     stored_lifetime: float = 3600.0
-    """How long a response is kept for `previous_response_id`."""
+    """How long a response is kept for `previous_response_id`, and a finished UAI-1 task."""
 
     # Files
     max_transfers: int = 4

@@ -167,6 +167,8 @@ class ModelRequest:
     """Other fields of a Responses request, such as `temperature`, under their names there."""
     folder: Path | None = None
     """Where this user's uploads are, on a server that stores files."""
+    takes_files: bool = False
+    """Whether `SendFile` can be offered: over JAC, to a client that speaks file transfer."""
 
     @property
     def message(self) -> Message:

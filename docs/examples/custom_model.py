@@ -30,7 +30,8 @@ def curator(request: ModelRequest):
         fossils = KNOWN.get(era, "none that I know")
     yield f"Fossils of the {era}: "
     yield fossils
-    yield SendFile(fossils.encode(), name="fossils.txt")
+    if request.takes_files:
+        yield SendFile(fossils.encode(), name="fossils.txt")
     yield Usage(input_tokens=1, output_tokens=4 + len(fossils.split()))
 
 

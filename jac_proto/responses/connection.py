@@ -1,13 +1,13 @@
 """The client's end of a connection to a Responses server, from bytes to events."""
 
 from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError
-from jac_proto.http.auth import bearer_headers
+from jac_proto.http.auth import bearer_headers, hide_key
 from jac_proto.http.client import End, Head, HTTPClient
 from jac_proto.http.errors import one_line
 from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 from jac_proto.machine import Table
-from jac_proto.responses.errors import BadResponse, ResponseCut, ResponseError, hide_key
+from jac_proto.responses.errors import BadResponse, ResponseCut, ResponseError
 from jac_proto.responses.events import Event, Failed
 from jac_proto.responses.reader import ResponseReader
 

@@ -1,13 +1,9 @@
 """The ways in which a request can end without an answer."""
 
-import re
 from collections.abc import Mapping
 
 from jac_proto.errors import ConnectionLost, JacError
 from jac_proto.responses.response import Response
-
-_WORD = re.compile(r"[!-~]+")
-_TELLING_LENGTH = 8
 
 
 class ResponseError(JacError):
@@ -54,13 +50,3 @@ class ResponseCut(ResponseError, ConnectionLost):
 
 class BadResponse(ResponseError):
     """The reply is not the Responses API, or went past one of our limits."""
-
-
-def hide_key(text: str, key: str | None) -> str:
-    """`text` without any word that holds `key` or a telling part of it. Servers do quote keys."""
-    if not key:
-        return text
-    if len(key) < _TELLING_LENGTH:
-        return re.sub(rf"(?<![A-Za-z0-9]){re.escape(key)}(?![A-Za-z0-9])", "[key]", text)
-    parts = [key[at : at + _TELLING_LENGTH] for at in range(len(key) - _TELLING_LENGTH + 1)]
-    return _WORD.sub(lambda word: "[key]" if any(p in word[0] for p in parts) else word[0], text)

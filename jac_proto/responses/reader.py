@@ -7,6 +7,7 @@ from typing import Any
 
 from jac_proto import jsontext
 from jac_proto.errors import LimitExceeded, LocalProtocolError
+from jac_proto.http.auth import hide_key
 from jac_proto.http.errors import error_message, one_line
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses.assembly import Assembly
@@ -18,7 +19,6 @@ from jac_proto.responses.errors import (
     ResponseFailed,
     ResponseRefused,
     StatusError,
-    hide_key,
 )
 from jac_proto.responses.events import Event, Failed, Finished, ItemAdded, ItemDone, OtherEvent
 from jac_proto.responses.response import JSONObject, Response, member, whole_number

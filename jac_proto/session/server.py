@@ -137,6 +137,7 @@ class ServerSession(Session[ServerEvent]):
             effort=reasoning.effort if wanted.effort or wanted.depth is not None else None,
             depth=reasoning.depth or 0,
             folder=self._folder(self.user) if self._folder else None,
+            takes_files=self._takes_files,
         )
         self._events.append(declare)
         self._move("session.ready")

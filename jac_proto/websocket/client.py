@@ -8,7 +8,7 @@ import h11
 from wsproto.utilities import generate_accept_token
 
 from jac_proto.errors import HandshakeError, LimitExceeded
-from jac_proto.http.auth import bearer_key
+from jac_proto.http.auth import bearer_key, hide_key
 from jac_proto.http.errors import error_message
 from jac_proto.http.opening import Headers, Opening, has_token, header_values
 from jac_proto.http.url import Url
@@ -90,11 +90,8 @@ class ClientWebSocket(WebSocket):
         if self._refusal is None:
             self._abort(HandshakeError(otherwise))
             return
-        body = self._refusal_body
-        # Some servers quote the key that they refuse. A very short one would match ordinary words.
-        if self._key and len(self._key) >= 8:
-            body = body.replace(self._key.encode("latin-1"), b"[key]")
-        message = f"the server refused the WebSocket: {error_message(self._refusal, body)}"
+        said = hide_key(error_message(self._refusal, self._refusal_body), self._key)
+        message = f"the server refused the WebSocket: {said}"
         self._abort(HandshakeError(message, self._refusal))
 
     def _lose(self, message: str) -> None:

@@ -121,12 +121,12 @@ async def test_a_reply_cut_short_says_why(rt, reason, finish):
 
 
 async def test_the_gateway_also_answers_the_responses_api(rt, tls):
-    async with rt.serve(echo, keys=UPSTREAM_KEY, ssl=tls[0]) as behind:
-        async with (
-            rt.serve(upstream(behind, ssl=tls[1])) as front,
-            rt.Responses(front.url, api_key=front.key) as client,
-        ):
-            run = client.run(input='/call multiply {"a": 6, "b": 7}', tools=[multiply])
-            assert (await run.result()).text == "42"
-            with pytest.raises(ResponseFailed, match="no file named"):
-                await client.stream(input="/send absent").result()
+    async with (
+        rt.serve(echo, keys=UPSTREAM_KEY, ssl=tls[0]) as behind,
+        rt.serve(upstream(behind, ssl=tls[1])) as front,
+        rt.Responses(front.url, api_key=front.key) as client,
+    ):
+        run = client.run(input='/call multiply {"a": 6, "b": 7}', tools=[multiply])
+        assert (await run.result()).text == "42"
+        with pytest.raises(ResponseFailed, match="no file named"):
+            await client.stream(input="/send absent").result()

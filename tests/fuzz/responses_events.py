@@ -24,16 +24,45 @@ from tests.sse.reference import in_reads
 LIMITS = Limits(max_head_size=2000)
 TYPES = ["error"] + [
     f"response.{name}"
-    for name in (
-        "created completed incomplete failed output_item.added output_item.done output_text.delta"
-        " refusal.delta reasoning_text.delta reasoning_summary_text.delta"
-        " function_call_arguments.delta"
-    ).split()
+    for name in [
+        "created",
+        "completed",
+        "incomplete",
+        "failed",
+        "output_item.added",
+        "output_item.done",
+        "output_text.delta",
+        "refusal.delta",
+        "reasoning_text.delta",
+        "reasoning_summary_text.delta",
+        "function_call_arguments.delta",
+    ]
 ]
-FIELDS = (
-    "type response item output content summary text delta output_index content_index error status"
-    " usage input_tokens arguments call_id id name message code incomplete_details reason refusal"
-).split()
+FIELDS = [
+    "type",
+    "response",
+    "item",
+    "output",
+    "content",
+    "summary",
+    "text",
+    "delta",
+    "output_index",
+    "content_index",
+    "error",
+    "status",
+    "usage",
+    "input_tokens",
+    "arguments",
+    "call_id",
+    "id",
+    "name",
+    "message",
+    "code",
+    "incomplete_details",
+    "reason",
+    "refusal",
+]
 VALUES = [
     *(None, True, 0, 1, -1, 1.5, 10**30, "", "{}", "\ud83e", "\udd96", "completed", "failed"),
     *("message", "reasoning", "function_call", said("hi"), call("f", "{}")),

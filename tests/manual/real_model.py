@@ -1,4 +1,4 @@
-"""Has a real model answer two turns of `jac-proto ask`: directly, then over JAC through the gateway.
+"""Has a real model answer two turns of `jac-proto ask`: directly, then through the gateway.
 
 It needs a terminal device, so a Unix, and a model server in an environment of its own:
 
