@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import attrs
 
+from jac_proto.http.auth import Authenticate
 from jac_proto.jsontext import dumps, dumps_exact, loads, utf8
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Finish, Memo, StoredFile, Thinking, ToolCall, ToolCallDelta, Usage
@@ -16,13 +17,13 @@ from jac_proto.trace import START, VERSION, Binary, Outcome, encode_record
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Sink, Source
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.codec import decode
 from jac_proto.wire.messages import MESSAGES, FileAccept, FileData, FileOffer
 
 YIELDS: dict[str, type] = {c.__name__: c for c in (ToolCall, ToolCallDelta, Memo, Usage, Finish)}
 """What a model may yield besides text, thinking and files."""
 
 _PRIVATE = re.compile(r'("(token|data)"\s*:\s*")((?:[^"\\]|\\.)*+)')
+_BASE64 = re.compile(r"(\\u....|\\.)|[A-Za-z0-9+/]+")  # What makes it bad base64 has to stay.
 _SHORTEST_SECRET = 12  # A shorter one could be part of the format itself.
 
 
@@ -38,7 +39,7 @@ class Recorder:
     ) -> None:
         self._write = write
         self._files = files
-        self._secret = utf8(secret) if secret and len(secret) >= _SHORTEST_SECRET else b""
+        self._secrets: dict[bytes, bytes] = {}
         self._limits = DEFAULT_LIMITS
         self._now = 0.0
         self._run_kind = ""
@@ -47,6 +48,16 @@ class Recorder:
         self._sources: WeakKeyDictionary[Transfer, tuple[int, Source]] = WeakKeyDictionary()
         self._jobs: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
         self._file_count = self._job_count = 0
+        self._hide(secret)
+
+    def hiding(self, authenticate: Authenticate) -> Authenticate:
+        """Wraps a server's key check, so that the client's key becomes a `secret`."""
+
+        def check(key: str | None) -> str | None:
+            self._hide(key)
+            return authenticate(key)
+
+        return check
 
     # These are for the session to call.
 
@@ -90,9 +101,8 @@ class Recorder:
         entries: list[Any] = texts.copy()
         if self._job_count:  # No token leaves before a job has run.
             for index, text in enumerate(texts):
-                if text.startswith(b'{"type":"file.'):
-                    raw = text.decode()
-                    entries[index] = self._entry(decode(raw, DEFAULT_LIMITS), raw)
+                if text.startswith(b'{"type":"file.') and b'"resume":{"token":' in text:
+                    entries[index] = self._aliased(text, DEFAULT_LIMITS)
             entries += [self._binary(*chunk) for chunk in data]
         if entries:
             self.add("out", self._now, entries, budget)
@@ -100,7 +110,11 @@ class Recorder:
     def yielded(self, output: Any, now: float) -> None:
         """Note thinking or one of `YIELDS`, unless the session is going to refuse it."""
         if isinstance(output, Thinking):
-            return self.extend("thinking", now, output.text)
+            if output.text and isinstance(output.text, str):
+                self.extend("thinking", now, output.text)
+            return
+        if isinstance(output, ToolCall) and not isinstance(output.arguments, dict):
+            return
         for name, kind in YIELDS.items():
             if isinstance(output, kind):
                 with contextlib.suppress(ValueError):
@@ -139,9 +153,16 @@ class Recorder:
             outcome["source"] = source.mime, self._alias(source.token)
         self.add("result", now, self._jobs.pop(job), outcome)
 
+    def _hide(self, secret: str | None) -> None:
+        if secret and len(secret) >= _SHORTEST_SECRET:
+            for form in (dumps(secret)[1:-1], utf8(secret)):
+                self._secrets[form] = b"*" * len(form)
+
     def _put(self, kind: str, *fields: Any) -> None:
         data = encode_record(kind, self._now, *fields)
-        self._write(data.replace(self._secret, b"*" * len(self._secret)) if self._secret else data)
+        for secret, stars in self._secrets.items():
+            data = data.replace(secret, stars)
+        self._write(data)
 
     def _entry(self, message: Any, data: str | bytes | bytearray) -> str | Binary:
         if isinstance(message, tuple):
@@ -152,18 +173,24 @@ class Recorder:
             return {"size": len(data), "data": bytes(data)} if self._files else {"size": len(data)}
         if isinstance(message, FileOffer | FileAccept):
             if message.meta and message.meta.resume.token:
-                fields = loads(data, self._limits)
-                fields["meta"]["resume"]["token"] = self._alias(message.meta.resume.token)
-                return dumps(fields).decode()
+                return self._aliased(data, self._limits)
         elif type(message) in MESSAGES:
             return data
         return _PRIVATE.sub(self._mask, data)
 
+    def _aliased(self, text: str | bytes, limits: Limits) -> str:
+        fields = loads(text, limits)
+        resume = fields["meta"]["resume"]
+        resume["token"] = self._alias(resume["token"])
+        return dumps(fields).decode()
+
     def _mask(self, found: re.Match[str]) -> str:
         """For a message that we cannot read. Lengths stay, so that errors name the same place."""
-        if found[2] == "data" and self._files:
+        if found[2] == "token":
+            return found[1] + "A" * len(found[3])
+        if self._files:
             return found[0]
-        return found[1] + "A" * len(found[3])
+        return found[1] + _BASE64.sub(lambda part: part[1] or "A" * len(part[0]), found[3])
 
     def _binary(self, transfer_id: int, offset: int, data: Data) -> Binary:
         entry: Binary = {"id": transfer_id, "offset": offset, "size": len(data)}

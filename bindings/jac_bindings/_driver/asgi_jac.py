@@ -9,7 +9,7 @@ from jac_bindings._driver.runtime import Runtime, log
 from jac_bindings._driver.service import Service
 from jac_proto.errors import ConnectionLost, HandshakeError
 from jac_proto.http.admission import check_path, check_subprotocol, identify, refusal
-from jac_proto.session.server import ServerSession
+from jac_proto.session.server import ServerOptions, ServerSession
 from jac_proto.wire.codes import PATH, SUBPROTOCOL
 
 
@@ -19,9 +19,10 @@ async def serve_websocket(
     """Refuse the upgrade, or accept it and serve the session to its end."""
     if (await receive())["type"] != "websocket.connect":
         return
+    authenticate, trace = service.admit(rt)
     with contextlib.suppress(OSError):  # How `send` reports a client that has left.
         try:
-            user = identify(service.authenticate, scope["headers"])
+            user = identify(authenticate, scope["headers"])
             check_path(scope["path"], PATH)
             check_subprotocol(scope.get("subprotocols", ()), SUBPROTOCOL)
         except HandshakeError as error:
@@ -29,7 +30,7 @@ async def serve_websocket(
                 log.error("the key check failed", exc_info=error.__cause__)
             return await _refuse(error, scope, send)
         await send({"type": "websocket.accept", "subprotocol": SUBPROTOCOL})
-        await _JacCall(rt, service, user).run(receive, send)
+        await _JacCall(rt, service, user, session_options(service, trace)).run(receive, send)
 
 
 async def _refuse(error: HandshakeError, scope: Scope, send: Send) -> None:
@@ -41,8 +42,8 @@ async def _refuse(error: HandshakeError, scope: Scope, send: Send) -> None:
 
 
 class _JacCall(Call):
-    def __init__(self, rt: Runtime, service: Service, user: str) -> None:
-        self._session = ServerSession(monotonic(), user, **session_options(service))
+    def __init__(self, rt: Runtime, service: Service, user: str, options: ServerOptions) -> None:
+        self._session = ServerSession(monotonic(), user, **options)
         super().__init__(rt, self._session, service.limits)
         self._handler = JacHandler(self, self._session, service)
         self.react = self._handler.react

@@ -30,6 +30,7 @@ from jac_proto.wire.frames import FrameCodec
 from jac_proto.wire.messages import SessionReady
 
 if TYPE_CHECKING:
+    from jac_bindings._driver.tracing import TraceFile
     from jac_bindings.store import Tokens
 
 FileLike: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | Source | SendFile
@@ -52,6 +53,10 @@ class ConnectOptions(Context, total=False):
     """Called on the runtime with each file event, progress included."""
     tokens: str | os.PathLike[str] | None
     """A folder for resume tokens, so that a new process resumes. By default they are in memory."""
+    trace: str | os.PathLike[str] | None
+    """A new file in which to record the session."""
+    trace_files: bool
+    """Record the bytes of files too."""
     window: Window | None
     frames: FrameCodec
     text_data: bool
@@ -76,6 +81,7 @@ class BaseSession:
         self._options = options
         self._toolbox = check_tools(Toolbox(options.get("tools", ())), self.runtime.blocking)
         self._tokens: Tokens | None = None
+        self._trace: TraceFile | None = None
         self._opened: Client | None = None
 
     def __repr__(self) -> str:
@@ -172,6 +178,8 @@ class BaseSession:
         rt, options = self.runtime(), self._options
         passed = cast(ClientOptions, {k: v for k, v in options.items() if k in _PASSED_ON})
         passed |= {"tools": self._toolbox.specs, "inbox": self._inbox(), "new_hash": ThreadedHash}
+        if trace := self._trace_file(rt):
+            passed["trace"] = trace.recorder
         try:
             link = await dial(rt, self._url, options.get("ssl"), self.limits)
             try:
@@ -195,11 +203,24 @@ class BaseSession:
                     link.abort(monotonic())
                 raise
         except BaseException:
+            if trace:
+                trace.remove_if_unused()
             await rt.join(monotonic() + self.limits.close_timeout)
             raise
         return client
 
-    # The store loads on first need, since chat alone should not pay for its imports.
+    # Traces and the store load on first need, since chat alone should not pay for their imports.
+
+    def _trace_file(self, rt: Runtime) -> TraceFile | None:
+        options = self._options
+        if (path := options.get("trace")) is not None:
+            from jac_bindings._driver.tracing import TraceFile
+
+            files = options.get("trace_files", False)
+            self._trace = self._trace or TraceFile(path, files, options.get("api_key"))
+            self._trace.rt = rt
+            self._trace.create()
+        return self._trace
 
     def _inbox(self) -> Inbox | None:
         files = self._options.get("files")

@@ -11,13 +11,14 @@ from jac_bindings._driver.service import Service
 from jac_bindings.store import Tokens, as_source
 from jac_proto.model import Reply, SendFile
 from jac_proto.session.base import Closed
+from jac_proto.session.recorder import Recorder
 from jac_proto.session.server import ServerOptions, ServerSession
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.storage import Offer, Sink, Source
 
 
-def session_options(service: Service) -> ServerOptions:
+def session_options(service: Service, trace: Recorder | None = None) -> ServerOptions:
     """The options for one new `ServerSession` or `ServerConnection`."""
     takes_files = service.inbox("default") is not None
     return {
@@ -29,6 +30,7 @@ def session_options(service: Service) -> ServerOptions:
         "new_hash": ThreadedHash,
         "folder": service.folder,
         "make_source": _Sources(service),
+        "trace": trace,
     }
 
 

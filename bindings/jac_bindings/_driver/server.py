@@ -85,7 +85,8 @@ class _Client:
 
     def _upgrade(self, data: bytes, now: float) -> None:
         service, link = self._server.service, self.link
-        connection = ServerConnection(service.authenticate, now, **session_options(service))
+        authenticate, trace = service.admit(link.rt)
+        connection = ServerConnection(authenticate, now, **session_options(service, trace))
         self._handler = handler = JacHandler(link, connection, service)
 
         def react(now: float) -> None:

@@ -8,10 +8,13 @@ from typing import TypedDict, Unpack
 
 from jac_bindings._driver.files import AcceptFile, OnTransfer
 from jac_bindings._driver.models import BuiltinModel, check_model
+from jac_bindings._driver.runtime import Runtime
+from jac_bindings._driver.tracing import TraceFolder
 from jac_bindings.store import Store
 from jac_proto.http.auth import Authenticate, Keys
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Model
+from jac_proto.session.recorder import Recorder
 from jac_proto.transfer.storage import Inbox
 from jac_proto.transfer.window import Window
 
@@ -31,6 +34,10 @@ class ServiceOptions(TypedDict, total=False):
     """Makes each session's flow-control policy."""
     model_name: str | None
     """The name in `GET /v1/models`. By default the model's own."""
+    traces: str | os.PathLike[str] | None
+    """A folder in which to record each JAC session."""
+    trace_files: bool
+    """Record the bytes of files too."""
     limits: Limits
 
 
@@ -64,6 +71,16 @@ class Service:
         files = options.get("files")
         self._inbox = files if callable(files) else None
         self.store = None if files is None or callable(files) else Store(Path(files), self.limits)
+
+        traces, with_files = options.get("traces"), options.get("trace_files", False)
+        self._traces = None if traces is None else TraceFolder(traces, with_files)
+
+    def admit(self, rt: Runtime) -> tuple[Authenticate, Recorder | None]:
+        """The key check for one new JAC session, and its recorder, which hides that key."""
+        if self._traces is None:
+            return self.authenticate, None
+        recorder = self._traces.recorder(rt)
+        return recorder.hiding(self.authenticate), recorder
 
     def inbox(self, user: str) -> Inbox | None:
         """Where this user's uploads go."""

@@ -8,7 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 from jac_bindings.cli.answer import Answer, show_ending
-from jac_bindings.cli.options import add_client_arguments, api_key, check_files, checked_url
+from jac_bindings.cli.options import (
+    add_client_arguments,
+    add_trace_arguments,
+    api_key,
+    check_files,
+    checked_url,
+    trace_path,
+)
 from jac_bindings.cli.progress import Progress, say
 from jac_bindings.cli.terminal import UsageError, complain
 from jac_bindings.images import image_file
@@ -41,6 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="goes with the first question: any file over JAC, an image otherwise; may be repeated",
     )
     parser.add_argument("--files", metavar="DIR", help="keep the files that a JAC server sends")
+    add_trace_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -48,6 +56,8 @@ def run(args: argparse.Namespace) -> int:
     jac = checked_url(args.url).scheme.startswith("ws")
     if args.files and not jac:
         raise UsageError("--files needs a ws:// or wss:// URL")
+    if trace_path(args) and not jac:
+        raise UsageError("--trace needs a ws:// or wss:// URL")
     check_files(args.attach)
     if args.text is None and not sys.stdin.isatty():
         args.text = _read_stdin()
@@ -106,6 +116,8 @@ def _over_jac(args: argparse.Namespace) -> None:
         files=args.files,
         tokens=state_folder(),
         on_transfer=Progress(),
+        trace=args.trace,
+        trace_files=args.trace_files,
     ) as session:
         attachments = session.send_files(args.attach) if args.attach else []
 

@@ -27,6 +27,24 @@ def add_cleartext_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_trace_arguments(
+    parser: argparse.ArgumentParser,
+    metavar: str = "FILE",
+    help: str = "record the JAC session in this new file",
+) -> None:
+    """Add `--trace` and `--trace-files`."""
+    parser.add_argument("--trace", metavar=metavar, help=help)
+    parser.add_argument("--trace-files", action="store_true", help="record files' bytes too")
+
+
+def trace_path(args: argparse.Namespace) -> str | None:
+    """The value of `--trace`, checked."""
+    path: str | None = args.trace
+    if not path and (args.trace_files or path is not None):
+        raise UsageError("name where to record with --trace")
+    return path
+
+
 def api_key(variable: str = "JAC_API_KEY") -> str | None:
     """The key in the environment, without the line end that a saved file leaves on it."""
     return os.environ.get(variable, "").strip() or None

@@ -4,7 +4,14 @@ import argparse
 import logging
 
 from jac_bindings._driver.runtime import log
-from jac_bindings.cli.options import add_client_arguments, api_key, check_files, checked_url
+from jac_bindings.cli.options import (
+    add_client_arguments,
+    add_trace_arguments,
+    api_key,
+    check_files,
+    checked_url,
+    trace_path,
+)
 from jac_bindings.cli.progress import Progress, say
 from jac_bindings.store import state_folder
 from jac_bindings.threads import upload
@@ -19,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add_client_arguments(parser, "the server, such as wss://host")
     parser.add_argument("paths", nargs="+", metavar="FILE", help="a file to upload")
+    add_trace_arguments(parser)
 
 
 class _Say(logging.Handler):
@@ -49,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
             allow_cleartext=args.allow_cleartext,
             tokens=state_folder(),
             on_transfer=show,
+            trace=trace_path(args),
+            trace_files=args.trace_files,
         )
     except KeyboardInterrupt:
         say("interrupted; run the same command again to resume")

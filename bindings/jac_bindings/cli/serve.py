@@ -11,7 +11,14 @@ import sys
 from jac_bindings._driver.models import BuiltinModel
 from jac_bindings.asyncio import Server, serve
 from jac_bindings.cli.keyfile import read_keys
-from jac_bindings.cli.options import add_cleartext_argument, api_key, check_files, checked_url
+from jac_bindings.cli.options import (
+    add_cleartext_argument,
+    add_trace_arguments,
+    api_key,
+    check_files,
+    checked_url,
+    trace_path,
+)
 from jac_bindings.cli.terminal import UsageError, printable
 from jac_bindings.models import Upstream, echo
 
@@ -36,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--upstream", metavar="URL", help="pass requests on to this Responses server")
     add("--model", metavar="M", help="the model to ask the upstream for")
     add_cleartext_argument(parser)
+    add_trace_arguments(parser, "DIR", "record each JAC session in a file of its own here")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -49,6 +57,8 @@ def run(args: argparse.Namespace) -> int:
         ssl=_tls(args.cert, args.cert_key) if args.cert else None,
         keys=read_keys(args.key_file) if args.key_file else api_key(),
         files=args.files,
+        traces=trace_path(args),
+        trace_files=args.trace_files,
     )
     handler = logging.StreamHandler()
     handler.setFormatter(_Printable("%(asctime)s %(message)s"))
