@@ -68,16 +68,31 @@ class AdaptiveWindow:
         if self._drain_at == math.inf:
             self._drain_at = now + _drain_interval(seconds)
         elif self._size_before_drain and now - seconds >= self._drain_at:
-            self.size, self._size_before_drain = self._size_before_drain, 0
-            # After a big change the queue may not have been empty, so look again soon.
-            steady = abs(seconds - self._shortest) < self._shortest / 4 + self.SLACK
-            self._drain_at = now + (_drain_interval(seconds) if steady else 6 * seconds)
-            self._shortest, self._refilled_at = seconds, now + 2 * seconds
+            self._on_drained(seconds, now)
         self._shortest = min(self._shortest, seconds)
+
+    def _on_drained(self, seconds: float, now: float) -> None:
+        """`seconds` is the round trip with the window partly closed."""
+        before, self._shortest = self._shortest, seconds
+        if seconds < 0.85 * before and self.size > self.SMALLEST:
+            # It fell with the window, so it was a queue, and some of that may be left.
+            shrink = self._target(seconds) / self._target(before)
+            self._size_before_drain = max(int(self._size_before_drain * shrink), self.SMALLEST)
+            self._drain_at, self.size = now, max(self.size // 2, self.SMALLEST)
+            return
+        self.size, self._size_before_drain = self._size_before_drain, 0
+        # After a big change one sample may mislead, so look again soon.
+        steady = abs(seconds - before) < before / 4 + self.SLACK
+        self._drain_at = now + (_drain_interval(seconds) if steady else 6 * seconds)
+        self._refilled_at = now + 2 * seconds
+
+    def _target(self, round_trip: float) -> float:
+        """How many seconds of traffic the window should hold."""
+        return self.GAIN * round_trip + self.SLACK
 
     def _follow(self, rate: float, now: float) -> None:
         shortest, size = self._shortest, self.size
-        target = self.GAIN * shortest + self.SLACK
+        target = self._target(shortest)
         if self._latest > (shortest + target) / 2:
             wanted = max(rate * target, size / 2)
         else:  # No queue, so a low rate is the fault of the window or of small files.
@@ -88,9 +103,10 @@ class AdaptiveWindow:
         if now >= self._drain_at or self.size < self._peak / 3:
             self._peak = 0
             self._drain_at, self._size_before_drain = now, self.size
-            self.size = max(int(min(rate * shortest, self.size) / 2), self.SMALLEST)
+            # No deeper, since what is held back now comes as one burst afterwards.
+            self.size = max(int(0.75 * min(rate * shortest, self.size)), self.SMALLEST)
 
 
 def _drain_interval(round_trip: float) -> float:
-    """A drain costs half a round trip of traffic."""
-    return min(max(30 * round_trip, 1.0), 10.0)
+    """A drain costs up to half a round trip of traffic."""
+    return min(max(20 * round_trip, 1.0), 10.0)

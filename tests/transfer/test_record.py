@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from jac_proto.errors import TransferError
 from jac_proto.limits import Limits
 from jac_proto.transfer.record import (
     Found,
@@ -10,6 +11,7 @@ from jac_proto.transfer.record import (
     Recovery,
     SavedToken,
     Tally,
+    check_size,
     decode,
     encode,
     recover,
@@ -107,3 +109,31 @@ def test_recovery(record, found, recovery):
     limits = Limits(resume_lifetime=60)
     assert recover(record, found, 1060, limits) is recovery
     assert recover(record, found, 1061, limits) is Recovery.DISCARD
+
+
+def test_a_tally_adds_up_and_never_goes_below_zero():
+    assert Tally(1, 10, 5).plus(1, 7).plus(-1, -10, 10) == Tally(1, 7, 15)
+    assert Tally().plus(-1, -10) == Tally()
+
+
+@pytest.mark.parametrize(
+    ("tally", "on_server", "excess"),
+    [
+        (Tally(2, 10, 10), True, None),
+        (Tally(3, 10, 0), False, "max_partials"),
+        (Tally(2, 11, 0), False, "max_partial_bytes"),
+        (Tally(2, 10, 11), True, "max_published_bytes"),
+        (Tally(2, 10, 11), False, None),
+    ],
+)
+def test_a_tally_names_the_quota_that_it_exceeds(tally, on_server, excess):
+    limits = Limits(max_partials=2, max_partial_bytes=10, max_published_bytes=20)
+    assert tally.excess(limits, on_server=on_server) == excess
+
+
+@pytest.mark.parametrize("limit", ["max_file_size", "max_partial_bytes"])
+def test_a_file_that_could_never_fit_is_too_large(limit):
+    check_size(10, Limits(**{limit: 10}))
+    with pytest.raises(TransferError, match=limit) as caught:
+        check_size(11, Limits(**{limit: 10}))
+    assert caught.value.reason == "too_large"
