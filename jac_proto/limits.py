@@ -79,9 +79,9 @@ class Limits:
     max_output_size: int = 64 * MIB
     """What a client assembles of one turn or response."""
     max_stored_size: int = 32 * MIB
-    """What a server keeps for one user's `previous_response_id`, or of UAI-1 answers."""
+    """What a server keeps for one user's `previous_response_id`; a UAI-1 exchange's tasks."""
     stored_lifetime: float = 3600.0
-    """How long a response is kept for `previous_response_id`, and a finished UAI-1 task."""
+    """How long a response is kept for `previous_response_id`; a UAI-1 packet's longest life."""
 
     # Files
     max_transfers: int = 4

@@ -12,7 +12,9 @@ from tests.commands import environment, serving
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A `text` block straight after one shows what it prints.
-BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\nIt prints:\n\n```text\n(.*?)^```)?", re.M | re.S)
+BLOCK = re.compile(
+    r"^```python\n(.*?)^```\n(?:\n(?:It prints:|输出：)\n\n```text\n(.*?)^```)?", re.M | re.S
+)
 BLOCKS = [
     pytest.param(*found.groups(), id=f"{page.name}-{number}")
     for page in PAGES
