@@ -34,10 +34,12 @@ from jac_proto.model import (
 from jac_proto.session.base import Closed
 from jac_proto.session.client import ClientEvent, ClientSession, TurnEvent
 from jac_proto.session.connection import ClientConnection, ServerConnection
+from jac_proto.session.recorder import Recorder
 from jac_proto.session.result import TurnError, TurnResult
 from jac_proto.session.server import ServerEvent, ServerSession
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.tools import Tool, ToolContext, ToolError
+from jac_proto.trace import TraceError, TraceReader
 from jac_proto.transfer.events import FileDone, FileEvent, FileFailed, FileProgress, FileStarted
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.memory import MemoryInbox, MemorySource
@@ -91,6 +93,7 @@ __all__ = [
     "Module",
     "Offer",
     "Output",
+    "Recorder",
     "RemoteProtocolError",
     "Reply",
     "ReplyWanted",
@@ -112,6 +115,8 @@ __all__ = [
     "ToolError",
     "ToolResult",
     "ToolSpec",
+    "TraceError",
+    "TraceReader",
     "Transfer",
     "TransferError",
     "TurnError",

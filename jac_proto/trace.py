@@ -30,7 +30,7 @@ class Binary(TypedDict):
 
     size: Annotated[int, Meta(ge=0, le=2**31)]
     id: NotRequired[Annotated[int, Meta(ge=0, le=2**32 - 1)]]
-    offset: NotRequired[int]
+    offset: NotRequired[Annotated[int, Meta(ge=0)]]
     text: NotRequired[bool]
     data: NotRequired[bytes]
 
@@ -59,7 +59,7 @@ class Outcome(TypedDict, total=False):
 
 
 KINDS: dict[str, dict[str, Any]] = {
-    START: {"version": int, "setup": Setup},
+    START: {"version": Literal[1], "setup": Setup},
     "in": {"messages": list[str | Binary]},
     "out": {"messages": list[str | Binary], "budget": int},
     "timer": {},
@@ -113,8 +113,11 @@ class TraceReader:
 
     def __iter__(self) -> Iterator[Record]:
         first = self._stream.read(1 + len(_SIGNATURE))
-        if first[1:] != _SIGNATURE:
-            raise TraceError("this is not a jac-proto trace" if first else "the trace is empty")
+        if not first:
+            raise TraceError("the trace is empty")
+        # It starts an array. A later version's may be of another length.
+        if not (0x80 < first[0] < 0x98 and _SIGNATURE.startswith(first[1:])):
+            raise TraceError("this is not a jac-proto trace")
         number, stream = 1, _Unread(first, self._stream)
         while stream.more():
             try:

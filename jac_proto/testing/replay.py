@@ -1,0 +1,323 @@
+"""Gives a trace's inputs to a fresh engine, and compares what that says with the trace."""
+
+import json
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import IO, Any, TypeVar, cast
+
+import attrs
+import msgspec
+
+from jac_proto.errors import JacError
+from jac_proto.limits import MIB, Limits
+from jac_proto.model import Reply, SendFile, Thinking, ToolSpec
+from jac_proto.session.base import Session
+from jac_proto.session.client import ClientOptions, ClientSession
+from jac_proto.session.options import SessionOptions
+from jac_proto.session.recorder import YIELDS, Recorder
+from jac_proto.session.server import ServerSession
+from jac_proto.session.turn import ReplyWanted
+from jac_proto.testing.stand_ins import StandIns
+from jac_proto.trace import START, Binary, Record, Setup, TraceReader
+from jac_proto.transfer.jobs import Job
+from jac_proto.transfer.storage import Source
+from jac_proto.transfer.transfer import Transfer
+from jac_proto.transfer.window import AdaptiveWindow, FixedWindow, Window
+from jac_proto.wire.codec import decode
+from jac_proto.wire.frames import FrameCodec
+from jac_proto.wire.messages import (
+    Reasoning,
+    SessionDeclare,
+    ToolEntry,
+    ToolOutput,
+    ToolUpdate,
+    UserMessage,
+)
+
+T = TypeVar("T")
+_FRAMES = FrameCodec()
+_MOST_FILE_BYTES = 256 * MIB  # In one record. A size costs a trace nothing, but us the memory.
+
+
+@attrs.frozen
+class Difference:
+    """At the record `number`, the trace has `recorded` where the engine has `replayed`."""
+
+    number: int
+    recorded: str
+    replayed: str
+
+    def __str__(self) -> str:
+        return f"record {self.number}: the trace has {self.recorded}, the engine {self.replayed}"
+
+
+@attrs.frozen
+class Replayed:
+    """How many sessions and records were replayed, up to the `difference` if there is one."""
+
+    sessions: int
+    records: int
+    difference: Difference | None
+    cut_short: bool
+
+
+def replay(trace: bytes | IO[bytes], window: Callable[[], Window] | None = None) -> Replayed:
+    """Replay each session in a trace. Raises TraceError if it cannot be read.
+
+    It runs no model or tool and touches no file. Pass `window` if the policy was your own.
+    """
+    reader, sessions, number = TraceReader(trace), 0, 0
+    for record in reader:
+        number = record.number
+        try:
+            if record.kind == START:
+                sessions += 1
+                engine = _Engine(record.fields["setup"], record.time, window)
+            else:
+                engine.apply(record)
+        except _Differs as differs:
+            return Replayed(sessions, number, Difference(number, *differs.args), False)
+        except (JacError, msgspec.ValidationError) as error:
+            found = Difference(number, f"`{record.kind}`", f"a refusal: {error}")
+            return Replayed(sessions, number, found, False)
+    return Replayed(sessions, number, None, reader.cut_short)
+
+
+class _Differs(Exception):
+    """Has what was recorded, and what was replayed."""
+
+
+class _SentFiles(Recorder):
+    """Learns of the files that a session queues, since a model's reply does not hand them out."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda record: None)
+        self.transfers: list[Transfer] = []
+        self.sources: dict[Transfer, Source] = {}
+
+    def sending(self, transfer: Transfer, source: Source) -> None:
+        super().sending(transfer, source)
+        self.transfers.append(transfer)
+        self.sources[transfer] = source
+
+
+class _Engine:
+    """One session, with the application around it played by the trace."""
+
+    def __init__(self, setup: Setup, now: float, window: Callable[[], Window] | None) -> None:
+        self._files = files = StandIns()
+        self._jobs: dict[int, Job] = {}
+        self._sent = _SentFiles()
+        self._reply: Reply | None = None
+        self._close_seen = False
+        self._policy = ""
+        options: SessionOptions = {
+            "limits": _limits(setup["limits"]),
+            "inbox": files.inbox if setup["inbox"] else None,
+            "window": window() if window else self._window(*setup["window"]),
+            "new_hash": lambda: files,
+            "trace": self._sent,
+        }
+        self._session: Session[Any]
+        if setup["role"] == "client":
+            declare = decode(setup.get("declare", ""), options["limits"])
+            self._session = ClientSession(now, **_declaring(declare, options))
+        else:
+            session_id = _parsed(bytes.fromhex, setup.get("session_id", ""))
+            self._session = ServerSession(now, random=lambda size: session_id, **options)
+
+    def _window(self, name: str, size: int) -> Window:
+        if name not in ("AdaptiveWindow", "FixedWindow"):
+            self._policy = f" (with a fixed window in place of {name})"
+        window: Window = AdaptiveWindow() if name == "AdaptiveWindow" else FixedWindow()
+        window.size = size
+        return window
+
+    def apply(self, record: Record) -> None:
+        session, now, fields = self._session, record.time, record.fields
+        if record.kind == "closed":
+            self._close_seen = True
+            return _compare(_closing(fields["code"], fields["cause"]), self._ending())
+        if session.closed and not self._close_seen:
+            raise _Differs(f"`{record.kind}`", self._ending())
+        match record.kind:
+            case "in":
+                session.receive_messages(_messages(fields["messages"]), now)
+            case "out":
+                self._output(fields["messages"], fields["budget"])
+            case "timer":
+                session.handle_timer(now)
+            case "transport":
+                cause = fields["cause"]
+                session.receive_close(None if cause is None else JacError(cause), now)
+            case "end":
+                session.end(now, fields["reason"], wait=fields["wait"])
+            case "send":
+                self._send(fields["message"], now)
+            case "cancel":
+                self._client().cancel_turn(now)
+            case "hold":
+                self._client().hold(fields["held"], now)
+            case "file":
+                self._file(fields["name"], fields["mime"], fields["from_model"], now)
+            case "stop":
+                self._stop(fields["sending"], fields["transfer"], fields["keep"], now)
+            case "job":
+                self._job(fields["job"], now)
+            case "result":
+                self._result(fields["job"], fields["outcome"], now)
+            case _:
+                self._model(record.kind, fields, now)
+        for event in session.events():
+            if isinstance(event, ReplyWanted):
+                self._reply = event.reply
+
+    def _ending(self) -> str:
+        if not (closed := self._session.closed):
+            return "an open session"
+        return _closing(self._session.close_code, str(closed.cause or ""))
+
+    def _output(self, recorded: list[str | Binary], budget: int) -> None:
+        replayed = map(_said, self._session.messages_to_send(budget))
+        for was, now in zip_longest(map(_said, recorded), replayed, fillvalue="no more messages"):
+            if was != now and not _same_json(was, now):
+                raise _Differs(was, now + (self._policy if '"credit"' in now else ""))
+
+    # The client's application
+
+    def _client(self) -> ClientSession:
+        if not isinstance(self._session, ClientSession):
+            raise JacError("only a client can do that")
+        return self._session
+
+    def _send(self, text: str, now: float) -> None:
+        client = self._client()
+        match message := decode(text, client.limits):
+            case UserMessage():
+                uploads = {transfer.transfer_id: transfer for transfer in self._sent.transfers}
+                attached = [_found(uploads.get(n), "upload") for n in message.attachments or ()]
+                client.send_message(message.content, now, attached)
+            case ToolOutput():
+                is_error = bool(message.is_error)
+                client.send_tool_output(message.call_id, message.output, now, is_error=is_error)
+            case ToolUpdate():
+                client.update_tools(now, _specs(message.add), message.remove)
+            case _:
+                raise JacError("no command sends that message")
+
+    # The server's model
+
+    def _running(self) -> Reply:
+        return _found(self._reply if self._reply and self._reply.active else None, "open reply")
+
+    def _model(self, kind: str, fields: dict[str, Any], now: float) -> None:
+        reply = self._running()
+        if kind == "finish":
+            reply.finish(now)
+        elif kind == "fail":
+            reply.fail(fields["message"], now)
+        elif kind == "yield":
+            cls = _found(YIELDS.get(fields["type"]), "output of a model")
+            reply.add(msgspec.convert(_parsed(json.loads, fields["value"]), cls), now)
+        else:
+            for piece in fields["pieces"]:
+                reply.add(Thinking(piece) if kind == "thinking" else piece, now)
+
+    # Files
+
+    def _file(self, name: str, mime: str | None, from_model: bool, now: float) -> None:
+        source = self._files.source(name, mime)
+        if from_model:
+            self._running().add(SendFile(source), now)
+        else:
+            self._session.send_file(source, now)
+
+    def _stop(self, sending: bool, number: int, keep: bool, now: float) -> None:
+        if sending:
+            chosen = _found(self._sent.transfers[number : number + 1] or None, "file")
+        else:  # One that has ended is gone, and stopping it changed nothing.
+            started = self._session._files.started
+            chosen = [each for each in started if each.transfer_id == number and not each.sending]
+        for transfer in chosen:
+            self._session.cancel_transfer(transfer, now, keep=keep)
+
+    def _job(self, number: int | None, now: float) -> None:
+        job = self._session.next_job(now)
+        _compare(*("no file job" if each is None else "a file job" for each in (number, job)))
+        if job and number is not None:
+            self._jobs[number] = job
+
+    def _result(self, number: int, outcome: Any, now: float) -> None:
+        job = _found(self._jobs.pop(number, None), "job")
+        self._files.run(job, outcome, self._sent.sources.get(job.owner))
+        if job.error and "error" not in outcome:
+            raise _Differs("a file job that succeeds", f"one that fails: {job.error}")
+        self._session.finish_job(job, now)
+
+
+def _limits(changed: dict[str, Any]) -> Limits:
+    msgspec.convert(changed, Limits, strict=False)  # Only a check: errors quote 9, not 9.0.
+    return Limits(**{name: v for name, v in changed.items() if name in attrs.fields_dict(Limits)})
+
+
+def _declaring(declare: object, options: SessionOptions) -> ClientOptions:
+    if not isinstance(declare, SessionDeclare):
+        raise JacError("a client starts with session.declare")
+    context = {name: getattr(declare, name) for name in ("model", "environment", "modules")}
+    context |= attrs.asdict(declare.reasoning or Reasoning())
+    return cast(ClientOptions, {**options, **context, "tools": _specs(declare.tools)})
+
+
+def _specs(entries: tuple[ToolEntry, ...]) -> list[ToolSpec]:
+    return [spec for entry in entries if (spec := entry.spec)]
+
+
+def _messages(entries: list[str | Binary]) -> list[str | bytes]:
+    if sum(entry["size"] for entry in entries if isinstance(entry, dict)) > _MOST_FILE_BYTES:
+        raise JacError("that is more file data than one read can bring")
+    return [entry if isinstance(entry, str) else _frame(entry) for entry in entries]
+
+
+def _frame(entry: Binary) -> bytes:
+    if "id" not in entry:
+        return entry.get("data") or bytes(entry["size"])
+    offset = min(entry.get("offset", 0), 2**64 - 1)
+    return _FRAMES.header(entry["id"], offset, entry["size"]) + bytes(entry["size"])
+
+
+def _said(message: str | bytes | Binary) -> str:
+    if isinstance(message, str):
+        return message
+    if isinstance(message, bytes):
+        transfer_id, offset, data = _FRAMES.decode(message)
+        message = Binary(id=transfer_id, offset=offset, size=len(data))
+    return f"file.data of {message['size']} bytes at {message.get('offset')} in {message.get('id')}"
+
+
+def _closing(code: int, cause: str | None) -> str:
+    return f"a close with code {code}" + (f" ({cause})" if cause else "")
+
+
+def _same_json(one: str, other: str) -> bool:
+    try:
+        return len({json.dumps(json.loads(text), sort_keys=True) for text in (one, other)}) == 1
+    except (ValueError, RecursionError):
+        return False
+
+
+def _compare(recorded: str, replayed: str) -> None:
+    if recorded != replayed:
+        raise _Differs(recorded, replayed)
+
+
+def _found(value: T | None, what: str) -> T:
+    if value is None:
+        raise JacError(f"there is no such {what}")
+    return value
+
+
+def _parsed(parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except (ValueError, RecursionError) as error:
+        raise JacError(f"it cannot be read: {error}") from None
