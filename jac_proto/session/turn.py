@@ -90,7 +90,7 @@ class Turn:
             self._withheld.append(text)
 
     def send_file(self, file: SendFile, now: float) -> None:
-        """Queue a file. The turn will not be done before it is offered."""
+        """Queue a file. The turn will not be done before its last offer."""
         if transfer := self._session._send_model_file(file, now):
             self._unoffered[transfer] = None
 
@@ -132,7 +132,7 @@ class Turn:
     def settle(self, now: float) -> None:
         """Be done, if the model has ended and nothing is left to wait for."""
         files = self._unoffered
-        while files and ((last := next(reversed(files))).transfer_id is not None or last.ended):
+        while files and ((last := next(reversed(files)))._offer_stands or last.ended):
             files.popitem()
         if not (self._reply or self.round or files):
             self.done(self.finish_reason, now)

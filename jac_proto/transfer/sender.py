@@ -88,6 +88,7 @@ class Outgoing(Transfer):
         self._move("file.offer")
         self._active_at = self._now
         meta = FileMeta(Resume(source.token)) if source.token else None
+        self._offer_stands = not source.token
         owner.send(FileOffer(transfer_id, self.name, self.size, source.mime, None, meta))
         while self.state is OFFERED:
             yield None
@@ -104,6 +105,7 @@ class Outgoing(Transfer):
         position = self.resumed_at
         while position < self.size:
             yield from self._until(partial(self._may_read, position))
+            self._offer_stands = True  # Credit means that the receiver trusts its prefix too.
             size = min(BLOCK, self._allowed - position, self.size - position)
             self._blocks.append((yield partial(self._read, digest, position, size)))
             position += size

@@ -96,6 +96,7 @@ class Transfer(ABC):
         self.ended = False
         self.file: StoredFile | None = None
         self.error: TransferError | None = None
+        self._offer_stands = False  # Offered, and not as a resume that may yet start again.
         self._owner = owner
         self._limits = owner.limits
         self._now = self._active_at = self._spoke_at = now

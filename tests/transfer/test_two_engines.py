@@ -122,6 +122,24 @@ def test_offsets_above_4_gib(up):
     assert sum(written) == 100_000
 
 
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_download_that_must_start_again_is_offered_again_within_its_turn(edited):
+    source = File(BIG)
+    pair = Pair(
+        lambda request: [SendFile(source)],
+        Link(rate=1e6, delay=0.01),
+        server={"make_source": lambda user, file: file.source},
+    )
+    [first] = pair.ask("go").transfers
+    pair.run_until(lambda: first.offset > 100 * KIB)
+    pair.reconnect()
+    source.data = b"!" + BIG[1:] if edited else BIG
+    turn = pair.ask("go")
+    pair.run_until(lambda: all(transfer.ended for transfer in turn.transfers))
+    assert [bool(each.resumed_at) for each in turn.transfers] == [True] + [False] * edited
+    assert [file.data for file in turn.files] == [source.data]
+
+
 def test_a_turns_offers_precede_its_end_and_their_data_may_follow():
     files = [SendFile(BIG, f"{number}.bin") for number in range(6)]
     pair = Pair(script(files), Link(rate=1e6, delay=0.01))
