@@ -162,8 +162,9 @@ class _End:
         self._events = events
 
     def step(self, now: float) -> bool:
-        """Do all that is due, and tell whether there was anything to report or send."""
+        """Do all that is due, and tell whether either end may now have more to do."""
         connection, output = self.connection, self.output
+        peer_waited = not self._source.room
         for piece in self._source.take(now):
             if piece:
                 connection.receive_data(piece, now)
@@ -177,7 +178,7 @@ class _End:
                 return True
             if connection.finished:
                 output.put(b"", now)
-        return bool(events)
+        return bool(events or (peer_waited and self._source.room))
 
     def next_deadline(self) -> float | None:
         return earliest(self._source.next_arrival(), self.connection.next_deadline())
