@@ -106,10 +106,10 @@ class TraceReader:
     Raises TraceError, after the records that came before the fault.
     """
 
-    def __init__(self, trace: bytes | IO[bytes]) -> None:
+    def __init__(self, trace: bytes | bytearray | IO[bytes]) -> None:
         self.cut_short = False
         """After the iteration: the last record was incomplete, and was left out."""
-        self._stream = io.BytesIO(trace) if isinstance(trace, bytes) else trace
+        self._stream = io.BytesIO(trace) if isinstance(trace, bytes | bytearray) else trace
 
     def __iter__(self) -> Iterator[Record]:
         first = self._stream.read(1 + len(_SIGNATURE))

@@ -61,7 +61,9 @@ class Replayed:
     cut_short: bool
 
 
-def replay(trace: bytes | IO[bytes], window: Callable[[], Window] | None = None) -> Replayed:
+def replay(
+    trace: bytes | bytearray | IO[bytes], window: Callable[[], Window] | None = None
+) -> Replayed:
     """Replay each session in a trace. Raises TraceError if it cannot be read.
 
     It runs no model or tool and touches no file. Pass `window` if the policy was your own.

@@ -42,10 +42,7 @@ def test_a_timeline_has_a_line_for_each_message(run, pair, role):
     assert 'S->C  tool.call name="dig" arguments={"era": "三叠纪"} call_id="call_1"' in lines
     assert 'S->C  assistant.chunk content="fossils"' in lines
     assert "C->S  file.data transfer_id=1 offset=0 size=4096" in lines
-    assert (
-        lines[-2:]
-        == ["C->S  session.end", "      closed with 1000"][:: -1 if role == "client" else 1]
-    )
+    assert lines[-2:] == ["C->S  session.end", "      closed with 1000"]
 
 
 def test_json_lines_hold_every_record_whole(run, pair):

@@ -76,20 +76,25 @@ def _folded(steps: Iterable[_Step]) -> Iterator[_Step]:
 
 def _steps(records: Iterable[Record]) -> Iterator[_Step]:
     role, start = "", 0.0
+    closing: list[_Step] = []  # A session's last messages leave after it has closed.
     for record in records:
         kind, fields = record.kind, record.fields
         if kind == START:
             role, start = fields["setup"]["role"], start if role else record.time
         at = record.number, record.time - start
         if kind == START:
+            yield from closing
+            closing = []
             yield _Step(*at, None, "opened,", f"as seen by the {role}")
         elif kind == "closed":
             cause = fields["cause"]
-            yield _Step(*at, None, "closed", f"with {fields['code']}" + f", {cause}" * bool(cause))
+            detail = f"with {fields['code']}" + f", {cause}" * bool(cause)
+            closing.append(_Step(*at, None, "closed", detail))
         elif kind in ("in", "out"):
             for message in fields["messages"]:
                 name, detail, size = _describe(message)
                 yield _Step(*at, role if kind == "out" else _PEER[role], name, detail, size)
+    yield from closing
 
 
 def _describe(message: str | Binary) -> tuple[str, str, int]:

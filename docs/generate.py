@@ -1,0 +1,127 @@
+"""Writes docs/reference from the code: `python docs/generate.py`."""
+
+import ast
+import importlib
+import inspect
+import json
+import pkgutil
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import msgspec
+
+import jac_proto
+from jac_proto.limits import DEFAULT_LIMITS, GIB, KIB, MIB, Limits
+from jac_proto.machine import Table
+from jac_proto.wire.chunk import Chunk
+from jac_proto.wire.messages import MESSAGES, AssistantChunk
+
+FOLDER = Path(__file__).with_name("reference")
+NOTICE = "Made from the code by `python docs/generate.py`."
+
+
+def schema():
+    """One JSON Schema, with each message under `$defs` by its `type`."""
+    classes = [Chunk if cls is AssistantChunk else cls for cls in MESSAGES]
+    shapes = msgspec.json.schema_components(classes)[1]
+    shapes["ToolCall"]["required"].append("call_id")  # Optional only where a model yields it.
+    shapes["ToolCall"]["properties"]["call_id"] = {"type": "string", "minLength": 1}
+    shapes = {name: _as_read(shape) for name, shape in sorted(shapes.items())}
+    messages = {}
+    for cls, (name, sender) in zip(classes, MESSAGES.values(), strict=True):
+        shape = shapes.pop(cls.__name__)
+        fields = {key: value for key, value in shape["properties"].items() if key != "type"}
+        who = "either side" if sender == "both" else f"the {sender}"
+        messages[name] = shape | {
+            "title": name,
+            "description": f"From {who}. {shape['description']}",
+            "properties": {"type": {"const": name}, **fields},
+            "required": ["type", *(key for key in shape["required"] if key != "type")],
+        }
+    whole = {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "$comment": NOTICE,
+        "title": "JAC-1.1 text messages",
+        "description": "The shapes that jac-proto reads. These are not the standard's own schemas.",
+        "oneOf": [{"$ref": f"#/$defs/{name}"} for name in messages],
+        "$defs": messages | shapes,
+    }
+    return json.dumps(whole, indent=2) + "\n"
+
+
+def _as_read(shape):
+    """A null means the default. Orders and spacing that differ between Pythons are evened out."""
+    properties = {}
+    for name, field in shape["properties"].items():
+        default = {"default": field.pop("default")} if "default" in field else {}
+        forms = field.get("anyOf", [field])
+        if field and name not in shape["required"] and {"type": "null"} not in forms:
+            forms.append({"type": "null"})
+        forms.sort(key=lambda form: (form.get("type") == "null", form.get("type", "")))
+        properties[name] = ({"anyOf": forms} if len(forms) > 1 else field) | default
+    return shape | {"description": " ".join(shape["description"].split()), "properties": properties}
+
+
+def tables():
+    """Every transition table in the core, JAC's first."""
+    found = {}
+    for module in pkgutil.walk_packages(jac_proto.__path__, "jac_proto."):
+        for value in vars(importlib.import_module(module.name)).values():
+            if isinstance(value, Table):
+                found[value.name] = value
+    return [found[name] for name in sorted(found, key=lambda name: (not name.islower(), name))]
+
+
+def states():
+    """A Mermaid diagram for each table."""
+    lines = ["# State machines", "", f"{NOTICE} Each diagram is a table that the engine follows."]
+    for table in tables():
+        arrows = {}
+        for (state, trigger), after in table.moves.items():
+            arrows.setdefault((_node(state), _node(after)), []).append(trigger)
+        lines += ["", f"## {table.name[0].upper()}{table.name[1:]}", "", "```mermaid"]
+        lines += ["stateDiagram-v2", f"    [*] --> {next(iter(arrows))[0]}"]
+        lines += [f"    {a} --> {b}: {', '.join(why)}" for (a, b), why in arrows.items()]
+        lines.append("```")
+    return "\n".join(lines) + "\n"
+
+
+def _node(state):
+    return re.sub(r"\W", "_", getattr(state, "value", state))
+
+
+def limits():
+    """A table for each group of fields, which a comment in the class heads."""
+    source = inspect.getsource(Limits)
+    lines = [
+        "# Limits",
+        "",
+        f"{NOTICE} {Limits.__doc__}",
+        "Pass `limits=Limits(max_transfers=8)` to any session, client or server.",
+    ]
+    for field, meaning in pairwise(ast.parse(source).body[0].body):
+        if isinstance(field, ast.AnnAssign):
+            above = source.splitlines()[field.lineno - 2].strip()
+            if above.startswith("# "):
+                lines += ["", f"#{above}", "", "| Field | Default | Meaning |", "|---|---|---|"]
+            name, text = field.target.id, " ".join(meaning.value.value.split())
+            lines.append(f"| `{name}` | {_amount(name)} | {text} |")
+    return "\n".join(lines) + "\n"
+
+
+def _amount(name):
+    value = getattr(DEFAULT_LIMITS, name)
+    if name.endswith(("_size", "_bytes", "_space")):
+        for unit, size in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+            if value % size == 0:
+                return f"{value // size:,} {unit}"
+    return f"{value:,g} s" if isinstance(value, float) else f"{value:,}"
+
+
+PAGES = {"jac-messages.schema.json": schema, "states.md": states, "limits.md": limits}
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, make in PAGES.items():
+        (FOLDER / name).write_text(make(), "utf-8", newline="\n")
