@@ -92,7 +92,10 @@ class Pair:
         self._run(lambda: False, seconds)
 
     def run_until(self, condition: Callable[[], object], timeout: float = _PATIENCE) -> None:
-        """Run until `condition()` is true. Raises TimeoutError after `timeout` virtual seconds."""
+        """Run until `condition()` is true. Raises TimeoutError after `timeout` virtual seconds.
+
+        The condition is checked after every step, and must give the sessions no commands.
+        """
         if not self._run(condition, timeout):
             raise TimeoutError(f"the condition is still false after {timeout:g} simulated seconds")
 
@@ -135,14 +138,15 @@ class Pair:
         if not 0 <= seconds < math.inf:
             raise ValueError(f"cannot run for {seconds} seconds")
         limit = self.now + seconds
+        for end in self._ends:
+            end.wake_at = self.now  # It may have been given commands.
         while not condition():
-            if any([end.step(self.now) for end in self._ends]):
-                continue
-            due = earliest(*[end.next_deadline() for end in self._ends])
-            if due is None or due > limit:
+            end = min(self._ends, key=_End.due)
+            if (due := end.due()) > limit:
                 self.now = limit
                 return bool(condition())
             self.now = max(self.now, due)
+            end.step(self.now)
         return True
 
 
@@ -160,25 +164,33 @@ class _End:
         self.output = output
         self._source = source
         self._events = events
+        self._blocked = False
+        self.wake_at = 0.0
 
-    def step(self, now: float) -> bool:
-        """Do all that is due, and tell whether either end may now have more to do."""
+    def due(self) -> float:
+        """When `step` next has work. An idle end is left alone."""
+        if self._blocked and self.output.room:
+            return 0.0
+        arrival = self._source.next_arrival()
+        return self.wake_at if arrival is None else min(arrival, self.wake_at)
+
+    def step(self, now: float) -> None:
+        """Read, act and write once."""
         connection, output = self.connection, self.output
-        peer_waited = not self._source.room
         for piece in self._source.take(now):
             if piece:
                 connection.receive_data(piece, now)
             else:
                 connection.receive_eof(now)
-        connection.handle_timer(now)
+        if self.wake_at <= now:
+            connection.handle_timer(now)
         self._events += (events := self._react(now))
-        if output.room:
-            if data := connection.data_to_send(output.room):
-                output.put(data, now)
-                return True
-            if connection.finished:
-                output.put(b"", now)
-        return bool(events or (peer_waited and self._source.room))
+        self._blocked = not output.room
+        data = b"" if self._blocked else connection.data_to_send(output.room)
+        if data or (connection.finished and not self._blocked):
+            output.put(data, now)
+        deadline = now if data or events else self.next_deadline()
+        self.wake_at = math.inf if deadline is None else deadline
 
     def next_deadline(self) -> float | None:
         return earliest(self._source.next_arrival(), self.connection.next_deadline())
