@@ -90,6 +90,7 @@ def test_file_bytes_are_there_only_when_asked_for(files, text_data):
     "message, is_token",
     [
         ('{"type":"file.offer","meta":{"resume":{"token":"%s"}}}', True),
+        ('{"type":"file.cancel","transfer_id":1,"meta":{"resume":{"token":"%s"}}}', True),
         ('{"type":"file.new", "token" : "%s"}', True),
         ('{"type":"file.accept","meta":{"resume":{"token":"%s', True),
         ('{"type":"file.data","data":"%s"}', False),

@@ -4,10 +4,11 @@ import itertools
 import json
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
-from benchmarks.groups import chat, chat_server
+from benchmarks import bare
+from benchmarks.groups import chat_server
 from benchmarks.harness import Timed
 from benchmarks.hosting import KEY, hosted
 from benchmarks.runtimes import host_ours
@@ -15,12 +16,23 @@ from benchmarks.runtimes import run as run_on
 from jac_bindings.asyncio import connect
 from jac_proto import AssistantChunk, TraceReader
 
-SHAPES = ("100-byte chunks", "Chinese and emoji, raw")
+
+@cache
+def prepared(question):
+    count, script, field = json.loads(question)
+    chunk = {"type": "assistant.chunk", "delta": {field: chat_server.PIECES[script]}}
+    texts = [json.dumps(chunk | {"seq": seq + 1}, ensure_ascii=False) for seq in range(count)]
+    return b"".join(map(bare.text_frame, [*texts, '{"type":"assistant.done"}']))
+
+
+def answer(peer, message):
+    if message["type"] == "user.message":
+        peer.sock.sendall(prepared(message["content"]))
 
 
 def host(name):
     if name == "prepared":
-        return chat.host("plain")
+        return bare.serve(answer)
     host_ours("asyncio", chat_server.async_model, keys=KEY, traces=name or None)
 
 
@@ -61,11 +73,11 @@ def run(bench):
     ):
         url = f"ws://127.0.0.1:{ports['prepared']}"
         paths = (Path(folder, f"client-{number}") for number in itertools.count())
-        for shape in SHAPES:
-            plain = partial(read, url, json.dumps([shape, count]))
-            compare(f"connect, {shape}", partial(plain, paths), plain)
+        for script in chat_server.PIECES:
+            plain = partial(read, url, json.dumps([count, script, "content"]))
+            compare(f"connect, {script} chunks", partial(plain, paths), plain)
         question = json.dumps([count, "English", "content"])
         compare(
-            "serve, 100-byte chunks",
+            "serve, English chunks",
             *(partial(chat_server.collect, ports[name], None, question) for name in (folder, "")),
         )

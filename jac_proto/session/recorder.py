@@ -17,7 +17,7 @@ from jac_proto.trace import START, VERSION, Binary, Outcome, encode_record
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Sink, Source
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.messages import MESSAGES, FileAccept, FileData, FileOffer
+from jac_proto.wire.messages import MESSAGES, FileAccept, FileData, FileMessage, FileOffer
 
 YIELDS: dict[str, type] = {c.__name__: c for c in (ToolCall, ToolCallDelta, Memo, Usage, Finish)}
 """What a model may yield besides text, thinking and files."""
@@ -171,10 +171,14 @@ class Recorder:
             return {**self._binary(message.transfer_id, message.offset, message.data), "text": True}
         if not isinstance(data, str):
             return {"size": len(data), "data": bytes(data)} if self._files else {"size": len(data)}
-        if isinstance(message, FileOffer | FileAccept):
-            if message.meta and message.meta.resume.token:
-                return self._aliased(data, self._limits)
-        elif type(message) in MESSAGES:
+        if (
+            isinstance(message, FileOffer | FileAccept)
+            and message.meta
+            and message.meta.resume.token
+        ):
+            return self._aliased(data, self._limits)
+        # Another implementation may put its token into any file message.
+        if type(message) in MESSAGES and not isinstance(message, FileMessage):
             return data
         return _PRIVATE.sub(self._mask, data)
 
@@ -185,7 +189,7 @@ class Recorder:
         return dumps(fields).decode()
 
     def _mask(self, found: re.Match[str]) -> str:
-        """For a message that we cannot read. Lengths stay, so that errors name the same place."""
+        """For fields that we do not read. Lengths stay, so that errors name the same place."""
         if found[2] == "token":
             return found[1] + "A" * len(found[3])
         if self._files:
