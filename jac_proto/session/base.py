@@ -3,11 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from jac_proto.errors import (
-    JacError,
-    LimitExceeded,
-    LocalProtocolError,
-)
+from jac_proto.errors import JacError, LimitExceeded, LocalProtocolError
 from jac_proto.jsontext import utf8
 from jac_proto.limits import MIB
 from jac_proto.pacing import earliest
@@ -15,11 +11,9 @@ from jac_proto.session.router import Closed, Router
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
+from jac_proto.wire.chunk import read_chunks
 from jac_proto.wire.codec import Malformed, decode
-from jac_proto.wire.messages import (
-    AssistantChunk,
-    SessionEnd,
-)
+from jac_proto.wire.messages import AssistantChunk, SessionEnd
 
 __all__ = ["Closed", "EventT", "Session"]
 
@@ -37,34 +31,34 @@ class Session(Router, Generic[EventT]):
 
     def receive_messages(self, messages: Sequence[str | bytes | bytearray], now: float) -> None:
         """Take several messages that arrived together."""
-        limits = self.limits
-        surely_fits = limits.max_message_size // 4  # A character takes up to four bytes.
-        chunks: list[AssistantChunk] = []  # A run of them is handled in one go, for speed.
-        for data in messages:
-            try:
-                if len(data) > surely_fits and _size(data) > limits.max_message_size:
-                    raise limits.exceeded("max_message_size")
-                message: Any = (
-                    decode(data, limits) if isinstance(data, str) else self._frames.decode(data)
-                )
-            except (Malformed, LimitExceeded) as error:
-                message = error
-            if type(message) is AssistantChunk:
-                chunks.append(message)
-                continue
-            if chunks:
+        done = 0
+        while done < len(messages) and not self.closed:
+            # A run of chunks is handled in one go, for speed.
+            if self.role == "client" and (chunks := read_chunks(messages, done, self.limits)):
                 self._receive_chunks(chunks, now)
-                chunks = []
-            if self.closed:
-                return
-            if self._trace:
-                self._trace.received(message, data, now)
-            self._receive(message, data, now)
-        if chunks:
-            self._receive_chunks(chunks, now)
+                done += len(chunks)
+            else:
+                self._receive_one(messages[done], now)
+                done += 1
         if self._trace:
             self._trace.flush()
         self._settle(now)
+
+    def _receive_one(self, data: str | bytes | bytearray, now: float) -> None:
+        limits = self.limits
+        most = limits.max_message_size
+        message: Any
+        try:
+            if 4 * len(data) > most and _size(data) > most:  # A character takes up to four bytes.
+                raise limits.exceeded("max_message_size")
+            message = decode(data, limits) if isinstance(data, str) else self._frames.decode(data)
+        except (Malformed, LimitExceeded) as error:
+            message = error
+        if type(message) is AssistantChunk:
+            return self._receive_chunks([message], now)
+        if self._trace:
+            self._trace.received(message, data, now)
+        self._receive(message, data, now)
 
     def receive_close(self, cause: JacError | None, now: float) -> None:
         """The WebSocket has closed: properly if `cause` is None."""

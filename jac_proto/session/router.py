@@ -205,11 +205,11 @@ class Router(ABC):
     # Routing
 
     def _receive_chunks(self, chunks: list[AssistantChunk], now: float) -> None:
-        if self._trace and not self.closed:
+        if self._trace:
             self._trace.received_chunks(chunks, now)
         if self.state is READY:
             self._on_chunks(chunks, now)
-        elif not self.closed:
+        else:
             self._receive(chunks[0], "", now)
 
     def _receive(self, message: Any, data: str | bytes | bytearray, now: float) -> None:

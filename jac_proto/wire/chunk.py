@@ -4,15 +4,20 @@ It is the one hot message, so it is read and written through Structs, which msgs
 twice as fast as attrs classes. Users see only the flat `AssistantChunk`.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from jac_proto.jsontext import dumps
+from jac_proto.errors import LimitExceeded
+from jac_proto.jsontext import check_shape, dumps
+from jac_proto.limits import Limits
 from jac_proto.model import ToolCallDelta
 from jac_proto.wire.messages import AssistantChunk
 
 TYPE = "assistant.chunk"
+REFUSED = (msgspec.DecodeError, UnicodeError, RecursionError)
+"""What msgspec raises for a text that it cannot read."""
 
 
 class Delta(msgspec.Struct, gc=False, omit_defaults=True):
@@ -31,27 +36,34 @@ class Chunk(msgspec.Struct, gc=False, omit_defaults=True):
     delta: Delta | None = None
 
 
-class _PlainDelta(msgspec.Struct, gc=False):
-    content: str | None = ""
-    thinking: str | None = ""
-    tool_calls: None = None
+_decode = msgspec.json.Decoder(Chunk).decode
+_NOTHING = Delta()
 
 
-class _Plain(msgspec.Struct, gc=False):
-    """Fits any message but a chunk with tool calls, and builds nothing that needs a limit."""
-
-    type: str
-    seq: int | None = None
-    delta: _PlainDelta = msgspec.field(default_factory=_PlainDelta)
-
-
-glance = msgspec.json.Decoder(_Plain).decode
-"""Reads any message's `type` and, in the same pass, all of a chunk of text or thinking."""
+def read_chunks(messages: Sequence[Any], start: int, limits: Limits) -> list[AssistantChunk]:
+    """The chunks from `start` on, up to the first message that needs a closer look."""
+    longest = min(limits.max_message_size // 4, limits.max_json_items)  # Surely within both.
+    shallow = 2 * limits.max_json_depth
+    chunks: list[AssistantChunk] = []
+    try:
+        for index in range(start, len(messages)):
+            text = messages[index]
+            if type(text) is not str or len(text) > longest or (wire := _decode(text)).type != TYPE:
+                break
+            delta = wire.delta or _NOTHING
+            if (calls := delta.tool_calls) and len(text) > shallow:
+                check_shape(text, limits)
+            chunks.append(
+                AssistantChunk(delta.content or "", delta.thinking or "", calls, wire.seq, text)
+            )
+    except (*REFUSED, LimitExceeded):
+        pass
+    return chunks
 
 
 def flatten(chunk: Chunk, raw: str) -> AssistantChunk:
     """The event for `chunk`."""
-    delta = chunk.delta or Delta()
+    delta = chunk.delta or _NOTHING
     return AssistantChunk(
         delta.content or "", delta.thinking or "", delta.tool_calls, chunk.seq, raw
     )

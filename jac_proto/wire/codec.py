@@ -13,12 +13,18 @@ from jac_proto.jsontext import check_shape, dumps, loads
 from jac_proto.limits import Limits
 from jac_proto.model import ToolCall
 from jac_proto.wire import chunk
-from jac_proto.wire.chunk import glance
+from jac_proto.wire.chunk import REFUSED
 from jac_proto.wire.messages import MESSAGES, AssistantChunk, Message, ToolOutput, Unknown
 
 _CLASSES: dict[str, type] = {name: cls for cls, (name, _) in MESSAGES.items()}
 _CLASSES[chunk.TYPE] = chunk.Chunk
-_REFUSED = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+class _Head(msgspec.Struct, gc=False):
+    type: str
+
+
+_glance = msgspec.json.Decoder(_Head).decode
 
 
 class Malformed(JacError):
@@ -38,22 +44,13 @@ def encode(message: Message) -> bytes:
 
 def decode(text: str, limits: Limits) -> Message | Unknown:
     """The message in `text`. Raises Malformed or LimitExceeded."""
-    try:
-        head = glance(text)
-    except _REFUSED:
-        name = chunk.TYPE if '"tool_calls"' in text else ""
-    else:
-        if (name := head.type) == chunk.TYPE:
-            delta = head.delta
-            return AssistantChunk(delta.content or "", delta.thinking or "", None, head.seq, text)
-        if name not in _CLASSES:
-            return Unknown(name, text)
+    name = type_of(text)
+    if name is not None and name not in _CLASSES:
+        return Unknown(name, text)
     check_shape(text, limits)
     try:
-        message = _decoder(name)(text)
-    except (*_REFUSED, KeyError):
-        message = None
-    if message is None or (name == chunk.TYPE and message.type != name):
+        message: Any = _decoder(name)(text)
+    except (*REFUSED, KeyError):
         message = _decode_generously(text, limits)
     if isinstance(message, chunk.Chunk):
         return chunk.flatten(message, text)
@@ -65,10 +62,10 @@ def decode(text: str, limits: Limits) -> Message | Unknown:
 
 
 def type_of(text: str) -> str | None:
-    """The `type` of a message that is too large to decode, if it can be had cheaply."""
+    """A message's `type`, if it can be had without building anything that needs a limit."""
     try:
-        return glance(text).type
-    except _REFUSED:
+        return _glance(text).type
+    except REFUSED:
         return None
 
 

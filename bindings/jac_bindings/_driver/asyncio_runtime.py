@@ -97,7 +97,7 @@ class _Stream(asyncio.BufferedProtocol):
         del self._attach
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer
+        return self._buffer[: self._receiver.read_size]
 
     def buffer_updated(self, nbytes: int) -> None:
         self._receiver.on_data(self._buffer[:nbytes])

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any, TypeAlias
 
 from jac_bindings._driver.monitor import Monitor
-from jac_bindings._driver.runtime import log
+from jac_bindings._driver.runtime import LARGE_READ, SMALL_READ, log
 from jac_proto.limits import MIB
 from jac_proto.session.base import Session
 from jac_proto.transfer.events import FileEvent
@@ -54,7 +54,9 @@ class FileJobs:
                 self._jobs.put(job)
             else:
                 self._monitor.rt.start_thread(partial(self._work, job))
-        while self._idle and not self._session.transferring:
+        transferring = self._session.transferring
+        self._monitor.read_size = LARGE_READ if transferring else SMALL_READ
+        while self._idle and not transferring:
             self._idle -= 1
             self._jobs.put(None)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
-from jac_bindings._driver.runtime import Cancel, Event, Runtime
+from jac_bindings._driver.runtime import SMALL_READ, Cancel, Event, Runtime
 
 
 class Timed(Protocol):
@@ -38,6 +38,7 @@ class Monitor(ABC):
         """The owner's turn to look at the machine. It runs on the runtime, under the lock."""
         self.stopped = False
         """The transport is gone."""
+        self.read_size = SMALL_READ
         self._waiters: dict[Event, Callable[[], object]] = {}
         self._scheduled = False
         self._alarm_at = math.inf

@@ -20,7 +20,8 @@ T = TypeVar("T")
 Cancel: TypeAlias = Callable[[], object]
 AsyncFunction: TypeAlias = Callable[[], Coroutine[Any, Any, T]]
 
-READ_SIZE = 512 * 1024
+SMALL_READ = 64 * 1024  # The events of one read should stay in the processor's cache.
+LARGE_READ = 512 * 1024  # While files move, fewer reads matter more.
 log = logging.getLogger("jac_proto")
 _local = threading.local()
 
@@ -37,6 +38,9 @@ class Event(Protocol):
 
 class Receiver(Protocol):
     """What a stream reports to. A stream never calls it from inside one of its own methods."""
+
+    read_size: int
+    """The most that the next read should take."""
 
     def on_data(self, data: memoryview) -> None:
         """Bytes arrived, in a buffer that the next read reuses."""
@@ -198,5 +202,5 @@ def read_buffer() -> memoryview:
     try:
         buffer: memoryview = _local.buffer
     except AttributeError:
-        buffer = _local.buffer = memoryview(mmap.mmap(-1, READ_SIZE, access=mmap.ACCESS_COPY))
+        buffer = _local.buffer = memoryview(mmap.mmap(-1, LARGE_READ, access=mmap.ACCESS_COPY))
     return buffer

@@ -102,7 +102,7 @@ class _SocketStream:
                 await resumed.wait()
             try:
                 await self._rt.ready(self._sock, False)
-                size = self._sock.recv_into(buffer)
+                size = self._sock.recv_into(buffer, self._receiver.read_size)
             except BlockingIOError:
                 continue
             except OSError:
