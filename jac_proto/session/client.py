@@ -37,6 +37,7 @@ from jac_proto.wire.messages import (
 TurnEvent: TypeAlias = AssistantChunk | ToolCall | AssistantDone | ErrorMessage | Unknown
 ClientEvent: TypeAlias = SessionReady | TurnEvent | FileEvent | Closed
 
+_ALWAYS_JSON = (str, int, type(None))
 _RECORD_SIZE = 512  # Roughly what a turn's result keeps for a call or a file, beyond its text.
 
 
@@ -179,7 +180,7 @@ class ClientSession(Session[ClientEvent]):
     def _checked(self, message: Message, value: Any = None) -> bytes:
         """The JSON of `message`, which holds the user's `value`, if the server could read it."""
         try:
-            if value is not None:
+            if not isinstance(value, _ALWAYS_JSON):
                 dumps_exact(value)
             text = encode(message)
             if len(text) > self.limits.max_message_size:

@@ -53,7 +53,9 @@ class Connection(Session[EventT]):
     def data_to_send(self, max_bytes: int = _ALL) -> bytes | bytearray:
         """The next bytes for the peer, chosen now: pongs, chat and acks, then file chunks."""
         socket = self._socket
-        if (self._outbox or self._files.started) and socket.writable and not socket.pending:
+        if not socket.pending:
+            if not ((self._outbox or self._files.started) and socket.writable):
+                return b""
             self._flush(min(max_bytes, MIB // 2))
         return socket.data_to_send(max_bytes)
 

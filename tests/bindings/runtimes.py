@@ -147,8 +147,10 @@ def leftovers():
     """Fails if the block leaves a thread or a socket behind."""
     threads, opened = our_threads(), sockets()
     yield
-    for thread in our_threads() - threads:
-        thread.join(5)  # An abandoned function may still be on its way out.
+    for _ in range(3):  # An abandoned function may be on its way out, and leave a last callback.
+        for thread in our_threads() - threads:
+            with contextlib.suppress(RuntimeError):  # It is only just starting.
+                thread.join(5)
     assert our_threads() <= threads
     if not sockets() <= opened:
         gc.collect()  # Third-party clients leave theirs to the collector.

@@ -1,5 +1,7 @@
 """A listening server, written once for every runtime: accepting, admitting and shutting down."""
 
+from __future__ import annotations
+
 import contextlib
 import errno
 import socket
@@ -8,95 +10,22 @@ from collections.abc import Callable
 from functools import partial
 from ssl import SSLContext
 from time import monotonic
-from typing import ClassVar, Self, Unpack
+from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
-from jac_bindings._driver.jac_server import JacHandler, session_options
-from jac_bindings._driver.link import Link
 from jac_bindings._driver.models import BuiltinModel
-from jac_bindings._driver.responses_server import HttpHandler, HttpSite
 from jac_bindings._driver.runtime import Event, Runtime, log, run_sync
-from jac_bindings._driver.service import Service, ServiceOptions
-from jac_bindings._driver.tls import Tls
 from jac_proto.errors import LocalProtocolError
-from jac_proto.http.refusal import Refusal
-from jac_proto.http.server import HttpServer
 from jac_proto.http.url import Url
 from jac_proto.model import Model
-from jac_proto.session.connection import ServerConnection
+
+# The server's parts load when one is made, since a client should not pay for their imports.
+if TYPE_CHECKING:
+    from jac_bindings._driver.accepted import Accepted
+    from jac_bindings._driver.service import ServiceOptions
 
 _BACKLOG = 2048
 _GRACE = 1.0  # How long a new connection may say nothing before it can lose its place.
 _GRACEFUL_SHARE = 0.8  # Of `close_timeout`. The rest is for interrupting what has not finished.
-
-
-class _Client:
-    """One accepted connection: HTTP, and JAC once it has upgraded."""
-
-    def __init__(self, server: "BaseServer", rt: Runtime) -> None:
-        self.link = Link(rt, server.service.limits)
-        self.accepted_at = monotonic()
-        self._server = server
-        self._handler: HttpHandler | JacHandler | None = None
-
-    @property
-    def known(self) -> bool:
-        """Whether it has shown a valid key and is being served."""
-        machine = self.link.machine
-        if isinstance(machine, HttpServer):
-            return machine.state in ("body", "answering")
-        return isinstance(machine, ServerConnection) and not machine.finished
-
-    async def open(self, sock: socket.socket, refuse: bool) -> None:
-        """Take over `sock`."""
-        try:
-            await self.link.open(sock, partial(self._set_up, refuse))
-        except OSError:  # It has left already.
-            self._server._forget(self)
-
-    def drain(self, wait: bool) -> None:
-        """Close once the work in hand is finished, or without `wait` at once."""
-        with self.link.lock:
-            now = monotonic()
-            if isinstance(self._handler, JacHandler):
-                self._handler.drain(now, wait=wait)
-            elif self._handler and wait:
-                self._handler.drain(now)
-            elif self._handler:
-                self.link.abort(now)
-
-    def abort(self) -> None:
-        """Close the socket."""
-        with self.link.lock:
-            if self.link.opened:
-                self.link.abort(monotonic())
-
-    def _set_up(self, refuse: bool) -> None:
-        server, link, now = self._server, self.link, monotonic()
-        link.on_stop = partial(server._forget, self)
-        if server._ssl:
-            link.tls = Tls(server._ssl, None)
-        if refuse:
-            refusal = Refusal(server.service.limits, now)
-            link.install(refusal, lambda now: link.close(now) if refusal.done else None)
-        else:
-            self._handler = server._site.handle(link, self._upgrade)
-        if server._closing:
-            link.close(now)
-
-    def _upgrade(self, data: bytes, now: float) -> None:
-        service, link = self._server.service, self.link
-        authenticate, trace = service.admit(link.rt)
-        connection = ServerConnection(authenticate, now, **session_options(service, trace))
-        self._handler = handler = JacHandler(link, connection, service)
-
-        def react(now: float) -> None:
-            handler.react(now)
-            if connection.finished:
-                link.close(now)
-
-        connection.receive_data(data, now)
-        link.install(connection, react)
-        react(now)
 
 
 class BaseServer:
@@ -113,6 +42,9 @@ class BaseServer:
         ssl: SSLContext | None = None,
         **options: Unpack[ServiceOptions],
     ) -> None:
+        from jac_bindings._driver.responses_server import HttpSite
+        from jac_bindings._driver.service import Service
+
         self.service = Service(model, self.runtime.blocking, **options)
         self.host = host
         self.port = port
@@ -123,8 +55,8 @@ class BaseServer:
         self._stop_accepting: Callable[[], object] | None = None
         self._closing = self._closed = False
         self._lock = threading.Lock()
-        self._clients: set[_Client] = set()
-        self._newcomers: dict[_Client, None] = {}
+        self._clients: set[Accepted] = set()
+        self._newcomers: dict[Accepted, None] = {}
         self._waiters: list[Event] = []
 
     def __repr__(self) -> str:
@@ -155,6 +87,8 @@ class BaseServer:
         return self
 
     async def _accept(self, rt: Runtime, listener: socket.socket) -> None:
+        from jac_bindings._driver.accepted import Accepted
+
         limits = self.service.limits
         while True:
             await self._make_room(rt)
@@ -166,7 +100,7 @@ class BaseServer:
                     await rt.sleep_until(monotonic() + _GRACE)
                 await rt.checkpoint()
                 continue
-            client = _Client(self, rt)
+            client = Accepted(self, rt)
             with self._lock:
                 refuse = len(self._clients) >= limits.max_connections
                 self._clients.add(client)
@@ -188,7 +122,7 @@ class BaseServer:
             elif not known:
                 oldest.abort()
 
-    def _forget(self, client: _Client) -> None:
+    def _forget(self, client: Accepted) -> None:
         with self._lock:
             self._clients.discard(client)
             self._newcomers.pop(client, None)
@@ -235,7 +169,7 @@ class BaseServer:
                     self._closed = True
                     self._wake_waiters()
 
-    def _snapshot(self) -> list[_Client]:
+    def _snapshot(self) -> list[Accepted]:
         with self._lock:
             return list(self._clients)
 

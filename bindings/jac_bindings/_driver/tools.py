@@ -103,7 +103,6 @@ class ToolRunner:
             else:
                 context.send_file = self._send_from_thread
                 output = await worker.run(function)
-            dumps_exact(output)
         except ToolError as error:
             return str(error), True
         except Exception as error:
@@ -124,6 +123,10 @@ async def run_round(rt: Runtime, toolbox: Toolbox, calls: Sequence[ToolCall]) ->
     done = rt.event()
 
     def deliver(call: ToolCall, output: Any, is_error: bool) -> None:
+        try:
+            dumps_exact(output)
+        except ValueError as error:
+            output, is_error = f"the output cannot be sent: {error}", True
         results[id(call)] = ToolResult(call.call_id, as_text(output), is_error)
         if len(results) == len(calls):
             done.set()
