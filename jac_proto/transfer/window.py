@@ -39,6 +39,7 @@ class AdaptiveWindow:
     """
 
     GAIN = 1.2
+    PROBE = 1.5  # The gain while no queue shows. Chat waits behind whatever it overshoots.
     SLACK = 0.025
     SMALLEST = 16 * KIB
 
@@ -96,7 +97,7 @@ class AdaptiveWindow:
         if self._latest > (shortest + target) / 2:
             wanted = max(rate * target, size / 2)
         else:  # No queue, so a low rate is the fault of the window or of small files.
-            wanted = max(rate * (2 * shortest + self.SLACK), size)
+            wanted = max(rate * (self.PROBE * shortest + self.SLACK), size)
         self.size = max(int(min(wanted, 2 * size)), self.SMALLEST)
         self._peak = max(self._peak, size)
         # A collapse may mean that the round trip has grown, and only looks like a queue.

@@ -82,3 +82,9 @@ def test_small_files_neither_close_it_nor_blow_it_up():
     transfers = [pair.client.send_file(Zeros(20_000), pair.now) for _ in range(40)]
     pair.run_until(lambda: transfers[-1].ended)
     assert window.size == 256 * 1024
+
+
+@pytest.mark.parametrize("round_trip", [0.06, 0.1])
+def test_opening_it_does_not_hold_up_chat(round_trip):
+    pair, transfers, _ = busy(4 * 2**20, round_trip, files=4)
+    assert measure(pair, transfers, 3)[1] < 0.1
