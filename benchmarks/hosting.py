@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from benchmarks.harness import Timed
 
@@ -22,6 +23,11 @@ def hosted(module, names):
             children[name] = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
             stack.callback(children[name].kill)
         yield {name: int(child.stdout.readline()) for name, child in children.items()}
+
+
+def memory(field, pid="self"):
+    """A process's VmRSS or VmHWM in MiB. Needs Linux."""
+    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
 
 
 def run_uvicorn(app):

@@ -75,7 +75,7 @@ class Limits:
     max_tools: int = 1024
     """Tools in a session or request, and tool calls in one round."""
     max_conversation_size: int = 32 * MIB
-    """What a server keeps of one conversation, its declared context included."""
+    """A server's memory for one conversation and its context. Non-ASCII text counts fourfold."""
     max_output_size: int = 64 * MIB
     """What a client assembles of one turn or response."""
     max_stored_size: int = 32 * MIB

@@ -8,11 +8,10 @@ import json
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 from benchmarks import files
 from benchmarks.harness import Timed
-from benchmarks.hosting import KEY, hosted
+from benchmarks.hosting import KEY, hosted, memory
 from jac_bindings.asyncio import connect, serve
 from jac_proto import SendFile
 
@@ -33,8 +32,7 @@ def watch_the_loop():
 
 
 def report():
-    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return json.dumps({"peak": int(peak) / 1024, **longest})
+    return json.dumps({"peak": memory("VmHWM"), **longest})
 
 
 def slow_the_disk():

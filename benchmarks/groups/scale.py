@@ -8,10 +8,9 @@ import resource
 import selectors
 import statistics
 import time
-from pathlib import Path
 
 from benchmarks import bare
-from benchmarks.hosting import KEY, hosted
+from benchmarks.hosting import KEY, hosted, memory
 from benchmarks.runtimes import host_aiohttp, host_ours
 
 INTERVAL = 0.05  # Each session's model makes 20 pieces a second.
@@ -21,7 +20,7 @@ _DUE = re.compile(rb"due ([0-9.]+)")
 async def pieces(question):
     """Each piece carries the time at which it was due, so a late model counts as delay too."""
     if question == "memory":
-        yield Path("/proc/self/status").read_text().partition("VmRSS:")[2].split()[0]
+        yield str(1024 * memory("VmRSS"))
         return
     count, start = json.loads(question)
     for number in range(count):
@@ -54,9 +53,9 @@ def host(name):
     host_ours("asyncio", model, keys=KEY)
 
 
-def memory(peer):
+def resident(peer):
     peer.send("user.message", content="memory")
-    kibibytes = int(peer.receive()["delta"]["content"])
+    kibibytes = float(peer.receive()["delta"]["content"])
     peer.receive()
     return kibibytes
 
@@ -64,10 +63,10 @@ def memory(peer):
 def idle(port, count):
     with contextlib.ExitStack() as stack:
         first = stack.enter_context(bare.connect(port))
-        before = memory(first)
+        before = resident(first)
         for _ in range(count):
             stack.enter_context(bare.connect(port))
-        return (memory(first) - before) / count
+        return (resident(first) - before) / count
 
 
 def streaming(port, count, chunks):

@@ -58,14 +58,14 @@ def read(url, question, paths=None):
 def run(bench):
     count = bench.size(200_000, 500)
 
-    def compare(case, traced, plain, at_most=None):
+    def compare(case, traced, plain):
         if not bench.wants(case):
             return
         plain()  # The server prepares its bytes.
         contenders = {"traced": traced, "not traced": plain}
         bench.compare(case, contenders, amount=count, unit="chunks", expected=count)
         cost = 100 / bench.rows[-1]["ratios"]["not traced"]["median"] - 100
-        bench.figure(f"{case}, time added by tracing", cost, "%", at_most=at_most)
+        bench.figure(f"{case}, time added by tracing", cost, "%", at_most=25)
 
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -75,7 +75,7 @@ def run(bench):
         paths = (Path(folder, f"client-{number}") for number in itertools.count())
         for script in chat_server.PIECES:
             plain = partial(read, url, json.dumps([count, script, "content"]))
-            compare(f"connect, {script} chunks", partial(plain, paths), plain, 25)
+            compare(f"connect, {script} chunks", partial(plain, paths), plain)
         question = json.dumps([count, "English", "content"])
         compare(
             "serve, English chunks",

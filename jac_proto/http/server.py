@@ -290,6 +290,8 @@ class HttpServer(Generic[Work]):
     def _close(self) -> None:
         self.state = CONNECTION.after(self.state, "close") or self.state
         self._replace_exchange()
+        # Our owner may be a cycle that waits long for the collector, so the buffers go now.
+        self._unread, self._h11 = bytearray(), h11.Connection(h11.SERVER)
 
 
 @lru_cache(maxsize=1)

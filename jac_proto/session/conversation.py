@@ -10,6 +10,7 @@ from jac_proto.wire.messages import ToolEntry
 
 ITEM_SIZE = 128
 """Roughly what one object costs beyond its text."""
+_WIDEST_CHARACTER = 4  # One emoji makes every character of a Python string this wide.
 
 
 class BadUpdate(JacError):
@@ -18,8 +19,11 @@ class BadUpdate(JacError):
 
 def weigh(value: object) -> int:
     """Roughly the memory of a parsed JSON value, which can be many times that of its text."""
+    if isinstance(value, str):
+        return len(value) * (1 if value.isascii() else _WIDEST_CHARACTER)
     text = dumps(value)
-    return len(text) + ITEM_SIZE // 2 * (text.count(b",") + text.count(b"[") + text.count(b"{"))
+    objects = text.count(b",") + text.count(b"[") + text.count(b"{")
+    return len(text) * (1 if text.isascii() else _WIDEST_CHARACTER) + ITEM_SIZE // 2 * objects
 
 
 class Conversation:
@@ -38,6 +42,10 @@ class Conversation:
         if size > self.room:
             raise self._limits.exceeded("max_conversation_size")
         self.room -= size
+
+    def clear(self) -> None:
+        """Let go of everything now. A session is a cycle, and may wait long for the collector."""
+        self.items, self.tools, self.call_ids = [], {}, {}
 
     def update_tools(self, add: Iterable[ToolEntry], remove: Iterable[str]) -> None:
         """Apply all of the change or none. Raises BadUpdate or LimitExceeded."""
@@ -60,6 +68,6 @@ class Conversation:
         while not call_id or call_id in self.call_ids:
             number += 1
             call_id = f"call_{number}"
-        self.reserve(len(call_id) + ITEM_SIZE)
+        self.reserve(weigh(call_id) + ITEM_SIZE)
         self.call_ids[call_id] = False
         return call_id

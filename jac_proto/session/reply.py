@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from io import StringIO
 from typing import TYPE_CHECKING
 
 import attrs
@@ -37,7 +38,7 @@ class JacReply:
         self._turn = turn
         self._conversation = turn.conversation
         self._trace = turn.trace
-        self._text: list[str] = []
+        self._text = StringIO()  # A list of short pieces would take many times their size.
         self._items: list[Item] = []
         self._calls: list[ToolCall] = []
         self._previewed: dict[str, str] = {}
@@ -53,7 +54,7 @@ class JacReply:
                 if self._trace:
                     self._trace.extend("text", now, output)
                 self._conversation.reserve(len(output))
-                self._text.append(output)
+                self._text.write(output)
                 self._turn.send_text(output, False, now)
         except LimitExceeded as error:
             self._turn.fail(Code.LIMIT, str(error), now)
@@ -118,9 +119,10 @@ class JacReply:
         self._items.append(self._calls[-1])
 
     def _end_text(self) -> None:
-        if self._text:
-            self._items.append(Message("assistant", (join_text(self._text),)))
-            self._text = []
+        if counted := self._text.tell():
+            text, self._text = join_text([self._text.getvalue()]), StringIO()
+            self._conversation.room -= weigh(text) - counted
+            self._items.append(Message("assistant", (text,)))
 
     def _close(self, with_calls: bool) -> None:
         """Move what was said into the conversation. Calls that never went out are left out."""

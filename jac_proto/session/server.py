@@ -121,10 +121,7 @@ class ServerSession(Session[ServerEvent]):
             return self._fail(Code.DECLARED_TWICE, "session.declare may be sent only once", now)
         wanted = declare.reasoning or Reasoning()
         reasoning = resolve(wanted)
-        self._conversation.reserve(
-            weigh(declare.environment)
-            + sum(len(module.name) + len(module.content) + ITEM_SIZE for module in declare.modules)
-        )
+        self._conversation.reserve(weigh(declare.environment) + sum(map(weigh, declare.modules)))
         self._conversation.update_tools(declare.tools, ())
         self._expose = reasoning.expose
         self._takes_files = declare.client_caps is None or has_cap(declare.client_caps, CAP_FILES)
@@ -153,7 +150,7 @@ class ServerSession(Session[ServerEvent]):
             return self._refuse(Code.NOT_POSSIBLE, text[:200], "turn", now)
         if self._ending:
             return self._refuse(Code.NOT_POSSIBLE, "the session is ending", "turn", now)
-        self._conversation.reserve(len(message.content) + ITEM_SIZE * (4 + len(ids)))
+        self._conversation.reserve(weigh(message.content) + ITEM_SIZE * (4 + len(ids)))
         files = [self._uploads[number] for number in ids]
         self._conversation.items.append(Said("user", (message.content, *files)))
         self._move_turn("user.message")
@@ -251,6 +248,8 @@ class ServerSession(Session[ServerEvent]):
         if self._turn:
             self.turn_state = IDLE
             self._turn.stop(now)
+        self._conversation.clear()
+        self._context = None
 
     def _deadline(self) -> float | None:
         if self.state is NEW:

@@ -8,7 +8,7 @@ import attrs
 
 from jac_proto.jsontext import as_text, join_text
 from jac_proto.model import Reply, SendFile, ToolCall, ToolCallDelta, ToolResult, Usage
-from jac_proto.session.conversation import ITEM_SIZE
+from jac_proto.session.conversation import ITEM_SIZE, weigh
 from jac_proto.session.reply import JacReply
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.chunk import Delta, encode_chunk, fragment
@@ -116,7 +116,7 @@ class Turn:
     def answer(self, output: ToolOutput, now: float) -> None:
         """Take the output of a call that waits for one. Raises LimitExceeded."""
         text = as_text(output.output)
-        self.conversation.reserve(len(text))
+        self.conversation.reserve(weigh(text))
         self.round[output.call_id] = ToolResult(output.call_id, text, bool(output.is_error))
         self._session._waiting_since = now
         self._unanswered -= 1

@@ -183,6 +183,8 @@ class WebSocket(ABC):
         self._state = state
         self.writable = state in ("open", "answering")
         self.closed = state in ("answering", "closed")
+        if self.closed:
+            self._reader.discard()
         return True
 
     def _silent_at(self) -> float:

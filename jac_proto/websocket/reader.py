@@ -67,6 +67,10 @@ class Reader:
                 self._to_wsproto(bytes(piece), now, messages)
             self._between_messages = not (self._missing or self._fragments or self._cut_header)
 
+    def discard(self) -> None:
+        """Free the message that will never be whole."""
+        self._payload = bytearray()
+
     def _start_frame(self, view: memoryview, now: float, messages: list[Message]) -> int:
         earlier = len(self._cut_header)
         data = self._cut_header + view

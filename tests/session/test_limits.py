@@ -1,6 +1,7 @@
 """Each limit of a session, just under and just over. Times are tested with their rules."""
 
 import json
+import weakref
 
 import pytest
 
@@ -146,6 +147,22 @@ def test_a_conversation_fills_to_its_size_and_no_further(client):
     assert refused(raw.send("user.message", content="a" * (room + 1)), 4904, "turn", *ROOM)
     reply = raw.ask("a" * (room - 1))
     assert summary(raw.model(reply, "b", "c")) == ["assistant.chunk", (4904, "turn")]
+
+
+def test_text_that_is_not_ascii_counts_fourfold_whoever_said_it(client):
+    raw = client(ROOM).declare()
+    assert refused(raw.send("user.message", content="🦕" + "a" * 400), 4904, "turn", *ROOM)
+    assert summary(raw.model(raw.ask(), "🦕", "a" * 300))[-1] == "assistant.done"
+    assert refused(raw.send("user.message", content=""), 4904, "turn", *ROOM)
+
+
+def test_a_closed_session_keeps_no_conversation(client):
+    raw = client().declare()
+    reply = raw.ask()
+    said = weakref.ref(reply.request.message)
+    del reply
+    raw.send("session.end")
+    assert said() is None
 
 
 @pytest.mark.parametrize(
