@@ -1,0 +1,96 @@
+"""Breaks rules of the core one at a time, in a copy of the tree, and sees a test fail for each.
+
+python -m tests.manual.mutations
+"""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+# A rule, its file, the code that keeps it, and what replaces that.
+MUTATIONS = [
+    ("A second declare gets 4002", "session/server", "Code.DECLARED_TWICE", "Code.OUT_OF_ORDER"),
+    (
+        "A declare has 5 seconds",
+        "session/server",
+        "+ self.limits.declare_timeout",
+        "+ self.limits.declare_timeout + 1",
+    ),
+    ("One turn at a time", "session/server", "if self.turn_state is not IDLE:", "if False:"),
+    (
+        "Eight rounds of tools",
+        "session/turn",
+        ">= (most",
+        "> (most",
+    ),
+    ("seq counts from 1", "session/turn", "chunk(self._seq,", "chunk(self._seq - 1,"),
+    ("Hidden thinking stays so", "session/turn", '_expose == "always"', '_expose != "on_done"'),
+    ("A role sends only its messages", "session/router", "if sender == self.role:", "if False:"),
+    ("Closed comes once", "session/base", "_reported_close = True", "_reported_close = False"),
+    ("No file without its digest", "transfer/receiver", "sha256 != self._claimed or ", ""),
+    (
+        "Data has no gaps",
+        "transfer/receiver",
+        "offset != self._received",
+        "offset < self._received",
+    ),
+    ("Credit binds the sender", "transfer/receiver", "end > self._allowed or ", ""),
+    (
+        "A sender keeps to its credit",
+        "transfer/sender",
+        "BLOCK, self._allowed - position,",
+        "BLOCK,",
+    ),
+    ("A resume checks the prefix", "transfer/sender", "and resume.sha256 and", "and False and"),
+    ("Four transfers at once", "transfer/transfers", "taken >= most", "taken > most"),
+    ("Transfer ids only rise", "transfer/transfers", "id <= self._peer_id", "id < self._peer_id"),
+    ("A client's frames are masked", "websocket/lane", " and data[1] & MASKED == mask_bit", ""),
+    (
+        "A message has a largest size",
+        "websocket/reader",
+        "size > self._limits.max_message_size",
+        "size > self._limits.max_message_size + 1",
+    ),
+    ("A pong repeats its ping", "websocket/connection", "bytes(ping.payload)", 'b""'),
+    ("The accept key is checked", "websocket/client", "!= [self._accept]", "== []"),
+    ("No key in the clear", "http/auth", "url.is_loopback or", "True or"),
+    ("Two keys count as none", "http/auth", "len(values) == 1", "len(values) >= 1"),
+    ("A request has one length", "http/server", 'b"content-length" in fields or ', ""),
+]
+
+
+def mutated(file, old, new):
+    source = (ROOT / "jac_proto" / f"{file}.py").read_text("utf-8")
+    assert source.count(old) == 1, f"{old!r} stands {source.count(old)} times in {file}"
+    return source.replace(old, new)
+
+
+def first_failure(tree, file):
+    words = [sys.executable, "-m", "pytest", "-xq", "--timeout=20", f"tests/{file.split('/')[0]}"]
+    output = subprocess.run(words, cwd=tree, capture_output=True, text=True).stdout
+    failures = [line.split()[1] for line in output.splitlines() if line.startswith("FAILED ")]
+    return failures[0].partition("[")[0] if failures else None
+
+
+def main():
+    survivors = 0
+    with tempfile.TemporaryDirectory() as tree:
+        for name in ("jac_proto", "tests"):
+            shutil.copytree(ROOT / name, Path(tree, name))
+        shutil.copy(ROOT / "pyproject.toml", tree)
+        for rule, file, old, new in MUTATIONS:
+            path = Path(tree, "jac_proto", f"{file}.py")
+            path.write_text(mutated(file, old, new), "utf-8")
+            failure = first_failure(tree, file)
+            shutil.copy(ROOT / "jac_proto" / f"{file}.py", path)
+            print(f"{rule}: {failure or 'NO TEST FAILED'}", flush=True)
+            survivors += failure is None
+    sys.exit(survivors)
+
+
+if __name__ == "__main__":
+    main()
