@@ -3,10 +3,12 @@
 from collections import deque
 from typing import Any
 
+from jac_proto.limits import MIB
 from jac_proto.model import StoredFile
 from jac_proto.session.base import Session
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Offer, Sink, Source
+from jac_proto.websocket.masking import load_numpy
 
 
 class Disk:
@@ -25,6 +27,8 @@ class Disk:
             if not self._running or self._running[0][0] > now:
                 return
             job = self._running.popleft()[1]
+            if job.owner.size >= 16 * MIB:
+                load_numpy()  # Masking would not import it for chunks as small as a slow link's.
             job.run()
             self._session.finish_job(job, now)
 
