@@ -1,10 +1,12 @@
 """Tools made from typed functions, and the order in which a round's calls run."""
 
 import inspect
+import sys
 import typing
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import attrs
@@ -14,6 +16,7 @@ from jac_proto.errors import JacError, LocalProtocolError
 from jac_proto.model import ToolCall, ToolSpec
 
 _STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_ARGUMENTS = "_ToolArguments"  # It shares `$defs` with the names of users' types.
 
 
 class ToolError(JacError):
@@ -54,20 +57,19 @@ class Tool:
             raise LocalProtocolError(f"{function!r} is not a named function; use Tool(f, name=...)")
         self.function = function
         self.concurrent = concurrent
-        called = inner if inspect.isroutine(inner) else type(inner).__call__
-        self.is_async = inspect.iscoroutinefunction(called)
+        self.is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
         # What a partial has bound is its author's choice, not the model's.
         self._bound = function.keywords.keys() if isinstance(function, partial) else ()
         self._context: str | None = None
         self._arguments: type[msgspec.Struct] | None = None
         try:
-            fields = self._fields(typing.get_type_hints(called, include_extras=True))
+            fields = self._fields(_globals(inner), checked=parameters is None)
             if parameters is None:
                 self._arguments = msgspec.defstruct(
-                    "Arguments", fields, kw_only=True, forbid_unknown_fields=True
+                    _ARGUMENTS, fields, kw_only=True, forbid_unknown_fields=True
                 )
                 parameters = _schema(self._arguments)
-        except (TypeError, NameError) as error:
+        except (TypeError, NameError, ValueError) as error:
             raise LocalProtocolError(f"cannot describe the tool {name}: {error}") from None
         if description is None:
             description = inspect.getdoc(inner) or ""
@@ -87,16 +89,21 @@ class Tool:
             arguments = {**arguments, self._context: context}
         return partial(self.function, **arguments)
 
-    def _fields(self, hints: dict[str, Any]) -> list[Any]:
+    def _fields(self, namespace: dict[str, Any], checked: bool) -> list[Any]:
         fields: list[Any] = []
         for name, parameter in inspect.signature(self.function).parameters.items():
-            hint = hints.get(name, Any)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 raise TypeError(f"the parameter {name} is positional-only")
+            if name in self._bound or parameter.kind in _STARRED:
+                continue
+            try:
+                hint = _resolve(parameter, namespace)
+            except NameError:  # It may name what only a type checker imports.
+                if checked or "ToolContext" in str(parameter.annotation):
+                    raise
+                continue
             if hint is ToolContext:
                 self._context = name
-            elif name in self._bound or parameter.kind in _STARRED:
-                continue
             elif parameter.default is parameter.empty:
                 fields.append((name, hint))
             elif isinstance(parameter.default, str | int | float | None):
@@ -109,9 +116,22 @@ class Tool:
 ToolLike: TypeAlias = Tool | Callable[..., Any]
 
 
+def _globals(function: Any) -> dict[str, Any]:
+    function = inspect.unwrap(function)
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    return getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
+
+
+def _resolve(parameter: inspect.Parameter, namespace: dict[str, Any]) -> Any:
+    if parameter.annotation is parameter.empty:
+        return Any
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+
+
 def _schema(arguments: type[msgspec.Struct]) -> dict[str, Any]:
     _, definitions = msgspec.json.schema_components([arguments], ref_template="#/$defs/{name}")
-    schema: dict[str, Any] = definitions.pop("Arguments")
+    schema: dict[str, Any] = definitions.pop(_ARGUMENTS)
     del schema["title"]
     return {**schema, "$defs": definitions} if definitions else schema
 

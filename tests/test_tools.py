@@ -149,3 +149,32 @@ def test_calls_run_in_order_and_only_concurrent_neighbours_together():
         for _ in group:
             queue.finished()
     assert groups == ["rr", "w", "w", "?", "r"]
+
+
+def test_only_the_annotations_that_a_model_fills_need_to_resolve():
+    def count(database: "Missing", site: "Site") -> "Missing":  # noqa: F821
+        return database, site.name
+
+    tool = Tool(functools.partial(count, database="main"))
+    assert run(tool, site={"name": "a", "found": "1861-01-02"}) == ("main", "a")
+    assert run(Tool(unresolved, parameters={}), a=1) is None
+
+
+def test_a_class_and_a_function_in_a_wrapper_object_keep_their_types():
+    class Logged:
+        def __init__(self, function):
+            functools.update_wrapper(self, function)
+
+        def __call__(self, **arguments):
+            return self.__wrapped__(**arguments)
+
+    assert Tool(Logged(search)).spec == Tool(search).spec
+    assert run(Tool(Site), name="a", found="1861-01-02") == Site("a", datetime.date(1861, 1, 2))
+
+
+def test_a_parameters_type_may_be_named_arguments():
+    def apply(given: dataclasses.make_dataclass("Arguments", [("depth", int)])):
+        return given.depth
+
+    jsonschema.validate({"given": {"depth": 2}}, Tool(apply).spec.parameters)
+    assert run(Tool(apply), given={"depth": 2}) == 2

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
-from jac_proto.errors import JacError, LimitExceeded, LocalProtocolError
+import attrs
+
+from jac_proto.errors import JacError, LimitExceeded, LocalProtocolError, SessionError
+from jac_proto.http.auth import hide_key
 from jac_proto.jsontext import utf8
 from jac_proto.limits import MIB
 from jac_proto.pacing import earliest
@@ -12,16 +15,26 @@ from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.chunk import read_chunks
-from jac_proto.wire.codec import Malformed, decode
-from jac_proto.wire.messages import AssistantChunk, SessionEnd
+from jac_proto.wire.codec import Malformed, decode, encode
+from jac_proto.wire.messages import AssistantChunk, ErrorMessage, FileCancel, FileReject, SessionEnd
 
 __all__ = ["Closed", "EventT", "Session"]
 
 EventT = TypeVar("EventT")
 
+_EXPLANATIONS = {
+    ErrorMessage: "message",
+    SessionEnd: "reason",
+    FileReject: "reason",
+    FileCancel: "reason",
+}
+_LONGEST_EXPLANATION = 10_000  # Looking for a key is slow. `raw` has the rest.
+
 
 class Session(Router, Generic[EventT]):
     """A JAC session over whole WebSocket messages."""
+
+    _api_key: str | None = None
 
     # Input
 
@@ -56,12 +69,26 @@ class Session(Router, Generic[EventT]):
             message = error
         if type(message) is AssistantChunk:
             return self._receive_chunks([message], now)
+        if self._api_key and type(message) in _EXPLANATIONS:
+            message, data = self._without_key(message, data)
         if self._trace:
             self._trace.received(message, data, now)
         self._receive(message, data, now)
 
+    def _without_key(self, message: Any, data: str | bytes | bytearray) -> tuple[Any, Any]:
+        """A server may quote the key. The trace gets the changed text, so that it replays alike."""
+        field = _EXPLANATIONS[type(message)]
+        said = getattr(message, field) or ""
+        if (shown := hide_key(said[:_LONGEST_EXPLANATION], self._api_key)) == said:
+            return message, data
+        message = attrs.evolve(message, **{field: shown})
+        object.__setattr__(message, "_raw", data)
+        return message, encode(message).decode()
+
     def receive_close(self, cause: JacError | None, now: float) -> None:
         """The WebSocket has closed: properly if `cause` is None."""
+        if isinstance(cause, SessionError) and self._api_key:
+            cause = SessionError(cause.code, hide_key(cause.message, self._api_key))
         if not self.closed:
             self._note("transport", now, cause and str(cause))
             self._close(Closed(cause), now)

@@ -99,6 +99,7 @@ class ClientConnection(Connection[ClientEvent], ClientSession):
     ) -> None:
         super().__init__(now, **options)
         self.url = parse_url(url)
+        self._api_key = api_key
         self._socket = ClientWebSocket(
             self.url,
             now,

@@ -5,10 +5,8 @@ from __future__ import annotations
 from io import StringIO
 from typing import TYPE_CHECKING
 
-import attrs
-
 from jac_proto.errors import LimitExceeded, LocalProtocolError
-from jac_proto.jsontext import check_shape, dumps_exact, join_text
+from jac_proto.jsontext import dumps_exact, join_text, loads
 from jac_proto.model import (
     Finish,
     Item,
@@ -107,14 +105,14 @@ class JacReply:
             text = dumps_exact(call)
         except ValueError as error:
             raise LocalProtocolError(f"the arguments for {call.name}: {error}") from None
-        check_shape(text, limits)
         if len(text) + ITEM_SIZE > limits.max_message_size:
             raise limits.exceeded("max_message_size")
         if len(self._calls) >= limits.max_tools:
             raise limits.exceeded("max_tools")
+        arguments = loads(text, limits)["arguments"]  # A copy: the call goes out only later.
         conversation.reserve(weigh(call) + 2 * ITEM_SIZE)
         call_id = self._previewed.pop(call.call_id, None) or conversation.new_call_id(call.call_id)
-        self._calls.append(attrs.evolve(call, call_id=call_id))
+        self._calls.append(ToolCall(call.name, arguments, call_id))
         self._end_text()
         self._items.append(self._calls[-1])
 

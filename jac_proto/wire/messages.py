@@ -241,7 +241,7 @@ class Unknown:
     """A message of a type that we do not know. It is never an error."""
 
     type: str
-    raw: str
+    raw: str = attrs.field(repr=False)  # It may hold a resume token.
 
 
 FileMessage: TypeAlias = (

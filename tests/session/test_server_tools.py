@@ -130,3 +130,11 @@ def test_a_bad_tool_update_is_refused_whole(client, update, naming):
     raw = client().declare(tools=[tool("a")])
     assert refused(raw.send("tool.update", **update), 4903, "message", naming)
     assert [spec.name for spec in raw.ask().request.tools] == ["a"]
+
+
+def test_a_call_goes_out_as_it_was_when_the_model_yielded_it(client):
+    raw, arguments = client().declare(), {}
+    reply = raw.ask()
+    for arguments["metres"] in (1, 2):
+        reply.add(ToolCall("dig", arguments), 0)
+    assert [call["arguments"] for call in raw.model(reply)] == [{"metres": 1}, {"metres": 2}]

@@ -127,3 +127,8 @@ def test_endless_nesting_is_refused_by_name(type):
 
 def test_no_repr_shows_a_token():
     assert "'t'" not in repr(SAMPLES["file.offer"][0]) + repr(SAMPLES["file.accept"][0])
+
+
+def test_an_unknown_type_with_a_lone_surrogate_is_still_no_error():
+    text = '{"type":"x\\ud83e"}'
+    assert (decode(text).type, decode(text).raw) == ("x\ud83e", text)

@@ -49,6 +49,12 @@ class AsyncioRuntime(Runtime):
             else:
                 self._loop.call_soon_threadsafe(callback)
 
+    def is_failure(self, error: BaseException) -> bool:
+        # Awaiting something that was cancelled raises this too, though our own task goes on.
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task(self._loop)):
+            return not task.cancelling()
+        return super().is_failure(error)
+
     def call_at(self, when: float, callback: Callable[[], object]) -> Cancel:
         return self._loop.call_later(when - monotonic(), callback).cancel
 

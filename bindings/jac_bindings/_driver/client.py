@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jac_bindings._driver.feed import Feed
 from jac_bindings._driver.files import FileJobs, OnTransfer
 from jac_bindings._driver.link import Link
+from jac_bindings._driver.runtime import Event
 from jac_bindings._driver.turns import SessionFeed, TurnFeed
 from jac_proto.errors import (
     ConnectionLost,
@@ -61,6 +62,7 @@ class Client:
         self._turn: TurnFeed | None = None
         self._later: deque[TurnFeed] = deque()
         self._waiting = 0  # Calls that need us to read on, whatever is unread.
+        self._parked: dict[TurnFeed | Transfer, list[Event]] = {}
         self._paused = False
 
     # Commands
@@ -127,17 +129,28 @@ class Client:
 
     # Waiting
 
-    async def wait(self, ready: Callable[[], object]) -> None:
-        """Wait for the peer. Raises LimitExceeded if too much goes unread meanwhile."""
-        link, most = self.link, self.limits.max_event_queue_size
-        with link.lock:
-            self._waiting += 1
-            link.advance(monotonic())
+    async def wait(
+        self, ready: Callable[[], object], subject: TurnFeed | Transfer | None = None
+    ) -> None:
+        """Wait for the peer. Raises LimitExceeded if too much goes unread meanwhile.
+
+        Thousands of calls may queue, so `ready` is not polled before `subject` starts or ends.
+        """
+        link, most, woken = self.link, self.limits.max_event_queue_size, None
         try:
+            with link.lock:
+                self._waiting += 1
+                if subject and not subject.ended and subject is not self._turn:
+                    self._parked.setdefault(subject, []).append(woken := self.rt.event())
+                link.advance(monotonic())
+            if woken:
+                await woken.wait()
             await link.wait(lambda: ready() or self._unread() > most)
         finally:
             with link.lock:
                 self._waiting -= 1
+                if subject and woken in (parked := self._parked.get(subject, [])):
+                    parked.remove(woken)
                 done = ready()
         if not done and self._unread() > most:
             raise self.limits.exceeded("max_event_queue_size")
@@ -152,23 +165,29 @@ class Client:
             return not running
 
         while running:
-            await self.wait(ended)
+            await self.wait(ended, running[0])
 
-    async def read(self, feed: Feed[Any], ended: Callable[[], object]) -> list[Any]:
-        """The next events of `feed`, or none once it has `ended`."""
+    async def read(self, feed: Feed[Any], ended: Callable[[], object]) -> bool:
+        """Wait until `feed` has `pending` events. False once it has `ended` instead."""
         link = self.link
+
+        def ready() -> object:
+            return feed.batches or ended()
+
         while True:
             with link.lock:
-                if feed.batches:
-                    events = feed.take()
+                if feed.advance():
                     if self._paused:
                         link.advance(monotonic())
-                    return events
+                    return True
                 if ended():
-                    return []
+                    return False
                 # Only events that pile up in the other feed can stand in this one's way.
                 alone = feed is self._turn and not self.feed.readers and not self._paused
-            await (link.wait if alone else self.wait)(lambda: feed.batches or ended())
+            if alone:
+                await link.wait(ready)
+            else:
+                await self.wait(ready, feed if isinstance(feed, TurnFeed) else None)
 
     # Under the lock
 
@@ -181,6 +200,9 @@ class Client:
             self._route(events)
         if self._later or connection.closed:
             self._next_turn(now)
+        if self._parked and self._unread() > self.limits.max_event_queue_size:
+            for subject in list(self._parked):
+                self.wake(subject)
         paused = not self._waiting and self._unread() >= self.limits.event_queue_size
         if paused != self._paused or (paused and connection.closed):
             self._paused = paused and not connection.closed
@@ -188,6 +210,11 @@ class Client:
             connection.hold(self._paused, now)
         if connection.finished:
             self.link.close(now)
+
+    def wake(self, subject: TurnFeed | Transfer) -> None:
+        """Have the calls that `wait` for `subject` look again."""
+        for event in self._parked.pop(subject, ()):
+            event.set()
 
     def _unread(self) -> int:
         return (self._turn.size if self._turn else 0) + (self.feed.size if self.feed.readers else 0)
@@ -202,6 +229,8 @@ class Client:
         for event in events:
             if isinstance(event, FileEvent):
                 self._files.report(event)
+                if event.transfer.ended:
+                    self.wake(event.transfer)
                 if self.feed.readers or not isinstance(event, FileProgress):
                     self.feed.put([event], 4 * _EVENT_SIZE)
             elif isinstance(event, Closed):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
+from operator import length_hint
 from typing import Any, Generic, Self, TypeVar
 
 from jac_bindings._driver.runtime import run_sync
@@ -32,6 +33,14 @@ class Feed(ABC, Generic[EventT]):
         events, size = self.batches.popleft()
         self.size -= size
         return events
+
+    def advance(self) -> bool:
+        """Make the oldest batch `pending`, unless another reader has. False if there is none."""
+        if not length_hint(self.pending):
+            if not self.batches:
+                return False
+            self.pending = iter(self.take())
+        return True
 
     @abstractmethod
     async def refill(self) -> bool:

@@ -63,7 +63,7 @@ class FileJobs:
     def report(self, event: FileEvent) -> None:
         """Tell the user's callback, on the runtime and outside the lock."""
         if self._on_transfer:
-            self._monitor.rt.call_soon(partial(_call, self._on_transfer, event))
+            self._monitor.rt.call_user(partial(_call, self._on_transfer, event))
 
     def _work(self, job: Job | None) -> None:
         monitor, session = self._monitor, self._session

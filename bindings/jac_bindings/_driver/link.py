@@ -133,15 +133,19 @@ class Link(Monitor):
         if self._stream.busy or self.stopped:
             return False
         if not self._sent_eof:
-            if tls := self.tls:
-                data: bytes | bytearray = tls.encrypt(
-                    self.machine.data_to_send() if tls.ready else b""
-                )
-            else:
-                data = self.machine.data_to_send()
-            if data:
-                self._stream.write(data)
-                return True
+            try:
+                if tls := self.tls:
+                    data: bytes | bytearray = tls.encrypt(
+                        self.machine.data_to_send() if tls.ready else b""
+                    )
+                else:
+                    data = self.machine.data_to_send()
+                if data:
+                    self._stream.write(data)
+                    return True
+            except BaseException:  # Ctrl-C on a user's thread. Nobody knows how much has gone.
+                self.abort(now)
+                raise
         return self._close_by is not None and self._close_step(now)
 
     def _close_step(self, now: float) -> bool:

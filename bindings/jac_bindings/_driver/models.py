@@ -67,7 +67,9 @@ class _Run:
                 await run_blocking(rt, lambda: self._consume_plain(outputs))
         except ModelError as error:
             failure = str(error)
-        except Exception:
+        except BaseException as error:
+            if not rt.is_failure(error):
+                raise
             log.exception("the model failed")
             failure = "the model failed"
         with self._monitor.lock:

@@ -80,7 +80,7 @@ class Runtime(ABC):
     def __init__(self) -> None:
         self._lock = threading.RLock()  # A finaliser may call in while it is held.
         self._running: set[object] = set()
-        self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self._exiting: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._idle: list[Event] = []
 
     @abstractmethod
@@ -93,7 +93,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def call_soon(self, callback: Callable[[], object]) -> None:
-        """Run `callback` on the runtime, never inline. Any thread may call this."""
+        """Run `callback` on the runtime, never inline. For any thread, and for finalisers."""
 
     @abstractmethod
     async def checkpoint(self) -> None:
@@ -110,6 +110,14 @@ class Runtime(ABC):
     def shield(self) -> contextlib.AbstractContextManager[object]:
         """Lets clean-up wait although its task has been cancelled."""
         return contextlib.nullcontext()
+
+    def call_user(self, callback: Callable[[], object]) -> None:
+        """Like `call_soon`, for a user's callback, which on threads may block."""
+        self.call_soon(callback)
+
+    def is_failure(self, error: BaseException) -> bool:
+        """Whether a user's function has failed with `error`, rather than been interrupted."""
+        return isinstance(error, Exception | SystemExit)
 
     def wake(self, event: Event) -> None:
         """Set `event` from any thread."""
@@ -138,7 +146,11 @@ class Runtime(ABC):
                 log.exception("a background task failed")
 
         self._running.add(guarded)
-        return self._start(guarded, lambda: self._release(guarded))
+        try:
+            return self._start(guarded, lambda: self._release(guarded))
+        except BaseException:
+            self._release(guarded)
+            raise
 
     def start_thread(self, function: Callable[[], object]) -> Cancel:
         """Start a thread. Calling the result abandons it: `join` no longer waits for it."""
@@ -148,19 +160,20 @@ class Runtime(ABC):
             try:
                 context.run(function)
             finally:
-                self._release(threading.current_thread())
+                with self._lock:
+                    if threading.current_thread() in self._running:
+                        self._exiting.add(threading.current_thread())
+                    self._release(threading.current_thread())
 
-        def abandon() -> None:
-            with self._lock:
-                self._threads.discard(thread)
-            self._release(thread)
-
+        # No lock here: a finaliser may be the caller, or run on the new thread as it starts.
         thread = threading.Thread(target=main, name="jac-proto", daemon=True)
-        with self._lock:
+        self._running.add(thread)
+        try:
             thread.start()
-            self._running.add(thread)
-            self._threads.add(thread)
-        return abandon
+        except BaseException:
+            self._release(thread)
+            raise
+        return lambda: self._release(thread)
 
     async def join(self, deadline: float) -> None:
         """Wait until every task and thread has ended, or until `deadline`."""
@@ -168,14 +181,13 @@ class Runtime(ABC):
         with self._lock:
             # A callback that closes its own session must not wait for itself.
             self._running.discard(threading.current_thread())
-            self._threads.discard(threading.current_thread())
             if waiting := bool(self._running):
                 self._idle.append(idle)
         if waiting:
             with self.shield():
                 await idle.wait(deadline)
         with self._lock:
-            exiting = [thread for thread in self._threads if thread not in self._running]
+            exiting = set(self._exiting) - {threading.current_thread()}
         for thread in exiting:
             thread.join()
 

@@ -87,25 +87,30 @@ class BaseServer:
         return self
 
     async def _accept(self, rt: Runtime, listener: socket.socket) -> None:
-        from jac_bindings._driver.accepted import Accepted
-
-        limits = self.service.limits
         while True:
             await self._make_room(rt)
             try:
-                sock = await rt.accept(listener)
-            except OSError as error:
-                if error.errno != errno.ECONNABORTED and not self._closing:
+                self._admit(rt, await rt.accept(listener))
+            except (OSError, RuntimeError) as error:  # No descriptor, or no thread.
+                if getattr(error, "errno", None) != errno.ECONNABORTED and not self._closing:
                     log.warning("cannot accept a connection: %s", error)
                     await rt.sleep_until(monotonic() + _GRACE)
                 await rt.checkpoint()
-                continue
-            client = Accepted(self, rt)
-            with self._lock:
-                refuse = len(self._clients) >= limits.max_connections
-                self._clients.add(client)
-                self._newcomers[client] = None
+
+    def _admit(self, rt: Runtime, sock: socket.socket) -> None:
+        from jac_bindings._driver.accepted import Accepted
+
+        client = Accepted(self, rt)
+        with self._lock:
+            refuse = len(self._clients) >= self.service.limits.max_connections
+            self._clients.add(client)
+            self._newcomers[client] = None
+        try:
             rt.spawn(partial(client.open, sock, refuse))
+        except RuntimeError:
+            self._forget(client)
+            sock.close()
+            raise
 
     async def _make_room(self, rt: Runtime) -> None:
         """Keep connections that show no key from filling the server: the oldest has to go."""

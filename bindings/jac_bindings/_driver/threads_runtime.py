@@ -4,6 +4,7 @@ import contextlib
 import queue
 import selectors
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from time import monotonic
@@ -65,6 +66,44 @@ class _Event:
         task.check()
 
 
+class _Dispatcher:
+    """Runs callbacks in order, on a thread that comes and goes. `put` waits for no lock."""
+
+    def __init__(self, start_thread: Callable[[Callable[[], None]], object]) -> None:
+        self._start_thread = start_thread
+        self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._serving = threading.Lock()
+        self._linger = 1.0
+
+    def put(self, callback: Callable[[], object]) -> None:
+        self._callbacks.put(callback)
+        # Starting a thread while the interpreter exits would block for ever.
+        if not (self._serving.locked() or sys.is_finalizing()):
+            self._start_thread(self._serve)
+
+    def stop_lingering(self) -> None:
+        self._linger = 0.0
+        self._callbacks.put(None)
+
+    def _serve(self) -> None:
+        # Looking again after the release catches a callback that came just before it.
+        while not self._callbacks.empty() and self._serving.acquire(blocking=False):
+            try:
+                self._run_until_idle()
+            finally:
+                self._serving.release()
+
+    def _run_until_idle(self) -> None:
+        while True:
+            try:
+                if callback := self._callbacks.get(timeout=self._linger):
+                    callback()
+            except queue.Empty:
+                return
+            except Exception:
+                log.exception("a callback failed")
+
+
 class ThreadsRuntime(PollingRuntime):
     """Its coroutines never suspend, so `run_sync` runs them."""
 
@@ -72,10 +111,8 @@ class ThreadsRuntime(PollingRuntime):
 
     def __init__(self) -> None:
         super().__init__()
-        self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._dispatching = False
-        self._dispatch_lock = threading.RLock()
-        self._linger = 1.0
+        self._ours = _Dispatcher(self.start_thread)
+        self._users = _Dispatcher(self.start_thread)  # Apart, since theirs may wait for ours.
 
     def event(self) -> Event:
         return _Event()
@@ -96,28 +133,14 @@ class ThreadsRuntime(PollingRuntime):
         return task.cancel
 
     def call_soon(self, callback: Callable[[], object]) -> None:
-        with self._dispatch_lock:
-            self._callbacks.put(callback)
-            if not self._dispatching:
-                self._dispatching = True
-                self.start_thread(self._dispatch)
+        self._ours.put(callback)
 
-    def _dispatch(self) -> None:
-        while True:
-            try:
-                if callback := self._callbacks.get(timeout=self._linger):
-                    callback()
-            except queue.Empty:
-                with self._dispatch_lock:
-                    if self._callbacks.empty():
-                        self._dispatching = False
-                        return
-            except Exception:
-                log.exception("a callback failed")
+    def call_user(self, callback: Callable[[], object]) -> None:
+        self._users.put(callback)
 
     async def join(self, deadline: float) -> None:
-        self._linger = 0.0
-        self._callbacks.put(None)
+        self._ours.stop_lingering()
+        self._users.stop_lingering()
         await super().join(deadline)
 
     async def checkpoint(self) -> None:

@@ -105,7 +105,9 @@ class ToolRunner:
                 output = await worker.run(function)
         except ToolError as error:
             return str(error), True
-        except Exception as error:
+        except BaseException as error:
+            if not self._rt.is_failure(error):
+                raise
             log.info("the tool %r failed", call.name, exc_info=True)
             return f"{type(error).__name__}: {error}", True
         finally:
@@ -114,6 +116,8 @@ class ToolRunner:
         return output, False
 
     def _send_from_thread(self, *args: Any, **kwargs: Any) -> Any:
+        if self._closed:  # The runtime may be gone too, and would never answer.
+            raise ToolError("the tool's turn has ended")
         return run_from_thread(self._rt, partial(self._send_file, *args, **kwargs))
 
 

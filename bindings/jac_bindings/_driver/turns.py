@@ -45,6 +45,7 @@ class TurnFeed(Feed[TurnEvent]):
         """Open the turn. Raises LocalProtocolError."""
         content, attachments = self._message
         self.result = self._client.connection.send_message(content, now, attachments)
+        self._client.wake(self)
 
     def run_tool(self, call: ToolCall) -> None:
         """Have a call answered."""
@@ -57,6 +58,7 @@ class TurnFeed(Feed[TurnEvent]):
     def end(self, error: JacError | None) -> None:
         """No more events will come."""
         self.ended, self._error = True, error
+        self._client.wake(self)
         self._stop_tools()
 
     def stop(self, now: float) -> None:
@@ -96,11 +98,10 @@ class TurnFeed(Feed[TurnEvent]):
 
     async def refill(self) -> bool:
         self.abandoned = False
-        events = await self._client.read(self, lambda: self.ended)
-        if not events and self._error:
+        more = await self._client.read(self, lambda: self.ended)
+        if not more and self._error:
             raise self._error
-        self.pending = iter(events)
-        return bool(events)
+        return more
 
     async def finish(self) -> TurnResult:
         """Skip the events, and wait for the end of the turn and of its files."""
@@ -108,7 +109,7 @@ class TurnFeed(Feed[TurnEvent]):
             self.abandoned = False
             self.discard_events()
         try:
-            await self._client.wait(lambda: self.ended)
+            await self._client.wait(lambda: self.ended, self)
         finally:
             self.left()
         if self._error:
@@ -161,8 +162,7 @@ class SessionFeed(Feed[SessionEvent]):
 
     async def refill(self) -> bool:
         client = self._client
-        events = await client.read(self, lambda: client.closed)
-        if not events and client.closed and client.closed.cause:
+        more = await client.read(self, lambda: client.closed)
+        if not more and client.closed and client.closed.cause:
             raise client.closed.cause
-        self.pending = iter(events)
-        return bool(events)
+        return more

@@ -23,13 +23,16 @@ class Worker:
         """Call `function` in the thread. Cancellation abandons both; later calls get another."""
         done = self._rt.event()
         values: list[T] = []
-        errors: list[BaseException] = []
+        errors: list[Exception] = []
 
         def call() -> None:
             try:
                 values.append(function())
-            except BaseException as error:
+            except Exception as error:
                 errors.append(error)
+            except BaseException as error:  # Such as SystemExit. It must not end the caller too.
+                errors.append(RuntimeError(repr(error)))
+                errors[0].__cause__ = error
             self._rt.wake(done)
 
         if self._abandon is None:

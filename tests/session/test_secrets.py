@@ -1,0 +1,54 @@
+"""A server may quote the key when it explains itself. No event or error of ours repeats it."""
+
+import pytest
+from wsproto.events import CloseConnection
+
+from jac_proto import MemorySource, Recorder
+from jac_proto.testing import replay
+from tests.session.peers import KEY, ByteServer
+
+QUOTES = pytest.mark.parametrize("quote", [KEY, KEY[:12] + "..."])
+
+
+@QUOTES
+@pytest.mark.parametrize(
+    ("type", "field", "fields"),
+    [
+        *[("error", "message", {"scope": scope}) for scope in ("message", "turn", "session")],
+        ("session.end", "reason", {}),
+        ("file.reject", "reason", {"transfer_id": 1}),
+        ("file.cancel", "reason", {"transfer_id": 1}),
+    ],
+)
+def test_a_key_that_a_message_quotes_is_hidden(quote, type, field, fields):
+    raw = ByteServer().accept()
+    upload = raw.ours.send_file(MemorySource("a", b"a"), 0)
+    raw.read()
+    result = raw.turn()
+    raw.send(type, **{field: f"revoked: {quote}"}, **fields)
+    shown = repr([raw.events(), result.error, upload.error])
+    assert "revoked: [key]" in shown and KEY[:8] not in shown
+
+
+@QUOTES
+def test_a_key_that_a_close_frame_quotes_is_hidden(quote):
+    raw = ByteServer().accept()
+    raw.ours.receive_data(raw.socket.send(CloseConnection(1008, f"revoked: {quote}")), 0)
+    raw.read()
+    shown = repr(raw.events())
+    assert "revoked: [key]" in shown and KEY[:8] not in shown
+
+
+def test_an_unknown_message_keeps_its_text_out_of_its_repr():
+    raw = ByteServer().accept()
+    raw.send("file.resume", token="s3cret")
+    (event,) = raw.events()
+    assert "s3cret" in event.raw and "s3cret" not in repr(event)
+
+
+def test_a_session_whose_key_was_quoted_replays_from_its_trace():
+    records = []
+    raw = ByteServer(trace=Recorder(records.append, secret=KEY)).accept()
+    raw.send("error", code=4001, message=f"{KEY}, that is {KEY[:12]}...", scope="session")
+    assert KEY[:8].encode() not in b"".join(records)
+    assert replay(b"".join(records)).difference is None
