@@ -176,7 +176,7 @@ async def test_a_handshake_that_never_ends_hits_the_connect_deadline(rt, tls):
         async with rt.Responses(
             f"https://127.0.0.1:{server.port}", ssl=tls[1], **options
         ) as client:
-            with pytest.raises(ConnectionLost, match="TLS"):
+            with pytest.raises(ConnectionLost, match=r"TLS: .*connect_timeout"):
                 await client.create(input="q")
 
 

@@ -12,21 +12,28 @@ class Tls:
     """One end of a TLS connection: the client's if `hostname` is given, else the server's."""
 
     def __init__(self, context: ssl.SSLContext, hostname: str | None) -> None:
-        self.ready = False
         self.ended = False
         self.error: HandshakeError | None = None
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = context.wrap_bio(self._incoming, self._outgoing, hostname is None, hostname)
+        name = hostname and hostname.removesuffix(".")  # Certificates and SNI have no final dot.
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, name is None, name)
+        self._shaken = False
+        self._unsent = b""
         self.decrypt(b"")
+
+    @property
+    def ready(self) -> bool:
+        """Whether `encrypt` should be given more."""
+        return self._shaken and not self._unsent
 
     def decrypt(self, data: bytes | memoryview) -> bytes:
         """The plain text that `data` completes. A failure sets `ended` and `error`."""
         self._incoming.write(data)
         pieces = []
         try:
-            if not self.ready:
+            if not self._shaken:
                 self._tls.do_handshake()
-                self.ready = True
+                self._shaken = True
             while self._incoming.pending and not self.ended:
                 pieces.append(piece := self._tls.read(_RECORD_SIZE))
                 self.ended = not piece
@@ -39,9 +46,15 @@ class Tls:
 
     def encrypt(self, data: bytes | bytearray) -> bytes:
         """The bytes to send for `data`, after any that TLS itself has to send."""
+        if self._unsent:
+            data, self._unsent = self._unsent + data, b""
         if data:
-            with contextlib.suppress(ssl.SSLError):  # Only after a failure that `decrypt` reported.
+            try:
                 self._tls.write(data)
+            except ssl.SSLWantReadError:  # The peer has begun another handshake, as TLS 1.2 allows.
+                self._unsent = bytes(data)
+            except ssl.SSLError:
+                pass  # Only after a failure that `decrypt` reported.
         return self._outgoing.read()
 
     def close(self) -> None:
