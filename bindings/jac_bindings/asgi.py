@@ -1,6 +1,5 @@
 """JAC and the Responses API as an ASGI application, on asyncio or trio."""
 
-import asyncio
 import contextlib
 import contextvars
 import threading
@@ -11,7 +10,7 @@ from typing import Unpack
 from jac_bindings._driver.asgi_call import Receive, Scope, Send
 from jac_bindings._driver.asgi_http import HttpCall
 from jac_bindings._driver.asgi_jac import serve_websocket
-from jac_bindings._driver.asyncio_runtime import AsyncioRuntime
+from jac_bindings._driver.loops import current_loop
 from jac_bindings._driver.models import BuiltinModel
 from jac_bindings._driver.responses_server import HttpSite
 from jac_bindings._driver.runtime import Runtime
@@ -67,19 +66,9 @@ class App:
     def _runtime(self) -> Runtime:
         # An app can outlive a loop, as it does under a test client, or serve several threads.
         local = self._local
-        loop, make = _current_loop()
+        loop, make = current_loop()
         if getattr(local, "loop", None) is not loop:
             # In an empty context, or later requests would see this one's variables.
             local.loop, local.rt = loop, contextvars.Context().run(make)
         rt: Runtime = local.rt
         return rt
-
-
-def _current_loop() -> tuple[object, type[Runtime]]:
-    with contextlib.suppress(RuntimeError):
-        return asyncio.get_running_loop(), AsyncioRuntime
-    import trio
-
-    from jac_bindings._driver.trio_runtime import TrioRuntime
-
-    return trio.lowlevel.current_trio_token(), TrioRuntime

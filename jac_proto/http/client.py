@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import attrs
 import h11
 
-from jac_proto.errors import ConnectionLost, JacError, LimitExceeded, LocalProtocolError
+from jac_proto.errors import ConnectionLost, JacError, LimitExceeded
 from jac_proto.http.chunked import ChunkLane
+from jac_proto.http.opening import request_head
 from jac_proto.limits import Limits
 
 _BLANK_LINE = re.compile(rb"\n\r?\n")
@@ -53,12 +54,7 @@ class HTTPClient:
     ) -> None:
         """Queue a request. `headers` must hold Host; Content-Length is added."""
         headers = [*headers, (b"Content-Length", b"%d" % len(body))]
-        try:
-            request = h11.Request(method=method, target=target, headers=headers)
-        except (h11.LocalProtocolError, UnicodeError):
-            # h11's own message would quote the header, which may hold a key.
-            raise LocalProtocolError("the request's target or a header is malformed") from None
-        head = self._h11.send(request)
+        head = self._h11.send(request_head(method, target, headers))
         self._h11.send_with_data_passthrough(h11.Data(body))
         self._h11.send(h11.EndOfMessage())
         self._outgoing = [memoryview(head), memoryview(body)]

@@ -21,11 +21,7 @@ class Opening:
 
     def request(self, method: str, target: str, headers: Headers) -> bytes:
         """The bytes of a request with no body."""
-        try:
-            head = h11.Request(method=method, target=target, headers=list(headers))
-        except (h11.LocalProtocolError, UnicodeError):
-            # h11's own message would quote the header, and so perhaps a key.
-            raise LocalProtocolError("the request's path or a header is not valid HTTP") from None
+        head = request_head(method, target, headers)
         return self.http.send(head) + self.http.send(h11.EndOfMessage())
 
     def read(self, data: bytes | memoryview) -> Iterator[object]:
@@ -44,6 +40,15 @@ class Opening:
     def rest(self) -> bytes:
         """What followed the last event: the first bytes of the next protocol."""
         return self.http.trailing_data[0] + self._beyond
+
+
+def request_head(method: str, target: str, headers: Headers) -> h11.Request:
+    """A request's head for h11. Raises LocalProtocolError."""
+    try:
+        return h11.Request(method=method, target=target, headers=list(headers))
+    except (h11.LocalProtocolError, UnicodeError):
+        # h11's own message would quote the header, and so perhaps a key.
+        raise LocalProtocolError("the request's path or a header is not valid HTTP") from None
 
 
 def header_values(headers: Headers, name: bytes) -> list[bytes]:

@@ -1,6 +1,6 @@
 """A model's request as a Responses request, and the events of its reply as a model's outputs."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
@@ -54,11 +54,15 @@ def upstream_request(
         "instructions": _instructions(request),
         "reasoning": reasoning if request.effort else None,
         **fixed,
-        "input": _input(request.conversation, _attachments(request, read, limits)),
+        "input": _input(request.conversation, defaultdict(str)),
         "tools": request.tools,
         "stream": True,
     }
-    return build_request(**fields)
+    bare = build_request(**fields)
+    if not has_files(request):
+        return bare
+    parts = _attachments(request, read, limits.max_body_size - len(jsontext.dumps(bare)), limits)
+    return bare | {"input": _input(request.conversation, parts)}
 
 
 class Translator:
@@ -186,7 +190,9 @@ def _files(items: Iterable[Item]) -> Iterator[StoredFile]:
             yield from (part for part in item.content if isinstance(part, StoredFile))
 
 
-def _attachments(request: ModelRequest, read: ReadFile, limits: Limits) -> dict[int, str | Image]:
+def _attachments(
+    request: ModelRequest, read: ReadFile, room: int, limits: Limits
+) -> dict[int, str | Image]:
     """What to send for each upload, by its `id`. The newest have first claim on the room.
 
     One in the latest message that cannot go fails the reply. An earlier one becomes a note, or
@@ -196,14 +202,16 @@ def _attachments(request: ModelRequest, read: ReadFile, limits: Limits) -> dict[
     files = list(_files(reversed(request.conversation)))
     uses = Counter(map(id, files))
     parts: dict[int, str | Image] = {}
-    room = limits.max_body_size
     for file in files:
         if id(file) in parts:
             continue
         try:
-            if (size := file.size * uses[id(file)]) > room:
+            size = file.size * uses[id(file)]
+            if size <= room:  # Worth reading. Base64 or JSON's escapes will make it larger.
+                parts[id(file)] = part = _attachment(file.name, read(file))
+                size = len(jsontext.dumps(message("user", part))) * uses[id(file)]
+            if size > room:
                 raise ValueError(limits.exceeded("max_body_size"))
-            parts[id(file)] = _attachment(file.name, read(file))
             room -= size
         except ValueError as error:
             problem = f"the attachment {file.name} cannot go to the model: {error}"

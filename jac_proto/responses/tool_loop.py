@@ -74,4 +74,6 @@ class ToolLoop:
         choice = self.request.get("tool_choice")
         if choice == "required" or member(choice, "type", str) == "function":
             del self.request["tool_choice"]
+        elif isinstance(choice, dict) and choice.get("mode") == "required":
+            self.request["tool_choice"] = {**choice, "mode": "auto"}
         return ran

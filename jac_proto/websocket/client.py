@@ -30,7 +30,7 @@ class ClientWebSocket(WebSocket):
         limits: Limits = DEFAULT_LIMITS,
         random: Callable[[int], bytes] = os.urandom,
     ) -> None:
-        super().__init__(True, now, limits, random)
+        super().__init__(now, limits, random)
         nonce = base64.b64encode(random(16))
         self._accept = generate_accept_token(nonce)
         self._subprotocols = [subprotocol.encode()] if subprotocol else []

@@ -47,9 +47,8 @@ class WebSocket(ABC):
     `data_to_send`. Until then the messages that came before it can still be answered.
     """
 
-    def __init__(
-        self, client: bool, now: float, limits: Limits, random: Callable[[int], bytes]
-    ) -> None:
+    def __init__(self, now: float, limits: Limits, masks: Callable[[int], bytes] | None) -> None:
+        """`masks` is a client's source of random bytes. A server has none."""
         self.opened = False
         """The upgrade succeeded. It stays true."""
         self.writable = False
@@ -62,8 +61,8 @@ class WebSocket(ABC):
         """When the last byte arrived."""
         self._state = "opening"
         self._limits = limits
-        self._reader = Reader(client, limits, now)
-        self._writer = Writer(client, random)
+        self._reader = Reader(masks is not None, limits, now)
+        self._writer = Writer(masks)
         self._due = now + limits.head_timeout  # the upgrade's end, the next ping or the close's end
         self._asked_at: float | None = None  # the first ping since the peer was last heard
         self._held = False

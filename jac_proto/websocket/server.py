@@ -1,8 +1,6 @@
 """The server's side of the upgrade (RFC 6455, section 4.2)."""
 
-import os
 import re
-from collections.abc import Callable
 from http import HTTPStatus
 
 import h11
@@ -29,9 +27,8 @@ class ServerWebSocket(WebSocket):
         subprotocol: str | None,
         authenticate: Authenticate,
         limits: Limits = DEFAULT_LIMITS,
-        random: Callable[[int], bytes] = os.urandom,
     ) -> None:
-        super().__init__(False, now, limits, random)
+        super().__init__(now, limits, None)
         self.user = ""
         """Who connected, once `opened`."""
         self._path = path or ""

@@ -10,21 +10,20 @@ from jac_proto.websocket.masking import mask_in_place, masked
 class Writer:
     """Frames messages straight into the buffer that `take` gives away."""
 
-    def __init__(self, client: bool, random: Callable[[int], bytes]) -> None:
+    def __init__(self, masks: Callable[[int], bytes] | None) -> None:
         self.urgent = bytearray()
         """The upgrade, pings and pongs."""
         self.queued = bytearray()
         """Messages, and the Close that follows them."""
-        self._client = client
-        self._random = random
+        self._masks = masks  # Only a client masks its frames.
         self._batches: deque[int] = deque()  # the sizes of runs of whole frames in `queued`
         self._begun = 0  # what is left of a batch that was taken in part
 
     def frame(self, first: int, payload: bytes) -> bytes:
         """One whole frame."""
-        if not self._client:
+        if not self._masks:
             return lane.write_header(first, len(payload), 0) + payload
-        key = self._random(4)
+        key = self._masks(4)
         return lane.write_header(first, len(payload), lane.MASKED) + key + masked(payload, key)
 
     def add_frames(self, frames: bytes) -> None:
@@ -34,7 +33,7 @@ class Writer:
 
     def add_texts(self, texts: list[bytes]) -> None:
         """Queue a message for each of these UTF-8 texts."""
-        if self._client:
+        if self._masks:
             for text in texts:
                 self.add_frames(self.frame(lane.TEXT, text))
         else:
@@ -44,7 +43,7 @@ class Writer:
         """Queue one message made of both parts. Each is copied once."""
         queued, size = self.queued, len(header) + len(payload)
         before = len(queued)
-        key = self._random(4) if self._client else b""
+        key = self._masks(4) if self._masks else b""
         queued += lane.write_header(lane.BINARY, size, lane.MASKED if key else 0) + key + header
         queued += payload
         if key:

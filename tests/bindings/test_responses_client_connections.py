@@ -15,6 +15,7 @@ from jac_bindings._driver import threads_runtime
 from jac_proto.errors import ConnectionLost, JacError, LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.responses import RetryPolicy
+from tests.bindings.runtimes import RUNTIMES
 from tests.bindings.scripted import Scripted
 from tests.responses.support import (
     SSE_HEAD,
@@ -242,3 +243,15 @@ def test_a_forked_child_leaves_its_parents_connections_alone(tls):
         assert os.waitpid(child, 0)[1] == 0
         assert client.create(input="parent").text == "parent"
         assert server.accepted == 3
+
+
+@pytest.mark.parametrize("name", ["asyncio", "trio"])
+def test_a_client_is_refused_on_a_second_event_loop(name):
+    async def use():
+        assert (await client.create(input="q")).text == "hi"
+
+    with Scripted(plain(200, {"output": [said("hi")]}, "Connection: close")) as server:
+        client = RUNTIMES[name]().Responses(server.url)
+        RUNTIMES[name]().run(use)
+        with pytest.raises(LocalProtocolError, match="another event loop"):
+            RUNTIMES[name]().run(use)

@@ -79,6 +79,9 @@ def test_each_request_in_the_guide_works_with_curl(visit, shared_data):
 
         assert text(input="用中文介绍侏罗纪AI通信标准") == "用中文介绍侏罗纪AI通信标准"
         assert text(input=[PICTURE]) == "这张图里是什么?<https://example.com/fossil.png>"
+        inline = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
+        mixed = {"role": "user", "content": [inline, *PICTURE["content"]]}
+        assert text(input=[mixed]).startswith("<data:image/png;base64,AAAA>这张图里是什么?<https")
         assert output(input=[ASK_FOSSILS], tools=[FOSSIL_TOOL])["name"] == "search_fossil"
         assert text(input=[ASK_FOSSILS, *ROUND]) == '{"count":3,"items":[…]}'
         stream = curl("-N", input="你好", stream=True)

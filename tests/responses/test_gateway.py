@@ -17,6 +17,7 @@ from jac_proto.model import (
     ToolSpec,
     Usage,
 )
+from jac_proto.responses import encode_request
 from jac_proto.responses.gateway import Translator, has_files, upstream_request
 from tests.responses.support import USAGE, call, completed, delta, error_of, event, read, said
 
@@ -118,20 +119,32 @@ def test_uploads_become_images_and_text():
         (b"\xff\xfe", "neither"),
         (b"a\0", "neither"),
         (None, "no longer"),
-        (b"x" * 11, "max_body_size"),
+        (b"x" * 1001, "max_body_size"),
     ],
 )
 def test_an_upload_that_cannot_go_fails_its_own_turn_and_no_later_one(data, words):
-    message, limits = user(upload("bad.bin", data)), Limits(max_body_size=10)
+    message, limits = user(upload("bad.bin", data)), Limits(max_body_size=1000)
     with pytest.raises(ModelError, match=f"bad.bin.*{words}"):
         sent(message, limits=limits)
     assert words in sent(message, user("next"), limits=limits)["input"][0]["content"]
 
 
 def test_the_newest_uploads_have_the_room_and_each_use_counts():
-    old, new = upload("old", b"x" * 4), upload("new", b"y" * 4)
-    items = sent(user(old), user(new), user(new), limits=Limits(max_body_size=10))["input"]
+    old, new = upload("old", b"x" * 400), upload("new", b"y" * 400)
+    items = sent(user(old), user(new), user(new), limits=Limits(max_body_size=1300))["input"]
     assert ["max_body_size" in item["content"] for item in items] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("data", "text"),
+    [(PNG + bytes(8000), ""), (b'"' * 6000, ""), (b"x" * 6000, "y" * 6000)],
+    ids=["base64", "escapes", "the rest of the request"],
+)
+def test_an_upload_counts_as_it_is_sent_or_it_would_fail_every_later_turn(data, text):
+    limits, first = Limits(max_body_size=10_000), user(text, upload("a", data))
+    with pytest.raises(ModelError, match="max_body_size"):
+        sent(first, limits=limits)
+    assert len(encode_request(sent(first, user("next"), limits=limits))) <= 10_000
 
 
 def test_text_thinking_and_usage_carry_back():

@@ -64,7 +64,13 @@ def test_more_calls_than_the_limit_are_refused_by_name():
 
 
 @pytest.mark.parametrize(
-    ("choice", "kept"), [("required", None), ({"type": "function"}, None), ("auto", "auto")]
+    ("choice", "kept"),
+    [
+        ("required", None),
+        ({"type": "function"}, None),
+        ({"type": "allowed_tools", "mode": "required"}, {"type": "allowed_tools", "mode": "auto"}),
+        ("auto", "auto"),
+    ],
 )
 def test_a_forced_call_is_forced_only_once(choice, kept):
     loop = ToolLoop({"tool_choice": choice})

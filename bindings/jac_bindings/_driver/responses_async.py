@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Self
 
+from jac_bindings._driver.loops import current_loop
 from jac_bindings._driver.responses_client import AnyTool, BaseResponses, Call
 from jac_proto.responses import Event, Input, Response
 
@@ -36,6 +37,9 @@ class AsyncResponseStream(Call):
 
 class AsyncResponses(BaseResponses):
     """A client for one server. The tasks of one event loop may share it."""
+
+    def _event_loop(self) -> object:
+        return current_loop()[0]
 
     async def create(
         self,

@@ -200,20 +200,30 @@ class BaseResponses:
         self.retry = retry or RetryPolicy()
         self._url = parse_url(base_url)
         self._new_pool = pool_factory(self._url, api_key, allow_cleartext, ssl, limits)
-        self._pools: dict[int, Pool] = {}
+        self._pools: dict[int, tuple[Pool, object]] = {}
         self._closed = False
 
     def __repr__(self) -> str:
         return f"<Responses {self._url.origin}>"
 
+    def _event_loop(self) -> object:
+        """The one that is running, if the runtime has any."""
+        return None
+
+    def _own_pool(self) -> Pool | None:
+        """This process's pool, if it has one. A forked child leaves its parent's untouched."""
+        pool, loop = self._pools.get(os.getpid(), (None, None))
+        if pool and loop is not self._event_loop():
+            raise LocalProtocolError("the client belongs to another event loop; make one in each")
+        return pool
+
     def _current_pool(self) -> Pool:
-        """This process's pool. A forked child leaves its parent's untouched."""
         if self._closed:
             raise LocalProtocolError("the client is closed")
-        pid = os.getpid()
-        if pid not in self._pools:
-            self._pools.setdefault(pid, self._new_pool(type(self).runtime()))
-        return self._pools[pid]
+        if pool := self._own_pool():
+            return pool
+        made = self._new_pool(type(self).runtime()), self._event_loop()
+        return self._pools.setdefault(os.getpid(), made)[0]
 
     def _prepare(
         self,
@@ -233,6 +243,6 @@ class BaseResponses:
 
     async def _close(self) -> None:
         self._closed = True
-        if pool := self._pools.get(os.getpid()):
+        if pool := self._own_pool():
             pool.close()
             await pool.rt.join(monotonic() + self.limits.close_timeout)

@@ -22,7 +22,7 @@ class HttpSite:
         self.core = Site(
             self._authenticate,
             time.time,
-            models=[service.model_name],
+            model_name=service.model_name,
             limits=service.limits,
             lock=threading.Lock(),
         )

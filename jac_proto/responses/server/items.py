@@ -47,8 +47,12 @@ def read_input(
 
 
 def _check_arguments(items: list[Any], limits: Limits) -> None:
-    """Arguments are JSON inside strings, which the body's check skipped. They share one limit."""
-    texts = [item.get("arguments") for item in items if type(item) is dict]
+    """Arguments are JSON inside strings, which the body's check skipped. They share one limit.
+
+    Only a call's count: a stray quote would hide all that follows, but in a call it is refused.
+    """
+    calls = [item for item in items if type(item) is dict and item.get("type") == "function_call"]
+    texts = [call.get("arguments") for call in calls]
     jsontext.check_shape(",".join([text for text in texts if type(text) is str]), limits)
 
 

@@ -9,7 +9,7 @@ from jac_proto import jsontext
 from jac_proto.limits import Limits
 from jac_proto.model import Item, ModelRequest, ToolSpec
 from jac_proto.responses.server.fields import Refusal, optional, required
-from jac_proto.responses.server.history import Turn
+from jac_proto.responses.server.history import Turn, weigh
 from jac_proto.responses.server.items import read_input
 from jac_proto.responses.server.settings import EFFORTS, read_settings
 from jac_proto.responses.server.writer import response_of
@@ -58,7 +58,7 @@ def read_request(body: dict[str, Any], user: str, site: Site, now: float) -> Ord
         depth=EFFORTS[effort or "medium"],
         options={k: v for k, v in body.items() if k not in _OURS and v is not None},
     )
-    settings["model"] = settings["model"] or site.models[0]
+    settings["model"] = settings["model"] or site.model_name
     settings["created_at"] = int(site.wall_time())
     return Order(request, settings, turn, stream is True, store is not False)
 
@@ -66,9 +66,16 @@ def read_request(body: dict[str, Any], user: str, site: Site, now: float) -> Ord
 def _read_turn(
     body: dict[str, Any], user: str, site: Site, now: float
 ) -> tuple[Turn, tuple[Item, ...]]:
+    room = site.limits.max_conversation_size
+
     def find(item_id: str) -> Item | None:
+        nonlocal room
         turn = site.history.find(user, response_of(item_id), now)
-        return turn.outputs.get(item_id) if turn else None
+        item = turn.outputs.get(item_id) if turn else None
+        # A short id can name a large item many times, so the check cannot wait for the end.
+        if item and (room := room - weigh([item])) < 0:
+            raise site.limits.exceeded("max_conversation_size")
+        return item
 
     previous = body.get("previous_response_id")
     if previous is None:

@@ -1,11 +1,11 @@
 """What the connections of one server share: its routes, its keys and its stored responses."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from jac_proto import jsontext
-from jac_proto.errors import HandshakeError, LocalProtocolError
+from jac_proto.errors import HandshakeError
 from jac_proto.http.admission import identify
 from jac_proto.http.auth import Authenticate
 from jac_proto.http.exchange import Exchange, Headers
@@ -22,8 +22,8 @@ _METHODS = {"responses": ("POST",), "models": ("GET", "HEAD"), "health": ("GET",
 class Site:
     """A Responses server without the I/O.
 
-    `wall_time` gives seconds since 1970. `models` are the names that `GET /v1/models` lists; the
-    first stands in when a request names none. Pass a `lock` if several threads share the site.
+    `wall_time` gives seconds since 1970. `model_name` is what `GET /v1/models` lists, and stands
+    in when a request names no model. Pass a `lock` if several threads share the site.
     """
 
     def __init__(
@@ -31,15 +31,13 @@ class Site:
         authenticate: Authenticate,
         wall_time: Callable[[], float],
         *,
-        models: Sequence[str] = ("default",),
+        model_name: str = "default",
         limits: Limits = DEFAULT_LIMITS,
         lock: AbstractContextManager[object] | None = None,
         random: Callable[[int], bytes] = os.urandom,
     ) -> None:
-        if not models:
-            raise LocalProtocolError("a site needs the name of at least one model")
         self.wall_time = wall_time
-        self.models = models
+        self.model_name = model_name
         self.limits = limits
         self.history = History(limits, lock or nullcontext())
         self._authenticate = authenticate
@@ -77,7 +75,7 @@ class Site:
             answer.error(405, message, "method_not_allowed", None, [(b"allow", allowed.encode())])
         elif endpoint == "models":
             entry = {"object": "model", "created": self._created, "owned_by": "jac-proto"}
-            entries = [{"id": name, **entry} for name in self.models]
+            entries = [{"id": self.model_name, **entry}]
             answer.json(200, jsontext.dumps({"object": "list", "data": entries}))
         else:
             answer.json(200, b'{"status":"ok"}')

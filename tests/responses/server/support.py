@@ -15,7 +15,7 @@ WEATHER = {"type": "function", "name": "weather"}
 
 def make_site(**limits):
     keys = Keys({"ann": "key-ann", "bob": "key-bob"})
-    return Site(keys, lambda: WALL_TIME, models=["echo"], limits=Limits(**limits))
+    return Site(keys, lambda: WALL_TIME, model_name="echo", limits=Limits(**limits))
 
 
 def key_of(user):

@@ -52,6 +52,16 @@ def test_an_item_can_be_named_by_its_id():
     assert Call(body, site, "bob").error["param"] == "input[1].id"
 
 
+def test_references_are_refused_as_soon_as_they_outgrow_a_conversation():
+    """Weighing them all first takes as long as a large call times their number."""
+    site = make_site(max_conversation_size=10_000)
+    first = Call({"input": "one"}, site).answer(ToolCall("f", {"a": "x" * 4000})).json
+    reference = {"id": first["output"][0]["id"]}
+    assert Call({"input": [reference] * 2}, site).reply
+    error = Call({"input": [*[reference] * 3, "never read"]}, site).error
+    assert error["code"] == "max_conversation_size"
+
+
 def test_a_response_is_private_to_its_user():
     site = make_site()
     turn(site, "mine", user="bob")

@@ -182,3 +182,11 @@ def test_a_request_passes_under_a_limit_and_is_refused_by_its_name_over_it(
     call = Call(over, site)
     assert (call.reply, call.error["code"]) == (None, limit)
     assert f"{limit} ({value})" in call.error["message"]
+
+
+def test_a_stray_quote_in_another_item_does_not_hide_arguments_from_their_shared_limit():
+    call = {**CALL, "arguments": json.dumps({"a": [0] * 30})}
+    items = [{"type": "reasoning", "arguments": '"'}, call, call]
+    refused = Call({"input": items}, make_site(max_json_items=50))
+    assert (refused.reply, refused.status) == (None, 400)
+    assert refused.error["code"] == "max_json_items"

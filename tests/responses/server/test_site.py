@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from jac_proto.errors import LocalProtocolError
 from jac_proto.responses.server import Site
 from tests.responses.server.support import key_of, make_site
 
@@ -74,11 +73,6 @@ def test_a_slow_body_is_refused_however_steadily_it_drips():
     exchange.receive_body(b'"input":"a"}', 70)
     assert (exchange.end_body(70), exchange.answer.status) == (None, 408)
     assert b"body_timeout" in exchange.take(1000)
-
-
-def test_a_site_needs_a_model_name():
-    with pytest.raises(LocalProtocolError, match="model"):
-        Site(lambda key: key, lambda: 0, models=[])
 
 
 def test_a_key_check_that_raises_lets_nobody_in():
