@@ -32,7 +32,7 @@ class Terminal:
 
 
 @contextlib.contextmanager
-def terminal(*words):
+def terminal(*words, **env):
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     with subprocess.Popen(
@@ -40,7 +40,7 @@ def terminal(*words):
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
-        env=environment(TERM="dumb"),
+        env=environment(TERM="dumb", **env),
         start_new_session=True,
     ) as process:
         try:

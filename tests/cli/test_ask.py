@@ -59,7 +59,7 @@ def test_unusable_stdin_is_named(server, stdin, status, cause):
 def test_the_model_effort_and_attachments_reach_the_server(scripted, scheme, shown, tmp_path):
     (path := tmp_path / "a.png").write_bytes(PNG)
     options = ["--attach", path, "--model", "m", "--effort", "low"]
-    run = command("ask", getattr(scripted, scheme), "parts", *options)
+    run = command("ask", getattr(scripted, scheme), *options, "parts")
     assert (run.status, run.out) == (0, f"🦕 m low {shown}\n")
     assert "cut short" in run.err
 
@@ -101,3 +101,23 @@ def test_a_conversation_survives_ctrl_c_and_errors_and_shows_no_escapes(scripted
         user.type("\x04")
         assert user.process.wait(20) == 0
     assert b"\x1b" not in user.screen and b"\x07" not in user.screen
+
+
+def test_ctrl_c_at_the_prompt_drops_the_line_and_keeps_the_conversation(scripted):
+    with terminal("ask", scripted.ws_url, LC_ALL="C") as user:
+        user.expect("> ")
+        user.type("你好\n")
+        user.expect("你好.\r\n> ")
+        user.type("dropped")
+        user.expect("dropped")
+        user.type("\x03")
+        user.expect("[Ctrl-D leaves]\r\n> ")
+        user.type("two\n")
+        user.expect("你好+two.")
+
+
+@both
+@pytest.mark.parametrize("key, hint", [(None, "(set JAC_API_KEY)"), ("no", "(check JAC_API_KEY)")])
+def test_a_refused_key_names_its_variable(server, scheme, key, hint):
+    run = command("ask", getattr(server, scheme), "hi", JAC_API_KEY=key)
+    assert run.status == 1 and run.err.endswith(f"{hint}\n")

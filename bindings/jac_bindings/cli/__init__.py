@@ -1,7 +1,9 @@
 """The `jac-proto` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
 
 import argparse
+import contextlib
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -19,6 +21,7 @@ COMMANDS = {
     "trace": "show or replay a recorded session",
     "uai": "validate, convert, seal and sign UAI-1 packets",
 }
+_WITH_ACTIONS = ("trace", "uai")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,25 +32,53 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns 0 when done, 1 on failure, 2 on wrong usage, 130 on Ctrl-C."""
     words = list(sys.argv[1:] if argv is None else argv)
+    _prepare_streams()
     try:
         status = _run(words)
         sys.stdout.flush()
     except UsageError as error:
         complain(str(error))
         return 2
-    except BrokenPipeError:
-        # The reader has left. Keep the interpreter's last flush from reporting it again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except OSError as error:
-        complain(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        with contextlib.suppress(OSError):  # stderr may be the same closed pipe.
+            complain(_cause(error))
+        _drop_unwritable_output()
         return 1
     except JacError as error:
-        complain(str(error))
+        complain(f"{error}{_key_hint(error)}")
         return 1
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _prepare_streams() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # Our parent closed it.
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, BrokenPipeError):
+        return "the output's reader has closed the pipe"
+    return f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+
+
+def _drop_unwritable_output() -> None:
+    """Keep the interpreter's last flush from reporting the failure again."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _key_hint(error: JacError) -> str:
+    if getattr(error, "status", None) != 401:
+        return ""
+    return " (check JAC_API_KEY)" if os.environ.get("JAC_API_KEY") else " (set JAC_API_KEY)"
 
 
 def _run(words: list[str]) -> int:
@@ -59,13 +90,12 @@ def _run(words: list[str]) -> int:
         if words[:1] == [name]:  # Load only the command that runs, to start quickly.
             module = importlib.import_module(f"{__name__}.{name}")
             module.configure(command)
-            command.set_defaults(run=module.run)
-    args = parser.parse_args(words)
-    if args.version:
+            # Plain parsing refuses `URL --option VALUE TEXT`; the other kind refuses actions.
+            parse = command.parse_args if name in _WITH_ACTIONS else command.parse_intermixed_args
+            return int(module.run(parse(words[1:])))
+    if parser.parse_args(words).version:
         from importlib.metadata import version
 
         print("jac-proto", version("jac-proto"))
         return 0
-    if "run" not in args:
-        parser.error(f"name a command: {', '.join(COMMANDS)}")
-    return int(args.run(args))
+    parser.error(f"name a command: {', '.join(COMMANDS)}")

@@ -1,8 +1,9 @@
 """`jac-proto ask`."""
 
 import argparse
+import codecs
 import contextlib
-import io
+import locale
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Ask a server. The answer goes to stdout; thinking, usage and progress go to stderr."
         " Without TEXT, the question is stdin if that is piped, and otherwise a conversation"
-        " starts, in which Ctrl-C cancels a turn and Ctrl-D leaves."
+        " starts, in which Ctrl-C cancels a turn or a line and Ctrl-D leaves."
     )
     add_client_arguments(parser, "ws(s)://host speaks JAC, http(s)://host the Responses API")
     parser.add_argument("text", nargs="?", metavar="TEXT", help="the question")
@@ -63,8 +64,6 @@ def run(args: argparse.Namespace) -> int:
         args.text = _read_stdin()
     if args.text is not None and not (args.text.strip() or args.attach):
         raise UsageError("the question is empty")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     (_over_jac if jac else _over_responses)(args)
     return 0
 
@@ -83,8 +82,10 @@ def _read_stdin() -> str:
 def _converse(text: str | None, ask: Callable[[str], None]) -> None:
     if text is not None:
         return ask(text)
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (Importing it gives `input` line editing.)
+    # In the C locale, readline takes the bytes of other scripts for editing keys.
+    if codecs.lookup(locale.getencoding()).name != "ascii":
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (Importing it gives `input` line editing.)
     while True:
         try:
             if not sys.stdout.isatty():  # `input` would put its prompt among the answers.
@@ -92,6 +93,9 @@ def _converse(text: str | None, ask: Callable[[str], None]) -> None:
             line = input("> " if sys.stdout.isatty() else "")
         except EOFError:
             return print(file=sys.stderr)
+        except KeyboardInterrupt:  # It may have been meant for a turn that has just ended.
+            print("\n[Ctrl-D leaves]", file=sys.stderr)
+            continue
         try:
             if line.strip():
                 ask(line)

@@ -3,9 +3,7 @@
 import argparse
 import asyncio
 import contextlib
-import io
 import json
-import sys
 from collections import Counter
 from time import monotonic
 
@@ -107,8 +105,6 @@ def _as_json(result: Result) -> dict[str, object]:
 
 
 def _print_table(results: list[Result]) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     width = max(len(result.rule.name) for result in results)
     for source, heading in _HEADINGS.items():
         group = [result for result in results if result.rule.source == source]

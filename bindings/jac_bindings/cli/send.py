@@ -1,6 +1,7 @@
 """`jac-proto send`."""
 
 import argparse
+import contextlib
 import logging
 
 from jac_bindings._driver.runtime import log
@@ -31,7 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 class _Say(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        say(record.getMessage())
+        with contextlib.suppress(OSError):
+            say(record.getMessage())
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,6 +42,7 @@ def run(args: argparse.Namespace) -> int:
     check_files(args.paths)
     progress = Progress()
     several = len(args.paths) > 1  # The last line names only the first failure.
+    unprinted: list[OSError] = []  # The uploads go on without output, but the command fails.
 
     def show(event: FileEvent) -> None:
         progress(event)
@@ -47,6 +50,12 @@ def run(args: argparse.Namespace) -> int:
             say(f"{event.file.sha256} {event.file.name}", stdout=True)
         elif isinstance(event, FileFailed) and several and event.error.reason != "interrupted":
             say(f"not sent: {event.transfer.name}: {event.error}")
+
+    def on_transfer(event: FileEvent) -> None:
+        try:
+            show(event)
+        except OSError as error:
+            unprinted.append(error)
 
     log.addHandler(handler := _Say())
     try:
@@ -56,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             api_key=api_key(),
             allow_cleartext=args.allow_cleartext,
             tokens=state_folder(),
-            on_transfer=show,
+            on_transfer=on_transfer,
             trace=trace_path(args),
             trace_files=args.trace_files,
         )
@@ -65,4 +74,6 @@ def run(args: argparse.Namespace) -> int:
         raise
     finally:
         log.removeHandler(handler)
+    if unprinted:
+        raise unprinted[0]
     return 0
