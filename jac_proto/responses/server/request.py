@@ -48,6 +48,9 @@ def read_request(body: dict[str, Any], user: str, site: Site, now: float) -> Ord
     stream, store = optional(body, "stream", bool), optional(body, "store", bool)
     turn, conversation = _read_turn(body, user, site, now)
     effort = (settings["reasoning"] or {}).get("effort")
+    options = {k: v for k, v in body.items() if k not in _OURS and v is not None}
+    if store is False:  # It binds the model too, and any server behind it.
+        options["store"] = False
     request = ModelRequest(
         user=user,
         conversation=conversation,
@@ -56,7 +59,7 @@ def read_request(body: dict[str, Any], user: str, site: Site, now: float) -> Ord
         tools=tuple(map(_tool_spec, settings["tools"])),
         effort=effort,
         depth=EFFORTS[effort or "medium"],
-        options={k: v for k, v in body.items() if k not in _OURS and v is not None},
+        options=options,
     )
     settings["model"] = settings["model"] or site.model_name
     settings["created_at"] = int(site.wall_time())

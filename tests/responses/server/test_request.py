@@ -78,8 +78,12 @@ def test_effort_sets_the_depth(effort, depth):
 
 def test_other_fields_are_the_models_options():
     options = {"temperature": 0.5, "tool_choice": "none", "top_k": 3, "metadata": {"a": "b"}}
-    ours = {"stream": True, "store": False, "include": ["reasoning.encrypted_content"]}
+    ours = {"stream": True, "store": True, "include": ["reasoning.encrypted_content"]}
     assert asked(**options, **ours, top_p=None, background=False).options == options
+
+
+def test_a_wish_not_to_be_stored_reaches_the_model_and_so_an_upstream():
+    assert asked(store=False).options == {"store": False}
 
 
 @pytest.mark.parametrize(
