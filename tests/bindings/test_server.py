@@ -61,7 +61,7 @@ async def test_the_model_gets_the_user_context_and_attachments(rt, served, tmp_p
     assert request.attachments[0].path.parent == request.folder
 
 
-@pytest.mark.parametrize("key", [None, "wrong", "key-an"])
+@pytest.mark.parametrize("key", [None, "another-key", "key-an"])
 async def test_a_bad_key_gets_401_before_the_upgrade(rt, served, key):
     async with served(echo, keys=KEYS) as server:
         with pytest.raises(HandshakeError, match="401: the API key is missing or wrong") as caught:
