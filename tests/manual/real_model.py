@@ -19,7 +19,8 @@ import tempfile
 import time
 
 COMMAND = [sys.executable, "-m", "jac_bindings.cli"]
-QUESTIONS = ["My dinosaur is called Rexford. Say hello to him.", "What is my dinosaur called?"]
+# Closed questions, since a small model rambles on after an open one.
+QUESTIONS = ["My name is Rexford. What is the capital of France?", "What is my name?"]
 REMEMBERED = "Rexford"
 
 
@@ -84,6 +85,7 @@ def main():
     args = parser.parse_args()
     os.environ["JAC_API_KEY"] = "a-key-for-this-run"
     os.environ.pop("JAC_UPSTREAM_KEY", None)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # More threads crawl on a busy machine.
 
     with model_server(args.transformers, args.model) as upstream:
         passed = {"directly": converse(upstream, "--model", args.model)}
