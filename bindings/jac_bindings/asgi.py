@@ -41,11 +41,7 @@ class App:
             case "websocket":
                 await serve_websocket(self._runtime(), self._service, scope, receive, send)
             case "lifespan":
-                await receive()
-                async with self.lifespan():
-                    await send({"type": "lifespan.startup.complete"})
-                    await receive()
-                await send({"type": "lifespan.shutdown.complete"})
+                await self._serve_lifespan(receive, send)
             case other:
                 raise ValueError(f"cannot serve an ASGI scope of type {other!r}")
 
@@ -62,6 +58,20 @@ class App:
             if isinstance(model, BuiltinModel):
                 model.close(rt)
             await rt.join(monotonic() + self._service.limits.close_timeout)
+
+    async def _serve_lifespan(self, receive: Receive, send: Send) -> None:
+        await receive()
+        stage = "startup"
+        try:
+            async with self.lifespan():
+                await send({"type": "lifespan.startup.complete"})
+                stage = "shutdown"
+                await receive()
+        except Exception as error:
+            # To a server, an exception alone means that we do not know the lifespan protocol.
+            await send({"type": f"lifespan.{stage}.failed", "message": type(error).__name__})
+            raise
+        await send({"type": "lifespan.shutdown.complete"})
 
     def _runtime(self) -> Runtime:
         # An app can outlive a loop, as it does under a test client, or serve several threads.

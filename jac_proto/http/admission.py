@@ -1,5 +1,6 @@
 """Who may open a WebSocket and what the others are told, whichever server does the upgrade."""
 
+import re
 from collections.abc import Collection
 
 from jac_proto.errors import HandshakeError
@@ -7,6 +8,7 @@ from jac_proto.http.auth import Authenticate, bearer_key
 from jac_proto.http.errors import error_body
 from jac_proto.http.exchange import Headers
 
+_ORIGIN = re.compile(r"\A[A-Za-z]+://[^/]*")
 _TYPES = {401: "authentication_error", 500: "server_error"}
 _HEADERS = {
     401: [(b"www-authenticate", b"Bearer")],
@@ -28,6 +30,11 @@ def identify(authenticate: Authenticate, headers: Headers) -> str:
     if user is None:
         raise HandshakeError("the API key is missing or wrong", 401)
     return user
+
+
+def path_of(target: str) -> str:
+    """The path in a request's target, which may be a whole URL."""
+    return _ORIGIN.sub("", target.partition("?")[0])
 
 
 def check_path(path: str, wanted: str) -> None:

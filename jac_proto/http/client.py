@@ -119,6 +119,9 @@ class HTTPClient:
                 elif isinstance(event, h11.Response):
                     headers = list(event.headers)
                     if (b"transfer-encoding", b"chunked") in headers:
+                        if event.http_version < b"1.1":  # RFC 9112 section 6.1
+                            yield End(BadHTTP("HTTP/1.0 has no Transfer-Encoding"))
+                            return
                         self._lane = ChunkLane()
                     yield Head(event.status_code, headers)
                 elif isinstance(event, h11.EndOfMessage):

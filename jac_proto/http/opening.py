@@ -1,5 +1,6 @@
 """The one HTTP exchange that comes before a connection changes protocol: upgrade or CONNECT."""
 
+import re
 from collections.abc import Iterable, Iterator
 
 import h11
@@ -8,6 +9,8 @@ from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import Limits
 
 Headers = Iterable[tuple[bytes, bytes]]
+
+_HOST = re.compile(rb"(\[[\w:.%~-]+\]|([\w.~!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*)(:\d*)?")
 
 
 class Opening:
@@ -51,9 +54,25 @@ def request_head(method: str, target: str, headers: Headers) -> h11.Request:
         raise LocalProtocolError("the request's path or a header is not valid HTTP") from None
 
 
+def has_valid_host(request: h11.Request) -> bool:
+    """Whether Host is as RFC 9112 section 3.2 demands. h11 only counts its lines."""
+    hosts = header_lines(request.headers, b"host")
+    return bool(_HOST.fullmatch(hosts[0])) if hosts else request.http_version < b"1.1"
+
+
+def oversize_status(head: bytes | bytearray, limits: Limits) -> int:
+    """The status for a head past `max_head_size`: 414 if its first line alone is too long."""
+    return 414 if head and b"\n" not in head[: limits.max_head_size] else 431
+
+
+def header_lines(headers: Headers, name: bytes) -> list[bytes]:
+    """The whole value of each line of the header `name` (lower case)."""
+    return [value for key, value in headers if key == name]
+
+
 def header_values(headers: Headers, name: bytes) -> list[bytes]:
     """The items of the comma-separated header `name` (lower case), from all its lines."""
-    items = (item.strip() for key, value in headers if key == name for item in value.split(b","))
+    items = (item.strip() for line in header_lines(headers, name) for item in line.split(b","))
     return [item for item in items if item]
 
 

@@ -1,5 +1,6 @@
 """The server's end of an HTTP/1.1 connection: framing, keep-alive, limits and timers over h11."""
 
+import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -10,6 +11,7 @@ import attrs
 import h11
 
 from jac_proto.http.exchange import Exchange, Headers, Work
+from jac_proto.http.opening import has_valid_host, oversize_status
 from jac_proto.limits import KIB, Limits
 from jac_proto.machine import Table
 from jac_proto.pacing import earliest
@@ -193,9 +195,10 @@ class HttpServer(Generic[Work]):
         except h11.RemoteProtocolError as error:
             # h11's own words quote the offending line, which may hold a key.
             if error.error_status_hint == 431:
-                self._refuse_limit(431, "max_head_size", now)
+                self._refuse_head_size(self._unread, now)
             elif error.error_status_hint == 501:
-                self._refuse(501, "Transfer-Encoding may only be chunked", "bad_http", now)
+                status = 501 if _chunked_comes_last(self._unread) else 400  # RFC 9112 section 6.3
+                self._refuse(status, "Transfer-Encoding may only be chunked", "bad_http", now)
             else:
                 self._refuse(400, "the request is not valid HTTP/1.1", "bad_http", now)
         self._notice_early_answer(now)
@@ -210,9 +213,11 @@ class HttpServer(Generic[Work]):
         self._chunks = 0
         # h11 applies its limit only to a head that is still incomplete.
         if len(received) - len(self._h11.trailing_data[0]) > self._limits.max_head_size:
-            self._refuse_limit(431, "max_head_size", now)
+            self._refuse_head_size(received, now)
         elif not request.http_version.startswith(b"1."):
             self._refuse(505, "this server speaks HTTP/1.1", "bad_http", now)
+        elif not has_valid_host(request):
+            self._refuse(400, "the Host header is missing or malformed", "bad_http", now)
         elif b"transfer-encoding" in fields and (
             b"content-length" in fields or request.http_version == b"1.0"
         ):  # RFC 9112 section 6.1: a proxy may have framed this request differently.
@@ -260,6 +265,9 @@ class HttpServer(Generic[Work]):
     def _refuse_limit(self, status: int, limit: str, now: float) -> None:
         self._refuse(status, str(self._limits.exceeded(limit)), limit, now)
 
+    def _refuse_head_size(self, head: bytearray, now: float) -> None:
+        self._refuse_limit(oversize_status(head, self._limits), "max_head_size", now)
+
     def _start_answer(self, status: int) -> bytes:
         headers = [(b"date", _http_date(int(self._wall_time()))), *self._exchange.answer.headers]
         if self.state == "refusing" or not self._reusable:
@@ -292,6 +300,13 @@ class HttpServer(Generic[Work]):
         self._replace_exchange()
         # Our owner may be a cycle that waits long for the collector, so the buffers go now.
         self._unread, self._h11 = bytearray(), h11.Connection(h11.SERVER)
+
+
+def _chunked_comes_last(received: bytearray) -> bool:
+    # h11 gives no headers for a request that it refuses.
+    head = re.split(rb"\n\r?\n", received, maxsplit=1)[0].lower()
+    codings = b",".join(re.findall(rb"\ntransfer-encoding:(.*(?:\n[ \t].*)*)", head))
+    return codings.replace(b",", b" ").split()[-1:] == [b"chunked"]
 
 
 @lru_cache(maxsize=1)

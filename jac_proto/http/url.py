@@ -13,6 +13,8 @@ _HOST = re.compile(r"[a-z0-9_.-]+|[a-f0-9:.]+(%[a-z0-9_.-]+)?")
 # What people paste after the prefix.
 _HTTP_ENDING = re.compile(r"(/jac/v1/session|/v1/responses|/v1)\Z")
 _WEBSOCKET_ENDING = re.compile(r"(/jac/v1/session|/jac/v1|/v1/responses|/v1)\Z")
+_ZONE = re.compile(r"%[^\]]*")
+_LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _LEGAL_IN_TARGET = "/?%:@!$&'()*+,;="
 
 
@@ -48,13 +50,14 @@ class Url:
 
     @property
     def authority(self) -> str:
-        """The value of the Host header."""
-        return self.host_and_port.removesuffix(f":{_DEFAULT_PORTS[self.scheme]}")
+        """The value of the Host header. An IPv6 zone means nothing to the server."""
+        return _ZONE.sub("", self.origin.partition("://")[2])
 
     @property
     def origin(self) -> str:
         """The scheme and authority: the part that is safe to show."""
-        return f"{self.scheme}://{self.authority}"
+        default_port = f":{_DEFAULT_PORTS[self.scheme]}"
+        return f"{self.scheme}://{self.host_and_port.removesuffix(default_port)}"
 
     def target(self, endpoint: str) -> str:
         """The request target for an endpoint such as `/v1/responses`."""
@@ -77,7 +80,10 @@ def parse_url(text: str) -> Url:
         port = 0
     if not port:
         raise LocalProtocolError("the URL's port must be a number from 1 to 65535")
-    ending = _WEBSOCKET_ENDING if parts.scheme.startswith("ws") else _HTTP_ENDING
+    websocket = parts.scheme.startswith("ws")
+    if websocket and "#" in text:  # RFC 6455 section 3
+        raise LocalProtocolError("a WebSocket URL cannot have a fragment; write # as %23")
+    ending = _WEBSOCKET_ENDING if websocket else _HTTP_ENDING
     prefix = ending.sub("", parts.path.rstrip("/"))
     return Url(parts.scheme, _host(parts.hostname), port, _escape(prefix), _escape(parts.query))
 
@@ -95,4 +101,4 @@ def _host(name: str | None) -> str:
 
 
 def _escape(part: str) -> str:
-    return quote(part, _LEGAL_IN_TARGET, errors="surrogatepass")
+    return quote(_LONE_PERCENT.sub("%25", part), _LEGAL_IN_TARGET, errors="surrogatepass")

@@ -10,7 +10,7 @@ from wsproto.utilities import generate_accept_token
 from jac_proto.errors import HandshakeError, LimitExceeded
 from jac_proto.http.auth import bearer_key, hide_key
 from jac_proto.http.errors import error_message
-from jac_proto.http.opening import Headers, Opening, has_token, header_values
+from jac_proto.http.opening import Headers, Opening, has_token, header_lines, header_values
 from jac_proto.http.url import Url
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.websocket.connection import WebSocket
@@ -72,11 +72,11 @@ class ClientWebSocket(WebSocket):
             wrong = "Connection"
         elif [value.lower() for value in header_values(headers, b"upgrade")] != [b"websocket"]:
             wrong = "Upgrade"
-        elif header_values(headers, b"sec-websocket-accept") != [self._accept]:
+        elif header_lines(headers, b"sec-websocket-accept") != [self._accept]:
             wrong = "Sec-WebSocket-Accept"
-        elif header_values(headers, b"sec-websocket-extensions"):
+        elif header_lines(headers, b"sec-websocket-extensions"):
             wrong = "Sec-WebSocket-Extensions"
-        elif header_values(headers, b"sec-websocket-protocol") not in ([], self._subprotocols):
+        elif header_lines(headers, b"sec-websocket-protocol") not in ([], self._subprotocols):
             wrong = "Sec-WebSocket-Protocol"
         else:
             rest = self._opening.rest()

@@ -197,7 +197,7 @@ class WebSocket(ABC):
         for control in controls:
             if isinstance(control, CloseConnection):
                 self._peer_closed(int(control.code), control.reason or "")
-            elif self.writable:
+            else:  # Even after our own Close (RFC 6455, section 5.5.2).
                 self._pong(control)
 
     def _pong(self, ping: Ping) -> None:

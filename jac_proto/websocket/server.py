@@ -7,13 +7,28 @@ import h11
 from wsproto.utilities import generate_accept_token
 
 from jac_proto.errors import HandshakeError, LimitExceeded
-from jac_proto.http.admission import check_path, check_subprotocol, identify, refusal
+from jac_proto.http.admission import check_path, check_subprotocol, identify, path_of, refusal
 from jac_proto.http.auth import Authenticate
-from jac_proto.http.opening import Opening, has_token, header_values
+from jac_proto.http.opening import (
+    Opening,
+    has_token,
+    has_valid_host,
+    header_lines,
+    header_values,
+    oversize_status,
+)
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.websocket.connection import WebSocket
 
 _NONCE = re.compile(rb"[A-Za-z0-9+/]{22}==")  # 16 bytes in base64
+_TOKEN_CHAR = rb"[\w!#$%&'*+.^`|~-]"
+_TOKEN = _TOKEN_CHAR + b"+"
+_PARAMETER = rb'\s*;\s*%b(\s*=\s*(%b|"(\\?%b)+"))?' % (_TOKEN, _TOKEN, _TOKEN_CHAR)
+# The form of each item in these lists (RFC 6455, section 4.3).
+_OFFERS = {
+    "Sec-WebSocket-Protocol": re.compile(_TOKEN),
+    "Sec-WebSocket-Extensions": re.compile(b"%b(%b)*" % (_TOKEN, _PARAMETER)),
+}
 
 
 class ServerWebSocket(WebSocket):
@@ -47,21 +62,24 @@ class ServerWebSocket(WebSocket):
         except h11.RemoteProtocolError:
             self._refuse(HandshakeError("the request is not valid HTTP", 400))
         except LimitExceeded as error:
-            self._refuse(HandshakeError(str(error), 431))
+            status = oversize_status(self._opening.rest(), self._limits)
+            self._refuse(HandshakeError(str(error), status))
         except HandshakeError as error:
             self._refuse(error, with_body=getattr(request, "method", None) != b"HEAD")
         return None
 
     def _check(self, request: h11.Request) -> None:
         headers = request.headers
-        check_path(request.target.decode().partition("?")[0], self._path)
+        if not has_valid_host(request):
+            raise HandshakeError("the Host header is missing or malformed", 400)
+        check_path(path_of(request.target.decode()), self._path)
         if request.method != b"GET":
             raise HandshakeError("a WebSocket upgrade must be a GET request", 405)
         if not (
             request.http_version >= b"1.1"
             and has_token(headers, b"upgrade", b"websocket")
             and has_token(headers, b"connection", b"upgrade")
-            and header_values(headers, b"sec-websocket-version") == [b"13"]
+            and header_lines(headers, b"sec-websocket-version") == [b"13"]
         ):
             raise HandshakeError("this path needs an HTTP/1.1 upgrade to WebSocket version 13", 426)
         if not _NONCE.fullmatch(_nonce(request)):
@@ -70,6 +88,11 @@ class ServerWebSocket(WebSocket):
             length.strip(b"0") for length in header_values(headers, b"content-length")
         ):
             raise HandshakeError("a WebSocket upgrade cannot have a body", 400)
+        for header, form in _OFFERS.items():
+            key = header.lower().encode()
+            items = header_values(headers, key)
+            if header_lines(headers, key) and not (items and all(map(form.fullmatch, items))):
+                raise HandshakeError(f"the {header} header is malformed", 400)
         offered = header_values(headers, b"sec-websocket-protocol")
         check_subprotocol([name.decode("latin-1") for name in offered], self._subprotocol)
 
@@ -101,4 +124,4 @@ class ServerWebSocket(WebSocket):
 
 
 def _nonce(request: h11.Request) -> bytes:
-    return b",".join(header_values(request.headers, b"sec-websocket-key"))
+    return b",".join(header_lines(request.headers, b"sec-websocket-key"))

@@ -216,3 +216,33 @@ def test_without_the_extension_a_refused_upgrade_is_closed_unaccepted():
 def test_an_unknown_kind_of_scope_is_refused():
     with pytest.raises(ValueError, match="webtransport"):
         call(App(echo), {"type": "webtransport"}, [])
+
+
+def test_headers_may_come_as_any_iterable_and_in_any_case():
+    headers = iter([[b"Authorization", b"Bearer key-ann"], [b"Content-Encoding", b"gzip"]])
+    scope = {"type": "http", "method": "POST", "path": "/v1/responses", "headers": headers}
+    start, _ = call(App(echo, keys=KEYS), scope, [{"type": "http.request", "body": b"{}"}])
+    assert start["status"] == 415
+
+
+def test_a_failed_cleanup_is_reported_to_the_server():
+    class Model(BuiltinModel):
+        name = "model"
+
+        async def reply(self, rt, request):
+            yield "ok"
+
+        def close(self, rt):
+            raise RuntimeError("stuck")
+
+    sent = []
+
+    async def receive():
+        return {"type": "lifespan.shutdown" if sent else "lifespan.startup"}
+
+    async def send(message):
+        sent.append(message["type"])
+
+    with pytest.raises(RuntimeError, match="stuck"):
+        asyncio.run(App(Model(), keys=KEYS)({"type": "lifespan"}, receive, send))
+    assert sent == ["lifespan.startup.complete", "lifespan.shutdown.failed"]

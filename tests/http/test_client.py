@@ -138,3 +138,10 @@ def test_a_head_at_the_limit_passes_and_one_byte_more_is_refused(size):
 def test_endless_interim_heads_and_an_endless_chunk_line_are_refused(wire):
     parts = parts_of(waiting(Limits(max_head_size=200)), in_reads(wire, 50))
     assert parts[-1].error.limit == "max_head_size"
+
+
+def test_chunks_in_an_http_1_0_response_are_faulty_framing():
+    client = waiting()
+    (end,) = client.receive_data(SSE_HEAD.replace(b"1.1", b"1.0") + chunk(b"x") + LAST_CHUNK)
+    assert isinstance(end.error, BadHTTP)
+    assert not client.idle

@@ -178,6 +178,17 @@ def test_a_client_without_keep_alive_is_closed_after_its_answer(data):
         (CHUNKED.replace(b"1.1", b"1.0") + chunks([PLAIN]), 400),
         (CHUNKED + b"zz\r\n", 400),
         (POST + b"Transfer-Encoding: gzip, chunked\r\n\r\n", 501),
+        (POST + b"Transfer-Encoding: gzip\r\ntransfer-encoding:\r\n Chunked\r\n\r\n", 501),
+        (POST + b"Transfer-Encoding: gzip\r\n\r\n", 400),
+        (POST + b"Transfer-Encoding: chunked, gzip\r\n\r\n", 400),
+        (POST + b"Transfer-Encoding: chunked\r\nTransfer-Encoding: gzip\r\n\r\n", 400),
+        (POST + b"Transfer-Encoding: gzip\r\n\r\nTransfer-Encoding: chunked\r\n", 400),
+        (CHUNKED + b"0\r\nTransfer-Encoding: gzip\r\n\r\n", 400),
+        (b"GET /health HTTP/1.2\r\n\r\n", 400),
+        *(
+            (HEALTH.replace(b": h", b": " + host), 400)
+            for host in (b"a b", b"a/b", b"u@h", b"h:x", b"::1", b"[::1", b"%zz", b"\xff")
+        ),
         (b"CONNECT h:1 HTTP/1.1\r\nHost: h\r\n\r\n", 501),
         (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 505),
     ],
@@ -306,3 +317,24 @@ def test_a_full_server_answers_the_first_bytes_with_503_and_drops_a_silent_clien
     assert not silent.done
     silent.handle_timer(10)
     assert (silent.done, silent.data_to_send()) == (True, b"")
+
+
+@pytest.mark.parametrize("host", [b"", b"a_b.Example.:80", b"[::1]:8765", b"10.0.0.1:", b"%41"])
+def test_any_well_formed_host_is_served(host):
+    assert parse(sent(server(HEALTH.replace(b": h", b": " + host))))[0] == 200
+
+
+@pytest.mark.parametrize("end", [b"", b" HTTP/1.1\r\nHost: h\r\n\r\n"])
+def test_a_target_that_is_too_long_is_a_414(end):
+    http = server(b"GET /" + b"a" * 100 + end, max_head_size=100)
+    assert refusal(http) == (414, "max_head_size")
+
+
+def test_an_endless_chunk_line_is_not_blamed_on_the_target():
+    http = server(CHUNKED + b"1;" + b"a" * 300, max_head_size=200)
+    assert refusal(http) == (431, "max_head_size")
+
+
+@pytest.mark.parametrize(("target", "status"), [(b"http://h/health", 200), (b"http://health", 401)])
+def test_only_the_path_of_an_absolute_target_is_routed(target, status):
+    assert parse(sent(server(HEALTH.replace(b"/health", target))))[0] == status

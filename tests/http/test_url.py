@@ -73,3 +73,18 @@ def test_a_bad_url_is_named_but_not_quoted(text, words):
     with pytest.raises(LocalProtocolError, match=words) as caught:
         parse_url(text)
     assert "s3cret" not in str(caught.value)
+
+
+def test_a_percent_sign_that_starts_no_escape_is_escaped():
+    assert parse_url("http://h/5%/%41?a=%4").target("/x") == "/5%25/%41/x?a=%254"
+
+
+def test_a_websocket_url_cannot_have_a_fragment():
+    with pytest.raises(LocalProtocolError, match="%23"):
+        parse_url("ws://h/a#b")
+
+
+def test_an_ipv6_zone_stays_on_this_machine():
+    url = parse_url("http://[fe80::1%eth0]:81")
+    assert (url.host, url.authority) == ("fe80::1%eth0", "[fe80::1]:81")
+    assert url.origin == "http://[fe80::1%eth0]:81"

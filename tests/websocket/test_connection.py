@@ -142,14 +142,15 @@ def test_messages_before_a_close_can_be_answered_and_later_ones_are_ignored(peer
     assert not peer.ours.writable
 
 
-def test_pings_and_sends_that_cross_our_close_are_dropped(peer):
+def test_after_our_close_sends_are_dropped_but_pings_are_answered(peer):
     peer.ours.close(1000, "", 0)
     peer.ours.close(1011, "again", 0)
     peer.ours.send_texts([b"late"])
     peer.ours.send_binary(b"", b"late")
-    peer.send(PING)
     assert peer.send(TEXT, b"crossed") == ["crossed"]
     assert peer.read() == [(CLOSE, close_payload(1000))]
+    peer.send(PING, b"still there?")
+    assert peer.read() == [(PONG, b"still there?")]
 
 
 def test_a_fault_after_our_close_sends_no_second_close(peer):

@@ -13,7 +13,9 @@ class HttpCall(Call):
 
     def __init__(self, rt: Runtime, site: HttpSite, scope: Scope) -> None:
         target = quote(scope["path"], errors="replace")
-        self._exchange = site.core.route(scope["method"], target, scope["headers"], monotonic())
+        # ASGI promises neither a list nor lower case.
+        headers = [(name.lower(), value) for name, value in scope["headers"]]
+        self._exchange = site.core.route(scope["method"], target, headers, monotonic())
         super().__init__(rt, self._exchange, site.service.limits)
         self._site = site
         self._started = False

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from jac_proto import jsontext
 from jac_proto.errors import HandshakeError
-from jac_proto.http.admission import identify
+from jac_proto.http.admission import identify, path_of
 from jac_proto.http.auth import Authenticate
 from jac_proto.http.exchange import Exchange, Headers
 from jac_proto.http.server import HttpServer
@@ -53,7 +53,7 @@ class Site:
     ) -> Exchange[ResponseReply]:
         """Begin one request, from its head alone. Header names must be in lower case."""
         # Only the end of the path counts, so any prefix or mount point works.
-        path = target.partition("?")[0].rstrip("/")
+        path = path_of(target).rstrip("/")
         endpoint = path.rpartition("/")[2]
         try:
             user = "" if endpoint == "health" else identify(self._authenticate, headers)
