@@ -74,4 +74,6 @@ def run(data: bytes) -> None:
     lines = data.split(b"\n")
     messages = [line if line[:1] == b"\1" else line.decode(errors="replace") for line in lines]
     for make in (ClientSession, ServerSession):
-        play(make(0, limits=LIMITS, inbox=MemoryInbox(10_000)), messages)
+        session = make(0, limits=LIMITS, inbox=MemoryInbox(10_000))
+        session._api_key = "a"  # As a connection sets it, so that quotes of it are looked for.
+        play(session, messages)
