@@ -5,6 +5,7 @@ import contextvars
 import json
 import random
 import runpy
+import sys
 import threading
 from pathlib import Path
 
@@ -127,6 +128,8 @@ def test_the_model_of_a_session_that_never_reads_is_stopped(host):
 
 
 def test_an_upload_that_a_shutdown_interrupts_resumes(host, tmp_path):
+    if host == "hypercorn" and sys.version_info >= (3, 12, 1):
+        pytest.skip("here hypercorn's asyncio worker waits for open connections to end")
     path = tmp_path / "bones.bin"
     path.write_bytes(random.Random(0).randbytes(3_000_000))
     options = {"keys": KEYS, "files": tmp_path / "server"}
