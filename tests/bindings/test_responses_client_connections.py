@@ -252,6 +252,8 @@ def test_a_client_is_refused_on_a_second_event_loop(name):
 
     with Scripted(plain(200, {"output": [said("hi")]}, "Connection: close")) as server:
         client = RUNTIMES[name]().Responses(server.url)
-        RUNTIMES[name]().run(use)
+        # The client stays open, so `Binding.run` could still find its connection's task.
+        run = trio.run if name == "trio" else lambda main: asyncio.run(main())
+        run(use)
         with pytest.raises(LocalProtocolError, match="another event loop"):
-            RUNTIMES[name]().run(use)
+            run(use)

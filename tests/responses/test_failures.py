@@ -169,7 +169,8 @@ def test_a_finished_item_is_not_counted_twice_nor_its_text_as_structure():
 
 
 def test_nesting_that_would_overflow_the_stack_is_refused():
-    wire = delta("a", x=0).replace(b"0}", b"[" * 100_000 + b"]" * 100_000 + b"}")
+    depth = 400_000  # Python 3.14 measures the real stack, and 100,000 levels fit in it.
+    wire = delta("a", x=0).replace(b"0}", b"[" * depth + b"]" * depth + b"}")
     assert error_of(wire).code == "max_json_depth"
 
 
