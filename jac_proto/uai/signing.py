@@ -65,7 +65,7 @@ class Key:
 def require_extra() -> None:
     """Raise LocalProtocolError unless joserfc is installed."""
     if importlib.util.find_spec("joserfc") is None:
-        raise LocalProtocolError("signatures need joserfc: pip install 'jac-proto[signing]'")
+        raise LocalProtocolError("signatures need the signing extra: pip install joserfc")
 
 
 def _jwk_or_pem(material: bytes | str | dict[str, Any]) -> Any:

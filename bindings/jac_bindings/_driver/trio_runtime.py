@@ -6,10 +6,14 @@ import socket
 from collections.abc import Callable
 from time import monotonic
 
-import trio
-
 from jac_bindings._driver.runtime import AsyncFunction, Cancel, Event
 from jac_bindings._driver.sockets import PollingRuntime
+
+try:
+    import trio
+except ModuleNotFoundError as error:
+    error.add_note("jac_bindings.trio needs the trio extra: pip install trio")
+    raise
 
 
 class TrioRuntime(PollingRuntime):
