@@ -24,11 +24,20 @@ class Terminal:
     def type(self, text):
         os.write(self._fd, text.encode())
 
-    def expect(self, text):
+    def expect(self, text, timeout=30):
         while (found := self.screen.find(text.encode(), self._read_to)) < 0:
-            assert select.select([self._fd], [], [], 30)[0], self.screen[-2000:]
+            assert select.select([self._fd], [], [], timeout)[0], self.screen[-2000:]
             self.screen += os.read(self._fd, 65536)
         self._read_to = found + len(text.encode())
+
+    def interrupt_prompt(self, text):
+        """CPython overlooks a signal that comes just before `input` reads, so press again."""
+        self.type("\x03")
+        try:
+            self.expect(text, timeout=3)
+        except AssertionError:
+            self.type("\x03")
+            self.expect(text)
 
 
 @contextlib.contextmanager

@@ -110,8 +110,7 @@ def test_ctrl_c_at_the_prompt_drops_the_line_and_keeps_the_conversation(scripted
         user.expect("你好.\r\n> ")
         user.type("dropped")
         user.expect("dropped")
-        user.type("\x03")
-        user.expect("[Ctrl-D leaves]\r\n> ")
+        user.interrupt_prompt("[Ctrl-D leaves]\r\n> ")
         user.type("two\n")
         user.expect("你好+two.")
 
