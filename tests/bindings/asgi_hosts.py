@@ -65,6 +65,8 @@ def hosted(app, host="uvicorn", **options):
     async def watched(scope, receive, send):
         try:
             await app(scope, receive, send)
+        except trio.BusyResourceError:
+            pass  # hypercorn closes a leaving client's stream while it ends the response on it.
         except Exception as error:
             raised.append(error)
             raise

@@ -145,5 +145,5 @@ def test_a_key_does_not_show_itself():
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(LocalProtocolError, match=r"jac-proto\[signing\]"):
+    with pytest.raises(LocalProtocolError, match="signing extra"):
         uai.Key(P256.export_public())
