@@ -128,10 +128,21 @@ def sha256(url, tls, direction, mebibytes):
     return running.hexdigest()
 
 
+def writing(url, tls, direction, mebibytes):
+    """No receiver can be faster than this."""
+    files.clear()
+    (folder := files.here() / "received").mkdir()
+    start = time.perf_counter()
+    with (folder / "file").open("wb", buffering=0) as file:
+        written = sum(file.write(BLOCK) for _ in range(mebibytes))
+    return Timed(time.perf_counter() - start, files.digest(written // MIB))
+
+
 CLIENTS = {
     **{runtime: partial(ours, runtime) for runtime in RUNTIMES},
     **{library: partial(transfer_peers.transfer, library) for library in LIBRARIES},
     "SHA-256 alone": sha256,
+    "writing alone": writing,
     "jac-proto send": command,
 }
 
@@ -160,6 +171,7 @@ def run(bench):
     with files.workplace(), hosted(__name__, servers) as ports:
         for way in ("down", "up"):
             targets = {"SHA-256 alone": 0.85, "websockets": 1, "picows": None}
+            targets |= {"writing alone": None} if way == "down" else {}
             compare("a spare core", way, targets, server="bare")
             compare("both ends", way, {"websockets": 2, "aiohttp": None, "picows": 0.9})
             compare("both ends, TLS", way, {"websockets": 1}, size=size // 4)

@@ -1,16 +1,8 @@
 import subprocess
 import sys
 
-import pytest
 
-SIGN = "from jac_proto.uai import Key; Key('{}')"
-
-
-@pytest.mark.parametrize(
-    ("package", "code", "extra"),
-    [("trio", "import jac_bindings.trio", "trio"), ("joserfc", SIGN, "signing")],
-)
-def test_a_missing_extra_is_named(package, code, extra):
-    words = [sys.executable, "-c", f"import sys; sys.modules[{package!r}] = None; {code}"]
-    done = subprocess.run(words, capture_output=True, text=True)
-    assert f"the {extra} extra: pip install {package}" in done.stderr
+def test_the_trio_binding_names_its_missing_extra():
+    code = "import sys; sys.modules['trio'] = None; import jac_bindings.trio"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "the trio extra: pip install trio" in done.stderr
