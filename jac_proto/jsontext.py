@@ -6,6 +6,7 @@ in two), so those texts go through the standard library.
 
 import json
 import math
+import re
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +17,7 @@ from jac_proto.limits import Limits
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_NULL = re.compile(rb"null(?<![^:,\[]null)").search
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
@@ -43,7 +45,7 @@ def dumps_exact(value: Any) -> bytes:
     """Like `dumps`, but raises ValueError for what JSON cannot carry, NaN included."""
     try:
         text = dumps(value)
-        if b"null" in text:
+        if b"null" in text and _NULL(text):  # The letters alone turn up in any long base64.
             json.dumps(msgspec.to_builtins(value, str_keys=True), allow_nan=False)
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
         raise ValueError(f"JSON cannot carry this value: {error}") from None

@@ -53,11 +53,8 @@ class TurnResult:
         return [transfer.file for transfer in self.transfers if transfer.file]
 
     def _add_chunks(self, chunks: list[AssistantChunk]) -> None:
-        if text := "".join([chunk.content for chunk in chunks]):
-            self._text.write(text)
-        if thinking := "".join([chunk.thinking for chunk in chunks]):
-            self._thinking.write(thinking)
-        self._size += len(text) + len(thinking)
+        self._size += self._text.write("".join([chunk.content for chunk in chunks]))
+        self._size += self._thinking.write("".join([c.thinking for c in chunks if c.thinking]))
 
 
 class TurnError(CodedError):

@@ -5,7 +5,7 @@ twice as fast as attrs classes. Users see only the flat `AssistantChunk`.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final, Literal
 
 import msgspec
 
@@ -15,7 +15,7 @@ from jac_proto.limits import Limits
 from jac_proto.model import ToolCallDelta
 from jac_proto.wire.messages import AssistantChunk
 
-TYPE = "assistant.chunk"
+TYPE: Final = "assistant.chunk"
 REFUSED = (msgspec.DecodeError, UnicodeError, RecursionError)
 """What msgspec raises for a text that it cannot read."""
 
@@ -31,12 +31,13 @@ class Delta(msgspec.Struct, gc=False, omit_defaults=True):
 class Chunk(msgspec.Struct, gc=False, omit_defaults=True):
     """A piece of the reply."""
 
-    type: str
+    type: Literal["assistant.chunk"]
     seq: int | None = None
     delta: Delta | None = None
 
 
 _decode = msgspec.json.Decoder(Chunk).decode
+_new = object.__new__
 _NOTHING = Delta()
 
 
@@ -45,17 +46,24 @@ def read_chunks(messages: Sequence[Any], start: int, limits: Limits) -> list[Ass
     longest = min(limits.max_message_size // 4, limits.max_json_items)  # Surely within both.
     shallow = 2 * limits.max_json_depth
     chunks: list[AssistantChunk] = []
+    if not (isinstance(first := messages[start], str) and TYPE in first[:longest]):
+        return chunks  # Quicker than a refusal from msgspec.
     try:
         for index in range(start, len(messages)):
-            text = messages[index]
-            if type(text) is not str or len(text) > longest or (wire := _decode(text)).type != TYPE:
+            if type(text := messages[index]) is not str or len(text) > longest:
                 break
+            wire = _decode(text)
             delta = wire.delta or _NOTHING
-            if (calls := delta.tool_calls) and len(text) > shallow:
+            # Filling the slots here is quicker than `__init__`.
+            chunk = _new(AssistantChunk)
+            chunk.content = delta.content or ""
+            chunk.thinking = delta.thinking or ""
+            chunk.tool_calls = calls = delta.tool_calls
+            chunk.seq = wire.seq
+            chunk.raw = text
+            if calls and len(text) > shallow:
                 check_shape(text, limits)
-            chunks.append(
-                AssistantChunk(delta.content or "", delta.thinking or "", calls, wire.seq, text)
-            )
+            chunks.append(chunk)
     except (*REFUSED, LimitExceeded):
         pass
     return chunks

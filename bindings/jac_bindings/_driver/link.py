@@ -8,7 +8,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from jac_bindings._driver.monitor import Monitor, ignore
-from jac_bindings._driver.runtime import Runtime, Stream
+from jac_bindings._driver.runtime import Runtime, Stream, log
 from jac_proto.limits import Limits
 from jac_proto.machine import Machine
 
@@ -106,13 +106,17 @@ class Link(Monitor):
             if self._close_by is not None or self.stopped:
                 return
             now = monotonic()
-            if tls := self.tls:
-                data = tls.decrypt(data)
-            if data:
-                self.machine.receive_data(data, now)
-            if tls and tls.ended:
-                self._end_input(now)
-            self.advance(now)
+            try:
+                if tls := self.tls:
+                    data = tls.decrypt(data)
+                if data:
+                    self.machine.receive_data(data, now)
+                if tls and tls.ended:
+                    self._end_input(now)
+                self.advance(now)
+            except Exception:  # A bug of ours, which must not leave a caller waiting.
+                log.exception("reading from a connection failed")
+                self.abort(now)
 
     def on_eof(self) -> None:
         """The stream has ended."""

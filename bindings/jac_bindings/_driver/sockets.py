@@ -109,11 +109,7 @@ class _SocketStream:
                 size = 0
             if not size:
                 return self._receiver.on_eof()
-            try:
-                self._receiver.on_data(buffer[:size])
-            except Exception:  # A bug. As on asyncio, it ends the stream, so that nobody hangs.
-                self._receiver.on_eof()
-                raise
+            self._receiver.on_data(buffer[:size])
 
     async def _write(self, rest: memoryview) -> None:
         while rest:
