@@ -80,3 +80,9 @@ def test_joining_mends_a_character_that_was_cut_and_keeps_a_lone_half():
 
 def test_as_text_leaves_a_string_alone():
     assert (as_text('"a"'), as_text({"a": "化"})) == ('"a"', '{"a":"化"}')
+
+
+@pytest.mark.parametrize("value", [math.nan, [math.inf], [1, math.nan], {"null": -math.inf}])
+def test_a_number_that_json_lacks_is_refused_wherever_it_stands(value):
+    with pytest.raises(ValueError, match="JSON cannot carry"):
+        dumps_exact(value)

@@ -16,7 +16,7 @@ INVALID_DATA, POLICY_VIOLATION, TOO_BIG = 1007, 1008, 1009
 # Copying a window at a time spares the large binary frames in the same read.
 _WINDOW = 32 * KIB
 _CONTROL_BIT = 0x08
-_LAST_FRAGMENT = 0x80
+_FINAL_BIT = 0x80
 
 
 class Reader:
@@ -35,6 +35,8 @@ class Reader:
         self._between_messages = True
         self._cut_header = b""
         self._lane_header = b""  # of the current frame; empty if that is wsproto's
+        self._for_wsproto = bytearray()  # A call costs, so a run of fragments goes in one.
+        self._in_run = False  # the current frame is a fragment, and not the last
         self._missing = 0  # bytes of the current frame's payload
         self._payload = bytearray()  # of the current message
         self._fragments = 0
@@ -63,8 +65,10 @@ class Reader:
                 self._payload += piece
                 if not self._missing:
                     self._finish_lane_frame(messages)
-            elif piece:
-                self._to_wsproto(bytes(piece), now, messages)
+            else:
+                self._for_wsproto += piece
+                if self._for_wsproto and (at == total or not self._in_run):
+                    self._run_wsproto(now, messages)
             self._between_messages = not (self._missing or self._fragments or self._cut_header)
 
     def discard(self) -> None:
@@ -80,25 +84,28 @@ class Reader:
             return len(view)
         self._cut_header = b""
         length, self._missing, plain = found
+        self._in_run = not data[0] & (_FINAL_BIT | _CONTROL_BIT)
         if plain and not self._fragments:
             self._lane_header = data[:length]
-            self._check_size(self._missing)
-        elif data[0] & _CONTROL_BIT:
-            self._to_wsproto(data[:length], now, messages)
+            if self._missing > self._limits.max_message_size:
+                raise past_limit(self._limits, "max_message_size", TOO_BIG)
         else:
-            self._fragments += 1
-            self._fragments_size += self._missing
-            # Senders that stream mark the end with an empty frame, which is no fragment.
-            end_mark = data[0] == _LAST_FRAGMENT and not self._missing
-            if self._fragments > self._limits.max_fragments and not end_mark:
-                raise past_limit(self._limits, "max_fragments")
-            self._to_wsproto(data[:length], now, messages)
-            self._check_size(self._fragments_size)
+            self._for_wsproto += data[:length]
+            if not data[0] & _CONTROL_BIT and (fault := self._count_fragment(data[0])):
+                self._run_wsproto(now, messages)  # A malformed frame is the earlier fault.
+                raise fault
         return length - earlier
 
-    def _check_size(self, size: int) -> None:
-        if size > self._limits.max_message_size:
-            raise past_limit(self._limits, "max_message_size", TOO_BIG)
+    def _count_fragment(self, first: int) -> RemoteProtocolError | None:
+        self._fragments += 1
+        self._fragments_size += self._missing
+        # Senders that stream mark the end with an empty frame, which is no fragment.
+        end_mark = first == _FINAL_BIT and not self._missing
+        if self._fragments > self._limits.max_fragments and not end_mark:
+            return past_limit(self._limits, "max_fragments")
+        if self._fragments_size > self._limits.max_message_size:
+            return past_limit(self._limits, "max_message_size", TOO_BIG)
+        return None
 
     def _finish_lane_frame(self, messages: list[Message]) -> None:
         header, self._lane_header = self._lane_header, b""
@@ -113,10 +120,11 @@ class Reader:
         except UnicodeDecodeError:
             raise RemoteProtocolError(INVALID_DATA, "a text message is not UTF-8") from None
 
-    def _to_wsproto(self, data: bytes, now: float, messages: list[Message]) -> None:
-        self._wsproto.receive_data(data)
+    def _run_wsproto(self, now: float, messages: list[Message]) -> None:
+        self._wsproto.receive_data(bytes(self._for_wsproto))
+        self._for_wsproto.clear()
         for event in self._wsproto.events():
-            if isinstance(event, TextMessage | BytesMessage):
+            if isinstance(event, (TextMessage, BytesMessage)):
                 # One buffer, because a list of tiny pieces takes many times their size.
                 self._payload += event.data.encode() if isinstance(event.data, str) else event.data
                 if event.message_finished:

@@ -52,8 +52,8 @@ MUTATIONS = [
     (
         "A message has a largest size",
         "websocket/reader",
-        "size > self._limits.max_message_size",
-        "size > self._limits.max_message_size + 1",
+        "_missing > self._limits.max_message_size",
+        "_missing > self._limits.max_message_size + 1",
     ),
     ("A pong repeats its ping", "websocket/connection", "bytes(ping.payload)", 'b""'),
     ("The accept key is checked", "websocket/client", "!= [self._accept]", "== []"),

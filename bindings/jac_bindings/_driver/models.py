@@ -9,7 +9,7 @@ from jac_bindings._driver.monitor import Monitor
 from jac_bindings._driver.runtime import Cancel, Runtime, log
 from jac_bindings._driver.workers import run_blocking, run_from_thread
 from jac_proto.errors import LocalProtocolError, ModelError
-from jac_proto.model import Model, ModelRequest, Output, Reply
+from jac_proto.model import Model, ModelRequest, Output, Reply, Thinking
 
 # A model that never waits is paused after about this many bytes, to let them and others through.
 _SLICE = 64 * 1024
@@ -53,6 +53,7 @@ class _Run:
         self._fed = 0
         self._gather = 0.0  # A thread's pieces gather by themselves, while it holds the GIL.
         self._next_write = 0.0
+        self._came_alone = False
 
     async def run(self) -> None:
         rt, model, request = self._monitor.rt, self._model, self._reply.request
@@ -111,10 +112,15 @@ class _Run:
             now = monotonic()
             self._reply.add(output, now)
             if now < self._next_write:
+                self._came_alone = False
                 monitor.advance_by(self._next_write)
             else:
                 self._next_write = now + self._gather
-                monitor.soon()
+                if self._came_alone and type(output) in (str, Thinking):
+                    monitor.flush(now)  # This one is likely to be alone too, so why wait?
+                else:
+                    monitor.soon()
+                self._came_alone = bool(self._gather)
         self._fed += len(output) + 64 if type(output) is str else 256
         return self._fed >= _SLICE or not self._reply.active
 

@@ -64,6 +64,11 @@ class Monitor(ABC):
             if ready():
                 event.set()
 
+    def flush(self, now: float) -> None:
+        """Only send: enough after a change that adds nothing but output. Not for worker threads."""
+        while self._send(now):
+            pass
+
     def soon(self) -> None:
         """Have `advance` called shortly, so that many changes share a write. For any thread."""
         if not self._scheduled:
