@@ -18,8 +18,10 @@ from jac_proto import (
     MemoryInbox,
     ModelError,
     SendFile,
+    TransferError,
     TurnError,
 )
+from jac_proto.testing import Zeros
 from tests.bindings.support import KEY, Endless, answer, settled, talk
 
 PIECE = "x" * 1000
@@ -217,3 +219,32 @@ async def test_a_long_session_keeps_no_finished_turn(rt):
         gc.collect()
         kept = [each for each in gc.get_objects() if type(each).__name__ == "TurnFeed"]
         assert len([each for each in kept if each._client is session._client]) <= 1
+
+
+async def test_a_cancelled_upload_leaves_no_partial_and_the_session_goes_on(rt, tmp_path):
+    def cancel(event):
+        if isinstance(event, FileStarted):
+            session.cancel_transfer(event.transfer)
+
+    async with talk(rt, server={"files": tmp_path}, on_transfer=cancel) as session:
+        with pytest.raises(TransferError) as caught:
+            await session.send_file(Zeros(2**30))
+        assert caught.value.reason == "cancelled"
+        await rt.until(lambda: not list(tmp_path.rglob("*.jacpart")))
+        assert await answer(session, "next") == "next"
+
+
+async def test_each_piece_of_a_paced_model_arrives_while_it_still_waits(rt):
+    heard = []
+
+    async def paced(request):
+        for count, piece in enumerate("abcd", 1):
+            yield piece
+            await rt.until(lambda count=count: len(heard) == count)
+
+    if rt.blocking:
+        pytest.skip("an async model")
+    async with talk(rt, paced) as session:
+        async for event in session.ask("go"):
+            heard += getattr(event, "content", "")
+    assert heard == ["a", "b", "c", "d"]

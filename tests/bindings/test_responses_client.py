@@ -277,3 +277,12 @@ def test_a_file_that_is_no_image_or_too_large_is_refused_by_name(tmp_path):
     assert image_file(path, "low", Limits(max_body_size=8)).detail == "low"
     with pytest.raises(LocalProtocolError, match="max_body_size"):
         image_file(path, limits=Limits(max_body_size=7))
+
+
+async def test_an_output_that_json_cannot_carry_is_an_error_for_the_model(rt):
+    def measure() -> float:
+        return float("nan")
+
+    async with rt.serve(echo) as server, rt.Responses(server.url, api_key=server.key) as client:
+        said = (await client.run(input="/call measure", tools=[measure]).result()).text
+    assert said.startswith("Error: the output cannot be sent: JSON cannot carry")
