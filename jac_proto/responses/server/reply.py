@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from jac_proto import jsontext
@@ -163,7 +164,7 @@ class ResponseReply:
             call_id = self._site.new_id("call")
         self._call_ids.add(call_id)
         item_id = self._writer.call(call_id, call.name, arguments.decode())
-        self._turn.add(ToolCall(call.name, call.arguments, call_id), item_id)
+        self._turn.add(ToolCall(call.name, deepcopy(call.arguments), call_id), item_id)
         self._answer.written_at = now
 
     def _start_item(self, size: int) -> bool:

@@ -139,3 +139,11 @@ def test_memory_stays_near_the_limit_and_an_absent_users_is_given_back():
         assert tracemalloc.get_traced_memory()[0] < 50_000
     finally:
         tracemalloc.stop()
+
+
+def test_a_model_may_reuse_the_arguments_that_it_has_yielded():
+    site, arguments = make_site(), {"n": [1]}
+    first = Call({"input": "one"}, site).answer(ToolCall("f", arguments, "c1")).json
+    arguments["n"].append(2)
+    request = Call({"input": "two", "previous_response_id": first["id"]}, site).reply.request
+    assert request.conversation[1] == ToolCall("f", {"n": [1]}, "c1")
