@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from jac_proto.transfer.transfers import Transfers
 
 _TINY = 1024
+_FEW = 16
 _QUIET = 2.0
 _LONGEST_LABEL = 255
 _REJECTIONS = ("too_large", "no_space", "refused", "busy")
@@ -142,7 +143,8 @@ class Incoming(Transfer):
     # Jobs
 
     def _write(self, sink: Sink, batch: list[Data]) -> None:
-        for piece in batch:
+        # A copy costs less than a write and a hand-over to the hash for each of many pieces.
+        for piece in [b"".join(batch)] if len(batch) > _FEW else batch:
             sink.write(piece)
             self._digest.update(piece)
             self._hashed += len(piece)

@@ -36,7 +36,16 @@ class Chunk(msgspec.Struct, gc=False, omit_defaults=True):
     delta: Delta | None = None
 
 
+class _TextDelta(Delta):
+    tool_calls: None = None
+
+
+class _TextChunk(Chunk):
+    delta: _TextDelta | None = None
+
+
 _decode = msgspec.json.Decoder(Chunk).decode
+_decode_text = msgspec.json.Decoder(_TextChunk).decode
 _new = object.__new__
 _NOTHING = Delta()
 
@@ -67,6 +76,14 @@ def read_chunks(messages: Sequence[Any], start: int, limits: Limits) -> list[Ass
     except (*REFUSED, LimitExceeded):
         pass
     return chunks
+
+
+def read_text_chunk(text: str) -> AssistantChunk | None:
+    """The chunk, if it is only text. That builds nothing that needs a limit, however long it is."""
+    try:
+        return flatten(_decode_text(text), text)
+    except REFUSED:
+        return None
 
 
 def flatten(chunk: Chunk, raw: str) -> AssistantChunk:

@@ -44,6 +44,8 @@ def encode(message: Message) -> bytes:
 
 def decode(text: str, limits: Limits) -> Message | Unknown:
     """The message in `text`. Raises Malformed or LimitExceeded."""
+    if len(text) > limits.max_json_items and (long_chunk := chunk.read_text_chunk(text)):
+        return long_chunk
     name = type_of(text)
     if name is not None and name not in _CLASSES:
         return Unknown(name, text)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jac_proto.errors import LimitExceeded
-from jac_proto.limits import DEFAULT_LIMITS
+from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.wire import codec
 from jac_proto.wire.codec import Malformed, encode
 from jac_proto.wire.messages import MESSAGES, AssistantChunk, SessionEnd, ToolOutput, Unknown
@@ -132,3 +132,10 @@ def test_no_repr_shows_a_token():
 def test_an_unknown_type_with_a_lone_surrogate_is_still_no_error():
     text = '{"type":"x\\ud83e"}'
     assert (decode(text).type, decode(text).raw) == ("x\ud83e", text)
+
+
+def test_only_what_a_long_chunk_builds_counts_as_items():
+    limits, start = Limits(max_json_items=10), '{"type":"assistant.chunk","delta":'
+    assert codec.decode(start + '{"content":"a,b,c"}}', limits).content == "a,b,c"
+    with pytest.raises(LimitExceeded, match="max_json_items"):
+        codec.decode(start + '{"tool_calls":[' + "{}," * 10 + "{}]}}", limits)
