@@ -50,7 +50,7 @@ def main(picture, *reports):
         )
     axes.axvline(1, color="grey", linewidth=0.8, linestyle=":")
     axes.set_xlabel("Our speed over the peer's. A tick marks the target; orange is a miss.")
-    axes.margins(x=0.08)
+    axes.margins(x=0.11)
     figure.savefig(picture, dpi=100)
 
 
