@@ -223,7 +223,8 @@ class ClientSession(Session[ClientEvent]):
             self._on_call(turn, message, now)
         elif turn and isinstance(message, AssistantDone):
             self._move_turn("assistant.done")
-            turn.done, turn.usage = message, message.usage
+            turn.done = turn.last_event = message
+            turn.usage = message.usage
             self._forget_turn()
 
     def _on_call(self, turn: TurnResult, call: ToolCall, now: float) -> None:
@@ -261,6 +262,7 @@ class ClientSession(Session[ClientEvent]):
     def _on_turn_error(self, error: ErrorMessage, now: float) -> None:
         assert self._turn
         self._events.append(error)
+        self._turn.last_event = error
         self._turn.error = TurnError(error.code, error.message, self._turn)
         self._turn.usage = error.usage or self._turn.usage
         self._forget_turn()

@@ -6,7 +6,7 @@ from jac_proto.errors import CodedError, JacError
 from jac_proto.jsontext import join_text
 from jac_proto.model import StoredFile, ToolCall, Usage
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.messages import AssistantChunk, AssistantDone
+from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage
 
 
 class TurnResult:
@@ -19,6 +19,8 @@ class TurnResult:
         self.usage = Usage()
         self.done: AssistantDone | None = None
         self.error: JacError | None = None
+        self.last_event: AssistantDone | ErrorMessage | None = None
+        """The server's message that ended the turn, if one did."""
         # A string for each piece would take up to thirty times `max_output_size`.
         self._text = StringIO()
         self._thinking = StringIO()

@@ -24,11 +24,10 @@ from jac_proto.errors import (
 from jac_proto.model import ToolCall
 from jac_proto.session.base import Closed
 from jac_proto.session.connection import ClientConnection
-from jac_proto.session.result import TurnError
 from jac_proto.tools import Toolbox
 from jac_proto.transfer.events import FileEvent, FileProgress
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.messages import AssistantChunk, ErrorMessage, SessionReady
+from jac_proto.wire.messages import AssistantChunk, SessionReady
 
 if TYPE_CHECKING:
     from jac_proto.transfer.storage import Source
@@ -222,9 +221,7 @@ class Client:
     def _route(self, events: list[Any]) -> None:
         turn = self._turn
         if turn and set(map(type, events)) == _CHUNKS_ONLY:
-            if turn.keep_events:
-                turn.put(events, sum(map(len, map(_raw, events))) + _EVENT_SIZE * len(events))
-            return
+            return _deliver(turn, events)
         run: list[Any] = []
         for event in events:
             if isinstance(event, FileEvent):
@@ -241,8 +238,8 @@ class Client:
                 self.feed.put([event], len(event.raw) + _EVENT_SIZE)
             elif self._note(self._turn, event):
                 run.append(event)
-        if turn and run and turn.keep_events:
-            turn.put(run, sum(map(len, map(_raw, run))) + _EVENT_SIZE * len(run))
+        if turn and run:
+            _deliver(turn, run)
 
     def _note(self, turn: TurnFeed, event: Any) -> bool:
         """Act on an event of the open turn. False for the error that is raised in its place."""
@@ -250,15 +247,9 @@ class Client:
         assert result
         if isinstance(event, ToolCall) and not result.ended:
             turn.run_tool(event)
-        elif event is result.done:
-            self._end_turn(turn, None)
-        elif (
-            isinstance(event, ErrorMessage)
-            and event.ends == "turn"
-            and isinstance(result.error, TurnError)
-        ):
+        elif event is result.last_event:
             self._end_turn(turn, result.error)
-            return False
+            return result.error is None
         return True
 
     def _end_turn(self, turn: TurnFeed, error: JacError | None) -> None:
@@ -298,6 +289,11 @@ class Client:
             return LocalProtocolError("the session is closed")
         why = f": {closed.reason}" if closed.reason else ""
         return ConnectionLost(f"the server has ended the session{why}")
+
+
+def _deliver(turn: TurnFeed, events: list[Any]) -> None:
+    if turn.keep_events:
+        turn.put(events, sum(map(len, map(_raw, events))) + _EVENT_SIZE * len(events))
 
 
 def check_sent(transfers: list[Transfer]) -> list[Transfer]:
