@@ -1,8 +1,6 @@
 """Serves one JAC session over any transport: runs its model and its file jobs."""
 
-from functools import partial
-
-from jac_bindings._driver.files import FileJobs, guarded
+from jac_bindings._driver.files import FileJobs
 from jac_bindings._driver.hashing import ThreadedHash
 from jac_bindings._driver.models import start_model
 from jac_bindings._driver.monitor import Monitor
@@ -15,29 +13,20 @@ from jac_proto.session.recorder import Recorder
 from jac_proto.session.server import ServerOptions, ServerSession
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.transfer.events import FileEvent
-from jac_proto.transfer.storage import Offer, Sink, Source
+from jac_proto.transfer.storage import Source
 
 
 def session_options(service: Service, trace: Recorder | None = None) -> ServerOptions:
     """The options for one new `ServerSession` or `ServerConnection`."""
-    takes_files = service.inbox("default") is not None
     return {
         "limits": service.limits,
-        "inbox": guarded(partial(_open_sink, service), service.accept_file)
-        if takes_files
-        else None,
+        "inbox": service.inbox,
         "window": service.window() if service.window else None,
         "new_hash": ThreadedHash,
         "folder": service.folder,
         "make_source": _Sources(service),
         "trace": trace,
     }
-
-
-def _open_sink(service: Service, offer: Offer) -> Sink:
-    inbox = service.inbox(offer.user or "")
-    assert inbox
-    return inbox(offer)
 
 
 class _Sources:

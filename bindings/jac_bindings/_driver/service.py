@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from jac_bindings._driver.files import AcceptFile, OnTransfer
+from jac_bindings._driver.files import AcceptFile, OnTransfer, guarded
 from jac_bindings._driver.models import BuiltinModel, check_model
 from jac_bindings._driver.runtime import Runtime
 from jac_bindings._driver.tracing import TraceFolder
@@ -15,7 +15,7 @@ from jac_proto.http.auth import Authenticate, Keys
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Model
 from jac_proto.session.recorder import Recorder
-from jac_proto.transfer.storage import Inbox
+from jac_proto.transfer.storage import Inbox, Offer, Sink
 from jac_proto.transfer.window import Window
 
 
@@ -55,7 +55,6 @@ class Service:
             getattr(model, "name", None) or getattr(model, "__name__", "model")
         )
         self.limits = options.get("limits", DEFAULT_LIMITS)
-        self.accept_file = options.get("accept_file")
         self.on_transfer = options.get("on_transfer")
         self.window = options.get("window")
 
@@ -69,8 +68,10 @@ class Service:
         self.authenticate: Authenticate = Keys(keys) if isinstance(keys, Mapping) else keys
 
         files = options.get("files")
-        self._inbox = files if callable(files) else None
         self.store = None if files is None or callable(files) else Store(Path(files), self.limits)
+        inbox = files if files is None or callable(files) else self._store_upload
+        self.inbox = None if inbox is None else guarded(inbox, options.get("accept_file"))
+        """Where every session's uploads go."""
 
         traces, with_files = options.get("traces"), options.get("trace_files", False)
         self._traces = None if traces is None else TraceFolder(traces, with_files)
@@ -82,9 +83,9 @@ class Service:
         recorder = self._traces.recorder(rt)
         return recorder.hiding(self.authenticate), recorder
 
-    def inbox(self, user: str) -> Inbox | None:
-        """Where this user's uploads go."""
-        return self.store.folder(user) if self.store else self._inbox
+    def _store_upload(self, offer: Offer) -> Sink:
+        assert self.store
+        return self.store.folder(offer.user or "")(offer)
 
     def folder(self, user: str) -> Path | None:
         """The folder of this user's uploads, for `ModelRequest.folder`."""
