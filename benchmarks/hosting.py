@@ -30,6 +30,14 @@ def memory(field, pid="self"):
     return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
 
 
+def allow_many_sockets():
+    """For this process and the servers that it starts."""
+    import resource
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def run_uvicorn(app):
     """uvicorn at its best: httptools, uvloop if it is installed, no log and no compression."""
     import uvicorn

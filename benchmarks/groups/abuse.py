@@ -5,7 +5,6 @@ The limits are the defaults, but for two timeouts. Needs Linux.
 
 import contextlib
 import json
-import resource
 import select
 import socket
 import threading
@@ -13,7 +12,7 @@ import time
 from itertools import count, repeat
 
 from benchmarks import bare, files
-from benchmarks.hosting import KEY, dial, hosted, memory
+from benchmarks.hosting import KEY, allow_many_sockets, dial, hosted, memory
 from benchmarks.runtimes import host_ours
 from jac_bindings.threads import Responses, connect
 from jac_proto import JacError, Limits
@@ -200,8 +199,7 @@ JUST_WITHIN = {
 
 
 def run(bench):
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    allow_many_sockets()
     cases = PAST_A_LIMIT | JUST_WITHIN
     for case in filter(bench.wants, list(cases)[: bench.size(None, 3)]):
         with files.workplace(), hosted(__name__, ["server"]) as ports:

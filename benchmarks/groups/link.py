@@ -15,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks import files
 from benchmarks.files import MIB
 from benchmarks.hosting import KEY, hosted
-from jac_bindings.threads import connect, serve
+from benchmarks.runtimes import host_ours
+from jac_bindings.threads import connect
 from jac_proto import FileDone, SendFile
 
 FAST = 12_500_000  # 100 Mbit/s
@@ -34,9 +35,7 @@ def model(request):
 
 
 def host(name):
-    with serve(model, keys=KEY, files=files.here() / "received-by-server") as server:
-        print(server.port, flush=True)
-        threading.Event().wait()
+    host_ours("threads", model, keys=KEY, files=files.here() / "received-by-server")
 
 
 @contextlib.contextmanager

@@ -6,14 +6,13 @@ gets the async model, since Starlette takes each piece of a plain one through a 
 
 import asyncio
 import base64
-import importlib
 import json
 import random
-import threading
 import time
 from functools import partial
 
 from benchmarks.hosting import KEY, hosted, post, run_uvicorn
+from benchmarks.runtimes import host_ours
 
 PEER = "starlette + uvicorn"
 OURS = ["asyncio", "asyncio, plain model", "trio", "trio, plain model", "threads, plain model"]
@@ -104,20 +103,7 @@ def host(name):
     if name == PEER:
         return run_uvicorn(starlette_app())
     runtime, _, plain = name.partition(",")
-    serve = importlib.import_module(f"jac_bindings.{runtime}").serve
-    model = plain_model if plain else async_model
-    if runtime == "threads":
-        with serve(model, port=0, keys=KEY) as server:
-            print(server.port, flush=True)
-            return threading.Event().wait()
-    library = importlib.import_module(runtime)
-
-    async def main():
-        async with serve(model, port=0, keys=KEY) as server:
-            print(server.port, flush=True)
-            await library.Event().wait()
-
-    return library.run(main() if runtime == "asyncio" else main)
+    host_ours(runtime, plain_model if plain else async_model, keys=KEY)
 
 
 def streamed_text(body):

@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import json
 import re
-import resource
 import selectors
 import statistics
 import time
 
 from benchmarks import bare
-from benchmarks.hosting import KEY, hosted, memory
+from benchmarks.hosting import KEY, allow_many_sockets, hosted, memory
 from benchmarks.runtimes import host_aiohttp, host_ours
 
 INTERVAL = 0.05  # Each session's model makes 20 pieces a second.
@@ -91,8 +90,7 @@ def streaming(port, count, chunks):
 
 
 def run(bench):
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    allow_many_sockets()
     for name in ("ours", "aiohttp"):
         if bench.wants(case := f"idle sessions, {name}"):
             with hosted(__name__, [name]) as ports:

@@ -27,6 +27,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from benchmarks.hosting import memory
 from jac_bindings.threads import Responses, connect
 from jac_proto import FileProgress, Limits, SendFile, ToolCall, ToolResult, TransferError
 
@@ -51,9 +52,8 @@ def model(request):
 
 def holdings(server):
     gc.collect()
-    status = Path("/proc/self/status").read_text()
     return {
-        "MiB": int(status.partition("VmRSS:")[2].split()[0]) // 1024,
+        "MiB": int(memory("VmRSS")),
         "objects": len(gc.get_objects()),
         "descriptors": len(os.listdir("/proc/self/fd")),
         "threads": threading.active_count(),
