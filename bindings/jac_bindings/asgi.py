@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator
 from time import monotonic
 from typing import Unpack
 
-from jac_bindings._driver.asgi_call import Receive, Scope, Send
-from jac_bindings._driver.asgi_http import HttpCall
-from jac_bindings._driver.asgi_jac import serve_websocket
-from jac_bindings._driver.loops import current_loop
-from jac_bindings._driver.models import BuiltinModel
-from jac_bindings._driver.responses_server import HttpSite
-from jac_bindings._driver.runtime import Runtime
-from jac_bindings._driver.service import Service, ServiceOptions
+from jac_bindings._driver.asgi.call import Receive, Scope, Send
+from jac_bindings._driver.asgi.http import HttpCall
+from jac_bindings._driver.asgi.jac import serve_websocket
+from jac_bindings._driver.responses.server import HttpSite
+from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.runtime.loops import current_loop
+from jac_bindings._driver.server.service import Service, ServiceOptions
+from jac_bindings._driver.work.models import BuiltinModel
 from jac_proto.model import Model
 
 __all__ = ["App"]

@@ -1,10 +1,10 @@
 """JAC and the Responses API on plain threads."""
 
-from jac_bindings._driver.facades import SyncSession
-from jac_bindings._driver.facades import SyncTurn as Turn
-from jac_bindings._driver.responses_sync import SyncResponses
-from jac_bindings._driver.server import SyncServer
-from jac_bindings._driver.threads_runtime import ThreadsRuntime
+from jac_bindings._driver.jac.facades import SyncSession
+from jac_bindings._driver.jac.facades import SyncTurn as Turn
+from jac_bindings._driver.responses.blocking import SyncResponses
+from jac_bindings._driver.runtime.threads import ThreadsRuntime
+from jac_bindings._driver.server.listener import SyncServer
 
 __all__ = ["Responses", "Server", "Session", "Turn", "connect", "serve", "upload"]
 

@@ -1,10 +1,10 @@
 """JAC and the Responses API on trio."""
 
-from jac_bindings._driver.facades import AsyncSession
-from jac_bindings._driver.facades import AsyncTurn as Turn
-from jac_bindings._driver.responses_async import AsyncResponses
-from jac_bindings._driver.server import AsyncServer
-from jac_bindings._driver.trio_runtime import TrioRuntime
+from jac_bindings._driver.jac.facades import AsyncSession
+from jac_bindings._driver.jac.facades import AsyncTurn as Turn
+from jac_bindings._driver.responses.awaited import AsyncResponses
+from jac_bindings._driver.runtime.trio import TrioRuntime
+from jac_bindings._driver.server.listener import AsyncServer
 
 __all__ = ["Responses", "Server", "Session", "Turn", "connect", "serve", "upload"]
 

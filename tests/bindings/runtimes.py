@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import trio
 
-from jac_bindings._driver.runtime import run_sync
+from jac_bindings._driver.runtime.base import run_sync
 
 
 class Binding:

@@ -3,7 +3,7 @@
 import json
 from types import SimpleNamespace
 
-from jac_bindings._driver.runtime import run_sync
+from jac_bindings._driver.runtime.base import run_sync
 from jac_bindings.models import echo
 from jac_proto import Limits, MemoryInbox, ReplyWanted, ServerSession
 from jac_proto.check import Check

@@ -7,9 +7,9 @@ import json
 from collections import Counter
 from time import monotonic
 
-from jac_bindings._driver.asyncio_runtime import AsyncioRuntime
-from jac_bindings._driver.dial import dial
-from jac_bindings._driver.runtime import Runtime
+from jac_bindings._driver.net.dial import dial
+from jac_bindings._driver.runtime.asyncio import AsyncioRuntime
+from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings.cli.options import add_client_arguments, api_key, checked_url
 from jac_bindings.cli.terminal import complain
 from jac_proto.check import Check, Probe, Result

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import logging
 
-from jac_bindings._driver.runtime import log
+from jac_bindings._driver.runtime.base import log
 from jac_bindings.cli.options import (
     add_client_arguments,
     add_trace_arguments,

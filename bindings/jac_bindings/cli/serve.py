@@ -8,7 +8,7 @@ import signal
 import ssl
 import sys
 
-from jac_bindings._driver.models import BuiltinModel
+from jac_bindings._driver.work.models import BuiltinModel
 from jac_bindings.asyncio import Server, serve
 from jac_bindings.cli.keyfile import read_keys
 from jac_bindings.cli.options import (

@@ -4,9 +4,9 @@ import re
 from collections.abc import AsyncIterator
 from itertools import takewhile
 
-from jac_bindings._driver.models import BuiltinModel
-from jac_bindings._driver.runtime import Runtime
-from jac_bindings._driver.workers import run_blocking
+from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.runtime.workers import run_blocking
+from jac_bindings._driver.work.models import BuiltinModel
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.jsontext import loads
 from jac_proto.limits import DEFAULT_LIMITS

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator, Mapping
 from ssl import SSLContext
 from typing import Any
 
-from jac_bindings._driver.models import BuiltinModel
-from jac_bindings._driver.responses_client import Exchange
-from jac_bindings._driver.responses_pool import Pool, pool_factory
-from jac_bindings._driver.runtime import Runtime, log
-from jac_bindings._driver.workers import run_blocking
+from jac_bindings._driver.responses.client import Exchange
+from jac_bindings._driver.responses.pool import Pool, pool_factory
+from jac_bindings._driver.runtime.base import Runtime, log
+from jac_bindings._driver.runtime.workers import run_blocking
+from jac_bindings._driver.work.models import BuiltinModel
 from jac_proto.errors import JacError
 from jac_proto.http.url import parse_url
 from jac_proto.limits import DEFAULT_LIMITS, Limits

@@ -1,0 +1,1 @@
+"""Both protocols under an ASGI server."""

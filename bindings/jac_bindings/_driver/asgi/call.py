@@ -1,0 +1,124 @@
+"""Joins a message-level machine to the `receive` and `send` of one ASGI call."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, MutableMapping
+from time import monotonic
+from typing import Any, TypeAlias
+
+from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.runtime.monitor import Monitor, Timed
+from jac_proto.limits import KIB, Limits
+
+Scope: TypeAlias = MutableMapping[str, Any]
+Message: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+
+WRITE_SIZE = 256 * KIB
+
+
+class Call(Monitor):
+    """ASGI's `send` waits, so the call's own task writes and another one reads."""
+
+    def __init__(self, rt: Runtime, machine: Timed, limits: Limits) -> None:
+        super().__init__(rt, machine)
+        self._limits = limits
+        self._outgoing: list[Message] = []
+        self._wake_writer = rt.event()
+        self._taken_at = 0.0
+        self._finished = False  # The last message has been taken from the machine.
+
+    @abstractmethod
+    def _receive(self, message: Message, now: float) -> None:
+        """Give the machine what the server has received."""
+
+    @abstractmethod
+    def _take(self) -> list[Message]:
+        """The machine's next output. Sets `_finished` with the last of it."""
+
+    @abstractmethod
+    def _on_leave(self, now: float) -> None:
+        """Tell the machine that the client is gone."""
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._outgoing) and not self.stopped
+
+    async def run(self, receive: Receive, send: Send) -> None:
+        """Return when all has been sent, or the client has left."""
+        self.poke()
+        reader = None
+        try:
+            if self._outgoing:  # A refusal must begin before a `receive` invites the body.
+                await send(self._outgoing.pop(0))
+            reader = self.rt.spawn(functools.partial(self._read, receive))
+            await self._write(send)
+        except OSError:
+            pass  # How `send` reports a client that has left.
+        finally:
+            with self.lock:
+                self._leave(monotonic())
+            if reader:
+                reader()
+
+    async def _read(self, receive: Receive) -> None:
+        try:
+            while not (message := await receive())["type"].endswith(".disconnect"):
+                with self.lock:
+                    now = monotonic()
+                    self._receive(message, now)
+                    self.advance(now)
+        finally:
+            with self.lock:
+                self._leave(monotonic())
+
+    async def _write(self, send: Send) -> None:
+        # This runs for every token, so it does without `wait`. No worker thread touches its state.
+        while not self.stopped:
+            if self._outgoing:
+                for message in self._outgoing:
+                    await send(message)
+                    if self.stopped:
+                        return
+                self._outgoing = []
+                with self.lock:
+                    now = monotonic()
+                    if self._send(now) or self._waiters:
+                        self.advance(now)
+            elif self._finished:
+                return
+            else:
+                self._wake_writer = self.rt.event()
+                await self._wake_writer.wait()
+
+    def _send(self, now: float) -> bool:
+        if self._outgoing or self._finished or self.stopped:
+            return False
+        self._outgoing = self._take()
+        if not self._outgoing:
+            return False
+        self._wake_writer.set()
+        self._taken_at = now
+        self._watch_for_stall(now)
+        return True
+
+    def _on_timer(self, now: float) -> None:
+        if self.busy:
+            self._watch_for_stall(now)
+        super()._on_timer(now)
+
+    def _watch_for_stall(self, now: float) -> None:
+        # ASGI servers wait for ever on a client that does not read. Its model should not.
+        deadline = self._taken_at + self._limits.stall_timeout
+        if now >= deadline:
+            self._leave(now)
+        elif deadline < self._alarm_at:
+            self._set_alarm(deadline)
+
+    def _leave(self, now: float) -> None:
+        if not self.stopped:
+            self.stop()
+            self._wake_writer.set()
+            self._on_leave(now)
+            self.advance(now)

@@ -1,0 +1,1 @@
+"""JAC sessions, client and server."""

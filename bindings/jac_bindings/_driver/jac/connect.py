@@ -1,0 +1,246 @@
+"""A client session's settings, and opening it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from ssl import SSLContext
+from time import monotonic
+from typing import TYPE_CHECKING, BinaryIO, ClassVar, Self, TypeAlias, Unpack, cast
+
+from jac_bindings._driver.jac.client import Client, check_sent
+from jac_bindings._driver.net.dial import dial
+from jac_bindings._driver.runtime.base import Runtime, log
+from jac_bindings._driver.work.files import AcceptFile, OnTransfer, guarded
+from jac_bindings._driver.work.hashing import ThreadedHash
+from jac_bindings._driver.work.tools import check_tools
+from jac_proto.errors import JacError, LocalProtocolError
+from jac_proto.http.auth import bearer_headers
+from jac_proto.http.url import parse_url
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.model import SendFile, StoredFile
+from jac_proto.session.client import ClientOptions, Context
+from jac_proto.session.connection import ClientConnection
+from jac_proto.tools import Toolbox, ToolLike
+from jac_proto.transfer.reconnect import Reconnects
+from jac_proto.transfer.storage import Inbox, Source
+from jac_proto.transfer.transfer import Transfer
+from jac_proto.transfer.window import Window
+from jac_proto.wire.frames import FrameCodec
+from jac_proto.wire.messages import SessionReady
+
+if TYPE_CHECKING:
+    from jac_bindings._driver.work.tracing import TraceFile
+    from jac_bindings.store import Tokens
+
+FileLike: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | Source | SendFile
+"""A path, bytes, a seekable binary file or a `Source`. `SendFile` gives one of those a name."""
+
+
+class ConnectOptions(Context, total=False):
+    """The settings of `connect`, beside the context that it declares."""
+
+    api_key: str | None
+    allow_cleartext: bool
+    """Send the key without TLS to a host that is not loopback."""
+    ssl: SSLContext | None
+    tools: Iterable[ToolLike]
+    files: str | os.PathLike[str] | Inbox | None
+    """The folder for incoming files, or your own inbox. Without it, none is taken."""
+    accept_file: AcceptFile | None
+    """Decides on each offer, in a worker thread."""
+    on_transfer: OnTransfer | None
+    """Called on the runtime with each file event, progress included."""
+    tokens: str | os.PathLike[str] | None
+    """A folder for resume tokens, so that a new process resumes. By default they are in memory."""
+    trace: str | os.PathLike[str] | None
+    """A new file in which to record the session."""
+    trace_files: bool
+    """Record the bytes of files too."""
+    window: Window | None
+    frames: FrameCodec
+    text_data: bool
+    limits: Limits
+
+
+_PASSED_ON = Context.__optional_keys__ | {"window", "frames", "text_data", "limits"}
+
+
+class BaseSession:
+    """A JAC session with the server at `url`. A subclass names its `runtime`."""
+
+    runtime: ClassVar[type[Runtime]]
+
+    def __init__(self, url: str, **options: Unpack[ConnectOptions]) -> None:
+        if unknown := options.keys() - ConnectOptions.__optional_keys__:
+            raise TypeError(f"unknown option {', '.join(sorted(unknown))}")
+        self.limits = options.get("limits", DEFAULT_LIMITS)
+        self._address = url
+        self._url = parse_url(url)
+        bearer_headers(self._url, options.get("api_key"), options.get("allow_cleartext", False))
+        self._options = options
+        self._toolbox = check_tools(Toolbox(options.get("tools", ())), self.runtime.blocking)
+        self._tokens: Tokens | None = None
+        self._trace: TraceFile | None = None
+        self._opened: Client | None = None
+
+    def __repr__(self) -> str:
+        return f"<Session {self._url.origin}>"
+
+    @property
+    def ready(self) -> SessionReady:
+        """The server's answer to our declare: accepted tools, reasoning and capabilities."""
+        return cast(SessionReady, self._client.connection.ready)
+
+    @property
+    def closed(self) -> bool:
+        """Whether the session is over, for whatever reason."""
+        return self._client.connection.closed is not None
+
+    def update_tools(self, add: Iterable[ToolLike] = (), remove: Iterable[str] = ()) -> None:
+        """Change the tools from the next round on. Adding a known name replaces it."""
+        added, removed = check_tools(Toolbox(add), self.runtime.blocking), list(remove)
+        client, tools = self._client, self._toolbox.tools
+        with client.link.lock:
+            client.check_open()
+            if unknown := [name for name in removed if name not in tools]:
+                raise LocalProtocolError(f"there is no tool {unknown[0]!r} to remove")
+            client.connection.update_tools(monotonic(), added.specs, removed)
+            for name in removed:
+                tools.pop(name, None)
+            tools.update(added.tools)
+            client.link.soon()
+
+    def cancel_transfer(self, transfer: Transfer) -> None:
+        """End a transfer for good, and have its partial deleted."""
+        link = self._client.link
+        with link.lock:
+            self._client.connection.cancel_transfer(transfer, monotonic())
+            link.soon()
+
+    def abort(self) -> None:
+        """Drop the connection with no goodbye, as a failing link would. Transfers can resume."""
+        link = self._client.link
+
+        def drop() -> None:
+            with link.lock:
+                link.abort(monotonic())
+
+        if not link.stopped:
+            link.rt.call_soon(drop)
+
+    @property
+    def _client(self) -> Client:
+        if self._opened is None:
+            raise LocalProtocolError("the session is not open; use it in a `with` block")
+        return self._opened
+
+    async def _open(self) -> Self:
+        if self._opened:
+            raise LocalProtocolError("a session can be opened only once")
+        self._opened = await self._connect()
+        return self
+
+    async def _close(self, graceful: bool) -> None:
+        if self._opened:
+            await self._opened.close(graceful)
+
+    async def _send_files(self, files: Iterable[FileLike]) -> list[Transfer]:
+        return check_sent(await self._client.send_files(self._sources(files)))
+
+    async def _upload(self, files: Iterable[FileLike]) -> list[StoredFile]:
+        """Send files over as many sessions as it takes."""
+        sources = self._sources(files)
+        latest: dict[int, Transfer] = {}
+        waiting, reconnects = list(range(len(sources))), Reconnects(self.limits)
+        while True:
+            try:
+                client = await self._connect()
+                try:
+                    sent = await client.send_files([sources[index] for index in waiting])
+                    lost = client.connection.closed
+                finally:
+                    await client.close(graceful=False)
+            except JacError as error:
+                if (wait := reconnects.wait(cause := error)) is None:
+                    raise
+            else:
+                latest.update(zip(waiting, sent, strict=True))
+                waiting = [index for index in waiting if reconnects.worth_resuming(latest[index])]
+                reconnects.reached(sum(each.offset + bool(each.file) for each in latest.values()))
+                if not waiting or (wait := reconnects.wait(lost.cause if lost else None)) is None:
+                    return [each.file for each in check_sent([*latest.values()]) if each.file]
+                cause = cast(JacError, latest[waiting[0]].error)
+            log.warning("%s; connecting again in %g s", cause, wait)
+            await self.runtime().sleep_until(monotonic() + wait)
+
+    async def _connect(self) -> Client:
+        rt, options = self.runtime(), self._options
+        passed = cast(ClientOptions, {k: v for k, v in options.items() if k in _PASSED_ON})
+        passed |= {"tools": self._toolbox.specs, "inbox": self._inbox(), "new_hash": ThreadedHash}
+        if trace := self._trace_file(rt):
+            passed["trace"] = trace.recorder
+        try:
+            link = await dial(rt, self._url, options.get("ssl"), self.limits)
+            try:
+                connection = ClientConnection(
+                    self._address,
+                    monotonic(),
+                    api_key=options.get("api_key"),
+                    allow_cleartext=options.get("allow_cleartext", False),
+                    **passed,
+                )
+                on_transfer = options.get("on_transfer")
+                client = Client(link, connection, self._toolbox, self._source, on_transfer)
+                with link.lock:
+                    link.install(connection, client.react)
+                    link.advance(monotonic())
+                await link.wait(lambda: connection.ready or connection.closed)
+                if not connection.ready:
+                    client.check_open()
+            except BaseException:
+                with link.lock:
+                    link.abort(monotonic())
+                raise
+        except BaseException:
+            if trace:
+                trace.remove_if_unused()
+            await rt.join(monotonic() + self.limits.close_timeout)
+            raise
+        return client
+
+    # Traces and the store load on first need, since chat alone should not pay for their imports.
+
+    def _trace_file(self, rt: Runtime) -> TraceFile | None:
+        options = self._options
+        if (path := options.get("trace")) is not None:
+            from jac_bindings._driver.work.tracing import TraceFile
+
+            files = options.get("trace_files", False)
+            self._trace = self._trace or TraceFile(path, files, options.get("api_key"))
+            self._trace.rt = rt
+            self._trace.create()
+        return self._trace
+
+    def _inbox(self) -> Inbox | None:
+        files = self._options.get("files")
+        if isinstance(files, str | os.PathLike):
+            from jac_bindings.store import Folder
+
+            files = Folder(files, self.limits)
+        return None if files is None else guarded(files, self._options.get("accept_file"))
+
+    def _source(self, file: FileLike, name: str | None) -> Source:
+        from jac_bindings.store import Tokens, as_source
+
+        if self._tokens is None:
+            peer = self._url.origin + self._url.prefix
+            self._tokens = Tokens(self._options.get("tokens"), peer, self.limits)
+        if isinstance(file, SendFile):
+            file, name = file.source, name or file.name
+        return as_source(file, name, self._tokens)
+
+    def _sources(self, files: Iterable[FileLike]) -> list[Source]:
+        if isinstance(files, str | bytes | os.PathLike) or hasattr(files, "read"):
+            raise LocalProtocolError("give a list of files, not one file")
+        return [self._source(file, None) for file in files]

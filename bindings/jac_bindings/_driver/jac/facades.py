@@ -1,0 +1,127 @@
+"""The client session as users see it: once async, once blocking."""
+
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Self, Unpack
+
+from jac_bindings._driver.jac.connect import BaseSession, ConnectOptions, FileLike
+from jac_bindings._driver.jac.turns import SessionEvent, TurnFeed
+from jac_bindings._driver.runtime.base import run_sync
+from jac_bindings._driver.runtime.feed import AsyncReader, SyncReader
+from jac_proto.model import StoredFile
+from jac_proto.session.client import TurnEvent
+from jac_proto.session.result import TurnResult
+from jac_proto.transfer.transfer import Transfer
+
+
+class _Turn:
+    def __init__(self, feed: TurnFeed) -> None:
+        self._feed = feed
+
+    def cancel(self) -> None:
+        """Stop the model and this turn's tools. The turn then ends with what has come so far."""
+        self._feed.cancel()
+
+    def __del__(self) -> None:
+        self._feed.drop()
+
+
+class AsyncTurn(_Turn):
+    """One turn. If you leave its loop early, dropping it or asking again cancels it."""
+
+    def __aiter__(self) -> AsyncIterator[TurnEvent]:
+        return AsyncReader(self._feed, self)
+
+    async def result(self) -> TurnResult:
+        """Skip the remaining events, and wait for the turn and its files. Raises TurnError."""
+        return await self._feed.finish()
+
+
+class SyncTurn(_Turn):
+    """One turn. If you leave its loop early, dropping it or asking again cancels it."""
+
+    def __iter__(self) -> Iterator[TurnEvent]:
+        return SyncReader(self._feed, self)
+
+    def result(self) -> TurnResult:
+        """Skip the remaining events, and wait for the turn and its files. Raises TurnError."""
+        return run_sync(self._feed.finish())
+
+
+class AsyncSession(BaseSession):
+    """A JAC session. It is open inside `async with`, or from `open` to `close`."""
+
+    async def open(self) -> Self:
+        """Connect, declare, and wait until the server is ready."""
+        return await self._open()
+
+    def ask(self, content: str, attachments: Iterable[Transfer] = ()) -> AsyncTurn:
+        """Start a turn, after any earlier ones. `attachments` come from `send_file`."""
+        return AsyncTurn(self._client.ask(content, list(attachments)))
+
+    async def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
+        """Upload a file, or resume its upload. Raises TransferError."""
+        return await self._client.send_file(file, name)
+
+    async def send_files(self, files: Iterable[FileLike]) -> list[Transfer]:
+        """Upload any number of files. When all have ended, the first failure is raised."""
+        return await self._send_files(files)
+
+    def events(self) -> AsyncIterator[SessionEvent]:
+        """File events, and messages outside turns, until the session ends."""
+        return AsyncReader(self._client.feed)
+
+    async def close(self) -> None:
+        """Cancel the open turn, let running transfers finish, and end the session."""
+        await self._close(graceful=True)
+
+    __aenter__ = open
+
+    async def __aexit__(self, kind: object, *error: object) -> None:
+        await self._close(graceful=kind is None)
+
+    @classmethod
+    async def upload(
+        cls, url: str, sources: Iterable[FileLike], **options: Unpack[ConnectOptions]
+    ) -> list[StoredFile]:
+        """Upload files in a session of their own, which reconnects and resumes by itself."""
+        return await cls(url, **options)._upload(sources)
+
+
+class SyncSession(BaseSession):
+    """A JAC session. It is open inside `with`, or from `open` to `close`. Threads may share it."""
+
+    def open(self) -> Self:
+        """Connect, declare, and wait until the server is ready."""
+        return run_sync(self._open())
+
+    def ask(self, content: str, attachments: Iterable[Transfer] = ()) -> SyncTurn:
+        """Start a turn, after any earlier ones. `attachments` come from `send_file`."""
+        return SyncTurn(self._client.ask(content, list(attachments)))
+
+    def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
+        """Upload a file, or resume its upload. Raises TransferError."""
+        return run_sync(self._client.send_file(file, name))
+
+    def send_files(self, files: Iterable[FileLike]) -> list[Transfer]:
+        """Upload any number of files. When all have ended, the first failure is raised."""
+        return run_sync(self._send_files(files))
+
+    def events(self) -> Iterator[SessionEvent]:
+        """File events, and messages outside turns, until the session ends."""
+        return SyncReader(self._client.feed)
+
+    def close(self) -> None:
+        """Cancel the open turn, let running transfers finish, and end the session."""
+        run_sync(self._close(graceful=True))
+
+    __enter__ = open
+
+    def __exit__(self, kind: object, *error: object) -> None:
+        run_sync(self._close(graceful=kind is None))
+
+    @classmethod
+    def upload(
+        cls, url: str, sources: Iterable[FileLike], **options: Unpack[ConnectOptions]
+    ) -> list[StoredFile]:
+        """Upload files in a session of their own, which reconnects and resumes by itself."""
+        return run_sync(cls(url, **options)._upload(sources))

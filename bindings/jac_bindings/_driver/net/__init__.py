@@ -1,0 +1,1 @@
+"""Sockets: dialling, TLS, and the link that feeds a machine."""

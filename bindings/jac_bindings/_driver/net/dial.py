@@ -1,0 +1,113 @@
+"""Opens a client's connection: TCP, then any proxy, then any TLS."""
+
+import contextlib
+import functools
+import os
+import socket
+import ssl
+from concurrent.futures import Future
+from time import monotonic
+
+from jac_bindings._driver.net.link import Link
+from jac_bindings._driver.net.tls import Tls
+from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.runtime.workers import run_blocking
+from jac_proto.errors import ConnectionLost
+from jac_proto.http.proxy import Tunnel, choose_proxy
+from jac_proto.http.url import Url
+from jac_proto.limits import Limits
+
+
+async def dial(rt: Runtime, url: Url, context: ssl.SSLContext | None, limits: Limits) -> Link:
+    """A link to `url`, ready for a machine. Raises ConnectionLost or HandshakeError."""
+    proxy = choose_proxy(url, os.environ)
+    host, port = (proxy.host, proxy.port) if proxy else (url.host, url.port)
+    if url.secure and context is None:
+        context = await run_blocking(rt, _default_context)
+    started = monotonic()
+    deadline = started + limits.connect_timeout
+    late = limits.exceeded("connect_timeout")
+    link = Link(rt, limits)
+    try:
+        await link.open(await _connect(rt, host, port, deadline))
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", None) or (late if type(error) is TimeoutError else error)
+        whom = "the proxy " if proxy else ""
+        raise ConnectionLost(f"cannot connect to {whom}{host}:{port}: {why}") from None
+    try:
+        if proxy:
+            tunnel = Tunnel(proxy, url, started, limits)
+            with link.lock:
+                link.install(tunnel)
+                link.advance(monotonic())
+            await link.wait(lambda: tunnel.done or tunnel.cause)
+            if tunnel.cause:
+                raise tunnel.cause
+        if url.secure and context:
+            with link.lock:
+                link.tls = tls = Tls(context, url.host)
+                link.advance(monotonic())
+            if not await link.wait(lambda: tls.ready or tls.ended or link.stopped, deadline):
+                raise ConnectionLost(f"{url.authority} did not complete TLS: {late}")
+            if not tls.ready:
+                raise tls.error or ConnectionLost(f"{url.authority} did not complete TLS")
+    except BaseException:
+        with link.lock:
+            link.abort(monotonic())
+        raise
+    return link
+
+
+async def _connect(rt: Runtime, host: str, port: int, deadline: float) -> socket.socket:
+    # Name lookup blocks on every runtime and takes no timeout, so it all goes to a thread.
+    done = rt.event()
+    outcome: Future[socket.socket] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(_try_each_address(host, port, deadline))
+        except Exception as error:
+            outcome.set_exception(error)
+        rt.wake(done)
+
+    abandon = rt.start_thread(work)
+    try:
+        await done.wait(deadline)
+        return outcome.result(timeout=0)
+    except BaseException:
+        if not outcome.done():
+            abandon()
+        outcome.add_done_callback(_discard)
+        raise
+
+
+def _discard(outcome: Future[socket.socket]) -> None:
+    if not outcome.exception():
+        outcome.result().close()
+
+
+def _try_each_address(host: str, port: int, deadline: float) -> socket.socket:
+    """Each but the last gets half the time left, so a dead IPv6 route does not use it all."""
+    *others, last = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    for family, _, _, _, address in others:
+        with contextlib.suppress(OSError):
+            return _open(family, address, (deadline - monotonic()) / 2)
+    return _open(last[0], last[4], deadline - monotonic())
+
+
+def _open(family: int, address: tuple[object, ...], timeout: float) -> socket.socket:
+    if timeout <= 0:
+        raise TimeoutError
+    sock = socket.socket(family)
+    try:
+        sock.settimeout(timeout)
+        sock.connect(address)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+@functools.cache
+def _default_context() -> ssl.SSLContext:
+    return ssl.create_default_context()

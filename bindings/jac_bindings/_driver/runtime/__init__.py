@@ -1,0 +1,1 @@
+"""Waiting, on asyncio, trio or threads, and the lock around a machine."""

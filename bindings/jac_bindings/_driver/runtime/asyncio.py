@@ -1,0 +1,144 @@
+"""The driver's primitives on asyncio."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, cast
+
+from jac_bindings._driver.runtime.base import (
+    AsyncFunction,
+    Cancel,
+    Event,
+    Receiver,
+    Runtime,
+    Stream,
+    read_buffer,
+)
+
+
+class AsyncioRuntime(Runtime):
+    """Uses transports, not bare sockets, since every asyncio loop has those."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.get_ident()
+        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
+
+    def event(self) -> Event:
+        return _Event(self._loop.create_future())
+
+    def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            done()
+
+        # Not `create_task`: an eager task factory would start it under the caller's lock.
+        task = asyncio.Task(function(), loop=self._loop)
+        self._tasks.add(task)
+        task.add_done_callback(finished)
+        return task.cancel
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed under an abandoned thread.
+            if threading.get_ident() == self._thread:
+                self._loop.call_soon(callback)
+            else:
+                self._loop.call_soon_threadsafe(callback)
+
+    def is_failure(self, error: BaseException) -> bool:
+        # Awaiting something that was cancelled raises this too, though our own task goes on.
+        if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task(self._loop)):
+            return not task.cancelling()
+        return super().is_failure(error)
+
+    def call_at(self, when: float, callback: Callable[[], object]) -> Cancel:
+        return self._loop.call_later(when - monotonic(), callback).cancel
+
+    async def checkpoint(self) -> None:
+        await asyncio.sleep(0)
+
+    async def accept(self, listener: socket.socket) -> socket.socket:
+        return (await self._loop.sock_accept(listener))[0]
+
+    async def open_stream(self, sock: socket.socket, attach: Callable[[Stream], Receiver]) -> None:
+        await self._loop.create_connection(lambda: _Stream(self, attach), sock=sock)
+
+
+class _Event:
+    __slots__ = ("_future",)
+
+    def __init__(self, future: "asyncio.Future[None]") -> None:
+        self._future = future
+
+    def set(self) -> None:
+        if not self._future.done():
+            self._future.set_result(None)
+
+    async def wait(self, deadline: float | None = None) -> None:
+        if deadline is None:
+            return await self._future
+        timer = self._future.get_loop().call_later(deadline - monotonic(), self.set)
+        try:
+            await self._future
+        finally:
+            timer.cancel()
+
+
+class _Stream(asyncio.BufferedProtocol):
+    def __init__(self, rt: AsyncioRuntime, attach: Callable[[Stream], Receiver]) -> None:
+        self.busy = False
+        self._rt = rt
+        self._attach = attach
+        self._buffer = read_buffer()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(0)
+        self._rt._running.add(self)  # Its socket closes a loop turn after `abort`.
+        self._receiver = self._attach(self)
+        del self._attach
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer[: self._receiver.read_size]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._receiver.on_data(self._buffer[:nbytes])
+
+    def eof_received(self) -> bool:
+        self._receiver.on_eof()
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.busy = False
+        self._receiver.on_eof()
+        self._rt._release(self)
+
+    def pause_writing(self) -> None:
+        self.busy = True
+
+    def resume_writing(self) -> None:
+        self.busy = False
+        # Closing from inside the transport's write callback would make it close twice.
+        self._rt.call_soon(self._receiver.on_drained)
+
+    def write(self, data: bytes | bytearray) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def write_eof(self) -> None:
+        with contextlib.suppress(OSError):
+            self._transport.write_eof()
+
+    def pause(self, paused: bool) -> None:
+        if paused:
+            self._transport.pause_reading()
+        else:
+            self._transport.resume_reading()
+
+    def abort(self) -> None:
+        if not self._transport.is_closing():
+            self._transport.abort()

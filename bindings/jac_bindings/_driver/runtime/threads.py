@@ -1,0 +1,164 @@
+"""The driver's primitives on plain threads: a task is a thread, and a wait blocks."""
+
+import contextlib
+import queue
+import selectors
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from time import monotonic
+
+from jac_bindings._driver.runtime.base import AsyncFunction, Cancel, Event, log, run_sync
+from jac_bindings._driver.runtime.sockets import PollingRuntime
+
+# poll has no ceiling on descriptor numbers and, unlike epoll, needs no descriptor of its own.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+
+
+class _Cancelled(BaseException):
+    """Unwinds a cancelled task from its next wait."""
+
+
+class _Task:
+    def __init__(self) -> None:
+        self.cancelled = False
+        self.shielded = False
+        self.waiting_on: _Event | None = None
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if (event := self.waiting_on) and not self.shielded:
+            event.set()
+
+    def check(self) -> None:
+        if self.cancelled and not self.shielded:
+            raise _Cancelled
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.task = _Task()  # A user's thread gets one that is never cancelled.
+
+
+_current = _Current()
+
+
+class _Event:
+    __slots__ = ("_signals",)
+
+    def __init__(self) -> None:
+        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def set(self) -> None:
+        self._signals.put(None)
+
+    async def wait(self, deadline: float | None = None) -> None:
+        task = _current.task
+        task.waiting_on = self
+        task.check()
+        try:
+            self._signals.get(timeout=None if deadline is None else max(0, deadline - monotonic()))
+        except queue.Empty:
+            pass
+        finally:
+            task.waiting_on = None
+        task.check()
+
+
+class _Dispatcher:
+    """Runs callbacks in order, on a thread that comes and goes. `put` waits for no lock."""
+
+    def __init__(self, start_thread: Callable[[Callable[[], None]], object]) -> None:
+        self._start_thread = start_thread
+        self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._serving = threading.Lock()
+        self._linger = 1.0
+
+    def put(self, callback: Callable[[], object]) -> None:
+        self._callbacks.put(callback)
+        # Starting a thread while the interpreter exits would block for ever.
+        if not (self._serving.locked() or sys.is_finalizing()):
+            self._start_thread(self._serve)
+
+    def stop_lingering(self) -> None:
+        self._linger = 0.0
+        self._callbacks.put(None)
+
+    def _serve(self) -> None:
+        # Looking again after the release catches a callback that came just before it.
+        while not self._callbacks.empty() and self._serving.acquire(blocking=False):
+            try:
+                self._run_until_idle()
+            finally:
+                self._serving.release()
+
+    def _run_until_idle(self) -> None:
+        while True:
+            try:
+                if callback := self._callbacks.get(timeout=self._linger):
+                    callback()
+            except queue.Empty:
+                return
+            except Exception:
+                log.exception("a callback failed")
+
+
+class ThreadsRuntime(PollingRuntime):
+    """Its coroutines never suspend, so `run_sync` runs them."""
+
+    blocking = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._ours = _Dispatcher(self.start_thread)
+        self._users = _Dispatcher(self.start_thread)  # Apart, since theirs may wait for ours.
+
+    def event(self) -> Event:
+        return _Event()
+
+    def wake(self, event: Event) -> None:
+        event.set()
+
+    def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
+        task = _Task()
+
+        def main() -> None:
+            _current.task = task
+            done()  # From here on the thread stands for the task.
+            with contextlib.suppress(_Cancelled):
+                run_sync(function())
+
+        self.start_thread(main)
+        return task.cancel
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        self._ours.put(callback)
+
+    def call_user(self, callback: Callable[[], object]) -> None:
+        self._users.put(callback)
+
+    async def join(self, deadline: float) -> None:
+        self._ours.stop_lingering()
+        self._users.stop_lingering()
+        await super().join(deadline)
+
+    async def checkpoint(self) -> None:
+        _current.task.check()
+
+    @contextlib.contextmanager
+    def shield(self) -> Iterator[None]:
+        task = _current.task
+        before, task.shielded = task.shielded, True
+        try:
+            yield
+        finally:
+            task.shielded = before
+
+    async def ready(self, sock: socket.socket, writing: bool) -> None:
+        selector = _Selector()
+        selector.register(sock, selectors.EVENT_WRITE if writing else selectors.EVENT_READ)
+        # Shutting the socket down wakes this wait. The timeout is for systems where it does not.
+        while not selector.select(1.0):
+            _current.task.check()
+        _current.task.check()

@@ -1,0 +1,68 @@
+"""The driver's primitives on trio."""
+
+import contextlib
+import contextvars
+import socket
+from collections.abc import Callable
+from time import monotonic
+
+from jac_bindings._driver.runtime.base import AsyncFunction, Cancel, Event
+from jac_bindings._driver.runtime.sockets import PollingRuntime
+
+try:
+    import trio
+except ModuleNotFoundError as error:
+    error.add_note("jac_bindings.trio needs the trio extra: pip install trio")
+    raise
+
+
+class TrioRuntime(PollingRuntime):
+    """Uses system tasks that `join` awaits. A nursery would wrap users' exceptions in groups."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._token = trio.lowlevel.current_trio_token()
+        self._context = contextvars.copy_context()
+
+    def event(self) -> Event:
+        return _Event()
+
+    def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
+        scope = trio.CancelScope()
+
+        async def main() -> None:
+            try:
+                with scope:
+                    await function()
+            finally:
+                done()
+
+        trio.lowlevel.spawn_system_task(main, name="jac-proto", context=self._context.copy())
+        return scope.cancel
+
+    def call_soon(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(trio.RunFinishedError):  # Under an abandoned thread.
+            self._token.run_sync_soon(callback)
+
+    async def checkpoint(self) -> None:
+        await trio.lowlevel.checkpoint()
+
+    def shield(self) -> trio.CancelScope:
+        return trio.CancelScope(shield=True)
+
+    async def ready(self, sock: socket.socket, writing: bool) -> None:
+        await (trio.lowlevel.wait_writable if writing else trio.lowlevel.wait_readable)(sock)
+
+
+class _Event:
+    __slots__ = ("_event", "set")
+
+    def __init__(self) -> None:
+        self._event = trio.Event()
+        self.set = self._event.set
+
+    async def wait(self, deadline: float | None = None) -> None:
+        if deadline is None:
+            return await self._event.wait()
+        with trio.move_on_after(max(0.0, deadline - monotonic())):
+            await self._event.wait()

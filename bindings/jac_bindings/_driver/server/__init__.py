@@ -1,0 +1,1 @@
+"""A listening server, and what its connections share."""

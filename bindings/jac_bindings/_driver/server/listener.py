@@ -1,0 +1,232 @@
+"""A listening server, written once for every runtime: accepting, admitting and shutting down."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import socket
+import threading
+from collections.abc import Callable
+from functools import partial
+from ssl import SSLContext
+from time import monotonic
+from typing import TYPE_CHECKING, ClassVar, Self, Unpack
+
+from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
+from jac_bindings._driver.work.models import BuiltinModel
+from jac_proto.errors import LocalProtocolError
+from jac_proto.http.url import Url
+from jac_proto.model import Model
+
+# The server's parts load when one is made, since a client should not pay for their imports.
+if TYPE_CHECKING:
+    from jac_bindings._driver.server.accepted import Accepted
+    from jac_bindings._driver.server.service import ServiceOptions
+
+_BACKLOG = 2048
+_GRACE = 1.0  # How long a new connection may say nothing before it can lose its place.
+_GRACEFUL_SHARE = 0.8  # Of `close_timeout`. The rest is for interrupting what has not finished.
+
+
+class BaseServer:
+    """Serves JAC and the Responses API on one port. A subclass names its `runtime`."""
+
+    runtime: ClassVar[type[Runtime]]
+
+    def __init__(
+        self,
+        model: Model | BuiltinModel,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        *,
+        ssl: SSLContext | None = None,
+        **options: Unpack[ServiceOptions],
+    ) -> None:
+        from jac_bindings._driver.responses.server import HttpSite
+        from jac_bindings._driver.server.service import Service
+
+        self.service = Service(model, self.runtime.blocking, **options)
+        self.host = host
+        self.port = port
+        """Once the server is open, the port that it got."""
+        self._ssl = ssl
+        self._site = HttpSite(self.service)
+        self._rt: Runtime | None = None
+        self._stop_accepting: Callable[[], object] | None = None
+        self._closing = self._closed = False
+        self._lock = threading.Lock()
+        self._clients: set[Accepted] = set()
+        self._newcomers: dict[Accepted, None] = {}
+        self._waiters: list[Event] = []
+
+    def __repr__(self) -> str:
+        return f"<Server {self.url}>"
+
+    @property
+    def key(self) -> str | None:
+        """The API key, if there is just one. A server that was given none has made this one."""
+        return self.service.key
+
+    @property
+    def url(self) -> str:
+        """The base URL for the Responses API."""
+        return Url("https" if self._ssl else "http", self.host, self.port).origin
+
+    @property
+    def ws_url(self) -> str:
+        """The base URL for JAC."""
+        return "ws" + self.url.removeprefix("http")
+
+    async def _open(self) -> Self:
+        if self._rt or self._closing:
+            raise LocalProtocolError("a server can be opened only once")
+        self._listener = listener = _listen(self.host, self.port)
+        self.port = listener.getsockname()[1]
+        self._rt = rt = self.runtime()
+        self._stop_accepting = rt.spawn(partial(self._accept, rt, listener))
+        return self
+
+    async def _accept(self, rt: Runtime, listener: socket.socket) -> None:
+        while True:
+            await self._make_room(rt)
+            try:
+                self._admit(rt, await rt.accept(listener))
+            except (OSError, RuntimeError) as error:  # No descriptor, or no thread.
+                if getattr(error, "errno", None) != errno.ECONNABORTED and not self._closing:
+                    log.warning("cannot accept a connection: %s", error)
+                    await rt.sleep_until(monotonic() + _GRACE)
+                await rt.checkpoint()
+
+    def _admit(self, rt: Runtime, sock: socket.socket) -> None:
+        from jac_bindings._driver.server.accepted import Accepted
+
+        client = Accepted(self, rt)
+        with self._lock:
+            refuse = len(self._clients) >= self.service.limits.max_connections
+            self._clients.add(client)
+            self._newcomers[client] = None
+        try:
+            rt.spawn(partial(client.open, sock, refuse))
+        except RuntimeError:
+            self._forget(client)
+            sock.close()
+            raise
+
+    async def _make_room(self, rt: Runtime) -> None:
+        """Keep connections that show no key from filling the server: the oldest has to go."""
+        while True:
+            with self._lock:
+                if len(self._newcomers) < self.service.limits.max_newcomers:
+                    return
+                oldest = next(iter(self._newcomers))
+                known = oldest.known
+                if done := known or monotonic() >= oldest.accepted_at + _GRACE:
+                    del self._newcomers[oldest]
+            if not done:
+                await rt.sleep_until(monotonic() + _GRACE / 100)
+            elif not known:
+                oldest.abort()
+
+    def _forget(self, client: Accepted) -> None:
+        with self._lock:
+            self._clients.discard(client)
+            self._newcomers.pop(client, None)
+            if self._closing and not self._clients:
+                self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        while self._waiters:
+            self._waiters.pop().set()
+
+    async def _until(self, ready: Callable[[], bool], deadline: float | None = None) -> None:
+        while self._rt and (deadline is None or monotonic() < deadline):
+            with self._lock:
+                if ready():
+                    return
+                self._waiters.append(event := self._rt.event())
+            await event.wait(deadline)
+
+    async def _close(self) -> None:
+        with self._lock:
+            rt, closing, self._closing = self._rt, self._closing, True
+        if closing or not rt or not self._stop_accepting:
+            return await self._until(lambda: self._closed)
+        timeout, start = self.service.limits.close_timeout, monotonic()
+        self._stop_accepting()
+        with contextlib.suppress(OSError):  # Refuses new clients at once, and wakes a thread.
+            self._listener.shutdown(socket.SHUT_RDWR)
+        try:
+            with rt.shield():
+                for wait, share in ((True, _GRACEFUL_SHARE), (False, 1)):
+                    for client in self._snapshot():
+                        client.drain(wait)
+                    await self._until(lambda: not self._clients, start + share * timeout)
+        finally:
+            for client in self._snapshot():
+                client.abort()
+            if isinstance(self.service.model, BuiltinModel):
+                self.service.model.close(rt)
+            try:
+                await rt.join(monotonic() + timeout)
+            finally:
+                self._listener.close()
+                with self._lock:
+                    self._closed = True
+                    self._wake_waiters()
+
+    def _snapshot(self) -> list[Accepted]:
+        with self._lock:
+            return list(self._clients)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError, UnicodeError) as error:
+        why = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise OSError(f"cannot listen on {host}:{port}: {why}") from None
+    listener.setblocking(False)
+    return listener
+
+
+class AsyncServer(BaseServer):
+    """A server for asyncio or trio. It listens inside `async with`, or from `open` to `close`."""
+
+    async def open(self) -> Self:
+        """Start to listen."""
+        return await self._open()
+
+    async def wait(self) -> None:
+        """Serve until another task closes the server."""
+        await self._until(lambda: self._closed)
+
+    async def close(self) -> None:
+        """Stop listening, give running work `close_timeout` to finish, and interrupt the rest."""
+        await self._close()
+
+    __aenter__ = open
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._close()
+
+
+class SyncServer(BaseServer):
+    """A server on threads. It listens inside `with`, or from `open` to `close`."""
+
+    def open(self) -> Self:
+        """Start to listen."""
+        return run_sync(self._open())
+
+    def wait(self) -> None:
+        """Serve until another thread closes the server."""
+        run_sync(self._until(lambda: self._closed))
+
+    def close(self) -> None:
+        """Stop listening, give running work `close_timeout` to finish, and interrupt the rest."""
+        run_sync(self._close())
+
+    __enter__ = open
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""What runs beside a connection: models, tools, file jobs and trace files."""

@@ -1,0 +1,184 @@
+"""Two uvicorn workers behind nginx, set up with the very text of docs/deployment.md."""
+
+import contextlib
+import math
+import os
+import random
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from benchmarks.relay import Relay
+from jac_bindings.threads import connect
+from jac_proto.errors import JacError
+from jac_proto.limits import Limits
+from jac_proto.transfer.record import Record, decode
+from tests.bindings.asgi_hosts import listen, until
+from tests.bindings.http_support import need
+
+MANUAL = Path(__file__).parents[3] / "docs" / "deployment.md"
+KEY = "key-ann"
+SIZE = 3_000_000
+
+# Appended to the manual's app.py: a model that waits for a sign, and shorter waits.
+TEST_MODEL = """
+import time
+from jac_proto.limits import Limits
+
+def model(request):
+    yield str(os.getpid())
+    while not os.path.exists(request.message.text):
+        time.sleep(0.01)
+
+limits = Limits(checkpoint_interval=0.05)
+app = App(model, keys=os.environ["JAC_API_KEY"], files="uploads", limits=limits)
+"""
+MAIN_CONFIG = """
+daemon off;
+master_process off;
+pid nginx.pid;
+events {}
+http {
+    access_log off;
+    client_body_temp_path temp;
+    proxy_temp_path temp;
+    fastcgi_temp_path temp;
+    uwsgi_temp_path temp;
+    scgi_temp_path temp;
+    include jac.conf;
+}
+"""
+
+
+def printed(language, holding):
+    blocks = re.findall(f"```{language}\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
+    (block,) = [block for block in blocks if holding in block]
+    return block
+
+
+def listening(port):
+    with socket.socket() as sock:
+        return sock.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, authority, tls):
+    nginx, folder = need("nginx"), tmp_path_factory.mktemp("site")
+    with listen() as front, listen() as first, listen() as second:
+        ports = [sock.getsockname()[1] for sock in (front, first, second)]
+    here = {"443": f"127.0.0.1:{ports[0]}", "8001": ports[1], "8002": ports[2], "/etc/jac": folder}
+
+    def local(text):
+        return re.sub("|".join(here), lambda match: str(here[match[0]]), text)
+
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.cert_chain_pems[0].write_to_path(folder / "cert.pem")
+    certificate.private_key_pem.write_to_path(folder / "key.pem")
+    (folder / "app.py").write_text(printed("python", "App(") + TEST_MODEL)
+    (folder / "jac.conf").write_text(local(printed("nginx", "upstream")))
+    (folder / "nginx.conf").write_text(MAIN_CONFIG)
+    environment = {**os.environ, "JAC_API_KEY": KEY}
+    environment |= {"UVICORN_WS_PING_INTERVAL": "0.2", "UVICORN_WS_PING_TIMEOUT": "2"}
+
+    with contextlib.ExitStack() as stack:
+
+        def start(*command):
+            process = stack.enter_context(subprocess.Popen(command, cwd=folder, env=environment))
+            stack.callback(process.kill)
+            return process
+
+        lines = local(printed("sh", "--port 8001")).splitlines()
+        workers = [start(sys.executable, "-m", *line.split()) for line in lines]
+        start(nginx, "-p", folder, "-c", "nginx.conf", "-e", "stderr")
+        until(lambda: all(map(listening, ports)))
+        workers = {worker.pid: worker for worker in workers}
+        yield SimpleNamespace(port=ports[0], folder=folder, workers=workers, ssl=tls[1])
+
+
+@pytest.fixture
+def http(site):
+    url, headers = f"https://127.0.0.1:{site.port}", {"Authorization": f"Bearer {KEY}"}
+    with httpx.Client(base_url=url, headers=headers, verify=site.ssl, timeout=20) as client:
+        yield client
+
+
+def test_an_event_arrives_while_the_model_still_waits(site, http):
+    with http.stream("POST", "/v1/responses", json={"input": "sign", "stream": True}) as response:
+        lines = response.iter_lines()
+        assert any('"delta"' in line for line in lines)
+        (site.folder / "sign").touch()
+        assert "data: [DONE]" in list(lines)
+
+
+def test_a_conversation_stays_on_the_worker_that_remembers_it(http):
+    previous = None
+    for _ in range(4):
+        body = {"input": ".", "previous_response_id": previous, "padding": "a" * 2_000_000}
+        previous = http.post("/v1/responses", json=body).raise_for_status().json()["id"]
+
+
+class Upload:
+    """One file, sent through a relay so that its sessions can be cut."""
+
+    def __init__(self, site, relay, folder, name):
+        self.site, self.url = site, f"wss://127.0.0.1:{relay.port}"
+        self.tokens, self.path = folder / "tokens", folder / name
+        self.path.write_bytes(random.Random(name).randbytes(SIZE))
+
+    @contextlib.contextmanager
+    def session(self, **options):
+        """A session, and the worker that serves it."""
+        options |= {
+            "ssl": self.site.ssl,
+            "tokens": self.tokens,
+            "limits": Limits(close_timeout=0.2),
+        }
+        with connect(self.url, api_key=KEY, **options) as session:
+            yield session, self.site.workers[int(session.ask(".").result().text)]
+
+    def checkpointed(self):
+        records = self.site.folder.glob("uploads/*/*/*.record")
+        records = [decode(Record, path.read_bytes()) for path in records]
+        return any(record.name == self.path.name and record.offset for record in records)
+
+    def resumes_beside(self, first):
+        with self.session() as (session, second):
+            transfer = session.send_file(self.path)
+        assert second is not first
+        assert 0 < transfer.resumed_at < SIZE
+        (stored,) = self.site.folder.glob(f"uploads/*/{self.path.stem}*")
+        assert stored.read_bytes() == self.path.read_bytes()
+        assert not list(self.site.folder.rglob("*.jacpart"))
+
+
+def test_an_upload_resumes_on_the_other_worker_after_a_silent_cut(site, tmp_path):
+    with Relay(site.port) as relay:
+        upload = Upload(site, relay, tmp_path, "cut.bin")
+        relay.cut_after(SIZE // 2, "up", tell_server=False)
+        with upload.session() as (session, first), pytest.raises(JacError):
+            session.send_file(upload.path)
+        upload.resumes_beside(first)
+
+
+def test_an_upload_resumes_on_the_other_worker_after_a_kill(site, tmp_path):
+    """This one comes last, since it costs a worker."""
+
+    def kill_once_checkpointed(event):
+        if upload.checkpointed():
+            first.kill()
+
+    with Relay(site.port, rate=SIZE / 5) as relay:
+        upload = Upload(site, relay, tmp_path, "killed.bin")
+        with (
+            upload.session(on_transfer=kill_once_checkpointed) as (session, first),
+            pytest.raises(JacError),
+        ):
+            session.send_file(upload.path)
+        relay.rate = math.inf
+        upload.resumes_beside(first)
