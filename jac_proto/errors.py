@@ -66,4 +66,27 @@ class TransferError(JacError):
 
 
 class ModelError(JacError):
-    """A model's failure, in words fit for the client. Other exceptions' text stays private."""
+    """A model's failure, in words fit for the client. Other exceptions' text stays private.
+
+    A Responses client gets `status`, `code`, `param` and `retry_after` (in seconds) as they are.
+    """
+
+    def __init__(
+        self,
+        message: object = "",
+        *,
+        status: int | None = None,
+        code: str | None = None,
+        param: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+        self.retry_after = retry_after
+
+    @property
+    def rejects_input(self) -> bool:
+        """Whether the input is at fault, so that the same conversation would fail again."""
+        return self.status in (400, 413, 422)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from io import StringIO
 from typing import TYPE_CHECKING
 
-from jac_proto.errors import LimitExceeded, LocalProtocolError
+from jac_proto.errors import LimitExceeded, LocalProtocolError, ModelError
 from jac_proto.jsontext import dumps_exact, join_text, loads
 from jac_proto.model import (
     Finish,
@@ -64,8 +64,9 @@ class JacReply:
                 self._trace.add("finish", now)
             self._turn.reply_finished(self._calls, now)
 
-    def fail(self, message: str, now: float) -> None:
-        """The model has failed. The client sees `message`."""
+    def fail(self, error: str | ModelError, now: float) -> None:
+        """The model has failed. The client sees `error`."""
+        message = str(error)
         if self.active:
             if self._trace:
                 self._trace.add("fail", now, message)

@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from jac_proto import jsontext
-from jac_proto.errors import LocalProtocolError
+from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.http.exchange import Answer, Headers
 from jac_proto.limits import KIB
 from jac_proto.model import (
@@ -75,8 +75,9 @@ class ResponseReply:
         self._answer.written_at = now
         self.active = False
 
-    def fail(self, message: str, now: float) -> None:
-        """The model has failed. The client sees `message`."""
+    def fail(self, error: str | ModelError, now: float) -> None:
+        """The model has failed. The client sees `error`."""
+        message = str(error)
         self.flush()
         if self.active:
             self._answer.written_at = now

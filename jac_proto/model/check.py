@@ -1,0 +1,58 @@
+"""The one check of what a model yields, before either protocol acts on it."""
+
+import attrs
+
+from jac_proto.errors import LocalProtocolError
+from jac_proto.jsontext import dumps_exact, loads
+from jac_proto.limits import Limits
+from jac_proto.model.conversation import Memo, ToolCall
+from jac_proto.model.output import Finish, Output, SendFile, Thinking, ToolCallDelta, Usage
+from jac_proto.model.weight import ITEM_SIZE
+
+_LARGEST_COUNT = 2**53  # Past this, JavaScript reads another number.
+_LONGEST_NAME = 1000
+
+
+def checked(output: object, limits: Limits) -> Output:
+    """`output` in a form that a peer can read, and that later changes to it cannot reach.
+
+    Both words for a whole reply become `stop`. Raises LocalProtocolError or LimitExceeded.
+    """
+    match output:
+        case str():
+            return str.__str__(output)
+        case Thinking(str() as text):
+            return Thinking(str.__str__(text))
+        case ToolCallDelta(index, str() as arguments, name, call_id) if (
+            _is_count(index) and _is_name(name or "") and _is_name(call_id or "")
+        ):
+            return ToolCallDelta(index, str.__str__(arguments), name or None, call_id or None)
+        case ToolCall(name, dict() as given, call_id) if _is_name(name) and _is_name(call_id):
+            data = _exact(output, f"the arguments for {name}")
+            if len(data) + ITEM_SIZE > limits.max_message_size:
+                raise limits.exceeded("max_message_size")
+            return ToolCall(name, loads(data, limits)["arguments"] if given else {}, call_id)
+        case Memo(dict() as data):
+            return Memo(loads(_exact(data, "a Memo"), limits))
+        case Usage() if all(map(_is_count, attrs.astuple(output))):
+            return output
+        case Finish("stop" | "tool_calls"):
+            return Finish("stop")
+        case Finish("length" | "content_filter") | SendFile(_, str() | None):
+            return output
+    raise LocalProtocolError(f"a model cannot yield {output!r:.200}")
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value <= _LARGEST_COUNT
+
+
+def _is_name(value: object) -> bool:
+    return type(value) is str and len(value) <= _LONGEST_NAME
+
+
+def _exact(value: object, what: str) -> bytes:
+    try:
+        return dumps_exact(value)
+    except ValueError as error:
+        raise LocalProtocolError(f"{what}: {error}") from None

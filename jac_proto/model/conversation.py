@@ -1,0 +1,94 @@
+"""What a conversation is made of."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import attrs
+
+from jac_proto.jsontext import FromJson
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+
+@attrs.frozen
+class ToolSpec:
+    """A tool as a model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str = ""
+    parameters: dict[str, Any] = attrs.Factory(lambda: {"type": "object", "properties": {}})
+
+
+@attrs.frozen
+class Module:
+    """Source code that a client declares as context."""
+
+    name: str
+    content: str
+    language: str | None = None
+
+
+@attrs.frozen
+class Image:
+    """An image by `http(s):` or `data:` URL. Nothing in this library fetches it."""
+
+    url: str
+    detail: str | None = None
+
+
+@attrs.frozen
+class StoredFile:
+    """A received, verified file: on disk at `path`, in memory as `data`, or in a user's sink."""
+
+    name: str
+    size: int
+    sha256: str
+    mime: str | None = None
+    path: Path | None = None
+    data: bytes | None = attrs.field(default=None, repr=False)
+
+
+@attrs.frozen
+class Message:
+    """What the `user`, `assistant`, `system` or `developer` said."""
+
+    role: str
+    content: tuple[str | Image | StoredFile, ...]
+
+    @property
+    def text(self) -> str:
+        """The text parts, joined."""
+        return "".join([part for part in self.content if isinstance(part, str)])
+
+
+@attrs.frozen
+class ToolCall(FromJson):
+    """A request to run a tool. A server replaces a `call_id` that is empty or already used."""
+
+    name: str
+    arguments: dict[str, Any] = attrs.Factory(dict)
+    call_id: str = ""
+
+
+@attrs.frozen
+class ToolResult:
+    """A tool's answer: the string that it returned, or any other value as JSON text."""
+
+    call_id: str
+    output: str
+    is_error: bool = False
+    attachments: tuple[Image | StoredFile, ...] = ()
+    """The images and files that it returned beside the text."""
+
+
+@attrs.frozen
+class Memo:
+    """JSON that a model yields to find it in later requests, such as encrypted reasoning."""
+
+    data: dict[str, Any]
+
+
+Item: TypeAlias = Message | ToolCall | ToolResult | Memo
+"""One entry of a conversation."""

@@ -1,0 +1,77 @@
+"""What a model is asked, and where its reply goes."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+
+import attrs
+
+from jac_proto.errors import ModelError
+from jac_proto.model.conversation import Image, Item, Message, Module, StoredFile, ToolSpec
+from jac_proto.model.output import Output
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+Effort: TypeAlias = Literal["minimal", "low", "medium", "high"]
+DEPTHS: Mapping[str, int] = {"minimal": 0, "low": 2, "medium": 5, "high": 8}
+"""The thinking depth that each effort stands for."""
+
+
+@attrs.frozen(kw_only=True)
+class ModelRequest:
+    """All that a model needs for one reply. After a round of tools it is asked again."""
+
+    user: str
+    conversation: tuple[Item, ...]
+    model: str | None = None
+    instructions: str | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    environment: Mapping[str, Any] = attrs.Factory(dict)
+    modules: tuple[Module, ...] = ()
+    effort: str | None = None
+    """The effort that the client asked for, or None if it left that to the server."""
+    depth: int = DEPTHS["medium"]
+    options: Mapping[str, Any] = attrs.Factory(dict)
+    """Other fields of a Responses request, such as `temperature`, under their names there."""
+    folder: Path | None = None
+    """Where this user's uploads are, on a server that stores files."""
+    takes_files: bool = False
+    """Whether `SendFile` can be offered: over JAC, to a client that speaks file transfer."""
+
+    @property
+    def message(self) -> Message:
+        """The user's latest message, or an empty one."""
+        for item in reversed(self.conversation):
+            if isinstance(item, Message) and item.role == "user":
+                return item
+        return Message("user", ())
+
+    @property
+    def attachments(self) -> list[Image | StoredFile]:
+        """The images and files in the user's latest message."""
+        return [part for part in self.message.content if not isinstance(part, str)]
+
+
+Model: TypeAlias = Callable[[ModelRequest], Iterator[Output] | AsyncIterator[Output]]
+"""A generator function, plain or async."""
+
+
+class Reply(Protocol):
+    """A server machine's wish for one model reply, and the place to put it.
+
+    Once `active` is false the model should be stopped; whatever still comes is dropped.
+    """
+
+    request: ModelRequest
+    active: bool
+
+    def add(self, output: Output, now: float) -> None:
+        """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
+
+    def finish(self, now: float) -> None:
+        """The model has ended."""
+
+    def fail(self, error: str | ModelError, now: float) -> None:
+        """The model has failed. The client sees `error`."""
