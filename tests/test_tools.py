@@ -8,7 +8,8 @@ import msgspec
 import pytest
 
 from jac_proto import LocalProtocolError, Tool, ToolCall, ToolContext, ToolError, ToolSpec
-from jac_proto.tools import Toolbox, ToolQueue
+from jac_proto.tools import Toolbox
+from jac_proto.tools.round import ToolRound
 
 CONTEXT = ToolContext("call_1", print)
 
@@ -120,7 +121,7 @@ def unresolved(a: "Missing"):  # noqa: F821
     pass
 
 
-def opaque(a: ToolQueue):
+def opaque(a: ToolRound):
     pass
 
 
@@ -140,14 +141,16 @@ def test_a_toolbox_finds_tools_by_their_one_name():
 
 
 def test_calls_run_in_order_and_only_concurrent_neighbours_together():
-    queue = ToolQueue(Toolbox([Tool(search, name="r", concurrent=True), Tool(search, name="w")]))
+    queue = ToolRound(
+        Toolbox([Tool(search, name="r", concurrent=True), Tool(search, name="w")]), print
+    )
     for name in "rrww?r":
         queue.add(ToolCall(name))
     groups = []
-    while group := "".join(call.name for call in iter(queue.take, None)):
-        groups.append(group)
-        for _ in group:
-            queue.finished()
+    while group := list(iter(queue.take, None)):
+        groups.append("".join(run.call.name for run in group))
+        for run in group:
+            queue.finish(run)
     assert groups == ["rr", "w", "w", "?", "r"]
 
 

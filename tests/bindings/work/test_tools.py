@@ -126,3 +126,15 @@ async def test_tools_can_be_added_replaced_and_removed(rt):
         with pytest.raises(LocalProtocolError, match="no tool 'half'"):
             session.update_tools(remove=["other", "half"])
         assert await answer(session, "hi") == "other:"
+
+
+async def test_an_async_function_behind_a_plain_wrapper_is_awaited_or_named_on_threads(rt):
+    async def export(context):
+        return (await context.send_file(b"data", "made.txt")).file.name
+
+    def wrapper(context: ToolContext):
+        return export(context)
+
+    async with talk(rt, echo, {"files": MemoryInbox()}, tools=[wrapper]) as session:
+        text = await answer(session, "/call wrapper")
+    assert ("needs the asyncio or trio binding" if rt.blocking else "made.txt") in text

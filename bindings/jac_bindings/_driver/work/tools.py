@@ -1,5 +1,6 @@
 """Runs tool calls, for either protocol."""
 
+import inspect
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
@@ -8,11 +9,11 @@ from typing import Any, TypeAlias
 from jac_bindings._driver.runtime.base import Cancel, Event, Runtime, log
 from jac_bindings._driver.runtime.workers import Worker, run_from_thread
 from jac_proto.errors import LocalProtocolError
-from jac_proto.jsontext import as_text, dumps_exact
 from jac_proto.model import ToolCall, ToolResult
-from jac_proto.tools import Toolbox, ToolContext, ToolError, ToolQueue
+from jac_proto.tools import Toolbox, ToolError
+from jac_proto.tools.round import ToolRound, ToolRun, failure_text, tool_result
 
-SendFile: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]
+Upload: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]
 
 
 def check_tools(toolbox: Toolbox, blocking: bool) -> Toolbox:
@@ -38,109 +39,116 @@ class ToolRunner:
         rt: Runtime,
         toolbox: Toolbox,
         deliver: Callable[[ToolCall, Any, bool], None],
-        send_file: SendFile = _no_files,
+        send_file: Upload = _no_files,
     ) -> None:
         self._rt = rt
-        self._toolbox = toolbox
         self._deliver = deliver
         self._send_file = send_file
         self._lock = threading.Lock()
-        self._queue = ToolQueue(toolbox)
-        self._contexts: dict[int, ToolContext] = {}
+        self._round = ToolRound(toolbox, send_file)
         self._tasks: list[Cancel] = []
-        self._idle: list[tuple[Event, list[ToolCall]]] = []
-        self._closed = False
+        self._idle: list[tuple[Event, list[ToolRun]]] = []
 
     def submit(self, call: ToolCall) -> None:
         """Queue a call."""
         with self._lock:
-            self._queue.add(call)
+            self._round.add(call)
             self._dispatch()
 
     def close(self) -> None:
         """Cancel what runs and drop what waits. A plain tool is flagged and abandoned."""
         with self._lock:
-            self._closed = True
-            for context in self._contexts.values():
-                context.cancelled = True
+            self._round.cancel()
             for cancel in self._tasks:
                 cancel()
 
     def _dispatch(self) -> None:
-        while not self._closed and (call := self._queue.take()):
+        while run := self._round.take():
             if self._idle:  # Waking a task costs less than starting one.
                 event, slot = self._idle.pop()
-                slot.append(call)
+                slot.append(run)
                 event.set()
             else:
-                self._tasks.append(self._rt.spawn(partial(self._serve, [call])))
+                self._tasks.append(self._rt.spawn(partial(self._serve, [run])))
 
-    async def _serve(self, slot: list[ToolCall]) -> None:
+    async def _serve(self, slot: list[ToolRun]) -> None:
         worker = Worker(self._rt)
         try:
-            while not self._closed:
-                call = slot.pop()
-                self._deliver(call, *await self._run(call, worker))
+            while not self._round.cancelled:
+                run = slot.pop()
+                try:
+                    output, is_error = await self._run(run, worker), False
+                except BaseException as error:
+                    if not self._rt.is_failure(error):
+                        raise
+                    log.info("the tool %r failed", run.call.name, exc_info=True)
+                    output, is_error = failure_text(error), True
+                self._deliver(run.call, output, is_error)
                 event = self._rt.event()
                 with self._lock:
-                    self._queue.finished()
+                    self._round.finish(run)
                     self._idle.append((event, slot))
                     self._dispatch()
                 await event.wait()
         finally:
             worker.close()
 
-    async def _run(self, call: ToolCall, worker: Worker) -> tuple[Any, bool]:
-        context = ToolContext(call.call_id, self._send_file)
-        with self._lock:
-            context.cancelled = self._closed
-            self._contexts[id(call)] = context
-        try:
-            tool = self._toolbox.find(call.name)
-            function = tool.bind(call.arguments, context)
-            if tool.is_async:
-                output = await function()
-            else:
-                context.send_file = self._send_from_thread
-                output = await worker.run(function)
-        except ToolError as error:
-            return str(error), True
-        except BaseException as error:
-            if not self._rt.is_failure(error):
-                raise
-            log.info("the tool %r failed", call.name, exc_info=True)
-            return f"{type(error).__name__}: {error}", True
-        finally:
-            with self._lock:
-                del self._contexts[id(call)]
-        return output, False
+    async def _run(self, run: ToolRun, worker: Worker) -> Any:
+        function = run.bind()
+        if run.tool and run.tool.is_async:
+            return await function()
+        run.context.send_file = self._send_from_thread
+        output = await worker.run(function)
+        if not inspect.isawaitable(output):
+            return output
+        # A lambda or a decorator has hidden an async function.
+        if self._rt.blocking:
+            if inspect.iscoroutine(output):
+                output.close()
+            raise ToolError(f"the async tool {run.call.name} needs the asyncio or trio binding")
+        run.context.send_file = self._send_file
+        return await output
 
     def _send_from_thread(self, *args: Any, **kwargs: Any) -> Any:
-        if self._closed:  # The runtime may be gone too, and would never answer.
+        if self._round.cancelled:  # The runtime may be gone too, and would never answer.
             raise ToolError("the tool's turn has ended")
         return run_from_thread(self._rt, partial(self._send_file, *args, **kwargs))
 
 
+class AwaitedRound:
+    """One round whose calls are all known, and whose results are wanted together."""
+
+    def __init__(self, rt: Runtime, toolbox: Toolbox) -> None:
+        self._runner = ToolRunner(rt, toolbox, self._deliver)
+        self._results: dict[int, ToolResult] = {}
+        self._calls: Sequence[ToolCall] = ()
+        self._done = rt.event()
+
+    async def run(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+        """The results, in the order of the calls. Raises LocalProtocolError once closed."""
+        self._calls = calls
+        try:
+            for call in calls:
+                self._runner.submit(call)
+            if calls:
+                await self._done.wait()
+        finally:
+            self._runner.close()
+        if len(self._results) < len(calls):
+            raise LocalProtocolError("the stream is closed")
+        return [self._results[id(call)] for call in calls]
+
+    def close(self) -> None:
+        """Stop the tools, before or during `run`."""
+        self._runner.close()
+        self._done.set()
+
+    def _deliver(self, call: ToolCall, output: Any, is_error: bool) -> None:
+        self._results[id(call)] = tool_result(call.call_id, output, is_error)
+        if len(self._results) == len(self._calls):
+            self._done.set()
+
+
 async def run_round(rt: Runtime, toolbox: Toolbox, calls: Sequence[ToolCall]) -> list[ToolResult]:
     """Run these calls and return their results, in the same order."""
-    results: dict[int, ToolResult] = {}
-    done = rt.event()
-
-    def deliver(call: ToolCall, output: Any, is_error: bool) -> None:
-        try:
-            dumps_exact(output)
-        except ValueError as error:
-            output, is_error = f"the output cannot be sent: {error}", True
-        results[id(call)] = ToolResult(call.call_id, as_text(output), is_error)
-        if len(results) == len(calls):
-            done.set()
-
-    runner = ToolRunner(rt, toolbox, deliver)
-    try:
-        for call in calls:
-            runner.submit(call)
-        if calls:
-            await done.wait()
-    finally:
-        runner.close()
-    return [results[id(call)] for call in calls]
+    return await AwaitedRound(rt, toolbox).run(calls)
