@@ -1,16 +1,12 @@
 """What a session reports about its files. Each transfer ends in one FileDone or one FileFailed."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
 from jac_proto.errors import TransferError
 from jac_proto.model import StoredFile
-
-if TYPE_CHECKING:
-    from jac_proto.transfer.transfer import Transfer
+from jac_proto.transfer.transfer import Transfer
 
 
 @attrs.frozen

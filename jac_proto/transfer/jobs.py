@@ -6,6 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 from jac_proto.errors import TransferError
 from jac_proto.transfer.storage import Data
+from jac_proto.transfer.transfer import Transfer
 
 Routine: TypeAlias = Generator[Callable[[], Any] | None, Any, None]
 """A transfer's life, in order. It yields a function to have it run as a job, or None to wait."""
@@ -26,7 +27,7 @@ class Hash(Protocol):
 class Job:
     """One step of reading, writing or hashing. It touches no session state, so it needs no lock."""
 
-    def __init__(self, owner: Any, function: Callable[[], Any]) -> None:
+    def __init__(self, owner: Transfer, function: Callable[[], Any]) -> None:
         self.owner = owner
         self.ran = False
         self.value: Any = None

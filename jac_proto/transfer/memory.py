@@ -53,8 +53,11 @@ class MemoryInbox:
                 raise TransferError("no_space", "the inbox is full")
             self._used += _cost(offer)
         token = earlier.key if earlier else self._random(16).hex()
-        sink = self._sinks[token] = _MemorySink(self, offer, token, earlier)
+        sink = self._sinks[token] = _MemorySink(offer, token, earlier, self._sinks, self._free)
         return sink
+
+    def _free(self, offer: Offer) -> None:
+        self._used -= _cost(offer)
 
 
 def _cost(offer: Offer) -> int:
@@ -63,38 +66,43 @@ def _cost(offer: Offer) -> int:
 
 class _MemorySink(Sink):
     def __init__(
-        self, inbox: MemoryInbox, offer: Offer, token: str, earlier: "_MemorySink | None"
+        self,
+        offer: Offer,
+        token: str,
+        earlier: "_MemorySink | None",
+        sinks: "dict[str, _MemorySink]",
+        free: Callable[[Offer], None],
     ) -> None:
         self.token = self.key = token
         self.identity = (offer.user, offer.name, offer.size)
         self.file: StoredFile | None = earlier.file if earlier else None
-        self._inbox = inbox
+        self._sinks, self._free = sinks, free
         self._offer = offer
-        self._saved: tuple[int, str | None] = earlier._saved if earlier else (0, None)
-        self.offset, self.sha256 = self._saved
-        self._data: bytearray = earlier._data[: self.offset] if earlier else bytearray()
+        self.saved: tuple[int, str | None] = earlier.saved if earlier else (0, None)
+        self.offset, self.sha256 = self.saved
+        self.data: bytearray = earlier.data[: self.offset] if earlier else bytearray()
 
     def read(self, offset: int, size: int) -> Data:
-        return ((self.file and self.file.data) or self._data)[offset : offset + size]
+        return ((self.file and self.file.data) or self.data)[offset : offset + size]
 
     def write(self, data: Data) -> None:
-        self._data += data
+        self.data += data
 
     def checkpoint(self, offset: int, sha256: str) -> None:
-        self._saved = (offset, sha256)
+        self.saved = (offset, sha256)
 
     def publish(self, sha256: str) -> StoredFile:
-        if self._inbox._sinks.get(self.key) is not self:
+        if self._sinks.get(self.key) is not self:
             raise TransferError("interrupted", "a newer connection has taken this file over")
         if self.file is None:
             offer = self._offer
             self.file = StoredFile(
-                offer.name, offer.size, sha256, offer.mime, data=bytes(self._data)
+                offer.name, offer.size, sha256, offer.mime, data=bytes(self.data)
             )
-            self._data, self._saved = bytearray(), (offer.size, sha256)
+            self.data, self.saved = bytearray(), (offer.size, sha256)
         return self.file
 
     def close(self, keep: bool) -> None:
-        if not keep and not self.file and self._inbox._sinks.get(self.key) is self:
-            del self._inbox._sinks[self.key]
-            self._inbox._used -= _cost(self._offer)
+        if not keep and not self.file and self._sinks.get(self.key) is self:
+            del self._sinks[self.key]
+            self._free(self._offer)

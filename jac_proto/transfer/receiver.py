@@ -1,20 +1,17 @@
 """The receiving side of one file."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import deque
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from jac_proto.errors import TransferError
 from jac_proto.model import StoredFile
 from jac_proto.transfer.events import FileProgress, FileStarted
 from jac_proto.transfer.jobs import Routine
-from jac_proto.transfer.names import safe_name
-from jac_proto.transfer.storage import Data, Offer, Sink
+from jac_proto.transfer.side import BLOCK, Shared, Side
+from jac_proto.transfer.storage import Data, Inbox, Offer, Sink
 from jac_proto.transfer.transfer import (
-    BLOCK,
     COMPLETED,
     FLOWING,
     OFFERED,
@@ -36,9 +33,6 @@ from jac_proto.wire.messages import (
     Resume,
 )
 
-if TYPE_CHECKING:
-    from jac_proto.transfer.transfers import Transfers
-
 _TINY = 1024
 _FEW = 16
 _QUIET = 2.0
@@ -46,22 +40,30 @@ _LONGEST_LABEL = 255
 _REJECTIONS = ("too_large", "no_space", "refused", "busy")
 
 
-class Incoming(Transfer):
-    """A file that we receive."""
+class Incoming(Side):
+    """Receives one file. `share` gives its part of the session's window."""
 
-    sending = False
-    transfer_id: int
-
-    def __init__(self, owner: Transfers, message: FileOffer, now: float) -> None:
-        super().__init__(owner, safe_name(message.name), now)
-        self.transfer_id = message.transfer_id
-        self.size = message.size
+    def __init__(
+        self,
+        shared: Shared,
+        transfer: Transfer,
+        message: FileOffer,
+        inbox: Inbox,
+        share: Callable[[Transfer, float], int],
+        now: float,
+    ) -> None:
+        super().__init__(shared, transfer, now)
+        self._id = message.transfer_id
+        self._inbox = inbox
+        self._share = share
         self._move("file.offer")
         mime = message.mime if len(message.mime or "") <= _LONGEST_LABEL else None
         token = message.meta.resume.token if message.meta else None
-        self._offer = Offer(self.name, self.size, mime, message.sha256, token, owner.user)
+        self._offer = Offer(
+            transfer.name, transfer.size, mime, message.sha256, token, transfer.user
+        )
         self._pieces: deque[Data] = deque()
-        self._digest = owner.new_hash()
+        self._digest = shared.new_hash()
         self._received = self._allowed = self._hashed = self._saved = 0
         self._granting = False
         self._publishing = False
@@ -69,13 +71,20 @@ class Incoming(Transfer):
         self._fed_at = now
         self._claimed = ""
 
+    def decline(self, error: TransferError) -> None:
+        """End by our own choice, unless the outcome is already settled."""
+        if not self.transfer.error:
+            self._fail(error)
+            self.transfer.declined = self.transfer.error is error
+
     def _live(self) -> Routine:
+        transfer = self.transfer
         try:
             yield from self._until(lambda: True)
-            sink: Sink = yield partial(self._owner.open_sink, self._offer)
+            sink: Sink = yield partial(self._inbox, self._offer)
         except TransferError as error:
-            return self._fail(error)
-        self.resumed_at = self.offset = self._received = self._allowed = sink.offset
+            return self.decline(error) if error.reason == "refused" else self._fail(error)
+        transfer.resumed_at = transfer.offset = self._received = self._allowed = sink.offset
         self._hashed = self._saved = sink.offset
         file = None
         try:
@@ -88,40 +97,43 @@ class Incoming(Transfer):
             self._publishing = False
             self._fail(error)
         with contextlib.suppress(TransferError):  # The outcome stands, whatever this does.
-            yield partial(self._close, sink, self.error)
+            yield partial(self._close, sink, transfer.error)
         if file:
-            self.file = file
+            transfer.file = file
             self._move("file.complete")
-            self._owner.send(FileComplete(self.transfer_id, self._claimed, file.name))
+            self._shared.send(FileComplete(self._id, self._claimed, file.name))
 
     def _accept(self, sink: Sink) -> Routine:
+        transfer = self.transfer
         yield from self._until(lambda: True)
         self._move("file.accept")
-        self._granting = not self.resumed_at
+        self._granting = not transfer.resumed_at
         meta = FileMeta(Resume(sink.token, sink.sha256 if sink.offset else None))
-        self._owner.send(
+        self._shared.send(
             FileAccept(
-                self.transfer_id,
+                self._id,
                 self._renew(self._now),
-                self.offset,
-                self._owner.max_chunk,
+                transfer.offset,
+                self._max_chunk,
                 meta if sink.token else None,
             )
         )
-        self._owner.emit(FileStarted(self, self.offset))
-        if self.resumed_at:
+        self._shared.emit(FileStarted(transfer, transfer.offset))
+        if transfer.resumed_at:
             yield from self._rehash(self._digest, sink.read, "bad_partial")
             if (yield self._digest.hexdigest) != sink.sha256:
                 raise explained("bad_partial")
             self._granting = self._beat_due = True
 
     def _collect(self, sink: Sink) -> Routine:
+        transfer = self.transfer
+
         def checkpoint_due() -> bool:
-            return self._alarm is None and self._saved < self.offset
+            return self._alarm is None and self._saved < transfer.offset
 
         while True:
             yield from self._until(
-                lambda: self._pieces or self.state is COMPLETED or checkpoint_due()
+                lambda: self._pieces or transfer.state is COMPLETED or checkpoint_due()
             )
             if checkpoint_due():
                 yield partial(self._checkpoint, sink)
@@ -131,12 +143,12 @@ class Incoming(Transfer):
                     batch.append(self._pieces.popleft())
                     size += len(batch[-1])
                 yield partial(self._write, sink, batch)
-                if self._saved == self.offset:
+                if self._saved == transfer.offset:
                     self._alarm = self._now + self._limits.checkpoint_interval
-                self.offset += size
+                transfer.offset += size
                 self._beat_due = True
-                self._owner.window.on_written(size, self._now)
-                self._owner.emit(FileProgress(self, self.offset))
+                self._shared.window.on_written(size, self._now)
+                self._shared.emit(FileProgress(transfer, transfer.offset))
             else:
                 return
 
@@ -173,28 +185,31 @@ class Incoming(Transfer):
     def _on_message(self, message: FileMessage, now: float) -> bool:
         match message:
             case FileData():
-                self._on_data(message.offset, message.data, now)
-            case FileComplete() if self.state is FLOWING and self._received == self.size:
+                self.on_data(message.offset, message.data, now)
+            case FileComplete() if (
+                self.transfer.state is FLOWING and self._received == self.transfer.size
+            ):
                 self._move("file.complete")
                 self._claimed = message.sha256.lower()
             case _:
                 return False
         return True
 
-    def _on_data(self, offset: int, data: Data, now: float) -> None:
-        self._now = self._active_at = now
+    def on_data(self, offset: int, data: Data, now: float) -> None:
+        """Take the bytes of a `file.data`."""
+        self._now = self.active_at = now
         end = offset + len(data)
         if not self._move("file.data"):
-            self._violate(f"data while {self.state.value}")
+            self.violate(f"data while {self.transfer.state.value}")
         elif offset != self._received:
-            self._violate(f"offset {offset} where {self._received} was due")
-        elif end > self._allowed or end > self.size or len(data) > self._owner.max_chunk:
-            self._violate("more than its credit, the file's size or max_chunk")
+            self.violate(f"offset {offset} where {self._received} was due")
+        elif end > self._allowed or end > self.transfer.size or len(data) > self._max_chunk:
+            self.violate("more than its credit, the file's size or max_chunk")
         elif data:
             self._received, self._fed_at = end, now
             self._keep(data)
             if self._probe and end > self._probe[0]:
-                self._owner.window.on_round_trip(now - self._probe[1], now)
+                self._shared.window.on_round_trip(now - self._probe[1], now)
                 self._probe = None
 
     def _keep(self, data: Data) -> None:
@@ -206,25 +221,29 @@ class Incoming(Transfer):
         else:
             self._pieces.append(bytearray(data))
 
-    def _take_ack(self) -> FileAck | None:
+    def take_ack(self) -> FileAck | None:
         """The ack that is due. Made only now, so that a peer who reads slowly gets just one."""
-        if not self._beat_due or self.state is OFFERED:
+        if not self._beat_due or self.transfer.state is OFFERED:
             return None
         self._beat_due = False
-        return FileAck(self.transfer_id, self.offset, self._renew(self._now))
+        return FileAck(self._id, self.transfer.offset, self._renew(self._now))
 
     def _renew(self, now: float) -> int:
         """The credit to announce. It follows bytes written, and `offset + credit` never falls."""
         self._spoke_at = now
-        allowed = self.offset + self._owner.share(self, now) if self._granting else 0
+        allowed = self.transfer.offset + self._share(self.transfer, now) if self._granting else 0
         if allowed > self._allowed:
             self._probe = self._probe or (self._allowed, now)
             self._allowed = allowed
-        return self._allowed - self.offset
+        return self.unused_credit()
 
-    def _wants_credit(self, now: float) -> bool:
+    def unused_credit(self) -> int:
+        """How much of the window this file holds."""
+        return self._allowed - self.transfer.offset
+
+    def wants_credit(self, now: float) -> bool:
         """One that is whole, or has gone quiet, leaves its part of the window to the others."""
-        return self._received < self.size and now - self._fed_at < _QUIET
+        return self._received < self.transfer.size and now - self._fed_at < _QUIET
 
     def _fail(self, error: TransferError, tell: bool = True) -> None:
         if not self._publishing:
@@ -233,8 +252,8 @@ class Incoming(Transfer):
 
     def _tell(self, transfer_id: int, state: TransferState, reason: str) -> None:
         if state is OFFERED:
-            self._owner.send(
+            self._shared.send(
                 FileReject(transfer_id, reason if reason in _REJECTIONS else "refused")
             )
         else:
-            self._owner.send(FileCancel(transfer_id, reason))
+            self._shared.send(FileCancel(transfer_id, reason))

@@ -36,7 +36,7 @@ def test_a_file_is_offered_sent_within_credit_and_confirmed(raw):
         1000,
     ]
     assert source.token == "token"  # So that sending it again only confirms it.
-    assert repr(peer.transfer) == "<Outgoing 'a.bin' 1000/1000 confirmed>"
+    assert repr(peer.transfer) == "<Transfer 'a.bin' 1000/1000 confirmed>"
 
 
 def test_data_goes_as_base64_text_when_asked_for(raw):

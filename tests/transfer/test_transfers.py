@@ -1,8 +1,13 @@
 """Several transfers in one session: ids, the limit of four, turn-taking and closing."""
 
+import json
+from hashlib import sha256
+
 import pytest
 
-from jac_proto import Closed, LocalProtocolError
+from jac_proto import Closed, FileFailed, FixedWindow, Limits, LocalProtocolError, TransferError
+from jac_proto.transfer.transfers import Transfers
+from jac_proto.wire.messages import FileAccept, FileAck, FileOffer, FileReject
 from tests.transfer.support import DATA, File, Raw, Spy, cancel, message, reject
 
 
@@ -170,3 +175,93 @@ def test_a_job_is_taken_back_once_after_it_has_run_by_its_own_session(raw):
     with pytest.raises(LocalProtocolError):
         peer.session.finish_job(job, 0)
     assert kinds(peer.take()) == ["file.offer"]
+
+
+def bare(is_client=False):
+    """A `Transfers` with no session, and the list that takes its messages and events."""
+    output = []
+    options = {"limits": Limits(), "inbox": None, "window": FixedWindow(), "new_hash": sha256}
+    return Transfers(is_client=is_client, send=output.append, emit=output.append, **options), output
+
+
+def work(files, now=0):
+    while job := files.next_job(now):
+        job.run()
+        files.finish_job(job, now)
+
+
+def test_an_offer_stands_only_once_it_is_accepted():
+    files, _ = bare()
+    transfer = files.add(File(), 0)
+    work(files)
+    assert not files.offer_stands(transfer)
+    files.receive(FileReject(2, "too_many"), 0)
+    work(files)
+    assert not files.offer_stands(transfer)
+    files.handle_timer(1)
+    work(files, 1)
+    files.receive(FileAccept(4, 0), 1)
+    assert files.offer_stands(transfer)
+
+
+def test_a_resumed_offer_stands_only_once_it_has_credit():
+    files, _ = bare()
+    transfer = files.add(File(token="t"), 0)
+    work(files)
+    files.receive(FileAccept(2, 0, 100), 0)
+    work(files)
+    assert not files.offer_stands(transfer)
+    files.receive(FileAck(2, 100, 100), 0)
+    work(files)
+    assert files.offer_stands(transfer)
+
+
+@pytest.mark.parametrize("early", [True, False], ids=["before the rejection", "after it"])
+def test_no_retry_makes_a_rejection_final(early):
+    files, output = bare()
+    transfer = files.add(File(), 0)
+    work(files)
+    if early:
+        files.no_retry(transfer)
+    files.receive(FileReject(2, "too_many"), 0)
+    work(files)
+    files.no_retry(transfer)
+    work(files)
+    assert [type(each) for each in output] == [FileOffer, FileFailed]
+    assert transfer.error.reason == ("too_many" if early else "interrupted")
+    assert files.offer_stands(transfer)
+
+
+def test_a_missed_file_has_failed_already():
+    files, output = bare(is_client=True)
+    transfer = files.missed("../a.bin", error := TransferError("io_error"), 0)
+    assert output == [FileFailed(transfer, error)]
+    assert (transfer.name, transfer.ended, transfer.declined) == ("a.bin", True, False)
+    assert files.owns(transfer)
+
+
+@pytest.mark.parametrize(
+    ("inbox", "declined"),
+    [
+        (None, True),
+        (Spy(open=TransferError("refused")), True),
+        (Spy(open=TransferError("no_space")), False),
+        (Spy(open=OSError()), False),
+    ],
+)
+def test_only_a_refusal_counts_as_declined(raw, inbox, declined):
+    peer = raw(inbox=inbox)
+    peer.offer()
+    assert peer.events[-1].transfer.declined is declined
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_only_our_own_cancel_counts_as_declined(raw, ours):
+    peer = raw()
+    peer.offer()
+    transfer = peer.events[-1].transfer
+    if not ours:
+        peer.session.receive_message(json.dumps(cancel(peer.id, "cancelled")), 0)
+    peer.session.cancel_transfer(transfer, 0)
+    peer.take()
+    assert (transfer.error.reason, transfer.declined) == ("cancelled", ours)
