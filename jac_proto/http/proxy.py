@@ -18,7 +18,7 @@ from jac_proto.errors import (
 )
 from jac_proto.http.errors import error_message
 from jac_proto.http.opening import Opening
-from jac_proto.http.url import Url, parse_url
+from jac_proto.http.url import Url, ascii_host, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 
 
@@ -34,12 +34,15 @@ class Proxy:
 def choose_proxy(url: Url, environ: Mapping[str, str]) -> Proxy | None:
     """The proxy that `environ` sets for `url`, if any. Loopback is always reached directly."""
     name, value = _variable("https_proxy" if url.secure else "http_proxy", environ)
-    exempt = _variable("no_proxy", environ)[1].lower().replace(",", " ").split()
+    if not value:
+        name, value = _variable("all_proxy", environ)
+    exempt = _variable("no_proxy", environ)[1].replace(",", " ").split()
     if not value or url.is_loopback or any(_covers(entry, url) for entry in exempt):
         return None
     scheme, found, address = value.partition("://")
     if found and scheme.lower() != "http":
-        raise LocalProtocolError(f"{name} must be an http:// proxy; no other kind is supported")
+        kind = f"a {scheme}://" if scheme.isalnum() else "an unknown kind of"
+        raise LocalProtocolError(f"{name} names {kind} proxy, and only http:// ones can be used")
     credentials, _, address = (address if found else value).rpartition("@")
     try:
         where = parse_url(f"http://{address}")
@@ -69,11 +72,18 @@ def _covers(entry: str, url: Url) -> bool:
     try:
         address = ipaddress.ip_address(url.host)
     except ValueError:
-        return entry == "*" or f".{url.host.rstrip('.')}".endswith(f".{entry.strip('*.')}")
+        return entry == "*" or _in_domain(url.host, entry.strip("*."))
     try:
         return address in ipaddress.ip_network(entry.strip("[]"), strict=False)
     except ValueError:
         return entry == "*"
+
+
+def _in_domain(host: str, domain: str) -> bool:
+    try:
+        return f".{host.rstrip('.')}".endswith(f".{ascii_host(domain)}")
+    except UnicodeError:
+        return False
 
 
 class Tunnel:

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from urllib.parse import quote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 
 import attrs
 
@@ -85,14 +85,26 @@ def parse_url(text: str) -> Url:
         raise LocalProtocolError("a WebSocket URL cannot have a fragment; write # as %23")
     ending = _WEBSOCKET_ENDING if websocket else _HTTP_ENDING
     prefix = ending.sub("", parts.path.rstrip("/"))
-    return Url(parts.scheme, _host(parts.hostname), port, _escape(prefix), _escape(parts.query))
+    return Url(parts.scheme, _host(parts), port, _escape(prefix), _escape(parts.query))
 
 
-def _host(name: str | None) -> str:
-    if not name:
+def ascii_host(name: str) -> str:
+    """A host name as DNS knows it. Raises UnicodeError."""
+    if name.isascii():
+        return name.lower().encode("idna").decode()  # This only checks the labels' lengths.
+    # Python's own codec is IDNA 2003, which turns faß.example into another host, fass.example.
+    import idna
+
+    return idna.encode(name, uts46=True).decode()
+
+
+def _host(parts: SplitResult) -> str:
+    if not (name := parts.hostname):
         raise LocalProtocolError("the URL has no host")
     try:
-        name = str(ipaddress.IPv6Address(name)) if ":" in name else name.encode("idna").decode()
+        # `hostname` is in lower case already, by other rules than those of UTS 46.
+        written = parts.netloc.partition(":")[0]
+        name = str(ipaddress.IPv6Address(name)) if ":" in name else ascii_host(written)
     except ValueError:
         name = ""
     if not _HOST.fullmatch(name):

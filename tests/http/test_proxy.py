@@ -20,6 +20,16 @@ def test_each_scheme_has_its_variable_and_lower_case_wins():
     assert choose_proxy(URL, ENVIRON | {"https_proxy": ""}) is None
 
 
+@pytest.mark.parametrize("name", ["ALL_PROXY", "all_proxy"])
+def test_all_proxy_applies_where_the_schemes_own_variable_does_not(name):
+    assert choose_proxy(URL, {name: "a", "HTTP_PROXY": "b"}) == Proxy("a", 80)
+    assert choose_proxy(parse_url("http://h"), ENVIRON | {name: "a"}) == Proxy("a", 80)
+    assert choose_proxy(URL, ENVIRON | {name: "socks5://a"}) == PROXY
+    assert choose_proxy(URL, {name: "socks5://a", "NO_PROXY": "example.test"}) is None
+    with pytest.raises(LocalProtocolError, match=f"{name} names a socks5h:// proxy"):
+        choose_proxy(URL, {name: "socks5h://a"})
+
+
 def test_under_cgi_a_request_cannot_choose_the_proxy():
     assert choose_proxy(parse_url("ws://h"), {"HTTP_PROXY": "a", "REQUEST_METHOD": "GET"}) is None
 
@@ -35,6 +45,8 @@ def test_under_cgi_a_request_cannot_choose_the_proxy():
         ("api.example.test", "api.example.test:443", True),
         ("api.example.test", "api.example.test:80", False),
         ("api.example.test", "ample.test,,.", False),
+        ("faß.example", "faß.example", True),
+        ("fass.example", "faß.example a..b", False),
         ("192.0.2.1", "*", True),
         ("192.0.2.1", "192.0.2.1", True),
         ("192.0.2.1", "192.0.2.0/24", True),

@@ -26,6 +26,10 @@ def test_jac_v1_is_a_base_for_a_websocket_and_a_prefix_for_http():
         ("https://example.test:80", "example.test", 80, "https://example.test:80", True),
         ("ws://[::1]:8080", "::1", 8080, "ws://[::1]:8080", False),
         ("ws://[::80]", "::80", 80, "ws://[::80]", False),
+        ("http://faß.example", "xn--fa-hia.example", 80, "http://xn--fa-hia.example", False),
+        ("http://a.ΟΔΟΣ:81", "a.xn--pxavbq", 81, "http://a.xn--pxavbq:81", False),
+        ("http://Ａ。example", "a.example", 80, "http://a.example", False),
+        ("http://my_host", "my_host", 80, "http://my_host", False),
         ("http://例子.test", "xn--fsqu00a.test", 80, "http://xn--fsqu00a.test", False),
     ],
 )
@@ -66,6 +70,7 @@ def test_not_loopback(host):
         ("http://[::1", "host"),
         ("http://a b", "host"),
         ("http://a..b", "host"),
+        ("http://a\u200db.example", "host"),
         ("http://[fe80::1%a\x1bb]", "host"),
     ],
 )
