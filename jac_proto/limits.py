@@ -58,6 +58,10 @@ class Limits:
     """Open connections on one server."""
     max_newcomers: int = 512
     """Connections that have yet to show a key. One more closes the oldest, once it has had 1 s."""
+    max_memory: int = 1 * GIB
+    """All that a server holds for its peers. No user gets more of it than is left free."""
+    max_user_memory: int = 256 * MIB
+    """One user's share of that."""
     max_reconnects: int = 10
     """Reconnects in a row that move no file forward."""
 
