@@ -29,7 +29,7 @@ _OF_A_TURN = ("assistant.chunk", "tool.call", "assistant.done")
 
 
 @attrs.define
-class _Turn:
+class _Transcript:
     """All that one turn brought. `last` is its done or error, or empty if it just stopped."""
 
     chunks: list[Json] = attrs.Factory(list)
@@ -46,9 +46,9 @@ class _Turn:
         return [index for index, chunk in enumerate(self.chunks) if dig(chunk, "delta", part)]
 
 
-def _read_turn(probe: Probe) -> Script[_Turn]:
+def _read_turn(probe: Probe) -> Script[_Transcript]:
     """Read a turn to its end, and answer its tool calls up to the guide's depth."""
-    turn = _Turn()
+    turn = _Transcript()
     waiting: list[Json] = []
     while True:
         seconds = _SIBLINGS if waiting else _MODEL_PATIENCE
@@ -79,7 +79,7 @@ def _judge_call(probe: Probe, call: Json) -> None:
         raise Skip("a tool.call could not be answered")
 
 
-def _ask(probe: Probe) -> Script[_Turn]:
+def _ask(probe: Probe) -> Script[_Transcript]:
     """One plain turn that ends in `assistant.done`, or a skip."""
     probe.send("user.message", content=_QUESTION)
     turn = yield from _read_turn(probe)
@@ -103,7 +103,7 @@ def _ask(probe: Probe) -> Script[_Turn]:
     return turn
 
 
-def _judge_chunks(probe: Probe, turn: _Turn) -> None:
+def _judge_chunks(probe: Probe, turn: _Transcript) -> None:
     for chunk in turn.chunks:
         if not (is_count(chunk.get("seq")) and isinstance(chunk.get("delta"), dict)):
             probe.judge("chunks", False, probe.describe(chunk))

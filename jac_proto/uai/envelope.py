@@ -38,7 +38,7 @@ class Conversation:
     sequence: Count
 
 
-@attrs.define(kw_only=True)
+@attrs.define
 class Delivery:
     """How and until when a packet is to be handled."""
 
@@ -75,7 +75,7 @@ class Provenance:
     lineage: list[Name] | None = None
 
 
-@attrs.define(kw_only=True)
+@attrs.define
 class Integrity:
     """The checksum, and how it was made."""
 
@@ -85,7 +85,7 @@ class Integrity:
     checksum: Name
 
 
-@attrs.define(kw_only=True)
+@attrs.define
 class Packet(Generic[Body]):
     """One UAI-1 message. After changing one, `seal` it again."""
 

@@ -29,7 +29,7 @@ def parse(
     """Read any form and check the schema, but no claim: see `validate`. Raises InvalidPacket."""
     if type(source) is bytes:
         try:
-            return registry.lane(source, limits)
+            return registry.lane.read(source, limits)
         except LANE_REFUSALS:
             pass
     return from_document(to_document(source, registry=registry, limits=limits), registry, limits)
@@ -80,7 +80,7 @@ def from_document(document: dict[str, Any], registry: Registry, limits: Limits) 
     """The typed packet for a keyed JSON value. Raises InvalidPacket."""
     data = syntax.dump(document, limits)
     try:
-        return registry.lane(data, limits)
+        return registry.lane.read(data, limits)
     except LimitExceeded as error:
         raise past_limit(error) from None
     except RecursionError:

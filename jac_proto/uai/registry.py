@@ -9,7 +9,7 @@ import attrs
 
 from jac_proto.errors import LocalProtocolError
 from jac_proto.uai import profiles
-from jac_proto.uai.lane import Lane, make_lane
+from jac_proto.uai.lane import Lane
 from jac_proto.uai.shapes import FieldOrder, Shape, field_orders, json_schema, packet_shape
 
 Form: TypeAlias = Literal["keyed", "minified", "keyless", "cbor"]
@@ -91,7 +91,7 @@ class Registry:
     @cached_property
     def lane(self) -> Lane:
         """The reader of keyed JSON, for this package's own use."""
-        return make_lane(self.shapes)
+        return Lane(self.envelope, self.shapes)
 
 
 DEFAULT_REGISTRY = Registry(

@@ -18,6 +18,7 @@ from jac_proto.uai.issues import InvalidPacket, Issue, capped, child, past_limit
 
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
+_BACKSLASH, _QUOTE = b'\\"'
 _surrogate = re.compile("[\ud800-\udfff]").search
 
 
@@ -51,33 +52,37 @@ def dump(value: Any, limits: Limits) -> bytes:
         raise past_limit(limits.exceeded("max_json_depth")) from None
 
 
-def count_quotes(text: bytes) -> int:
+def refuse_repeated_keys(text: bytes, value: Any) -> None:
+    """Raise ValueError if an object in `text`, which was decoded to `value`, has a key twice.
+
+    msgspec lets the last of two equal keys win, which leaves fewer strings than the text has.
+    """
+    written = _encode(value)
+    if written != text and _count_quotes(written) != _count_quotes(text):
+        raise ValueError("a key appears twice")
+
+
+def _count_quotes(text: bytes) -> int:
     """The quotation marks that open or close a string in valid JSON."""
+    if _BACKSLASH not in text:
+        return text.count(_QUOTE)
     if b'\\\\"' in text:  # Only after two backslashes is it unclear if a mark is escaped.
         text = text.replace(b"\\\\", b"")
-    return text.count(b'"') - text.count(b'\\"')
+    return text.count(_QUOTE) - text.count(b'\\"')
 
 
-def count_strings(container: Any, depth: int) -> int:
-    """The strings and keys in a decoded dict or list.
-
-    Raises ValueError for too large an integer, and RecursionError past `depth` levels.
-    """
+def check_values(container: Any, depth: int) -> None:
+    """Raise ValueError for too large an integer, and RecursionError past `depth` levels."""
     if depth < 1:
         raise RecursionError
-    strings = 0
-    if type(container) is dict:
-        strings, container = len(container), container.values()
-    for value in container:
+    for value in container.values() if type(container) is dict else container:
         kind = type(value)
-        if kind is str:
-            strings += 1
-        elif kind is int:
-            if abs(value) > MAX_INTEGER:
-                raise ValueError("an integer is too large")
-        elif kind is dict or kind is list:
-            strings += count_strings(value, depth - 1)
-    return strings
+        if kind is str or value is None:
+            continue
+        if kind is dict or kind is list:
+            check_values(value, depth - 1)
+        elif kind is int and abs(value) > MAX_INTEGER:
+            raise ValueError("an integer is too large")
 
 
 def _load_json(data: bytes, limits: Limits) -> Any:
@@ -90,9 +95,9 @@ def _load_json(data: bytes, limits: Limits) -> Any:
     jsontext.check_shape(data, limits)
     try:
         value = _decode(data)
-        # msgspec lets the last of two equal keys win, which leaves fewer strings than the text has.
-        if 2 * count_strings([value], limits.max_json_depth + 1) == count_quotes(data):
-            return value
+        refuse_repeated_keys(data, value)
+        check_values([value], limits.max_json_depth + 1)
+        return value
     except ValueError:
         pass
     # Something is wrong. The standard library reads more, and so can say what and where.

@@ -132,7 +132,7 @@ def _read(
     """The document as it came, and the packet too if the lane takes it."""
     if type(source) is bytes:
         with contextlib.suppress(*LANE_REFUSALS):
-            packet = registry.lane(source, limits)
+            packet = registry.lane.read(source, limits)
             return msgspec.json.decode(source), packet
     document = to_document(source, registry=registry, limits=limits)
     if not isinstance(source, bytes | str):

@@ -67,7 +67,7 @@ def test_an_object_is_refused_if_and_only_if_it_repeats_a_key(pairs, ascii_only)
     members = [json.dumps({key: value}, ensure_ascii=ascii_only)[1:-1] for key, value in pairs]
     data = with_depth(f"{{{','.join(members)}}}".encode())
     if len(dict(pairs)) == len(pairs):
-        packet = uai.DEFAULT_REGISTRY.lane(data, Limits())
+        packet = uai.DEFAULT_REGISTRY.lane.read(data, Limits())
         assert packet.body.parameters["depth"] == dict(pairs)
     else:
         assert {code for _, code in refusal(data)} == {"duplicate_key"}
