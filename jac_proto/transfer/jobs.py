@@ -38,18 +38,24 @@ class Job:
         """Do the work. A failure is kept, and ends that transfer alone."""
         try:
             self.value = self._function()
-        except TransferError as error:
-            self.error = error
         except Exception as error:
-            self.error = _as_transfer_error(error)
-            self.error.__cause__ = error
+            self.error = as_transfer_error(error)
         self.ran = True
 
 
-def _as_transfer_error(error: Exception) -> TransferError:
-    if not isinstance(error, OSError):
-        return TransferError("io_error", f"{type(error).__name__}: {error}")
-    detail = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    return TransferError(
-        "no_space" if error.errno in _DISK_FULL else "io_error", detail or str(error)
-    )
+def as_transfer_error(error: Exception) -> TransferError:
+    """What a failure of the disk, or of a user's code, means for a transfer."""
+    if isinstance(error, TransferError):
+        error.reason = str(error.reason)
+        return error
+    reason, detail = "io_error", f"{type(error).__name__}: {error}"
+    if isinstance(error, OSError):
+        reason = "no_space" if error.errno in _DISK_FULL else reason
+        detail = (
+            f"{error.filename}: {error.strerror}"
+            if error.filename
+            else error.strerror or str(error)
+        )
+    failure = TransferError(reason, detail)
+    failure.__cause__ = error
+    return failure

@@ -2,15 +2,15 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from jac_proto.errors import TransferError
 from jac_proto.model import StoredFile
 from jac_proto.transfer.events import FileProgress, FileStarted
-from jac_proto.transfer.jobs import Routine
+from jac_proto.transfer.jobs import Routine, as_transfer_error
 from jac_proto.transfer.side import BLOCK, Shared, Side
-from jac_proto.transfer.storage import Data, Inbox, Offer, Sink
+from jac_proto.transfer.storage import Data, Inbox, Offer, Sink, require
 from jac_proto.transfer.transfer import (
     COMPLETED,
     FLOWING,
@@ -19,6 +19,7 @@ from jac_proto.transfer.transfer import (
     TransferState,
     explained,
 )
+from jac_proto.transfer.window import Window
 from jac_proto.wire.codes import DISCARDING_REASONS
 from jac_proto.wire.messages import (
     FileAccept,
@@ -37,7 +38,7 @@ _TINY = 1024
 _FEW = 16
 _QUIET = 2.0
 _LONGEST_LABEL = 255
-_REJECTIONS = ("too_large", "no_space", "refused", "busy")
+_REJECTIONS = ("too_large", "no_space", "refused", "busy", "io_error")
 
 
 class Incoming(Side):
@@ -49,7 +50,7 @@ class Incoming(Side):
         transfer: Transfer,
         message: FileOffer,
         inbox: Inbox,
-        share: Callable[[Transfer, float], int],
+        share: Callable[[Transfer, float, float], int],
         now: float,
     ) -> None:
         super().__init__(shared, transfer, now)
@@ -64,7 +65,7 @@ class Incoming(Side):
         )
         self._pieces: deque[Data] = deque()
         self._digest = shared.new_hash()
-        self._received = self._allowed = self._hashed = self._saved = 0
+        self._received = self._hashed = self._saved = 0
         self._granting = False
         self._publishing = False
         self._probe: tuple[int, float] | None = None
@@ -80,11 +81,11 @@ class Incoming(Side):
     def _live(self) -> Routine:
         transfer = self.transfer
         try:
-            yield from self._until(lambda: True)
-            sink: Sink = yield partial(self._inbox, self._offer)
+            yield from self._begin()
+            sink: Sink = yield self._open
         except TransferError as error:
             return self.decline(error) if error.reason == "refused" else self._fail(error)
-        transfer.resumed_at = transfer.offset = self._received = self._allowed = sink.offset
+        transfer.resumed_at = transfer.offset = transfer.granted = self._received = sink.offset
         self._hashed = self._saved = sink.offset
         file = None
         try:
@@ -106,16 +107,14 @@ class Incoming(Side):
     def _accept(self, sink: Sink) -> Routine:
         transfer = self.transfer
         yield from self._until(lambda: True)
-        self._move("file.accept")
         self._granting = not transfer.resumed_at
+        credit = self._renew(self._now)
+        yield from self._until(lambda: True)
+        self._move("file.accept")
         meta = FileMeta(Resume(sink.token, sink.sha256 if sink.offset else None))
         self._shared.send(
             FileAccept(
-                self._id,
-                self._renew(self._now),
-                transfer.offset,
-                self._max_chunk,
-                meta if sink.token else None,
+                self._id, credit, transfer.offset, self._max_chunk, meta if sink.token else None
             )
         )
         self._shared.emit(FileStarted(transfer, transfer.offset))
@@ -147,12 +146,27 @@ class Incoming(Side):
                     self._alarm = self._now + self._limits.checkpoint_interval
                 transfer.offset += size
                 self._beat_due = True
-                self._shared.window.on_written(size, self._now)
+                with self._policy() as window:
+                    window.on_written(size, self._now)
                 self._shared.emit(FileProgress(transfer, transfer.offset))
             else:
                 return
 
     # Jobs
+
+    def _open(self) -> Sink:
+        sink = self._inbox(self._offer)
+        require(sink, Sink, "the result of an inbox")
+        try:
+            require(sink.offset, int, "Sink.offset")
+            require(sink.token, str | None, "Sink.token")
+            require(sink.sha256, str | None, "Sink.sha256")
+            if not 0 <= sink.offset <= self._offer.size:
+                raise ValueError(f"Sink.offset is {sink.offset}, which lies outside the file")
+        except (TypeError, ValueError):
+            sink.close(False)
+            raise
+        return sink
 
     def _write(self, sink: Sink, batch: list[Data]) -> None:
         # A copy costs less than a write and a hand-over to the hash for each of many pieces.
@@ -169,11 +183,16 @@ class Incoming(Side):
         sha256 = self._digest.hexdigest()
         if sha256 != self._claimed or sha256 != (self._offer.sha256 or sha256).lower():
             raise explained("checksum_mismatch")
-        return sink.publish(sha256)
+        file = sink.publish(sha256)
+        require(file, StoredFile, "the result of Sink.publish")
+        require(file.name, str, "StoredFile.name")
+        return file
 
     def _close(self, sink: Sink, error: TransferError | None) -> None:
         self._digest.hexdigest()  # Ends any hashing in the background.
-        keep = error is None or error.reason not in DISCARDING_REASONS
+        # A sender that has sent nothing may never have seen the token, and loses nothing with it.
+        known = self._received or self._claimed or sink.token == self._offer.token
+        keep = error is None or bool(known and error.reason not in DISCARDING_REASONS)
         try:
             if error and keep and self._saved < self._hashed:
                 self._checkpoint(sink)
@@ -203,13 +222,14 @@ class Incoming(Side):
             self.violate(f"data while {self.transfer.state.value}")
         elif offset != self._received:
             self.violate(f"offset {offset} where {self._received} was due")
-        elif end > self._allowed or end > self.transfer.size or len(data) > self._max_chunk:
+        elif end > self.transfer.granted or end > self.transfer.size or len(data) > self._max_chunk:
             self.violate("more than its credit, the file's size or max_chunk")
         elif data:
             self._received, self._fed_at = end, now
             self._keep(data)
             if self._probe and end > self._probe[0]:
-                self._shared.window.on_round_trip(now - self._probe[1], now)
+                with self._policy() as window:
+                    window.on_round_trip(now - self._probe[1], now)
                 self._probe = None
 
     def _keep(self, data: Data) -> None:
@@ -226,20 +246,28 @@ class Incoming(Side):
         if not self._beat_due or self.transfer.state is OFFERED:
             return None
         self._beat_due = False
-        return FileAck(self._id, self.transfer.offset, self._renew(self._now))
+        credit = self._renew(self._now)
+        return None if self.transfer.error else FileAck(self._id, self.transfer.offset, credit)
 
     def _renew(self, now: float) -> int:
         """The credit to announce. It follows bytes written, and `offset + credit` never falls."""
+        transfer, allowed = self.transfer, 0
         self._spoke_at = now
-        allowed = self.transfer.offset + self._share(self.transfer, now) if self._granting else 0
-        if allowed > self._allowed:
-            self._probe = self._probe or (self._allowed, now)
-            self._allowed = allowed
-        return self.unused_credit()
+        if self._granting:
+            with self._policy() as window:
+                allowed = transfer.offset + self._share(transfer, window.size, now)
+        if allowed > transfer.granted:
+            self._probe = self._probe or (transfer.granted, now)
+            transfer.granted = allowed
+        return transfer.granted - transfer.offset
 
-    def unused_credit(self) -> int:
-        """How much of the window this file holds."""
-        return self._allowed - self.transfer.offset
+    @contextlib.contextmanager
+    def _policy(self) -> Iterator[Window]:
+        """The window policy may be a user's, whose fault ends only this transfer."""
+        try:
+            yield self._shared.window
+        except Exception as error:
+            self._fail(as_transfer_error(error))
 
     def wants_credit(self, now: float) -> bool:
         """One that is whole, or has gone quiet, leaves its part of the window to the others."""

@@ -10,8 +10,8 @@ from jac_proto.model import StoredFile
 from jac_proto.pacing import backoff
 from jac_proto.transfer.events import FileProgress, FileStarted
 from jac_proto.transfer.jobs import Hash, Routine
-from jac_proto.transfer.side import BLOCK, Shared, Side
-from jac_proto.transfer.storage import Source
+from jac_proto.transfer.side import BLOCK, Shared, Side, as_bytes
+from jac_proto.transfer.storage import Source, require
 from jac_proto.transfer.transfer import (
     COMPLETED,
     CONFIRMED,
@@ -50,12 +50,16 @@ class Outgoing(Side):
         self._restarted = self._trusted = self._last_attempt = False
         self._blocks: deque[memoryview] = deque()
         self._accept: FileAccept | None = None
-        self._sent = self._allowed = self._credit = self._chunk_limit = 0
+        self._sent = self._credit = self._chunk_limit = 0
         self._sha256 = ""
 
     def offer_stands(self) -> bool:
         """Whether the peer has accepted, and not as a resume that may yet start again."""
         return self._trusted and self.transfer.state in (FLOWING, COMPLETED, CONFIRMED)
+
+    def winding_up(self) -> bool:
+        """A stop counts even when it came too late to end the transfer."""
+        return self._stopped is not None
 
     def no_retry(self) -> None:
         """Make no further offer."""
@@ -65,7 +69,8 @@ class Outgoing(Side):
         transfer = self.transfer
         while not transfer.error:
             try:
-                transfer.size = yield self._source.open
+                yield from self._begin()
+                transfer.size = yield self._open
             except TransferError as error:
                 return self._fail(error)
             digest = self._shared.new_hash()
@@ -84,7 +89,7 @@ class Outgoing(Side):
     def _attempt(self, digest: Hash) -> Routine:
         transfer = self.transfer
         source, shared = self._source, self._shared
-        self._accept, transfer.resumed_at, transfer.offset = None, 0, 0
+        self._accept, transfer.resumed_at, transfer.offset, transfer.granted = None, 0, 0, 0
         yield from self._until(lambda: len(shared.on_wire) < self._limits.max_transfers)
         transfer.transfer_id = transfer_id = shared.next_id
         shared.next_id += 2
@@ -115,7 +120,7 @@ class Outgoing(Side):
             yield from self._until(partial(self._may_read, position))
             transfer._offer_stands = True
             self._trusted = True  # Credit means that the receiver trusts its prefix too.
-            size = min(BLOCK, self._allowed - position, transfer.size - position)
+            size = min(BLOCK, transfer.granted - position, transfer.size - position)
             self._blocks.append((yield partial(self._read, digest, position, size)))
             position += size
 
@@ -126,7 +131,7 @@ class Outgoing(Side):
         yield from self._until(lambda: transfer.state is CONFIRMED)
 
     def _may_read(self, position: int) -> bool:
-        return self._sent > position - BLOCK and position < self._allowed
+        return self._sent > position - BLOCK and position < self.transfer.granted
 
     def _resume(self) -> Resume:
         return self._accept.meta.resume if self._accept and self._accept.meta else Resume()
@@ -151,11 +156,26 @@ class Outgoing(Side):
 
     # Jobs
 
+    def _open(self) -> int:
+        source = self._source
+        size = source.open()
+        try:
+            require(size, int, "the result of Source.open")
+            require(source.mime, str | None, "Source.mime")
+            require(source.token, str | None, "Source.token")
+            if not 0 <= size < 2**63:
+                raise ValueError(f"Source.open returned {size}, which is no size")
+        except (TypeError, ValueError):
+            source.token = None
+            source.close()
+            raise
+        return size
+
     def _read(self, digest: Hash, position: int, size: int) -> memoryview:
-        if len(data := self._source.read(position, size)) != size:
+        if len(data := as_bytes(self._source.read(position, size))) != size:
             raise explained("source_changed")
         digest.update(data)
-        return memoryview(data)
+        return data
 
     def _seal(self, digest: Hash) -> str:
         if self._source.changed():
@@ -184,7 +204,7 @@ class Outgoing(Side):
                 self._accept = message
                 self._chunk_limit = min(message.max_chunk, self._max_chunk)
                 self._trusted = not message.offset
-                transfer.resumed_at = transfer.offset = self._sent = self._allowed = message.offset
+                transfer.resumed_at = transfer.offset = self._sent = message.offset
                 self._spoke_at = now
                 self._grant(message)
                 self._shared.emit(FileStarted(transfer, transfer.offset))
@@ -203,7 +223,7 @@ class Outgoing(Side):
         return True
 
     def _grant(self, message: FileAccept | FileAck) -> None:
-        self._allowed = max(self._allowed, message.offset + message.credit)
+        self.transfer.granted = max(self.transfer.granted, message.offset + message.credit)
         self._credit = message.credit
 
     def take_chunk(self) -> tuple[int, memoryview] | None:
@@ -223,8 +243,8 @@ class Outgoing(Side):
 
     def stop(self, error: TransferError) -> None:
         """After our `file.complete` the verdict is the receiver's, unless it can no longer come."""
+        self._stopped = self._stopped or error
         if self.transfer.state is not COMPLETED or self._shared.closed:
-            self._stopped = self._stopped or error
             self._fail(error)
 
     def _tell(self, transfer_id: int, state: TransferState, reason: str) -> None:

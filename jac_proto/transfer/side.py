@@ -31,6 +31,11 @@ BLOCK = 1 * MIB
 """File bytes in one job: enough to pay for a thread hop, few enough to stay in the cache."""
 
 
+def as_bytes(data: Data) -> memoryview:
+    """What a user's `read` returned, counted in bytes. Raises TypeError for anything else."""
+    return memoryview(data).cast("B")
+
+
 @attrs.define
 class Shared:
     """What all the transfers of one session work with."""
@@ -52,6 +57,8 @@ class Side(ABC):
 
     def __init__(self, shared: Shared, transfer: Transfer, now: float) -> None:
         self.transfer = transfer
+        self.after: list[Transfer] = []
+        """Interrupted attempts that this one may resume. It waits until they have cleaned up."""
         self.active_at = self._now = self._spoke_at = now
         self._shared = shared
         self._limits = limits = shared.limits
@@ -87,6 +94,10 @@ class Side(ABC):
         if state in (CONFIRMED, FAILED) and transfer.transfer_id is not None:
             self._shared.on_wire.pop(transfer.transfer_id, None)
         return True
+
+    def winding_up(self) -> bool:
+        """Whether it has been given up, though it has yet to end."""
+        return self.transfer.error is not None
 
     def stop(self, error: TransferError) -> None:
         """End for good: the user has asked, or the session is over."""
@@ -144,12 +155,15 @@ class Side(ABC):
         if self.transfer.error:
             raise self.transfer.error
 
+    def _begin(self) -> Routine:
+        yield from self._until(lambda: all(earlier.ended for earlier in self.after))
+
     def _rehash(self, digest: Hash, read: Callable[[int, int], Data], short: str) -> Routine:
         """Hash the bytes before `resumed_at`, in steps that a failure can come between."""
 
         def step(start: int) -> None:
             size = min(BLOCK, self.transfer.resumed_at - start)
-            if len(data := read(start, size)) != size:
+            if len(data := as_bytes(read(start, size))) != size:
                 raise explained(short)
             digest.update(data)
 

@@ -4,8 +4,10 @@ The core calls these methods only inside a `Job`, one at a time for each transfe
 block. They report trouble with `TransferError` or `OSError`. Hashing is not their business.
 """
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from types import UnionType
 from typing import TypeAlias
 
 import attrs
@@ -29,6 +31,20 @@ class Offer:
     """On a server, who makes the offer."""
 
 
+def require(value: object, kind: type | UnionType, what: str) -> None:
+    """Check a value from a user's source or sink, before it can reach the wire."""
+    if isinstance(value, bool) or not isinstance(value, kind):
+        raise TypeError(
+            f"{what} must be {getattr(kind, '__name__', kind)}, not {type(value).__name__}"
+        )
+
+
+def _refuse_async(subclass: type, *methods: str) -> None:
+    for name in methods:
+        if inspect.iscoroutinefunction(getattr(subclass, name)):
+            raise TypeError(f"{subclass.__name__}.{name} runs in a thread, and cannot be async")
+
+
 class Source(ABC):
     """A file to send. Each attempt opens it, reads it from the start and closes it."""
 
@@ -36,6 +52,10 @@ class Source(ABC):
     mime: str | None = None
     token: str | None = None
     """The receiver's resume token from an earlier attempt. `open` may load it."""
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        _refuse_async(cls, "open", "read", "changed", "remember", "close")
 
     @abstractmethod
     def open(self) -> int:
@@ -66,6 +86,10 @@ class Sink(ABC):
     """How many bytes an earlier attempt left here."""
     sha256: str | None = None
     """The digest that was recorded for those bytes."""
+
+    def __init_subclass__(cls, **options: object) -> None:
+        super().__init_subclass__(**options)
+        _refuse_async(cls, "read", "write", "checkpoint", "publish", "close")
 
     def read(self, offset: int, size: int) -> Data:
         """Return bytes of the earlier attempt, so that they can be hashed again."""

@@ -14,6 +14,7 @@ _EXPLANATIONS = {
     "no_space": "the receiver has no room for the file",
     "refused": "the receiver does not take this file, or has no folder for files",
     "busy": "another process holds the partial file",
+    "io_error": "the peer could not read or write the file",
     "cancelled": "the transfer was cancelled",
     "interrupted": "the transfer was interrupted",
     "checksum_mismatch": "the SHA-256 does not match",
@@ -77,6 +78,8 @@ class Transfer:
     resumed_at: int = 0
     offset: int = 0
     """How many bytes the receiver has written."""
+    granted: int = 0
+    """The offset up to which the receiver lets the sender go."""
     state: TransferState = QUEUED
     ended: bool = False
     file: StoredFile | None = None
@@ -85,6 +88,11 @@ class Transfer:
     """Whether we chose not to take this incoming file, by refusing or cancelling it."""
     _offer_stands: bool = False  # Only until the session asks `Transfers.offer_stands`.
     _now: float = 0.0  # Likewise.
+
+    @property
+    def credit(self) -> int:
+        """How many bytes beyond `offset` may be on the way."""
+        return max(0, self.granted - self.offset) if self.state in (FLOWING, COMPLETED) else 0
 
     def __repr__(self) -> str:
         return f"<Transfer {self.name!r} {self.offset}/{self.size} {self.state.value}>"

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from inspect import iscoroutinefunction
 from weakref import WeakSet
 
 from jac_proto.errors import LocalProtocolError, TransferError
@@ -37,6 +38,9 @@ class Transfers:
         send: Callable[[FileMessage], None],
         emit: Callable[[FileEvent], None],
     ) -> None:
+        for name in ("on_written", "on_round_trip"):
+            if not callable(method := getattr(window, name, None)) or iscoroutinefunction(method):
+                raise LocalProtocolError(f"a window policy needs a plain method {name}")
         self.window = window
         self.user: str | None = None
         self.started: dict[Transfer, Side] = {}
@@ -55,8 +59,11 @@ class Transfers:
 
     def add(self, source: Source, now: float) -> Transfer:
         """Queue a file."""
-        self._owned.add(transfer := Transfer(source.name, True, self.user))
-        self._queued[transfer] = Outgoing(self._shared, transfer, source, now)
+        if not isinstance(name := getattr(source, "name", None), str):
+            raise LocalProtocolError(f"a file's name must be a str, not {type(name).__name__}")
+        self._owned.add(transfer := Transfer(name, True, self.user))
+        side = self._queued[transfer] = Outgoing(self._shared, transfer, source, now)
+        side.after = self._winding_up(transfer)
         self._start_queued()
         return transfer
 
@@ -125,6 +132,8 @@ class Transfers:
         transfer._now = now
         self._on_wire[offer.transfer_id] = transfer
         side = Incoming(self._shared, transfer, offer, self._open_sink, self._share, now)
+        if offer.meta and offer.meta.resume.token:
+            side.after = self._winding_up(transfer)
         self.started[transfer] = side
         if refuse or self._inbox is None:
             why = "the session is ending" if refuse else "there is no folder for incoming files"
@@ -201,16 +210,24 @@ class Transfers:
         assert self._inbox
         return self._inbox(offer)
 
+    def _winding_up(self, new: Transfer) -> list[Transfer]:
+        """Earlier attempts at what may be the same file, which still hold its token or partial."""
+        return [
+            old
+            for old, side in self.started.items()
+            if (old.name, old.sending) == (new.name, new.sending) and side.winding_up()
+        ]
+
     def _incoming(self) -> list[Incoming]:
         sides = [self.started[transfer] for transfer in self._on_wire.values()]
         return [side for side in sides if isinstance(side, Incoming)]
 
-    def _share(self, transfer: Transfer, now: float) -> int:
-        """An incoming file's part of the window."""
+    def _share(self, transfer: Transfer, window: float, now: float) -> int:
+        """An incoming file's part of the window, in whole bytes."""
         others = [side for side in self._incoming() if side.transfer is not transfer]
         most = self._limits.max_window_size
-        share = min(self.window.size, most) // (1 + sum(side.wants_credit(now) for side in others))
-        free = most - sum(side.unused_credit() for side in others)
+        share = int(min(window, most)) // (1 + sum(side.wants_credit(now) for side in others))
+        free = most - sum(side.transfer.credit for side in others)
         # Credit cannot be taken back, so a newcomer may find none free. It still gets a trickle.
         return max(1, min(share, max(free, _TRICKLE)))
 

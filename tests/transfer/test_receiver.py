@@ -152,6 +152,7 @@ def test_a_lost_connection_keeps_the_partial_and_closed_comes_last(raw):
 def test_the_receiver_can_cancel_or_interrupt(raw, keep, reason):
     peer = raw(inbox=(sink := Spy()))
     peer.offer()
+    peer.feed(DATA[:100])
     peer.session.cancel_transfer(peer.events[-1].transfer, 0, keep=keep)
     assert (peer.take(), sink.calls[-1]) == ([cancel(peer.id, reason)], ("close", keep))
 
@@ -183,7 +184,7 @@ def test_a_failure_to_close_does_not_undo_a_published_file(raw):
 @pytest.mark.parametrize("reason", ["too_large", "no_space", "refused", "busy", "io_error"])
 def test_an_inbox_rejects_with_one_of_the_wires_reasons(raw, reason):
     peer = raw(inbox=Spy(open=TransferError(reason)))
-    assert peer.offer() == [reject(peer.id, "refused" if reason == "io_error" else reason)]
+    assert peer.offer() == [reject(peer.id, reason)]
     assert peer.endings == [reason]
 
 

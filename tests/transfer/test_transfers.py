@@ -8,7 +8,7 @@ import pytest
 from jac_proto import Closed, FileFailed, FixedWindow, Limits, LocalProtocolError, TransferError
 from jac_proto.transfer.transfers import Transfers
 from jac_proto.wire.messages import FileAccept, FileAck, FileOffer, FileReject
-from tests.transfer.support import DATA, File, Raw, Spy, cancel, message, reject
+from tests.transfer.support import DATA, File, Raw, Spy, cancel, message, reject, resume
 
 
 def kinds(sent):
@@ -265,3 +265,44 @@ def test_only_our_own_cancel_counts_as_declined(raw, ours):
     peer.session.cancel_transfer(transfer, 0)
     peer.take()
     assert (transfer.error.reason, transfer.declined) == ("cancelled", ours)
+
+
+def test_credit_is_what_may_still_be_on_the_way(raw):
+    peer = raw()
+    peer.start()
+    assert peer.transfer.credit == 0
+    peer.accept(300)
+    peer.send(message("ack", peer.id, offset=100, credit=250))
+    assert peer.transfer.credit == 250
+    peer.hang_up()
+    assert peer.transfer.credit == 0
+
+
+def test_a_file_sent_again_waits_for_the_verdict_on_its_stopped_attempt(raw):
+    peer = raw()
+    peer.start(source := File())
+    peer.accept(meta=resume("token"))
+    assert kinds(peer.take()) == ["file.complete"]
+    peer.session.cancel_transfer(peer.transfer, 0, keep=True)  # Too late: all of it has gone.
+    peer.session.send_file(source, 0)
+    assert peer.take() == []
+    (offer,) = peer.complete()
+    assert offer["meta"] == resume("token")
+
+
+def test_a_resume_waits_until_the_interrupted_attempt_has_saved_its_checkpoint(raw):
+    peer = raw()
+    token = peer.offer()[0]["meta"]["resume"]["token"]
+    peer.feed(DATA[:300])
+    peer.disk = False
+    peer.send(cancel(peer.id, "interrupted"))
+    peer.offer(meta=resume(token))
+    peer.jobs.reverse()
+    assert peer.release()[0]["offset"] == 300
+
+
+def test_a_partial_whose_token_may_never_have_arrived_is_not_kept(raw):
+    peer = raw(inbox=(sink := Spy()))
+    peer.offer()
+    peer.send(cancel(peer.id, "interrupted"))
+    assert sink.calls[-1] == ("close", False)
