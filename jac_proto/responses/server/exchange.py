@@ -1,23 +1,17 @@
 """One `POST /v1/responses`, from the first byte of its body to the last of its answer."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from jac_proto.errors import LimitExceeded
 from jac_proto.http.exchange import Exchange, Headers
 from jac_proto.responses.server.fields import Refusal
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.request import parse_body, read_request
-
-if TYPE_CHECKING:
-    from jac_proto.responses.server.site import Site
+from jac_proto.responses.server.shared import Shared
 
 
 class ResponseExchange(Exchange[ResponseReply]):
     """Reads the request of `user`, whose key has been checked, and asks for a model's reply."""
 
-    def __init__(self, site: Site, user: str, headers: Headers, now: float) -> None:
+    def __init__(self, site: Shared, user: str, headers: Headers, now: float) -> None:
         super().__init__(now)
         self._site = site
         self._user = user

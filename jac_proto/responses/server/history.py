@@ -5,29 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from sys import getsizeof
 
-from jac_proto import jsontext
 from jac_proto.limits import Limits
-from jac_proto.model import Image, Item, Message, ToolResult
-
-_OBJECT = 100  # About what one small object takes, so that many tiny items count for what they are.
-
-
-def weigh(items: Iterable[Item]) -> int:
-    """About how many bytes of memory `items` take."""
-    size = 0
-    for item in items:
-        size += _OBJECT
-        if isinstance(item, Message):
-            for part in item.content:
-                size += _OBJECT + getsizeof(part.url) if type(part) is Image else getsizeof(part)
-        elif isinstance(item, ToolResult):
-            size += getsizeof(item.call_id) + getsizeof(item.output)
-        else:
-            text = jsontext.dumps(item)
-            size += len(text) + _OBJECT * sum(map(text.count, (b",", b"[", b"{")))
-    return size
+from jac_proto.model import ITEM_SIZE, Item, weigh
 
 
 class Turn:
@@ -40,13 +20,13 @@ class Turn:
         self.parent = parent
         self.items = list(items)
         self.outputs: dict[str, Item] = {}
-        self.size = 5 * _OBJECT + weigh(self.items)
+        self.size = ITEM_SIZE + sum(map(weigh, self.items))
         self.expires = 0.0
 
     def add(self, item: Item, item_id: str | None = None) -> None:
         """Append an output, under the id by which the client knows it."""
         self.items.append(item)
-        self.size += _OBJECT + weigh([item])
+        self.size += weigh(item)
         if item_id:
             self.outputs[item_id] = item
 

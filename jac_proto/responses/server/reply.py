@@ -1,9 +1,7 @@
 """Takes what a model yields and makes one response of it."""
 
-from __future__ import annotations
-
 from copy import deepcopy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jac_proto import jsontext
 from jac_proto.errors import LocalProtocolError, ModelError
@@ -20,13 +18,11 @@ from jac_proto.model import (
     ToolCall,
     ToolCallDelta,
     Usage,
+    weigh,
 )
-from jac_proto.responses.server.history import weigh
+from jac_proto.responses.server.request import Order
+from jac_proto.responses.server.shared import Shared
 from jac_proto.responses.server.writer import ANSWER, THINKING, TextKind, Writer
-
-if TYPE_CHECKING:
-    from jac_proto.responses.server.request import Order
-    from jac_proto.responses.server.site import Site
 
 _EVENT_SIZE = 200  # About what an event adds to its text.
 _BATCH_SIZE = 128 * KIB
@@ -36,7 +32,7 @@ _FINAL = ((b"x-should-retry", b"false"),)  # Clients repeat a request after a 50
 class ResponseReply:
     """The `jac_proto.model.Reply` to one request. Run the model on `request` and feed it here."""
 
-    def __init__(self, site: Site, order: Order, answer: Answer) -> None:
+    def __init__(self, site: Shared, order: Order, answer: Answer) -> None:
         self.request: ModelRequest = order.request
         self.active = True
         self.unwritten = 0
@@ -131,7 +127,7 @@ class ResponseReply:
                 self._cut_by = "max_output_tokens" if reason == "length" else reason
             case Memo(data):
                 _exact_json(data)
-                if self._start_item(weigh([output])):
+                if self._start_item(weigh(output)):
                     self._turn.add(output)
             case SendFile():
                 self.flush()

@@ -1,21 +1,17 @@
 """Turns the body of `POST /v1/responses` into what a model is asked."""
 
-from __future__ import annotations
-
 from codecs import BOM_UTF8
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from jac_proto import jsontext
 from jac_proto.limits import Limits
-from jac_proto.model import Item, ModelRequest, ToolSpec
+from jac_proto.model import Item, ModelRequest, ToolSpec, weigh
 from jac_proto.responses.server.fields import Refusal, optional, required
-from jac_proto.responses.server.history import Turn, weigh
+from jac_proto.responses.server.history import Turn
 from jac_proto.responses.server.items import read_input
 from jac_proto.responses.server.settings import EFFORTS, read_settings
+from jac_proto.responses.server.shared import Shared
 from jac_proto.responses.server.writer import response_of
-
-if TYPE_CHECKING:
-    from jac_proto.responses.server.site import Site
 
 # The server sees to these itself. Every other field goes to the model, in `options`.
 _OURS = frozenset(
@@ -42,7 +38,7 @@ def parse_body(data: bytes, limits: Limits) -> dict[str, Any]:
     return body
 
 
-def read_request(body: dict[str, Any], user: str, site: Site, now: float) -> Order:
+def read_request(body: dict[str, Any], user: str, site: Shared, now: float) -> Order:
     """Check every field of `body`. Raises Refusal or LimitExceeded."""
     settings = read_settings(body, site.limits)
     stream, store = optional(body, "stream", bool), optional(body, "store", bool)
@@ -67,7 +63,7 @@ def read_request(body: dict[str, Any], user: str, site: Site, now: float) -> Ord
 
 
 def _read_turn(
-    body: dict[str, Any], user: str, site: Site, now: float
+    body: dict[str, Any], user: str, site: Shared, now: float
 ) -> tuple[Turn, tuple[Item, ...]]:
     room = site.limits.max_conversation_size
 
@@ -76,7 +72,7 @@ def _read_turn(
         turn = site.history.find(user, response_of(item_id), now)
         item = turn.outputs.get(item_id) if turn else None
         # A short id can name a large item many times, so the check cannot wait for the end.
-        if item and (room := room - weigh([item])) < 0:
+        if item and (room := room - weigh(item)) < 0:
             raise site.limits.exceeded("max_conversation_size")
         return item
 

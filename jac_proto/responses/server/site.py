@@ -14,6 +14,7 @@ from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses.server.exchange import ResponseExchange
 from jac_proto.responses.server.history import History
 from jac_proto.responses.server.reply import ResponseReply
+from jac_proto.responses.server.shared import Shared
 from jac_proto.wire.codes import PATH
 
 _METHODS = {"responses": ("POST",), "models": ("GET", "HEAD"), "health": ("GET", "HEAD")}
@@ -39,9 +40,9 @@ class Site:
         self.wall_time = wall_time
         self.model_name = model_name
         self.limits = limits
-        self.history = History(limits, lock or nullcontext())
+        history = History(limits, lock or nullcontext())
+        self._shared = Shared(limits, history, model_name, wall_time, random)
         self._authenticate = authenticate
-        self._random = random
         self._created = int(wall_time())
 
     def connection(self, now: float) -> HttpServer[ResponseReply]:
@@ -60,7 +61,7 @@ class Site:
         except HandshakeError as error:
             return _unidentified(error, now)
         if (method, endpoint) == ("POST", "responses"):
-            return ResponseExchange(self, user, headers, now)
+            return ResponseExchange(self._shared, user, headers, now)
         exchange: Exchange[ResponseReply] = Exchange(now)
         answer = exchange.answer
         if path.endswith(PATH):
@@ -80,10 +81,6 @@ class Site:
         else:
             answer.json(200, b'{"status":"ok"}')
         return exchange
-
-    def new_id(self, prefix: str) -> str:
-        """An id that nobody can guess."""
-        return f"{prefix}_{self._random(16).hex()}"
 
 
 def _unidentified(error: HandshakeError, now: float) -> Exchange[ResponseReply]:

@@ -1,0 +1,21 @@
+"""What all the requests to one site have in common."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jac_proto.limits import Limits
+from jac_proto.responses.server.history import History
+
+
+class Shared(NamedTuple):
+    """A site's settings and stored responses."""
+
+    limits: Limits
+    history: History
+    model_name: str
+    wall_time: Callable[[], float]
+    random: Callable[[int], bytes]
+
+    def new_id(self, prefix: str) -> str:
+        """An id that nobody can guess."""
+        return f"{prefix}_{self.random(16).hex()}"
