@@ -112,7 +112,7 @@ def limits():
 
 def _amount(name):
     value = getattr(DEFAULT_LIMITS, name)
-    if name.endswith(("_size", "_bytes", "_space")):
+    if name.endswith(("_size", "_bytes", "_space", "_memory")):
         for unit, size in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
             if value % size == 0:
                 return f"{value // size:,} {unit}"

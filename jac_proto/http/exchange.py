@@ -46,7 +46,9 @@ class Answer:
         self, status: int, message: str, code: str, param: str | None = None, headers: Headers = ()
     ) -> None:
         """Answer with the JSON error shape."""
-        kind = "server_error" if status == 500 else "invalid_request_error"
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        if status == 503 and b"retry-after" not in dict(headers):
+            headers = [*headers, (b"retry-after", b"1")]
         self.json(status, error_body(message, type=kind, code=code, param=param), headers=headers)
 
     def take(self, max_bytes: int) -> bytes:

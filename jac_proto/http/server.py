@@ -68,6 +68,8 @@ class HttpServer(Generic[Work]):
         now: float,
     ) -> None:
         self.state: State = "head"
+        self.full = False
+        """Set it if the server has too many connections. The request is then refused."""
         self._route = route
         self._limits = limits
         self._wall_time = wall_time
@@ -214,6 +216,8 @@ class HttpServer(Generic[Work]):
         # h11 applies its limit only to a head that is still incomplete.
         if len(received) - len(self._h11.trailing_data[0]) > self._limits.max_head_size:
             self._refuse_head_size(received, now)
+        elif self.full:
+            self._refuse_limit(503, "max_connections", now)
         elif not request.http_version.startswith(b"1."):
             self._refuse(505, "this server speaks HTTP/1.1", "bad_http", now)
         elif not has_valid_host(request):

@@ -5,8 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jac_proto.http.refusal import Refusal
-from jac_proto.limits import Limits
 from jac_proto.responses.server import Upgrade
 from tests.responses.server.support import make_site, read_events
 
@@ -303,20 +301,14 @@ def test_an_offer_of_another_protocol_is_ignored():
     assert (answer(http)[0], http.state) == (200, "idle")
 
 
-def test_a_full_server_answers_the_first_bytes_with_503_and_drops_a_silent_client():
-    full, silent = Refusal(Limits(head_timeout=10), 0), Refusal(Limits(head_timeout=10), 0)
-    assert (full.data_to_send(), full.next_deadline()) == (b"", 10)
-    full.receive_data(b"GET", 1)
-    status, headers, body = parse(sent(full))
-    assert (status, headers[b"retry-after"], full.done) == (503, b"1", True)
-    assert "max_connections" in json.loads(body)["error"]["message"]
-    full.receive_data(b" /", 2)
-    full.receive_eof(2)
-    assert (full.data_to_send(), full.next_deadline()) == (b"", None)
-    silent.handle_timer(9)
-    assert not silent.done
-    silent.handle_timer(10)
-    assert (silent.done, silent.data_to_send()) == (True, b"")
+@pytest.mark.parametrize("data", [HEALTH, UPGRADE, post()])
+def test_a_full_server_answers_with_503(data):
+    http = server()
+    http.full = True
+    http.receive_data(data, 0)
+    status, headers, body = parse(sent(http))
+    assert (status, headers[b"retry-after"], http.state) == (503, b"1", "closed")
+    assert json.loads(body)["error"]["code"] == "max_connections"
 
 
 @pytest.mark.parametrize("host", [b"", b"a_b.Example.:80", b"[::1]:8765", b"10.0.0.1:", b"%41"])

@@ -101,7 +101,7 @@ async def test_a_client_that_vanishes_without_a_word_is_found_out_by_pings(rt):
                         if event.seq == 1:
                             relay.cut(tell_server=False)
             await rt.until(model.stopped.is_set)
-            await rt.until(lambda: not server._clients)
+            await rt.until(lambda: not server._lobby.clients)
 
 
 async def test_pings_keep_an_idle_session_open(rt):
@@ -179,7 +179,7 @@ async def test_cancelling_a_whole_session_at_any_await_leaves_nothing_behind(rt,
 
     async with rt.serve(busy_model, keys=KEY, files=MemoryInbox(), ssl=tls[0]) as server:
         awaits = await cancel_at_each_await(
-            rt, whole, lambda: rt.until(lambda: not server._clients)
+            rt, whole, lambda: rt.until(lambda: not server._lobby.clients)
         )
     assert awaits >= 6
 

@@ -58,13 +58,13 @@ async def test_a_full_server_answers_503_and_then_serves_again(rt):
         async with rt.connect(server.ws_url, api_key=KEY):
             with pytest.raises(HandshakeError, match=r"503.*max_connections"):
                 await rt.connect(server.ws_url, api_key=KEY).open()
-        await rt.until(lambda: not server._clients)
+        await rt.until(lambda: not server._lobby.clients)
         async with rt.connect(server.ws_url, api_key=KEY) as session:
             assert await answer(session, "hi") == "hi"
 
 
 async def test_silent_connections_lose_their_place_and_sessions_do_not(rt, monkeypatch):
-    monkeypatch.setattr("jac_bindings._driver.server.listener._GRACE", 0.3)
+    monkeypatch.setattr("jac_proto.http.lobby._GRACE", 0.3)
     async with (
         rt.serve(echo, keys=KEY, limits=Limits(max_newcomers=3)) as server,
         rt.connect(server.ws_url, api_key=KEY) as first,

@@ -27,10 +27,6 @@ class HttpSite:
             lock=threading.Lock(),
         )
 
-    def handle(self, link: Link, upgrade: Callable[[bytes, float], None]) -> "HttpHandler":
-        """Serve a freshly accepted link, under its lock. `upgrade` takes over a WebSocket."""
-        return HttpHandler(link, self, upgrade)
-
     def start(self, monitor: Monitor, reply: ResponseReply) -> Cancel:
         """Run the model for `reply`. Call the result once the reply is no longer active."""
         if folder := self.service.folder(reply.request.user):
@@ -52,23 +48,23 @@ class HttpHandler:
         self._link = link
         self._site = site
         self._upgrade = upgrade
-        self._http = site.core.connection(time.monotonic())
+        self.http = site.core.connection(time.monotonic())
         self._running: tuple[ResponseReply, Cancel] | None = None
-        link.install(self._http, self._react)
+        link.install(self.http, self._react)
 
     def drain(self, now: float) -> None:
         """Finish the reply in hand, then close."""
-        self._http.drain(now)
+        self.http.drain(now)
         self._link.advance(now)
 
     def _react(self, now: float) -> None:
         if self._running and not self._running[0].active:
             self._running[1]()
             self._running = None
-        for event in self._http.events():
+        for event in self.http.events():
             if isinstance(event, Upgrade):
                 self._upgrade(event.data, now)
             elif event.active:
                 self._running = event, self._site.start(self._link, event)
-        if self._http.state == "closed":
+        if self.http.state == "closed":
             self._link.close(now)

@@ -1,32 +1,28 @@
 """One connection that a server has accepted."""
 
-from __future__ import annotations
-
 import socket
+from collections.abc import Callable
 from functools import partial
+from ssl import SSLContext
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from jac_bindings._driver.jac.server import JacHandler, session_options
 from jac_bindings._driver.net.link import Link
 from jac_bindings._driver.net.tls import Tls
-from jac_bindings._driver.responses.server import HttpHandler
+from jac_bindings._driver.responses.server import HttpHandler, HttpSite
 from jac_bindings._driver.runtime.base import Runtime
-from jac_proto.http.refusal import Refusal
 from jac_proto.http.server import HttpServer
 from jac_proto.session.connection import ServerConnection
-
-if TYPE_CHECKING:
-    from jac_bindings._driver.server.listener import BaseServer
 
 
 class Accepted:
     """It speaks HTTP, and JAC once it has upgraded."""
 
-    def __init__(self, server: BaseServer, rt: Runtime) -> None:
-        self.link = Link(rt, server.service.limits)
-        self.accepted_at = monotonic()
-        self._server = server
+    def __init__(self, rt: Runtime, site: HttpSite, on_close: Callable[["Accepted"], None]) -> None:
+        self.link = Link(rt, site.service.limits)
+        self._site = site
+        self._on_close = on_close
+        self._draining = False
         self._handler: HttpHandler | JacHandler | None = None
 
     @property
@@ -37,17 +33,17 @@ class Accepted:
             return machine.state in ("body", "answering")
         return isinstance(machine, ServerConnection) and not machine.finished
 
-    async def open(self, sock: socket.socket, refuse: bool) -> None:
-        """Take over `sock`."""
+    async def open(self, sock: socket.socket, ssl: SSLContext | None, full: bool) -> None:
+        """Take over `sock`. If the server is `full`, only to say so."""
         try:
-            await self.link.open(sock, partial(self._set_up, refuse))
+            await self.link.open(sock, partial(self._set_up, ssl, full))
         except OSError:  # It has left already.
-            self._server._forget(self)
+            self._on_close(self)
 
     def drain(self, wait: bool) -> None:
         """Close once the work in hand is finished, or without `wait` at once."""
         with self.link.lock:
-            now = monotonic()
+            now, self._draining = monotonic(), True
             if isinstance(self._handler, JacHandler):
                 self._handler.drain(now, wait=wait)
             elif self._handler and wait:
@@ -61,21 +57,18 @@ class Accepted:
             if self.link.opened:
                 self.link.abort(monotonic())
 
-    def _set_up(self, refuse: bool) -> None:
-        server, link, now = self._server, self.link, monotonic()
-        link.on_stop = partial(server._forget, self)
-        if server._ssl:
-            link.tls = Tls(server._ssl, None)
-        if refuse:
-            refusal = Refusal(server.service.limits, now)
-            link.install(refusal, lambda now: link.close(now) if refusal.done else None)
-        else:
-            self._handler = server._site.handle(link, self._upgrade)
-        if server._closing:
-            link.close(now)
+    def _set_up(self, ssl: SSLContext | None, full: bool) -> None:
+        link = self.link
+        link.on_stop = partial(self._on_close, self)
+        if ssl:
+            link.tls = Tls(ssl, None)
+        self._handler = HttpHandler(link, self._site, self._upgrade)
+        self._handler.http.full = full
+        if self._draining:
+            link.close(monotonic())
 
     def _upgrade(self, data: bytes, now: float) -> None:
-        service, link = self._server.service, self.link
+        service, link = self._site.service, self.link
         authenticate, trace = service.admit(link.rt)
         connection = ServerConnection(authenticate, now, **session_options(service, trace))
         self._handler = handler = JacHandler(link, connection, service)

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
 from jac_bindings._driver.work.models import BuiltinModel
 from jac_proto.errors import LocalProtocolError
+from jac_proto.http.lobby import Lobby
 from jac_proto.http.url import Url
 from jac_proto.model import Model
 
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from jac_bindings._driver.server.service import ServiceOptions
 
 _BACKLOG = 2048
-_GRACE = 1.0  # How long a new connection may say nothing before it can lose its place.
 _GRACEFUL_SHARE = 0.8  # Of `close_timeout`. The rest is for interrupting what has not finished.
 
 
@@ -55,8 +55,7 @@ class BaseServer:
         self._stop_accepting: Callable[[], object] | None = None
         self._closing = self._closed = False
         self._lock = threading.Lock()
-        self._clients: set[Accepted] = set()
-        self._newcomers: dict[Accepted, None] = {}
+        self._lobby: Lobby[Accepted] = Lobby(self.service.limits)
         self._waiters: list[Event] = []
 
     def __repr__(self) -> str:
@@ -94,44 +93,35 @@ class BaseServer:
             except (OSError, RuntimeError) as error:  # No descriptor, or no thread.
                 if getattr(error, "errno", None) != errno.ECONNABORTED and not self._closing:
                     log.warning("cannot accept a connection: %s", error)
-                    await rt.sleep_until(monotonic() + _GRACE)
+                    await rt.sleep_until(monotonic() + 1)
                 await rt.checkpoint()
 
     def _admit(self, rt: Runtime, sock: socket.socket) -> None:
         from jac_bindings._driver.server.accepted import Accepted
 
-        client = Accepted(self, rt)
+        client = Accepted(rt, self._site, self._forget)
         with self._lock:
-            refuse = len(self._clients) >= self.service.limits.max_connections
-            self._clients.add(client)
-            self._newcomers[client] = None
+            full = not self._lobby.enter(client, monotonic())
         try:
-            rt.spawn(partial(client.open, sock, refuse))
+            rt.spawn(partial(client.open, sock, self._ssl, full))
         except RuntimeError:
             self._forget(client)
             sock.close()
             raise
 
     async def _make_room(self, rt: Runtime) -> None:
-        """Keep connections that show no key from filling the server: the oldest has to go."""
-        while True:
+        while self._lobby.crowded:
             with self._lock:
-                if len(self._newcomers) < self.service.limits.max_newcomers:
-                    return
-                oldest = next(iter(self._newcomers))
-                known = oldest.known
-                if done := known or monotonic() >= oldest.accepted_at + _GRACE:
-                    del self._newcomers[oldest]
-            if not done:
-                await rt.sleep_until(monotonic() + _GRACE / 100)
-            elif not known:
+                oldest = self._lobby.make_room(monotonic())
+            if oldest:
                 oldest.abort()
+            elif self._lobby.crowded:
+                await rt.sleep_until(monotonic() + 0.01)
 
     def _forget(self, client: Accepted) -> None:
         with self._lock:
-            self._clients.discard(client)
-            self._newcomers.pop(client, None)
-            if self._closing and not self._clients:
+            self._lobby.leave(client)
+            if self._closing and not self._lobby.clients:
                 self._wake_waiters()
 
     def _wake_waiters(self) -> None:
@@ -160,7 +150,7 @@ class BaseServer:
                 for wait, share in ((True, _GRACEFUL_SHARE), (False, 1)):
                     for client in self._snapshot():
                         client.drain(wait)
-                    await self._until(lambda: not self._clients, start + share * timeout)
+                    await self._until(lambda: not self._lobby.clients, start + share * timeout)
         finally:
             for client in self._snapshot():
                 client.abort()
@@ -176,7 +166,7 @@ class BaseServer:
 
     def _snapshot(self) -> list[Accepted]:
         with self._lock:
-            return list(self._clients)
+            return list(self._lobby.clients)
 
 
 def _listen(host: str, port: int) -> socket.socket:
