@@ -1,0 +1,89 @@
+"""Where a response's events go. Only an outlet knows how they are framed."""
+
+from typing import Any, Protocol
+
+from jac_proto.http.exchange import Answer, Headers
+from jac_proto.jsontext import dumps
+from jac_proto.sse import encode_comment, encode_event
+
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    # Without these, proxies gather or compress the events and so hold them back.
+    (b"cache-control", b"no-cache, no-transform"),
+    (b"x-accel-buffering", b"no"),
+)
+_DONE = encode_event("[DONE]")
+_HEARTBEAT = encode_comment("ping")
+
+
+class Outlet(Protocol):
+    """One response's transport. All JSON comes as one line, and long JSON in pieces."""
+
+    def event(self, name: bytes, *pieces: bytes) -> None:
+        """Send one event of the type `name`."""
+
+    def events(self, name: bytes, texts: list[bytes]) -> None:
+        """Send one event for each of `texts`. Tokens come this way."""
+
+    def heartbeat(self) -> None:
+        """Show that a silent stream is alive, if the transport has no pings of its own."""
+
+    def end(self, *response: bytes) -> None:
+        """The last event has been sent. `response` is the object that it held."""
+
+    def refuse(self, status: int, error: dict[str, Any], headers: Headers) -> None:
+        """End in an error, before any event has been sent."""
+
+
+class WholeResponse:
+    """Answers an HTTP request with one JSON object. It is given no events."""
+
+    def __init__(self, answer: Answer) -> None:
+        self._answer = answer
+
+    def event(self, name: bytes, *pieces: bytes) -> None:
+        """Drop the event."""
+
+    def events(self, name: bytes, texts: list[bytes]) -> None:
+        """Drop the events."""
+
+    def heartbeat(self) -> None:
+        """Stay silent, since the status is not yet known."""
+
+    def end(self, *response: bytes) -> None:
+        """Send the response."""
+        self._answer.json(200, *response)
+
+    def refuse(self, status: int, error: dict[str, Any], headers: Headers) -> None:
+        """Send the error."""
+        self._answer.json(status, dumps({"error": error}), headers=headers)
+
+
+class EventStream:
+    """Answers an HTTP request with server-sent events. The first event starts the answer."""
+
+    def __init__(self, answer: Answer) -> None:
+        self._answer = answer
+
+    def event(self, name: bytes, *pieces: bytes) -> None:
+        """Send one event."""
+        self._answer.status, self._answer.headers = 200, _STREAM_HEADERS
+        self._answer.write(b"event: %b\ndata: " % name, *pieces, b"\n\n")
+
+    def events(self, name: bytes, texts: list[bytes]) -> None:
+        """Send several events, after the first."""
+        head = b"event: %b\ndata: " % name
+        self._answer.write(b"%b%b\n\n" % (head, (b"\n\n" + head).join(texts)))
+
+    def heartbeat(self) -> None:
+        """Send a comment, which clients skip."""
+        self._answer.write(_HEARTBEAT)
+
+    def end(self, *response: bytes) -> None:
+        """Close the stream."""
+        self._answer.write(_DONE)
+        self._answer.ended = True
+
+    def refuse(self, status: int, error: dict[str, Any], headers: Headers) -> None:
+        """Send the error in place of a stream."""
+        WholeResponse(self._answer).refuse(status, error, headers)
