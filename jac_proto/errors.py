@@ -68,7 +68,8 @@ class TransferError(JacError):
 class ModelError(JacError):
     """A model's failure, in words fit for the client. Other exceptions' text stays private.
 
-    A Responses client gets `status`, `code`, `param` and `retry_after` (in seconds) as they are.
+    A Responses client gets the HTTP `status`, the error's `code`, `param` and `type`, and as
+    headers `retry_after` (in seconds) and `should_retry`. A JAC client gets the `code`.
     """
 
     def __init__(
@@ -78,13 +79,17 @@ class ModelError(JacError):
         status: int | None = None,
         code: str | None = None,
         param: str | None = None,
+        type: str | None = None,
         retry_after: float | None = None,
+        should_retry: bool | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.param = param
+        self.type = type
         self.retry_after = retry_after
+        self.should_retry = should_retry
 
     @property
     def rejects_input(self) -> bool:

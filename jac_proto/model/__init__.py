@@ -1,6 +1,6 @@
 """What a model is given and what it yields. One model serves JAC and Responses alike."""
 
-from jac_proto.model.check import checked
+from jac_proto.model.check import checked, checked_error
 from jac_proto.model.conversation import (
     Image,
     Item,
@@ -39,5 +39,6 @@ __all__ = [
     "ToolSpec",
     "Usage",
     "checked",
+    "checked_error",
     "weigh",
 ]

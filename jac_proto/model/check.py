@@ -2,15 +2,18 @@
 
 import attrs
 
-from jac_proto.errors import LocalProtocolError
+from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.jsontext import dumps_exact, loads
 from jac_proto.limits import Limits
+from jac_proto.mending import mended
 from jac_proto.model.conversation import Memo, ToolCall
 from jac_proto.model.output import Finish, Output, SendFile, Thinking, ToolCallDelta, Usage
 from jac_proto.model.weight import ITEM_SIZE
 
 _LARGEST_COUNT = 2**53  # Past this, JavaScript reads another number.
 _LONGEST_NAME = 1000
+_LONGEST_MESSAGE = 10_000
+_LONGEST_WAIT = 366 * 86_400
 
 
 def checked(output: object, limits: Limits) -> Output:
@@ -41,6 +44,30 @@ def checked(output: object, limits: Limits) -> Output:
         case Finish("length" | "content_filter") | SendFile(_, str() | None):
             return output
     raise LocalProtocolError(f"a model cannot yield {output!r:.200}")
+
+
+def checked_error(error: str | ModelError) -> ModelError:
+    """`error` with only what a peer can read. A field that is of no use is left out."""
+    message = mended(str(error)[:_LONGEST_MESSAGE]) or "the model failed"
+    if not isinstance(error, ModelError):
+        return ModelError(message)
+    # A subclass may have skipped our `__init__`.
+    status, wait, retry, *words = (
+        getattr(error, name, None)
+        for name in ("status", "retry_after", "should_retry", "code", "param", "type")
+    )
+    code, param, kind = (
+        mended(str(word)[:_LONGEST_NAME]) if isinstance(word, str | int) else None for word in words
+    )
+    return ModelError(
+        message,
+        status=int(status) if isinstance(status, int) and 400 <= status <= 599 else None,
+        code=code,
+        param=param,
+        type=kind,
+        retry_after=wait if isinstance(wait, int | float) and 0 <= wait <= _LONGEST_WAIT else None,
+        should_retry=retry if isinstance(retry, bool) else None,
+    )
 
 
 def _is_count(value: object) -> bool:
