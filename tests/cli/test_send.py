@@ -57,3 +57,11 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_keeps_the_partial(server, tmp_path):
         run = command("send", url, path)
     assert run.status == 0 and "resuming slow.bin at" in run.err
     assert [path.read_bytes() == data for path in server.folder.glob("*/slow*")] == [True]
+
+
+def test_names_keep_their_spaces(server, tmp_path):
+    names = ["two  spaces", "全角\u3000空格", "9.41\u202fAM.png"]
+    for name in names:
+        (tmp_path / name).touch()
+    run = command("send", server.ws_url, *names, cwd=tmp_path)
+    assert {line[65:] for line in run.out.splitlines()} == set(names)

@@ -47,10 +47,14 @@ def private(path, suffix="jacpart"):
     return sorted(path.rglob(f"*.{suffix}"))
 
 
-def await_checkpoints():
+def await_checkpoints(name="jac-checkpoint"):
     for thread in threading.enumerate():
-        if thread.name == "jac-checkpoint":
+        if thread.name == name:
             thread.join()
+
+
+def await_sweeps():
+    await_checkpoints("jac-sweep")
 
 
 def failing(code=errno.EIO):

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -14,7 +15,17 @@ from jac_proto.errors import TransferError
 from jac_proto.limits import Limits
 from jac_proto.model import StoredFile
 from jac_proto.transfer.storage import Offer
-from tests.store.support import DATA, digest, failing, finish, interrupt, offer, private, visible
+from tests.store.support import (
+    DATA,
+    await_sweeps,
+    digest,
+    failing,
+    finish,
+    interrupt,
+    offer,
+    private,
+    visible,
+)
 
 
 @pytest.fixture(params=["links", "no links"])
@@ -189,7 +200,7 @@ def test_neither_offers_nor_refusals_count_the_folder_each_time(tmp_path, monkey
 
 
 def test_free_space_must_cover_the_file_the_running_ones_and_the_margin(tmp_path, monkeypatch):
-    usage = SimpleNamespace(free=1150)
+    usage = SimpleNamespace(total=9999, free=1150)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     folder = Folder(tmp_path, Limits(min_free_space=1000))
     token = interrupt(folder)
@@ -238,6 +249,7 @@ def test_an_offer_sweeps_for_users_who_never_came_back(tmp_path, pass_days, capl
     (tmp_path / "broken" / ".jac").touch()
     pass_days(8)
     finish(Store(tmp_path).folder("bob")(offer()))
+    await_sweeps()
     assert private(tmp_path) == private(tmp_path, "token") == []
     assert "could not sweep" in caplog.text
 
@@ -249,3 +261,54 @@ def test_a_filesystem_that_cannot_sync_a_folder_still_works(tmp_path, monkeypatc
 
     monkeypatch.setattr(disk, "sync", sync)
     assert finish(Folder(tmp_path)(offer())).path.read_bytes() == DATA
+
+
+@pytest.mark.parametrize("code", [errno.EXDEV, errno.EMLINK, errno.EROFS, errno.EIO, None])
+def test_any_system_without_links_takes_the_rename_path(tmp_path, monkeypatch, code):
+    if code:
+        monkeypatch.setattr(os, "link", failing(code))
+    else:
+        monkeypatch.delattr(os, "link")
+    assert finish(Folder(tmp_path)(offer())).path.read_bytes() == DATA
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX permissions")
+def test_users_folders_are_private_and_so_are_those_of_earlier_releases(tmp_path):
+    for path in ("old/.jac", "bare", "not ours"):
+        (tmp_path / path).mkdir(parents=True)
+    for path in tmp_path.iterdir():
+        path.chmod(0o755)
+    store = Store(tmp_path)
+    for user in ("new", "bare"):
+        finish(store.folder(user)(offer()))
+    modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+    assert modes == dict.fromkeys([".jac", "old", "bare", "new"], 0o700) | {"not ours": 0o755}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX permissions")
+def test_a_mount_without_permissions_works_and_is_reported_once(tmp_path, monkeypatch, caplog):
+    (tmp_path / "ann").mkdir()
+    (tmp_path / "ann").chmod(0o777)
+    monkeypatch.setattr(type(tmp_path), "chmod", failing(errno.EPERM))
+    folder = Store(tmp_path).folder("ann")
+    assert [finish(folder(offer())).size for _ in range(2)] == [100, 100]
+    assert caplog.text.count("other accounts can read") == 1
+
+
+def test_an_offer_does_not_wait_for_the_sweep(tmp_path, pass_days, monkeypatch):
+    interrupt(Store(tmp_path).folder("ann"))
+    pass_days(8)
+    sweep, uploaded = Folder.sweep, threading.Event()
+    monkeypatch.setattr(Folder, "sweep", lambda self: uploaded.wait(5) and sweep(self))
+    finish(Store(tmp_path).folder("bob")(offer()))
+    uploaded.set()
+    await_sweeps()
+    assert private(tmp_path) == []
+
+
+def test_an_offer_that_needs_the_room_of_expired_partials_gets_it(tmp_path, pass_days):
+    folder = Folder(tmp_path, Limits(max_partials=1))
+    interrupt(folder)
+    pass_days(8)
+    assert finish(folder(offer())).size == 100
+    await_sweeps()

@@ -12,7 +12,7 @@ import pytest
 from jac_bindings.store import Store, Tokens, as_source, state_folder
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import Limits
-from tests.store.support import DATA, digest, private
+from tests.store.support import DATA, await_sweeps, digest, private
 
 
 @pytest.fixture
@@ -193,6 +193,7 @@ def test_new_tokens_sweep_old_ones(path, tokens, tmp_path, pass_days):
     [old] = private(tmp_path, "token")
     pass_days(8)
     attempt(path, tokens, "new", "b")
+    await_sweeps()
     assert not old.exists()
 
 

@@ -5,6 +5,7 @@ import sys
 
 # Controls other than tab and newline, direction overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_BREAK = re.compile("[\t\n\u2028\u2029]")
 
 
 class UsageError(Exception):
@@ -17,8 +18,8 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str) -> str:
-    """`text`, printable and on one line."""
-    return " ".join(printable(text).split())
+    """`text`, printable and on one line. Inner spaces stay, as a file's name may hold them."""
+    return " ".join(filter(None, [part.strip(" ") for part in _BREAK.split(printable(text))]))
 
 
 def complain(message: str) -> None:

@@ -5,11 +5,9 @@ import errno
 import os
 import stat
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from jac_proto.limits import Limits
 from jac_proto.transfer.record import MAX_STORED_SIZE
 from jac_proto.transfer.storage import Data
 
@@ -119,12 +117,12 @@ def sync_folder(path: str | Path) -> None:
             os.close(fd)
 
 
-def make_folder(path: Path) -> None:
+def make_folder(path: Path, mode: int = 0o777) -> None:
     """Create a folder and its parents so that they survive a crash, as their files must."""
     if not path.is_dir():
         if not path.parent.exists() and path.parent != path:
             make_folder(path.parent)
-        path.mkdir(exist_ok=True)
+        path.mkdir(mode, exist_ok=True)
         sync_folder(path.parent)
 
 
@@ -145,14 +143,21 @@ def make_private(path: Path) -> None:
         raise OSError(f"{path} must be a real folder that belongs to this user")
 
 
+def close_to_others(path: Path) -> None:
+    """Take away whatever access other accounts have to a folder."""
+    mode = stat.S_IMODE(path.stat().st_mode)
+    if sys.platform != "win32" and mode & 0o077:
+        path.chmod(mode & ~0o077)
+
+
 def publish(partial: str, path: str) -> None:
     """Give a closed file its final name, or raise FileExistsError. Nothing is overwritten."""
     try:
         os.link(partial, path)
-    except OSError as error:
-        # A filesystem without hard links answers in many ways. Linux says EPERM on FAT.
-        if error.errno not in {*_UNSUPPORTED, errno.EPERM, errno.EACCES}:
-            raise
+    except FileExistsError:
+        raise
+    except (OSError, AttributeError):
+        # A system without hard links may give any error, and a real fault will show again here.
         os.close(open_file(path, CREATE))
         try:
             os.replace(partial, path)
@@ -174,7 +179,7 @@ def try_lock(path: str) -> int | None:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         os.close(fd)
-        if isinstance(error, BlockingIOError | PermissionError):
+        if isinstance(error, BlockingIOError | PermissionError) or error.errno == 0:  # 0 on Wine.
             return None
         raise
     return fd
@@ -190,13 +195,3 @@ def unlock(fd: int) -> None:
             fcntl.flock(fd, fcntl.LOCK_UN)
     finally:
         os.close(fd)
-
-
-def sweep_is_due(folder: Path, limits: Limits) -> bool:
-    """True about once an hour by default, among all the processes that use a private folder."""
-    marker = os.path.join(folder, "swept")
-    status = regular(marker)
-    if status and abs(time.time() - status.st_mtime) < limits.resume_lifetime / (7 * 24):
-        return False
-    Path(marker).touch()
-    return True

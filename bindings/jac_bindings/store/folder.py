@@ -1,18 +1,18 @@
 """Folders that receive files: a client's own, and one for each user of a server."""
 
 import contextlib
-import logging
 import os
 import re
 import secrets
 import time
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
 from jac_bindings.store import disk
 from jac_bindings.store.ledger import PRIVATE, Ledger, Slot
 from jac_bindings.store.sink import FileSink
+from jac_bindings.store.space import Space
+from jac_bindings.store.sweeper import Sweeper, log, sweeping
 from jac_bindings.store.tokens import Tokens
 from jac_proto.errors import TransferError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
@@ -20,7 +20,6 @@ from jac_proto.transfer.names import folder_name, hashed, safe_name
 from jac_proto.transfer.record import Record, Recovery, check_size, expired, recover
 from jac_proto.transfer.storage import Offer, Sink
 
-_log = logging.getLogger("jac_proto.store")
 _SLOT_FILE = re.compile(r"([0-9a-f]{32})\.(jacpart|record|draft|lock)")
 
 # By partial. It spans the process, since a reconnecting client may make a new Folder.
@@ -31,24 +30,31 @@ class Folder:
     """An `Inbox` that keeps files in the folder `path`, which it creates."""
 
     def __init__(self, path: str | os.PathLike[str], limits: Limits = DEFAULT_LIMITS) -> None:
-        self._set_up(_created(path), limits, "")
+        root = _created(path, 0o777)
+        private = root / PRIVATE
+        self._set_up(root, limits, "", Space(private, limits), Sweeper(private, limits, self.sweep))
 
-    def _set_up(self, path: Path, limits: Limits, user: str) -> None:
+    def _set_up(
+        self, path: Path, limits: Limits, user: str, space: Space, sweeper: Sweeper
+    ) -> None:
         self.path = path
         self._limits = limits
         self._user = user
+        self._space = space
+        self._sweeper = sweeper
         self._ledger = Ledger(path, limits, on_server=bool(user))
-        self._sinks: weakref.WeakSet[FileSink] = weakref.WeakSet()
 
     def __call__(self, offer: Offer) -> Sink:
         """Resume the transfer that the offer's token names, or else start a new one."""
         check_size(offer.size, self._limits)
         disk.make_private(self._ledger.private)
-        with _sweeping(self.path):
-            self._sweep_if_due()
-        new = Record(self._user, safe_name(offer.name), offer.size, int(time.time()))
-        resumed = self._resume(offer.token, new, offer.mime) if offer.token else None
-        return resumed or self._start(new, offer.mime)
+        self._sweeper.start_if_due()
+        try:
+            return self._take(offer)
+        except TransferError as error:
+            if error.reason != "no_space" or not self._sweeper.wait():
+                raise
+        return self._take(offer)
 
     def sweep(self) -> None:
         """Remove what has expired or could not help a resume. Running transfers are left alone."""
@@ -58,7 +64,7 @@ class Folder:
         disk.make_private(ledger.private)
         for key in self._keys_to_sweep():
             slot = Slot(ledger, key)
-            with _sweeping(slot.partial), ledger.locked():
+            with sweeping(slot.partial), ledger.locked():
                 if slot.hold():
                     try:
                         record, recovery = self._recover(slot)
@@ -66,6 +72,7 @@ class Folder:
                             slot.discard(record)  # Its sender may never have seen the token.
                     finally:
                         slot.let_go()
+            time.sleep(0)  # An offer that waits for the lock goes first.
         with ledger.locked():
             ledger.recount()
 
@@ -81,15 +88,15 @@ class Folder:
                 keys.add(match[1])
         return keys
 
-    def _sweep_if_due(self) -> None:
-        if disk.sweep_is_due(self._ledger.private, self._limits):
-            self.sweep()
+    def _take(self, offer: Offer) -> FileSink:
+        new = Record(self._user, safe_name(offer.name), offer.size, int(time.time()))
+        resumed = self._resume(offer.token, new, offer.mime) if offer.token else None
+        return resumed or self._start(new, offer.mime)
 
     def _start(self, record: Record, mime: str | None) -> FileSink:
         token = secrets.token_urlsafe(24)
         slot = Slot(self._ledger, hashed(token))
         with self._ledger.locked():
-            self._check_space(record.size)
             slot.hold()
             try:
                 slot.create(record)
@@ -117,7 +124,6 @@ class Folder:
                 return None
             if recovery is Recovery.RESUME:
                 os.truncate(slot.partial, record.offset)
-                self._check_space(record.size - record.offset)
             sink = self._sink(slot, record, token, mime, published=recovery is Recovery.CONFIRM)
             unless_resumed.pop_all()
             return sink
@@ -135,39 +141,50 @@ class Folder:
             slot.finish(record)
         return record, recovery
 
-    def _check_space(self, size: int) -> None:
-        self._ledger.check_space(size + sum([sink.remaining for sink in self._sinks]))
-
     def _sink(
         self, slot: Slot, record: Record, token: str, mime: str | None, *, published: bool
     ) -> FileSink:
-        sink = _holders[slot.partial] = FileSink(slot, record, token, mime, published=published)
-        self._sinks = weakref.WeakSet([sink, *[other for other in self._sinks if other.remaining]])
+        sink = _holders[slot.partial] = FileSink(
+            slot, record, self._space, token, mime, published=published
+        )
         return sink
 
 
 class _UserFolder(Folder):
-    """Has a quota for published bytes, and is created by its first offer."""
+    """Has a quota for published bytes, is private, and is created by its first offer."""
 
-    def __init__(self, store: "Store", name: str, limits: Limits) -> None:
-        self._set_up(store.path / name, limits, name)
-        self._store = store
+    def __init__(self, path: Path, limits: Limits, space: Space, sweeper: Sweeper) -> None:
+        self._set_up(path, limits, path.name, space, sweeper)
+        self._warned = False
 
-    def _sweep_if_due(self) -> None:
-        # All users at once, or the partials of one who never returns would stay for ever.
-        private = self._store.path / PRIVATE
-        disk.make_private(private)
-        if disk.sweep_is_due(private, self._limits):
-            self._store.sweep()
+    def __call__(self, offer: Offer) -> Sink:
+        disk.make_private(self.path.parent / PRIVATE)
+        disk.make_folder(self.path, 0o700)
+        self.close_to_others()
+        return super().__call__(offer)
+
+    def close_to_others(self) -> None:
+        try:
+            disk.close_to_others(self.path)
+        except OSError as error:  # A stick or a share may have no permissions to set.
+            if not self._warned:
+                self._warned = True
+                log.warning("other accounts can read %s: %s", self.path, error.strerror)
 
 
 class Store:
     """A server's files: one folder for each user inside `path`, which it creates."""
 
     def __init__(self, path: str | os.PathLike[str], limits: Limits = DEFAULT_LIMITS) -> None:
-        self.path = _created(path)
+        self.path = _created(path, 0o700)
         self._limits = limits
-        self._folders: dict[str, Folder] = {}
+        self._folders: dict[str, _UserFolder] = {}
+        self._space = Space(self.path / PRIVATE, limits)
+        # One for all users, or the partials of one who never returns would stay for ever.
+        self._sweeper = Sweeper(self.path / PRIVATE, limits, self.sweep)
+        for name in os.listdir(self.path):
+            if os.path.isdir(self.path / name / PRIVATE):  # Other folders are not ours to change.
+                self._folder(name).close_to_others()
 
     def folder(self, user: str) -> Folder:
         """The inbox for this user's uploads. This call does no I/O."""
@@ -181,29 +198,20 @@ class Store:
         """Sweep every user's folder, and the tokens."""
         for name in os.listdir(self.path):
             if name != PRIVATE:
-                with _sweeping(self.path / name):
+                with sweeping(self.path / name):
                     self._folder(name).sweep()
         self.tokens("").sweep()
 
-    def _folder(self, name: str) -> Folder:
+    def _folder(self, name: str) -> _UserFolder:
         return self._folders.get(name) or self._folders.setdefault(
-            name, _UserFolder(self, name, self._limits)
+            name, _UserFolder(self.path / name, self._limits, self._space, self._sweeper)
         )
 
 
-def _created(path: str | os.PathLike[str]) -> Path:
+def _created(path: str | os.PathLike[str], mode: int) -> Path:
     try:
-        disk.make_folder(Path(path).absolute())
+        disk.make_folder(Path(path).absolute(), mode)
     except OSError as error:
         cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise type(error)(f"cannot keep files in {os.fspath(path)}: {cause}") from None
     return Path(path).resolve()
-
-
-@contextlib.contextmanager
-def _sweeping(path: str | Path) -> Iterator[None]:
-    """Trouble with one old file must not stop the sweep, or the offer that set it off."""
-    try:
-        yield
-    except (OSError, TransferError) as error:
-        _log.warning("could not sweep %s: %s", path, error)

@@ -5,7 +5,6 @@ Every process that uses the folder takes the same lock to change either.
 
 import contextlib
 import os
-import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -53,16 +52,6 @@ class Ledger:
                 yield
             finally:
                 disk.unlock(fd)
-
-    def check_space(self, needed: int) -> None:
-        """Reject an offer unless the disk has room for `needed` more bytes."""
-        free = shutil.disk_usage(self.path).free
-        if free - needed < self.limits.min_free_space:
-            raise TransferError(
-                "no_space",
-                f"{self.path} has {free:,} bytes free, and needs {needed:,}"
-                f" plus min_free_space ({self.limits.min_free_space:,})",
-            )
 
     def reserve(self, size: int) -> None:
         """Count a new partial, or reject it by the name of the quota."""

@@ -10,6 +10,7 @@ import attrs
 
 from jac_bindings.store import disk
 from jac_bindings.store.ledger import Slot
+from jac_bindings.store.space import Claim, Space
 from jac_proto.errors import TransferError
 from jac_proto.model import StoredFile
 from jac_proto.transfer.names import free_name
@@ -21,13 +22,18 @@ class FileSink(Sink):
     """Writes to a slot that it holds. With `published`, it only confirms the file again."""
 
     def __init__(
-        self, slot: Slot, record: Record, token: str, mime: str | None, *, published: bool
+        self,
+        slot: Slot,
+        record: Record,
+        space: Space,
+        token: str,
+        mime: str | None,
+        *,
+        published: bool,
     ) -> None:
         self.token = token
         self.offset = record.offset
         self.sha256 = record.sha256 or None
-        self.remaining = record.size - record.offset
-        """The bytes that are still to be written."""
         self._slot = slot
         self._folder = slot.ledger.path
         self._record = record
@@ -36,12 +42,19 @@ class FileSink(Sink):
         self._calls = threading.Lock()
         self._closed = False
         self._checkpoints = _Checkpoints(slot)
+        self._space = space
         self._fd: int | None = None
         if published:
+            self._claim = Claim(0)
             path = os.path.join(self._folder, record.stored)
             self._fd = disk.open_file(path, os.O_RDONLY | disk.NO_FOLLOW)
-        else:
+            return
+        self._claim = space.reserve(self._folder, record.size - record.offset)
+        try:
             self._fd = disk.open_file(slot.partial, os.O_RDWR | os.O_APPEND | disk.NO_FOLLOW)
+        except BaseException:
+            space.release(self._claim)
+            raise
 
     def read(self, offset: int, size: int) -> Data:
         """Return bytes of the earlier attempt."""
@@ -52,7 +65,7 @@ class FileSink(Sink):
         """Append to the partial."""
         with self._call() as fd:
             disk.write_all(fd, data)
-            self.remaining -= len(data)
+            self._claim.remaining -= len(data)
 
     def checkpoint(self, offset: int, sha256: str) -> None:
         """Start to make the first `offset` bytes durable, and return at once."""
@@ -62,6 +75,7 @@ class FileSink(Sink):
             if offset > self._record.offset:
                 self._record = self._advanced(offset, sha256, "")
                 self._checkpoints.start(fd, self._record)
+                self._space.restate()
 
     def publish(self, sha256: str) -> StoredFile:
         """Give the file a final name that survives a crash."""
@@ -127,7 +141,8 @@ class FileSink(Sink):
         with self._calls:
             if self._closed:
                 return False
-            self._closed, self.remaining = True, 0
+            self._closed = True
+            self._space.release(self._claim)
             self._checkpoints.wait()
             fd, self._fd = self._fd, None
             try:

@@ -34,6 +34,8 @@ def as_source(thing: object, name: str | None, tokens: Tokens) -> Source:
     """
     if isinstance(thing, Source):
         return thing
+    if not isinstance(name, str | None):
+        raise LocalProtocolError(f"a file's name must be a str, not {type(name).__name__}")
     if isinstance(thing, str | os.PathLike):
         path = os.fsdecode(thing)
         return _PathSource(path, name or os.path.basename(path), tokens)

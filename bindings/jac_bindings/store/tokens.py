@@ -1,7 +1,6 @@
 """The sender's memory of the resume tokens that receivers gave it."""
 
 import contextlib
-import logging
 import os
 import re
 import sys
@@ -12,12 +11,12 @@ from collections import OrderedDict
 from pathlib import Path
 
 from jac_bindings.store import disk
+from jac_bindings.store.sweeper import Sweeper, log
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.transfer.names import hashed
 from jac_proto.transfer.record import MAX_STORED_SIZE, SavedToken, decode, encode, expired
 from jac_proto.transfer.storage import Source
 
-_log = logging.getLogger("jac_proto.store")
 _TOKEN_FILE = re.compile(r"[0-9a-f]{32}\.(token|[0-9]+\.draft)")
 
 _lock = threading.Lock()
@@ -58,6 +57,7 @@ class Tokens:
         self._limits = limits
         self._claims = weakref.WeakValueDictionary[str, Source]() if take_over else _claims
         self._warned = False
+        self._sweeper: Sweeper | None = None
 
     def claim(self, source: Source, *identity: str) -> str | None:
         """The key of a file's token, or None while another source has claimed it."""
@@ -101,7 +101,7 @@ class Tokens:
             except OSError as error:
                 if not self._warned:
                     self._warned = True
-                    _log.warning("transfers will not resume after this process ends: %s", error)
+                    log.warning("transfers will not resume after this process ends: %s", error)
         if keep:
             with _lock:
                 _memory[place] = data
@@ -126,5 +126,5 @@ class Tokens:
         # No fsync: the system writes it out within seconds, and until then little has been sent.
         draft = os.path.join(folder, f"{key}.{threading.get_native_id()}.draft")
         disk.save(self._place(key), data, draft, durable=False)
-        if disk.sweep_is_due(folder, self._limits):
-            self.sweep()
+        self._sweeper = self._sweeper or Sweeper(folder, self._limits, self.sweep)
+        self._sweeper.start_if_due()
