@@ -15,7 +15,6 @@ import attrs
 from jac_proto.check.rules import Findings
 from jac_proto.errors import JacError, LimitExceeded
 from jac_proto.http.auth import bearer_headers
-from jac_proto.http.opening import Headers, header_values
 from jac_proto.http.url import Url
 from jac_proto.jsontext import dumps, loads
 from jac_proto.limits import MIB, Limits
@@ -71,21 +70,6 @@ class Target:
     """What a scenario leaves for a later one."""
 
 
-class _Socket(ClientWebSocket):
-    """Remembers two things that a client has no other use for."""
-
-    selected: list[bytes]
-    close_code: int | None = None
-
-    def _finish_upgrade(self, headers: Headers) -> bytes | None:
-        self.selected = header_values(headers, b"sec-websocket-protocol")
-        return super()._finish_upgrade(headers)
-
-    def _peer_closed(self, code: int, reason: str) -> None:
-        self.close_code = code
-        super()._peer_closed(code, reason)
-
-
 class Probe:
     """A byte-level machine. Give it a new connection, and close that once it is `finished`."""
 
@@ -100,7 +84,7 @@ class Probe:
         self.cut = False
         """A script sets this to leave with no goodbye."""
         key = _WRONG_KEY if scenario.wrong_key else target.api_key
-        self.socket = _Socket(
+        self.socket = ClientWebSocket(
             target.url,
             now,
             target=target.url.target(PATH),
@@ -213,8 +197,8 @@ class Probe:
             return f"{self.quote(message['type'])} {self.quote(fields)}"
         if not self.socket.closed:
             return f"nothing came in {self._waited:g} s"
-        if self.socket.close_code is not None:
-            return f"closed with code {self.socket.close_code}"
+        if self.socket.peer_close_code is not None:
+            return f"closed with code {self.socket.peer_close_code}"
         return self._censor(str(self._unreachable or self.socket.cause))
 
     def quote(self, value: Any) -> str:

@@ -14,7 +14,7 @@ from jac_proto.check.probe import (
 )
 from jac_proto.errors import HandshakeError
 from jac_proto.model import DEPTHS
-from jac_proto.wire.codes import CAP_FILES, SUBPROTOCOL, VERSION, Code
+from jac_proto.wire.codes import CAP_FILES, VERSION, Code
 
 TOOL_NAME = "tick"
 TOOL = {
@@ -93,7 +93,7 @@ def _fatal_error(probe: Probe, rule: str, code: int, error: Json) -> Script[None
     closed = yield from probe.wait_closed()
     probe.judge(rule, closed, f"error {code}, then {probe.describe(None)}")
     if closed:
-        same = probe.socket.close_code == code
+        same = probe.socket.peer_close_code == code
         probe.judge("close-code", same, f"error {code}, then {probe.describe(None)}")
     else:
         probe.skip("close-code", "the server did not close")
@@ -103,7 +103,7 @@ def _fatal_error(probe: Probe, rule: str, code: int, error: Json) -> Script[None
 def first_session(probe: Probe) -> Script[None]:
     """Declare, look at the answer, and declare again."""
     yield from probe.upgrade()
-    selected = probe.socket.selected == [SUBPROTOCOL.encode()]
+    selected = probe.socket.subprotocol_selected
     probe.judge("subprotocol", selected, "it did" if selected else "the 101 names no subprotocol")
     declare(probe, "high", tool=True)
     ready = yield from await_ready(probe)
@@ -234,4 +234,5 @@ def ending(probe: Probe) -> Script[None]:
         who = "we closed first"
         probe.socket.close(1000, "", probe.now)
         yield from probe.wait_closed()
-    probe.judge("end", probe.socket.close_code is not None, f"{who}: {probe.describe(None)}")
+    came = probe.socket.peer_close_code is not None
+    probe.judge("end", came, f"{who}: {probe.describe(None)}")

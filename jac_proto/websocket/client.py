@@ -31,6 +31,8 @@ class ClientWebSocket(WebSocket):
         random: Callable[[int], bytes] = os.urandom,
     ) -> None:
         super().__init__(now, limits, random)
+        self.subprotocol_selected = False
+        """The server's 101 named the subprotocol that we asked for. It may name none."""
         nonce = base64.b64encode(random(16))
         self._accept = generate_accept_token(nonce)
         self._subprotocols = [subprotocol.encode()] if subprotocol else []
@@ -79,6 +81,7 @@ class ClientWebSocket(WebSocket):
         elif header_lines(headers, b"sec-websocket-protocol") not in ([], self._subprotocols):
             wrong = "Sec-WebSocket-Protocol"
         else:
+            self.subprotocol_selected = bool(header_lines(headers, b"sec-websocket-protocol"))
             rest = self._opening.rest()
             del self._opening
             return rest

@@ -57,6 +57,8 @@ class WebSocket(ABC):
         """Nothing more will be received. Send what is pending, then close the transport."""
         self.cause: JacError | None = None
         """Why it closed; None for a clean close."""
+        self.peer_close_code: int | None = None
+        """The code in the peer's Close, once one has come."""
         self.heard_at = now
         """When the last byte arrived."""
         self._state = "opening"
@@ -207,6 +209,7 @@ class WebSocket(ABC):
         self._writer.urgent += self._writer.frame(lane.PONG, bytes(ping.payload))
 
     def _peer_closed(self, code: int, reason: str) -> None:
+        self.peer_close_code = code
         clean = code in (NORMAL, GOING_AWAY, NO_CODE, self._our_code)
         message = one_line(reason) or "the peer closed the WebSocket"
         self._end(None if clean else SessionError(code, message), code, "")
