@@ -1,25 +1,27 @@
-"""A client and a server, the link between them, and the clock."""
+"""A client and a server, joined over a link."""
 
 import math
 from collections.abc import Callable, Iterable
 from random import Random
-from typing import Any
 
 from jac_proto.errors import LocalProtocolError
-from jac_proto.model import StoredFile, ToolCall
-from jac_proto.pacing import earliest
+from jac_proto.model import StoredFile
 from jac_proto.session.client import ClientEvent, ClientOptions
-from jac_proto.session.connection import ClientConnection, Connection
+from jac_proto.session.connection import ClientConnection
 from jac_proto.session.result import TurnResult
 from jac_proto.session.server import ServerEvent, ServerOptions
-from jac_proto.testing.files import Disk
-from jac_proto.testing.link import Link, Pipe
+from jac_proto.testing.ends import ClientWork, End
+from jac_proto.testing.hooks import Hook, Tap
+from jac_proto.testing.link import Link
+from jac_proto.testing.pipe import Pipe
+from jac_proto.testing.samples import Intake, Sampler
 from jac_proto.testing.server import ScriptedServer, SimulatedModel, parrot
-from jac_proto.tools import Toolbox, ToolContext, ToolError, ToolLike
+from jac_proto.tools import Toolbox, ToolLike
 from jac_proto.transfer.events import FileDone
 from jac_proto.transfer.memory import MemoryInbox
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
+from jac_proto.wire.frames import FrameCodec
 
 _PATIENCE = 3600.0
 
@@ -29,6 +31,7 @@ class Pair:
 
     `client` and `server` are the options of each end; by default each has a `MemoryInbox`.
     The client answers calls to `tools` itself. With none, calls are yours to answer.
+    `from_client` and `from_server` are hooks on the messages that each end sends.
     Each file job takes `job_time`. The same calls and `seed` give the same run.
     """
 
@@ -43,17 +46,23 @@ class Pair:
         tools: Iterable[ToolLike] = (),
         client: ClientOptions | None = None,
         server: ServerOptions | None = None,
+        from_client: Hook | None = None,
+        from_server: Hook | None = None,
         job_time: float = 0.0,
         seed: int = 0,
     ) -> None:
-        self.now = 0.0
         self.link = link or Link()
         self.client_events: list[ClientEvent] = []
         """All of the client's events so far, over every connection."""
         self.server_events: list[ServerEvent] = []
         self._model = model
         self._job_time = job_time
-        self._random = Random(seed)
+        self._hooks = from_client, from_server
+        self._intakes = Intake(), Intake()  # up and down
+        self._network = network = self.link.network
+        # Neighbours with one seed must not lose the same segments.
+        self._random = Random(f"{seed} {network.pairs}" if network.pairs else seed)
+        network.pairs += 1
         self._toolbox = Toolbox(tools)
         if any(tool.is_async for tool in self._toolbox.tools.values()):
             raise LocalProtocolError("the simulator has no event loop for an async tool")
@@ -62,8 +71,13 @@ class Pair:
         self._client_options |= {"tools": self._toolbox.specs, **(client or {})}
         self._server_options: ServerOptions = {"inbox": MemoryInbox(random=random)}
         self._server_options |= {"random": random, **(server or {})}
-        self._ends: list[_End] = []
+        self._ends: list[End] = []
         self._connect()
+
+    @property
+    def now(self) -> float:
+        """The link's clock."""
+        return self._network.now
 
     @property
     def uploads(self) -> list[StoredFile]:
@@ -89,24 +103,30 @@ class Pair:
 
     def run(self, seconds: float = 0.0) -> None:
         """Let `seconds` pass."""
-        self._run(lambda: False, seconds)
+        self._network.run(lambda: False, seconds)
 
     def run_until(self, condition: Callable[[], object], timeout: float = _PATIENCE) -> None:
         """Run until `condition()` is true. Raises TimeoutError after `timeout` virtual seconds.
 
         The condition is checked after every step, and must give the sessions no commands.
         """
-        if not self._run(condition, timeout):
+        if not self._network.run(condition, timeout):
             raise TimeoutError(f"the condition is still false after {timeout:g} simulated seconds")
 
+    def sample(self, every: float) -> list[dict[str, float]]:
+        """A list that gains a row of measurements now, and each time `every` seconds pass."""
+        sampler = Sampler(every, self._network, lambda: self._pipes, self._intakes)
+        self._network.actors.append(sampler)
+        return sampler.rows
+
     def stall(self, seconds: float) -> None:
-        """Let nothing through for the next `seconds`. Nothing is lost."""
+        """Let nothing of this pair through for the next `seconds`. Nothing is lost."""
         for end in self._ends:
             end.output.stall(seconds, self.now)
 
     def cut(self, *, silent: bool = False) -> None:
-        """Break the link. After a `silent` cut, only their timers tell the two ends."""
-        for end in self._current:
+        """Break the connection. After a `silent` cut, only their timers tell the two ends."""
+        for end in self._ends[-2:]:
             end.output.cut()
             if not silent:
                 end.connection.receive_eof(self.now)
@@ -118,124 +138,42 @@ class Pair:
         A server that has not noticed a silent cut lives on until it does.
         """
         self.client.receive_eof(self.now)
-        self.cut(silent=not self._current[0].output.open)
+        self.cut(silent=not self._pipes[0].open)
         self._connect()
 
     def _connect(self) -> None:
-        now, job_time = self.now, self._job_time
-        self.client = ClientConnection("ws://127.0.0.1", now, **self._client_options)
-        self.server = ScriptedServer(self._model, now, job_time=job_time, **self._server_options)
-        up, down = Pipe(self.link, self._random), Pipe(self.link, self._random)
-        self._current = (
-            _ClientEnd(self.client, down, up, self.client_events, self._toolbox, job_time),
-            _End(self.server, up, down, self.server_events),
-        )
-        self._ends = [end for end in self._ends if end.next_deadline() is not None]
-        self._ends += self._current
+        now, job_time, actors = self.now, self._job_time, self._network.actors
+        client_options, server_options = self._client_options, self._server_options
+        self.client = ClientConnection("ws://127.0.0.1", now, **client_options)
+        self.server = ScriptedServer(self._model, now, job_time=job_time, **server_options)
+        tap_up = _tap(self._hooks[0], client_options.get("frames"), client=True)
+        tap_down = _tap(self._hooks[1], server_options.get("frames"), client=False)
+        up = Pipe(self.link, self._network, self._random, up=True)
+        down = Pipe(self.link, self._network, self._random, up=False)
+        self._pipes = up, down
+        for end in [end for end in self._ends if end.due() == math.inf]:
+            self._ends.remove(end)
+            actors.remove(end)
+        work = ClientWork(self.client, self._toolbox, job_time)
+        self._ends += [
+            End(self.client, down, up, self._client_did, tap_up, work),
+            End(self.server, up, down, self._server_did, tap_down),
+        ]
+        actors += self._ends[-2:]
         self.run_until(lambda: self.client.ready or self.client.closed)
 
-    def _run(self, condition: Callable[[], object], seconds: float) -> bool:
-        if not 0 <= seconds < math.inf:
-            raise ValueError(f"cannot run for {seconds} seconds")
-        limit = self.now + seconds
-        for end in self._ends:
-            end.wake_at = self.now  # It may have been given commands.
-        while not condition():
-            end = min(self._ends, key=_End.due)
-            if (due := end.due()) > limit:
-                self.now = limit
-                return bool(condition())
-            self.now = max(self.now, due)
-            end.step(self.now)
-        return True
+    def _client_did(self, events: list[ClientEvent]) -> None:
+        self.client_events += events
+        self._intakes[1].follow(events)
+
+    def _server_did(self, events: list[ServerEvent]) -> None:
+        self.server_events += events
+        self._intakes[0].follow(events)
+
+
+def _tap(hook: Hook | None, frames: FrameCodec | None, client: bool) -> Tap | None:
+    return None if hook is None else Tap(hook, frames or FrameCodec(), client=client)
 
 
 def _received(events: Iterable[object]) -> list[StoredFile]:
     return [e.file for e in events if isinstance(e, FileDone) and not e.transfer.sending]
-
-
-class _End:
-    """The I/O loop of one connection."""
-
-    def __init__(
-        self, connection: Connection[Any], source: Pipe, output: Pipe, events: list[Any]
-    ) -> None:
-        self.connection = connection
-        self.output = output
-        self._source = source
-        self._events = events
-        self._blocked = False
-        self.wake_at = 0.0
-
-    def due(self) -> float:
-        """When `step` next has work. An idle end is left alone."""
-        if self._blocked and self.output.room:
-            return 0.0
-        arrival = self._source.next_arrival()
-        return self.wake_at if arrival is None else min(arrival, self.wake_at)
-
-    def step(self, now: float) -> None:
-        """Read, act and write once."""
-        connection, output = self.connection, self.output
-        for piece in self._source.take(now):
-            if piece:
-                connection.receive_data(piece, now)
-            else:
-                connection.receive_eof(now)
-        if self.wake_at <= now:
-            connection.handle_timer(now)
-        self._events += (events := self._react(now))
-        self._blocked = not output.room
-        data = b"" if self._blocked else connection.data_to_send(output.room)
-        if data or (connection.finished and not self._blocked):
-            output.put(data, now)
-        deadline = now if data or events else self.next_deadline()
-        self.wake_at = math.inf if deadline is None else deadline
-
-    def next_deadline(self) -> float | None:
-        return earliest(self._source.next_arrival(), self.connection.next_deadline())
-
-    def _react(self, now: float) -> list[Any]:
-        return self.connection.events()
-
-
-class _ClientEnd(_End):
-    """Also runs the client's file jobs and tools."""
-
-    connection: ClientConnection
-
-    def __init__(
-        self,
-        connection: ClientConnection,
-        source: Pipe,
-        output: Pipe,
-        events: list[ClientEvent],
-        toolbox: Toolbox,
-        job_time: float,
-    ) -> None:
-        super().__init__(connection, source, output, events)
-        self._toolbox = toolbox
-        self._disk = Disk(connection, job_time)
-
-    def next_deadline(self) -> float | None:
-        return earliest(super().next_deadline(), self._disk.next_deadline())
-
-    def _react(self, now: float) -> list[Any]:
-        self._disk.work(now)
-        events = super()._react(now)
-        for event in events:
-            if isinstance(event, ToolCall) and self._toolbox.tools:
-                self._answer(event, now)
-        return events
-
-    def _answer(self, call: ToolCall, now: float) -> None:
-        client = self.connection
-        context = ToolContext(call.call_id, lambda source: client.send_file(source, now))
-        try:
-            output = self._toolbox.find(call.name).bind(call.arguments, context)()
-            client.send_tool_output(call.call_id, output, now)
-        except AssertionError:
-            raise  # A test's own check, not a tool's failure.
-        except Exception as error:
-            text = str(error) if isinstance(error, ToolError) else repr(error)
-            client.send_tool_output(call.call_id, text, now, is_error=True)

@@ -1,12 +1,15 @@
 """A server that runs its own model and file work, so that it needs only bytes and the time."""
 
+import inspect
+import math
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Generator, Iterable, Iterator
 from typing import TypeAlias, Unpack
 
 import attrs
+from attrs.validators import ge, lt
 
-from jac_proto.errors import ModelError
+from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.model import ModelRequest, Output, Reply
 from jac_proto.pacing import earliest
 from jac_proto.session.connection import ServerConnection
@@ -17,13 +20,25 @@ from jac_proto.testing.files import Disk
 
 @attrs.frozen
 class Pause:
-    """A simulated model yields this to take `seconds` on the virtual clock."""
+    """A simulated model, or a hook, yields this to take `seconds` on the virtual clock."""
 
-    seconds: float
+    seconds: float = attrs.field(validator=[ge(0.0), lt(math.inf)])
 
 
 Step: TypeAlias = Output | Pause
 SimulatedModel: TypeAlias = Callable[[ModelRequest], Iterable[Step]]
+
+
+def require_plain(function: object, what: str) -> None:
+    """Refuse at set-up what would need an event loop, and so a real clock."""
+    if not callable(function):
+        raise LocalProtocolError(f"a {what} must be a generator function, not {function!r:.80}")
+    for each in function, type(function).__call__:
+        if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
+            raise LocalProtocolError(
+                f"the simulator has no event loop for an async {what}: "
+                "write a plain generator, and yield Pause(seconds) to wait"
+            )
 
 
 def parrot(request: ModelRequest) -> Iterator[Step]:
@@ -62,6 +77,7 @@ class ScriptedServer(ServerConnection):
         job_time: float = 0.0,
         **options: Unpack[ServerOptions],
     ) -> None:
+        require_plain(model, "model")
         super().__init__(lambda key: "default", now, **options)
         self.requests: list[ModelRequest] = []
         """What the model has been asked."""
@@ -108,7 +124,10 @@ class ScriptedServer(ServerConnection):
                     self._running = event.reply, self._steps(event.reply.request)
 
     def _steps(self, request: ModelRequest) -> Generator[Step, None, None]:
-        yield from self._model(request)
+        steps = self._model(request)
+        if isinstance(steps, AsyncIterable):  # A lambda or a decorator hid it at set-up.
+            raise LocalProtocolError("the simulator has no event loop for an async model")
+        yield from steps
 
     def _run_model(self, now: float) -> None:
         if self._running is None:

@@ -8,7 +8,7 @@ from functools import partial
 from jac_proto.errors import TransferError
 from jac_proto.model import StoredFile
 from jac_proto.transfer.events import FileProgress, FileStarted
-from jac_proto.transfer.jobs import Routine, as_transfer_error
+from jac_proto.transfer.jobs import Routine
 from jac_proto.transfer.side import BLOCK, Shared, Side
 from jac_proto.transfer.storage import Data, Inbox, Offer, Sink, require
 from jac_proto.transfer.transfer import (
@@ -19,7 +19,7 @@ from jac_proto.transfer.transfer import (
     TransferState,
     explained,
 )
-from jac_proto.transfer.window import Window
+from jac_proto.transfer.window import PolicyFault, Window
 from jac_proto.wire.codes import DISCARDING_REASONS
 from jac_proto.wire.messages import (
     FileAccept,
@@ -267,7 +267,9 @@ class Incoming(Side):
         try:
             yield self._shared.window
         except Exception as error:
-            self._fail(as_transfer_error(error))
+            fault = PolicyFault("io_error", f"the window policy raised {error!r}")
+            fault.__cause__ = error
+            self._fail(fault)
 
     def wants_credit(self, now: float) -> bool:
         """One that is whole, or has gone quiet, leaves its part of the window to the others."""

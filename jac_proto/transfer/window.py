@@ -3,6 +3,7 @@
 import math
 from typing import Protocol
 
+from jac_proto.errors import TransferError
 from jac_proto.limits import KIB, MIB
 
 
@@ -16,6 +17,10 @@ class Window(Protocol):
 
     def on_round_trip(self, seconds: float, now: float) -> None:
         """New credit took `seconds` to bring data: the round trip, plus any time in queues."""
+
+
+class PolicyFault(TransferError):
+    """A user's policy has raised. Its exception is the `__cause__`."""
 
 
 class FixedWindow:

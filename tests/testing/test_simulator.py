@@ -22,7 +22,8 @@ from jac_proto import (
     ToolResult,
 )
 from jac_proto.testing import Link, Pair, Pause, ScriptedServer, Zeros, discard, script
-from jac_proto.testing.link import Pipe
+from jac_proto.testing.network import Network
+from jac_proto.testing.pipe import Pipe
 
 DATA = Random(0).randbytes(300_000)
 
@@ -30,13 +31,17 @@ DATA = Random(0).randbytes(300_000)
 def arrivals(pipe):
     """The time and bytes of each piece that is on the way."""
     found = []
-    while (now := pipe.next_arrival()) is not None:
+    while (now := pipe.next_arrival()) < math.inf:
         found += [(now, bytes(piece)) for piece in pipe.take(now)]
     return found
 
 
+def pipe_of(**link):
+    return Pipe(Link(**link), Network(), Random(0), up=True)
+
+
 def carry(data, **link):
-    pipe = Pipe(Link(**link), Random(0))
+    pipe = pipe_of(**link)
     pipe.put(data, 0.0)
     return arrivals(pipe)
 
@@ -59,7 +64,7 @@ def test_bytes_arrive_at_the_rate_after_the_delay():
 
 
 def test_a_write_waits_behind_earlier_ones_and_idle_time_is_not_saved_up():
-    pipe = Pipe(Link(rate=100), Random(0))
+    pipe = pipe_of(rate=100)
     for now in 0, 0.5, 10:
         pipe.put(bytes(100), now)
     assert [at for at, _ in arrivals(pipe)] == [1, 2, 11]
@@ -109,12 +114,17 @@ def test_a_session_works_one_byte_at_a_time():
 
 
 @pytest.mark.parametrize(
-    "wrong", [{"rate": 0}, {"delay": -1}, {"jitter": math.nan}, {"split": 0}, {"buffer": 0}]
+    ("name", "value"),
+    [
+        *[("rate", rate) for rate in (0, -1, math.nan, {}, {1: 5}, {0: 5, 1: 0}, {-1: 5, 0: 5})],
+        *[("loss", loss) for loss in (1, -0.1, math.nan)],
+        *[("down", down) for down in (1000, Link(down=Link()))],
+        *[("delay", -1), ("jitter", math.nan), ("split", 0), ("buffer", 0)],
+    ],
 )
-def test_an_impossible_link_is_refused_by_name(wrong):
-    [(name, value)] = wrong.items()
+def test_an_impossible_link_is_refused_by_name(name, value):
     with pytest.raises(ValueError, match=name):
-        Link(**wrong)
+        Link(**{name: value})
     with pytest.raises(ValueError, match=name):
         setattr(Link(), name, value)
 
@@ -196,7 +206,7 @@ def test_a_slow_disk_slows_a_transfer():
 
 def history(seed):
     """All that can be seen of a rough session, with its times."""
-    pair = Pair(link=Link(rate=200_000, delay=0.02, jitter=0.03, split=3000), seed=seed)
+    pair = Pair(link=Link(rate=200_000, delay=0.02, jitter=0.03, split=3000, loss=0.01), seed=seed)
     source, seen = MemorySource("a", DATA), []
 
     def note(until):
@@ -293,6 +303,61 @@ def test_an_async_tool_is_refused():
 
     with pytest.raises(LocalProtocolError, match="async tool"):
         Pair(tools=[wait])
+
+
+def test_an_async_model_is_refused():
+    async def model(request):
+        yield "hi"
+
+    class Model:
+        async def __call__(self, request):
+            yield "hi"
+
+    for each in model, Model():
+        with pytest.raises(LocalProtocolError, match="async model"):
+            Pair(each)
+
+
+def test_async_code_behind_a_lambda_is_refused_when_it_is_called():
+    async def model(request):
+        yield "hi"
+
+    async def wait():
+        pass
+
+    def hidden() -> None:
+        """Wait."""
+        return wait()
+
+    with pytest.raises(LocalProtocolError, match="async model"):
+        Pair(lambda request: model(request)).ask("go")
+    with pytest.raises(LocalProtocolError, match="async tool"):
+        Pair(script(ToolCall("hidden", {})), tools=[hidden]).ask("go")
+
+
+def test_an_output_that_cannot_be_sent_is_an_error_for_the_model():
+    def odd() -> float:
+        """Not JSON."""
+        return math.nan
+
+    pair = Pair(script(ToolCall("odd", {}), "done"), tools=[odd])
+    assert pair.ask("go").text == "done"
+    result = pair.server.requests[1].conversation[-1]
+    assert result.is_error and result.output.startswith("the output cannot be sent")
+
+
+@pytest.mark.parametrize("method", ["on_written", "on_round_trip"])
+@pytest.mark.parametrize("receiver", ["client", "server"])
+def test_a_policy_that_raises_fails_the_run_with_its_own_traceback(method, receiver):
+    def broken(self, value, now):
+        raise KeyError("my bug")
+
+    window = type("Mine", (FixedWindow,), {method: broken})()
+    pair = Pair(**{receiver: {"window": window}})
+    (pair.server if receiver == "client" else pair.client).send_file(Zeros(100), 0)
+    with pytest.raises(KeyError, match="my bug") as caught:
+        pair.run(1)
+    assert caught.traceback[-1].name == "broken"
 
 
 def test_the_server_needs_only_bytes_and_the_time():
