@@ -6,8 +6,7 @@ from typing import Any
 
 import attrs
 
-from jac_proto.jsontext import dumps_exact
-from jac_proto.model import ToolCall, ToolResult
+from jac_proto.model import ToolCall
 from jac_proto.tools.tool import Tool, Toolbox, ToolContext, ToolError
 
 
@@ -23,11 +22,28 @@ class ToolRun:
         """The function to run. Raises ToolError."""
         if self.tool is None:
             raise ToolError(f"there is no tool named {self.call.name}")
-        return self.tool.bind(self.call.arguments, self.context)
+        return self.tool.bind(self.tool.fit(self.call.arguments), self.context)
+
+    def question(self) -> ToolCall:
+        """The call to approve. It shows `true` where the model wrote `"true"`, as the tool gets."""
+        assert self.tool
+        return attrs.evolve(self.call, arguments=self.tool.fit(self.call.arguments))
+
+    def decide(self, verdict: object) -> None:
+        """Take what `approve` returned or raised. Raises ToolError unless that is True."""
+        if isinstance(verdict, ToolError):
+            raise verdict
+        if isinstance(verdict, BaseException):  # Its text is the application's own business.
+            raise ToolError(f"{self.call.name} was not run, because asking for approval failed")
+        if verdict is not True:
+            raise ToolError(f"{self.call.name} was not run, because the call was not approved")
 
 
 class ToolRound:
-    """Says which calls may start: in order, one at a time, but concurrent neighbours together."""
+    """Says which calls may start: in order, one at a time, but concurrent neighbours together.
+
+    Approval may be asked of a person, so the next call also waits until this one has `started`.
+    """
 
     def __init__(self, toolbox: Toolbox, send_file: Callable[..., Any]) -> None:
         self.cancelled = False
@@ -36,6 +52,7 @@ class ToolRound:
         self._waiting: deque[ToolRun] = deque()
         self._running: set[ToolRun] = set()
         self._shared = False
+        self._asking: ToolRun | None = None
 
     def add(self, call: ToolCall) -> None:
         """Queue a call."""
@@ -44,7 +61,7 @@ class ToolRound:
 
     def take(self) -> ToolRun | None:
         """The next call, if it may start now."""
-        if self.cancelled or not self._waiting:
+        if self.cancelled or self._asking or not self._waiting:
             return None
         tool = self._waiting[0].tool
         shared = tool is not None and tool.concurrent
@@ -52,10 +69,18 @@ class ToolRound:
             return None
         self._shared = shared
         self._running.add(run := self._waiting.popleft())
+        if self._toolbox.approve:
+            self._asking = run
         return run
+
+    def started(self, run: ToolRun) -> None:
+        """A call that was taken is past its approval."""
+        if run is self._asking:
+            self._asking = None
 
     def finish(self, run: ToolRun) -> None:
         """A call that was taken has ended."""
+        self.started(run)
         self._running.remove(run)
 
     def cancel(self) -> None:
@@ -68,12 +93,3 @@ class ToolRound:
 def failure_text(error: BaseException) -> str:
     """What the model is told when a tool raises `error`."""
     return str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
-
-
-def tool_result(call_id: str, output: Any, is_error: bool = False) -> ToolResult:
-    """What a model sees of a tool's return value."""
-    try:
-        text = output if isinstance(output, str) else dumps_exact(output).decode()
-    except ValueError as error:
-        text, is_error = f"the output cannot be sent: {error}", True
-    return ToolResult(call_id, text, is_error)

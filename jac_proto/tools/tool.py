@@ -1,21 +1,19 @@
 """Tools made from typed functions."""
 
 import inspect
-import sys
-import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import attrs
-import msgspec
 
 from jac_proto.errors import JacError, LocalProtocolError
-from jac_proto.model import ToolSpec
-
-_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-_ARGUMENTS = "_ToolArguments"  # It shares `$defs` with the names of users' types.
+from jac_proto.model import ToolCall, ToolSpec
+from jac_proto.tools.callables import STARRED, Unwrapped, is_async, labels, unwrap
+from jac_proto.tools.docstring import split_docstring
+from jac_proto.tools.fields import Field, describe, union_members
+from jac_proto.tools.lenient import fitted
+from jac_proto.tools.schema import Schema
 
 
 class ToolError(JacError):
@@ -50,108 +48,139 @@ class Tool:
         parameters: dict[str, Any] | None = None,
         concurrent: bool = False,
     ) -> None:
-        inner = function.func if isinstance(function, partial) else function
-        name = name or getattr(inner, "__name__", "<unnamed>")
-        if not callable(function) or name.startswith("<"):
+        if not callable(function):
+            raise LocalProtocolError(f"a tool must be callable, and {function!r:.80} is not")
+        own_name, text = labels(function)
+        if (name := name or own_name).startswith("<"):
             raise LocalProtocolError(f"{function!r} is not a named function; use Tool(f, name=...)")
         self.function = function
         self.concurrent = concurrent
-        self.is_async = any(map(inspect.iscoroutinefunction, (inner, type(inner).__call__)))
-        # What a partial has bound is its author's choice, not the model's.
-        self._bound = function.keywords.keys() if isinstance(function, partial) else ()
-        self._context: str | None = None
-        self._arguments: type[msgspec.Struct] | None = None
+        self.is_async = is_async(function)
+        self._checked = parameters is None
+        self._contexts: list[str] = []
+        self._fields: dict[str, tuple[str, Field]] = {}  # By key, with the parameter's name.
+        self._definitions: Schema = {}
         try:
-            fields = self._fields(_globals(inner), checked=parameters is None)
-            if parameters is None:
-                self._arguments = msgspec.defstruct(
-                    _ARGUMENTS, fields, kw_only=True, forbid_unknown_fields=True
-                )
-                parameters = _schema(self._arguments)
-        except (TypeError, NameError, ValueError) as error:
+            if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+                raise TypeError("it yields, and a tool must return its result")
+            found = unwrap(function)
+            self._read_parameters(found)
+        except (TypeError, ValueError) as error:
             raise LocalProtocolError(f"cannot describe the tool {name}: {error}") from None
-        if description is None:
-            description = inspect.getdoc(inner) or ""
-        self.spec = ToolSpec(name, description, parameters)
+        self._bound = found.bound
+        self._by_place = [each for each in found.parameters if each.kind is each.POSITIONAL_ONLY]
+        if parameters is None:
+            text, notes = split_docstring(text)
+            parameters = self._schema(notes)
+        self.spec = ToolSpec(name, text if description is None else description, parameters)
+
+    def fit(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments in the JSON types that the schema names. Raises ToolError."""
+        try:
+            if not self._checked:
+                if taken := arguments.keys() & self._bound:
+                    raise ValueError(f"{min(taken)} cannot be set")
+                return arguments
+            fit = {}
+            for key, value in arguments.items():
+                if key not in self._fields:
+                    raise ValueError(f"there is no parameter {key!r}")
+                fit[key] = fitted(value, self._fields[key][1].schema, self._definitions, f"$.{key}")
+            return fit
+        except ValueError as error:
+            raise self._invalid(error) from None
 
     def bind(self, arguments: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
-        """The call with these arguments. Raises ToolError if they do not fit."""
-        if self._arguments is not None:
-            try:
-                checked = msgspec.convert(arguments, self._arguments)
-            except (msgspec.ValidationError, UnicodeError) as error:
-                raise ToolError(f"invalid arguments for {self.spec.name}: {error}") from None
-            arguments = {name: getattr(checked, name) for name in arguments}
-        elif taken := arguments.keys() & self._bound:
-            raise ToolError(f"invalid arguments for {self.spec.name}: {min(taken)} cannot be set")
-        if self._context:
-            arguments = {**arguments, self._context: context}
-        return partial(self.function, **arguments)
+        """The call with these arguments, which `fit` has given. Raises ToolError."""
+        values = {} if self._checked else dict(arguments)
+        try:
+            for key, (name, field) in self._fields.items():
+                if key in arguments:
+                    values[name] = field.read(arguments[key])
+                elif field.required:
+                    raise ValueError(f"{key} is missing")
+                elif field.make_default:
+                    values[name] = field.make_default()
+        except ValueError as error:
+            raise self._invalid(error) from None
+        for name in self._contexts:
+            values[name] = context
+        placed = []
+        for parameter in self._by_place:
+            placed.append(value := values.pop(parameter.name, parameter.default))
+            if value is parameter.empty:
+                raise self._invalid(f"{parameter.name} is missing")
+        return partial(self.function, *placed, **values)
 
-    def _fields(self, namespace: dict[str, Any], checked: bool) -> list[Any]:
-        fields: list[Any] = []
-        for name, parameter in inspect.signature(self.function).parameters.items():
-            if parameter.kind is parameter.POSITIONAL_ONLY:
-                raise TypeError(f"the parameter {name} is positional-only")
-            if name in self._bound or parameter.kind in _STARRED:
+    def _invalid(self, why: object) -> ToolError:
+        return ToolError(f"invalid arguments for {self.spec.name}: {why}")
+
+    def _read_parameters(self, found: Unwrapped) -> None:
+        if self._checked and tuple(each.kind for each in found.parameters) == STARRED:
+            raise TypeError("it names no parameters; use functools.wraps, or give `parameters`")
+        for parameter in found.parameters:
+            if parameter.kind in STARRED:
                 continue
+            name = parameter.name
             try:
-                hint = _resolve(parameter, namespace)
-            except NameError:  # It may name what only a type checker imports.
-                if checked or "ToolContext" in str(parameter.annotation):
-                    raise
-                continue
-            if hint is ToolContext:
-                self._context = name
-            elif parameter.default is parameter.empty:
-                fields.append((name, hint))
-            elif isinstance(parameter.default, str | int | float | None):
-                fields.append((name, hint, parameter.default))
-            else:
-                fields.append((name, hint, msgspec.UNSET))
-        return fields
+                if ToolContext in union_members(hint := found.hint(parameter)):
+                    self._contexts.append(name)
+                elif self._checked:
+                    field = describe(name, hint, parameter.default, self._definitions)
+                    self._fields[field.key] = name, field
+            except Exception as error:  # Evaluating an annotation can raise anything.
+                # Beside an explicit schema, it may name what only a type checker imports.
+                if self._checked or "ToolContext" in str(parameter.annotation):
+                    raise TypeError(f"its parameter {name}: {error}") from None
+
+    def _schema(self, notes: dict[str, str]) -> Schema:
+        fields = self._fields.values()
+        for name, field in fields:
+            if name in notes:
+                field.schema.setdefault("description", notes[name])
+        schema = {
+            "type": "object",
+            "properties": {field.key: field.schema for _, field in fields},
+            "required": [field.key for _, field in fields if field.required],
+            "additionalProperties": False,
+        }
+        return schema | {"$defs": self._definitions} if self._definitions else schema
 
 
 ToolLike: TypeAlias = Tool | Callable[..., Any]
-
-
-def _globals(function: Any) -> dict[str, Any]:
-    function = inspect.unwrap(function)
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    return getattr(function, "__globals__", None) or getattr(module, "__dict__", {})
-
-
-def _resolve(parameter: inspect.Parameter, namespace: dict[str, Any]) -> Any:
-    if parameter.annotation is parameter.empty:
-        return Any
-    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
-    return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
-
-
-def _schema(arguments: type[msgspec.Struct]) -> dict[str, Any]:
-    _, definitions = msgspec.json.schema_components([arguments], ref_template="#/$defs/{name}")
-    schema: dict[str, Any] = definitions.pop(_ARGUMENTS)
-    del schema["title"]
-    return {**schema, "$defs": definitions} if definitions else schema
+Approve: TypeAlias = Callable[[ToolCall], bool | Awaitable[bool]]
+"""Asked before each tool runs. Only `True` lets it."""
 
 
 class Toolbox:
-    """Tools by name."""
+    """Tools by name, and who approves their calls. A bare `ToolSpec` is the caller's to answer."""
 
-    def __init__(self, tools: Iterable[ToolLike] = ()) -> None:
+    def __init__(
+        self, tools: Iterable[ToolLike | ToolSpec] = (), approve: Approve | None = None
+    ) -> None:
+        if not (approve is None or callable(approve)):
+            raise LocalProtocolError("`approve` must be a function of a ToolCall")
+        self.approve = approve
         self.tools: dict[str, Tool] = {}
+        self.specs: list[ToolSpec] = []
+        """All of them, as a model sees them."""
+        self.names: set[str] = set()
         for given in tools:
-            tool = given if isinstance(given, Tool) else Tool(given)
-            if self.tools.setdefault(tool.spec.name, tool) is not tool:
-                raise LocalProtocolError(f"two tools are named {tool.spec.name}")
+            tool = given if isinstance(given, Tool | ToolSpec) else Tool(given)
+            spec = tool.spec if isinstance(tool, Tool) else tool
+            if spec.name in self.names:
+                raise LocalProtocolError(f"two tools are named {spec.name}")
+            self.names.add(spec.name)
+            self.specs.append(spec)
+            if isinstance(tool, Tool):
+                self.tools[spec.name] = tool
 
-    @property
-    def specs(self) -> list[ToolSpec]:
-        """The tools as a model sees them."""
-        return [tool.spec for tool in self.tools.values()]
-
-    def find(self, name: str) -> Tool:
-        """The tool of that name. Raises ToolError."""
-        if name not in self.tools:
-            raise ToolError(f"there is no tool named {name}")
-        return self.tools[name]
+    def updated(self, add: "Toolbox", remove: Iterable[str]) -> "Toolbox":
+        """Another toolbox. A round that has begun keeps this one."""
+        gone = set(remove)
+        if unknown := gone - self.names:
+            raise LocalProtocolError(f"there is no tool {min(unknown)!r} to remove")
+        specs = {spec.name: spec for spec in self.specs if spec.name not in gone}
+        merged = {name: self.tools.get(name, spec) for name, spec in specs.items()}
+        merged |= {spec.name: add.tools.get(spec.name, spec) for spec in add.specs}
+        return Toolbox(merged.values(), self.approve)

@@ -46,7 +46,7 @@ async def test_each_call_gets_one_output_whatever_goes_wrong(rt):
     ]
     names = ["fails", "odd", "big", "missing"]
     model = calling(
-        ToolCall("half", {"number": 3}), ToolCall("half", {"number": "3"}), *map(ToolCall, names)
+        ToolCall("half", {"number": 3}), ToolCall("half", {"number": "x"}), *map(ToolCall, names)
     )
     async with talk(rt, model, tools=tools, limits=Limits(max_message_size=5000)) as session:
         good, *bad, _ = (await answer(session, "hi")).split(";")

@@ -9,9 +9,12 @@ from typing import Any, TypeAlias
 from jac_bindings._driver.runtime.base import Cancel, Event, Runtime, log
 from jac_bindings._driver.runtime.workers import Worker, run_from_thread
 from jac_proto.errors import LocalProtocolError
-from jac_proto.model import ToolCall, ToolResult
-from jac_proto.tools import Toolbox, ToolError
-from jac_proto.tools.round import ToolRound, ToolRun, failure_text, tool_result
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.model import Image, SendFile, StoredFile, ToolCall, ToolResult
+from jac_proto.tools import Approve, Toolbox, ToolError
+from jac_proto.tools.callables import is_async
+from jac_proto.tools.output import SCALARS, Returned, file_in_memory, take_apart, tool_result
+from jac_proto.tools.round import ToolRound, ToolRun, failure_text
 
 Upload: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]
 
@@ -20,8 +23,34 @@ def check_tools(toolbox: Toolbox, blocking: bool) -> Toolbox:
     """Refuse at set-up the tools that this runtime cannot run."""
     for name, tool in toolbox.tools.items():
         if blocking and tool.is_async:
-            raise LocalProtocolError(f"the async tool {name} needs the asyncio or trio binding")
+            raise _needs_a_loop(f"tool {name}")
+    if blocking and toolbox.approve and is_async(toolbox.approve):
+        raise _needs_a_loop("`approve`")
     return toolbox
+
+
+def _needs_a_loop(what: str) -> LocalProtocolError:
+    return LocalProtocolError(f"the async {what} needs the asyncio or trio binding")
+
+
+def _read(part: Image | StoredFile | SendFile, limits: Limits) -> Image | StoredFile:
+    """A tool's image or file, in memory. This blocks."""
+    from jac_bindings.store import Tokens, as_source
+
+    if isinstance(part, StoredFile) and part.path and part.data is None:
+        part = SendFile(part.path, part.name)
+    if not isinstance(part, SendFile):
+        return part
+    source = as_source(part.source, part.name, Tokens(None, "", limits))
+    try:
+        if (size := source.open()) > limits.max_body_size:
+            raise limits.exceeded("max_body_size")
+        data = bytes(source.read(0, size))
+        if len(data) != size or source.changed():
+            raise ToolError(f"{source.name} changed while it was read")
+    finally:
+        source.close()
+    return file_in_memory(source.name, data, source.mime)
 
 
 async def _no_files(*args: Any, **kwargs: Any) -> None:
@@ -40,7 +69,10 @@ class ToolRunner:
         toolbox: Toolbox,
         deliver: Callable[[ToolCall, Any, bool], None],
         send_file: Upload = _no_files,
+        limits: Limits = DEFAULT_LIMITS,
     ) -> None:
+        self._approve = toolbox.approve
+        self._limits = limits
         self._rt = rt
         self._deliver = deliver
         self._send_file = send_file
@@ -95,19 +127,45 @@ class ToolRunner:
 
     async def _run(self, run: ToolRun, worker: Worker) -> Any:
         function = run.bind()
+        if self._approve:
+            await self._ask(self._approve, run, worker)
         if run.tool and run.tool.is_async:
-            return await function()
-        run.context.send_file = self._send_from_thread
-        output = await worker.run(function)
-        if not inspect.isawaitable(output):
+            output = await function()
+        else:
+            run.context.send_file = self._send_from_thread
+            output = await worker.run(function)
+        if type(output) in SCALARS:
             return output
-        # A lambda or a decorator has hidden an async function.
-        if self._rt.blocking:
-            if inspect.iscoroutine(output):
-                output.close()
-            raise ToolError(f"the async tool {run.call.name} needs the asyncio or trio binding")
         run.context.send_file = self._send_file
-        return await output
+        returned = take_apart(await self._settle(output, f"tool {run.call.name}"))
+        if returned.media:
+            media = await worker.run(lambda: [_read(part, self._limits) for part in returned.media])
+            return Returned(returned.value, tuple(media))
+        return returned.value
+
+    async def _ask(self, approve: Approve, run: ToolRun, worker: Worker) -> None:
+        ask = partial(approve, run.question())
+        try:
+            verdict: object = ask() if is_async(approve) else await worker.run(ask)
+            verdict = await self._settle(verdict, "`approve`")
+        except Exception as error:
+            if not isinstance(verdict := error, ToolError):
+                log.exception("`approve` failed, so the tool %r was not run", run.call.name)
+        run.decide(verdict)
+        await self._rt.checkpoint()  # The turn may have been cancelled while a person thought.
+        with self._lock:
+            self._round.started(run)
+            self._dispatch()
+
+    async def _settle(self, value: Any, what: str) -> Any:
+        """A lambda or a decorator can hide an async function, so await what can be awaited."""
+        while inspect.isawaitable(value):
+            if self._rt.blocking:
+                if inspect.iscoroutine(value):
+                    value.close()
+                raise _needs_a_loop(what)
+            value = await value
+        return value
 
     def _send_from_thread(self, *args: Any, **kwargs: Any) -> Any:
         if self._round.cancelled:  # The runtime may be gone too, and would never answer.
@@ -118,8 +176,8 @@ class ToolRunner:
 class AwaitedRound:
     """One round whose calls are all known, and whose results are wanted together."""
 
-    def __init__(self, rt: Runtime, toolbox: Toolbox) -> None:
-        self._runner = ToolRunner(rt, toolbox, self._deliver)
+    def __init__(self, rt: Runtime, toolbox: Toolbox, limits: Limits = DEFAULT_LIMITS) -> None:
+        self._runner = ToolRunner(rt, toolbox, self._deliver, limits=limits)
         self._results: dict[int, ToolResult] = {}
         self._calls: Sequence[ToolCall] = ()
         self._done = rt.event()

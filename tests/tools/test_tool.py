@@ -1,6 +1,9 @@
 import dataclasses
 import datetime
 import functools
+import math
+import subprocess
+import sys
 from typing import Annotated, Literal
 
 import jsonschema
@@ -10,8 +13,7 @@ import pytest
 from jac_proto import LocalProtocolError, Tool, ToolCall, ToolContext, ToolError, ToolSpec
 from jac_proto.tools import Toolbox
 from jac_proto.tools.round import ToolRound
-
-CONTEXT = ToolContext("call_1", print)
+from tests.tools.support import run
 
 
 def search(
@@ -29,10 +31,6 @@ class Site:
     found: datetime.date
 
 
-def run(tool, **arguments):
-    return tool.bind(arguments, CONTEXT)()
-
-
 def test_the_name_description_and_schema_come_from_the_function():
     assert Tool(search).spec == ToolSpec(
         "search",
@@ -41,7 +39,7 @@ def test_the_name_description_and_schema_come_from_the_function():
             "type": "object",
             "properties": {
                 "query": {"type": "string", "description": "What to find"},
-                "era": {"enum": ["jurassic", "triassic"], "default": "triassic"},
+                "era": {"type": "string", "enum": ["jurassic", "triassic"], "default": "triassic"},
                 "most": {"anyOf": [{"type": "integer"}, {"type": "null"}], "default": None},
             },
             "required": ["query"],
@@ -64,7 +62,7 @@ def test_the_name_description_and_schema_come_from_the_function():
 )
 def test_arguments_that_do_not_fit_are_named(arguments, naming):
     with pytest.raises(ToolError, match=naming):
-        Tool(search).bind(arguments, CONTEXT)
+        run(search, **arguments)
 
 
 def test_nested_types_are_described_and_built_and_other_defaults_are_left_to_the_function():
@@ -113,7 +111,11 @@ def test_methods_and_callable_objects_are_tools_and_async_ones_are_told_apart():
     assert (method.is_async, instance.is_async, run(method, metres=2)) == (False, True, 2)
 
 
-def positional(a, /):
+def yields(a: int):
+    yield a
+
+
+def anonymous(*args, **kwargs):
     pass
 
 
@@ -125,7 +127,7 @@ def opaque(a: ToolRound):
     pass
 
 
-@pytest.mark.parametrize("function", [lambda: 1, "search", positional, unresolved, opaque])
+@pytest.mark.parametrize("function", [lambda: 1, "search", yields, anonymous, unresolved, opaque])
 def test_what_cannot_be_described_is_refused_at_once(function):
     with pytest.raises(LocalProtocolError):
         Tool(function)
@@ -133,9 +135,7 @@ def test_what_cannot_be_described_is_refused_at_once(function):
 
 def test_a_toolbox_finds_tools_by_their_one_name():
     box = Toolbox([search, Tool(search, name="find")])
-    assert [spec.name for spec in box.specs] == ["search", box.find("find").spec.name]
-    with pytest.raises(ToolError, match="no tool named dig"):
-        box.find("dig")
+    assert [spec.name for spec in box.specs] == ["search", "find"] == list(box.tools)
     with pytest.raises(LocalProtocolError, match="two tools"):
         Toolbox([search, search])
 
@@ -149,8 +149,8 @@ def test_calls_run_in_order_and_only_concurrent_neighbours_together():
     groups = []
     while group := list(iter(queue.take, None)):
         groups.append("".join(run.call.name for run in group))
-        for run in group:
-            queue.finish(run)
+        for each in group:
+            queue.finish(each)
     assert groups == ["rr", "w", "w", "?", "r"]
 
 
@@ -181,3 +181,154 @@ def test_a_parameters_type_may_be_named_arguments():
 
     jsonschema.validate({"given": {"depth": 2}}, Tool(apply).spec.parameters)
     assert run(Tool(apply), given={"depth": 2}) == 2
+
+
+def logged(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def dig(crew: str, metres: int = 1):
+    """Dig."""
+    return crew, metres
+
+
+@functools.wraps(dig)
+def supplies_its_own_crew(metres=1):
+    return dig("ann", metres)
+
+
+class Crew:
+    """Dig."""
+
+    @logged
+    def __call__(self, metres: int = 1):
+        return dig("ann", metres)
+
+    def named(self, crew: str, metres: int = 1):
+        """Dig."""
+        return dig(crew, metres)
+
+    @classmethod
+    @logged
+    def together(cls, metres: int = 1, /):
+        """Dig."""
+        return dig("ann", metres)
+
+    ann = functools.partialmethod(named, "ann")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        functools.partial(dig, "ann"),
+        functools.partial(logged(dig), crew="ann"),
+        functools.partial(functools.cache(dig), "ann"),
+        functools.update_wrapper(functools.partial(dig, "ann"), dig),
+        functools.partial(functools.update_wrapper(functools.partial(dig, crew="ann"), dig)),
+        logged(functools.partial(dig, crew="ann")),
+        supplies_its_own_crew,
+        Crew(),
+        Crew().ann,
+        Crew.together,
+        functools.partial(Crew().named, crew="ann"),
+    ],
+)
+def test_any_callable_is_a_tool_however_it_is_wrapped_or_bound(function):
+    spec = Tool(function).spec
+    assert spec.description == "Dig."
+    assert spec.parameters["properties"] == {"metres": {"type": "integer", "default": 1}}
+    assert (run(function), run(function, metres=2)) == (("ann", 1), ("ann", 2))
+    with pytest.raises(ToolError, match="crew"):
+        run(function, crew="bob")
+
+
+def test_functions_written_in_c_are_tools():
+    assert run(math.sqrt, x=9) == 3
+    assert run(Tool(dict, parameters={}), a=1) == {"a": 1}
+    with pytest.raises(ToolError, match="x is missing"):
+        run(Tool(math.sqrt, parameters={}))
+
+
+GOOGLE = """Dig a trench.
+
+Args:
+    crew (str): Who digs,
+        by name.
+
+    metres: How deep.
+
+Never dig in the rain.
+
+Returns:
+    What was found.
+"""
+NUMPY = """Dig a trench.
+
+Parameters
+----------
+crew : str
+    Who digs,
+    by name.
+
+metres
+    How deep.
+
+Notes
+-----
+Never dig in the rain.
+"""
+SPHINX = """Dig a trench.
+
+:param str crew: Who digs,
+    by name.
+:param metres: How deep.
+:type metres: int
+:returns: What was found.
+"""
+
+
+@pytest.mark.parametrize(
+    ("docstring", "rest"),
+    [
+        (GOOGLE, "Never dig in the rain.\n\nReturns:\n    What was found."),
+        (NUMPY, "Notes\n-----\nNever dig in the rain."),
+        (SPHINX, ":returns: What was found."),
+    ],
+)
+def test_a_docstrings_section_on_parameters_moves_into_the_schema(docstring, rest):
+    documented = logged(dig)
+    documented.__doc__ = docstring
+    spec = Tool(documented).spec
+    assert spec.description == f"Dig a trench.\n\n{rest}"
+    notes = [each["description"] for each in spec.parameters["properties"].values()]
+    assert notes == ["Who digs,\nby name.", "How deep."]
+
+
+def test_a_section_that_cannot_be_parsed_stays_in_the_description():
+    documented = logged(dig)
+    documented.__doc__ = "Dig.\n\nArgs:\n    whatever you like"
+    assert Tool(documented).spec.description == documented.__doc__
+
+
+def test_an_update_makes_another_toolbox():
+    box = Toolbox([search, dig, ToolSpec("ask")], approve=bool)
+    other = box.updated(Toolbox([ToolSpec("dig"), Tool(search, name="ask")]), ["search"])
+    assert (other.names, list(other.tools), other.approve) == ({"dig", "ask"}, ["ask"], bool)
+    assert list(box.tools) == ["search", "dig"]
+
+
+def test_a_client_loads_neither_pydantic_nor_the_docstring_parser():
+    program = """
+import sys
+import jac_bindings.asyncio, jac_bindings.threads
+from jac_proto import Tool
+def dig(metres: int = 1):
+    "Dig."
+Tool(dig)
+print({"pydantic", "docstring_parser", "jiter"} & sys.modules.keys())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

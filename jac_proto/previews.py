@@ -1,0 +1,89 @@
+"""Tool calls while a model still writes them, from the events of either protocol."""
+
+from collections.abc import Iterator
+from io import StringIO
+from typing import Any
+
+import jiter
+
+from jac_proto.mending import Mender
+from jac_proto.model import ToolCall, ToolCallDelta
+from jac_proto.responses.events import ArgumentsDelta, Finished, ItemAdded
+from jac_proto.responses.response import member, whole_number
+from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage
+
+__all__ = ["CallPreview", "Previews"]
+
+
+class CallPreview:
+    """As much of one call as has come. It is for showing: the call itself may never be made."""
+
+    def __init__(self) -> None:
+        self.name = ""
+        self.call_id = ""
+        self._text = StringIO()
+        self._mender = Mender()
+        self._arguments: dict[str, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<CallPreview {self.name}: {self.text[:60]!r}>"
+
+    @property
+    def text(self) -> str:
+        """The arguments' JSON so far."""
+        return self._text.getvalue()
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The arguments so far, with the start of an unfinished string. Parsed at each use.
+
+        Text that cannot be the start of an object leaves them as they were last read.
+        """
+        try:
+            found = jiter.from_json(self.text.encode(), partial_mode="trailing-strings")
+        except ValueError:
+            found = None
+        if isinstance(found, dict):
+            self._arguments = found
+        return self._arguments
+
+    def extend(self, delta: ToolCallDelta) -> None:
+        """Add a fragment."""
+        self.name = delta.name or self.name
+        self.call_id = delta.call_id or self.call_id
+        self._text.write(self._mender.mend(delta.arguments))
+
+
+class Previews:
+    """Puts fragments together. Give it every event of a JAC turn or a Responses stream."""
+
+    def __init__(self) -> None:
+        self._calls: dict[int, CallPreview] = {}
+
+    def add(self, event: object) -> list[CallPreview]:
+        """The calls that `event` has begun or made longer."""
+        if isinstance(event, ToolCall | AssistantDone | Finished) or (
+            isinstance(event, ErrorMessage) and event.ends != "message"
+        ):
+            self._calls.clear()  # The next reply counts its calls from the start.
+        changed = {}
+        for delta in _fragments(event):
+            changed[delta.index] = call = self._calls.setdefault(delta.index, CallPreview())
+            call.extend(delta)
+        return list(changed.values())
+
+
+def _fragments(event: object) -> Iterator[ToolCallDelta]:
+    match event:
+        case AssistantChunk(tool_calls=list() as parts):
+            for part in parts:
+                function = member(part, "function", dict)
+                text, name = member(function, "arguments", str), member(function, "name", str)
+                yield ToolCallDelta(
+                    whole_number(part, "index"), text, name, member(part, "id", str)
+                )
+        case ItemAdded(item={"type": "function_call"} as item):
+            name, call_id = member(item, "name", str), member(item, "call_id", str)
+            yield ToolCallDelta(event.output_index, "", name, call_id)
+        case ArgumentsDelta():
+            yield ToolCallDelta(event.output_index, event.delta)

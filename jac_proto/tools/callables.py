@@ -1,0 +1,86 @@
+"""What a callable takes, however it is wrapped or bound."""
+
+import contextlib
+import inspect
+import sys
+import typing
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import attrs
+
+STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+@attrs.frozen
+class Unwrapped:
+    """The parameters that a caller still has to fill, and the function that declares them."""
+
+    inner: Any
+    parameters: list[inspect.Parameter]
+    bound: frozenset[str] = frozenset()
+    """What a partial has bound is its author's choice, not the model's."""
+
+    def hint(self, parameter: inspect.Parameter) -> Any:
+        """A parameter's annotation, evaluated. Raises NameError."""
+        if parameter.annotation is parameter.empty:
+            return Any
+        module = sys.modules.get(getattr(self.inner, "__module__", ""))
+        namespace = getattr(self.inner, "__globals__", None) or getattr(module, "__dict__", {})
+        holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+        return typing.get_type_hints(holder, namespace, include_extras=True)["hint"]
+
+
+def unwrap(function: Callable[..., Any]) -> Unwrapped:
+    """Look through partials, methods and decorators."""
+    if isinstance(function, partial):
+        return _bind(unwrap(function.func), function.args, function.keywords)
+    if inspect.ismethod(function):
+        return _bind(unwrap(function.__func__), (function.__self__,), {})
+    if hasattr(function, "__wrapped__") and _passes_on(function):
+        return unwrap(function.__wrapped__)
+    if inspect.isfunction(call := type(function).__call__) and not isinstance(function, type):
+        return _bind(unwrap(call), (function,), {})
+    try:
+        signature = inspect.signature(function, follow_wrapped=isinstance(function, type))
+    except ValueError:  # One that is written in C may have none.
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    return Unwrapped(function, list(signature.parameters.values()))
+
+
+def labels(function: Callable[..., Any]) -> tuple[str, str]:
+    """A callable's name and docstring."""
+    while isinstance(function, partial) and not hasattr(function, "__name__"):
+        function = function.func
+    if name := getattr(function, "__name__", None):
+        wrapped = getattr(function, "__wrapped__", None)
+        # Wrapping a partial copies no name, and the docstring of the class `partial`.
+        if isinstance(wrapped, partial) and function.__doc__ == partial.__doc__:
+            return labels(wrapped)
+        return name, inspect.getdoc(function) or ""
+    kind = type(function)
+    return kind.__name__, inspect.cleandoc(function.__doc__ or kind.__call__.__doc__ or "")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    """Whether calling it does nothing but make a coroutine."""
+    while isinstance(function, partial):
+        function = function.func
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def _passes_on(wrapper: Callable[..., Any]) -> bool:
+    """Whether a wrapper takes what the wrapped function takes, rather than naming its own."""
+    with contextlib.suppress(ValueError):
+        own = inspect.signature(wrapper, follow_wrapped=False).parameters.values()
+        return any(parameter.kind in STARRED for parameter in own)
+    return True
+
+
+def _bind(found: Unwrapped, args: tuple[Any, ...], keywords: dict[str, Any]) -> Unwrapped:
+    places = [each.name for each in found.parameters if each.kind < each.VAR_POSITIONAL]
+    taken = {*places[: len(args)], *keywords}
+    left = [each for each in found.parameters if each.name not in taken]
+    return Unwrapped(found.inner, left, found.bound.union(keywords))

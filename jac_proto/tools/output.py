@@ -1,0 +1,104 @@
+"""What a tool returns, as JSON and the images and files beside it."""
+
+import dataclasses
+import hashlib
+import os
+from typing import Any
+
+import attrs
+
+from jac_proto.jsontext import dumps_exact
+from jac_proto.model import Image, SendFile, StoredFile, ToolResult
+
+SCALARS = {str, int, float, bool, type(None)}
+_IMAGE_URLS = ("data:", "http://", "https://")
+
+
+@attrs.frozen
+class Returned:
+    """A return value, taken apart. A file that is not in memory has yet to be read."""
+
+    value: Any
+    media: tuple[Image | StoredFile | SendFile, ...] = ()
+
+    def attachments(self) -> tuple[Image | StoredFile, ...]:
+        """The media as a model gets them. Raises ValueError."""
+        return tuple(map(_attachment, self.media))
+
+
+def take_apart(output: Any) -> Returned:
+    """Separate the media in `output` from the rest. Raises ValueError."""
+    if isinstance(output, Returned):
+        return output
+    media: list[Any] = []
+    try:
+        if _is_media(output):
+            return Returned("", (output,))
+        if isinstance(output, list | tuple) and any(map(_is_media, output)):
+            media += filter(_is_media, output)
+            rest = [_plain(part, media) for part in output if not _is_media(part)]
+            if all(isinstance(part, str) for part in rest):
+                return Returned("\n".join(rest), tuple(media))
+            return Returned(rest[0] if len(rest) == 1 else rest, tuple(media))
+        return Returned(_plain(output, media), tuple(media))
+    except RecursionError:
+        raise ValueError("JSON cannot carry a value that holds itself") from None
+
+
+def tool_result(call_id: str, output: Any, is_error: bool = False) -> ToolResult:
+    """What a model sees of a tool's return value."""
+    try:
+        value = (returned := take_apart(output)).value
+        text = value if isinstance(value, str) else dumps_exact(value).decode()
+        return ToolResult(call_id, text, is_error, returned.attachments())
+    except ValueError as error:
+        return ToolResult(call_id, f"the output cannot be sent: {error}", True)
+
+
+def file_in_memory(name: str, data: bytes, mime: str | None = None) -> StoredFile:
+    """These bytes as a file."""
+    return StoredFile(name, len(data), hashlib.sha256(data).hexdigest(), mime, data=data)
+
+
+def is_image_url(url: object) -> bool:
+    """Whether an `Image` may have this URL. Any other could name a file on the model's machine."""
+    return isinstance(url, str) and url[:8].lower().startswith(_IMAGE_URLS)
+
+
+def _is_media(value: Any) -> bool:
+    if isinstance(value, StoredFile):  # An upload's record has no content, and is only data.
+        return value.data is not None or value.path is not None
+    return isinstance(value, Image | SendFile)
+
+
+def _plain(value: Any, media: list[Any]) -> Any:
+    """`value` without what msgspec cannot write, or would write as text."""
+    if type(value) in SCALARS:
+        return value
+    if _is_media(value):
+        media.append(value)
+        return f"[attachment {len(media)}]"
+    if isinstance(value, dict):
+        return {key: _plain(member, media) for key, member in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_plain(item, media) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(type(value), "model_dump"):
+        return value.model_dump(mode="json")
+    if dataclasses.is_dataclass(type(value)):
+        return {f.name: _plain(getattr(value, f.name), media) for f in dataclasses.fields(value)}
+    return value
+
+
+def _attachment(part: Image | StoredFile | SendFile) -> Image | StoredFile:
+    match part:
+        case Image(url, str() | None) if is_image_url(url):
+            return part
+        case Image():
+            raise ValueError("an Image needs a data:, http: or https: URL")
+        case StoredFile(name=str(), mime=str() | None, data=bytes()):
+            return part
+        case SendFile(bytes() as data, str() as name):
+            return file_in_memory(name, data)
+    raise ValueError("a file must be in memory here, with a name")
