@@ -55,6 +55,11 @@ def dumps_exact(value: Any) -> bytes:
 def loads(text: str | bytes, limits: Limits) -> Any:
     """Parse a peer's JSON. Raises ValueError or LimitExceeded."""
     check_shape(text, limits)
+    return parse(text)
+
+
+def parse(text: str | bytes) -> Any:
+    """Parse JSON that is ours or has passed `check_shape`. Raises ValueError."""
     try:
         return _decode(text)
     except (msgspec.DecodeError, UnicodeError):
@@ -73,16 +78,33 @@ def check_shape(text: str | bytes, limits: Limits) -> None:
         return
     # Only now is it worth telling structure from the same characters inside strings.
     if b'\\"' in data:
-        marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+        marks = _marks(data)
     if marks.count(b'"') > 4 * limits.max_json_items + 2:
         raise limits.exceeded("max_json_items")
-    marks = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    marks = _outside_strings(marks)
     brackets = marks.replace(b",", b"")
     steps = map(_DEPTH_STEP.__getitem__, brackets[: 2 * limits.max_json_items])
     if max(accumulate(steps), default=0) > limits.max_json_depth:
         raise limits.exceeded("max_json_depth")
     if len(marks) - len(brackets) // 2 > limits.max_json_items:
         raise limits.exceeded("max_json_items")
+
+
+def count_values(data: bytes) -> int:
+    """About how many values a JSON text of ours holds."""
+    marks = _outside_strings(_marks(data))
+    return len(marks) - marks.count(b"]") - marks.count(b"}")
+
+
+def _marks(data: bytes) -> bytes:
+    """The brackets, commas and unescaped quotes of a JSON text."""
+    if b'\\"' in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return data.translate(None, _NOT_STRUCTURE)
+
+
+def _outside_strings(marks: bytes) -> bytes:
+    return b"".join(marks.replace(b'""', b"").split(b'"')[::2])
 
 
 def utf8(text: str) -> bytes:

@@ -39,6 +39,15 @@ class ModelRequest:
     """Where this user's uploads are, on a server that stores files."""
     takes_files: bool = False
     """Whether `SendFile` can be offered: over JAC, to a client that speaks file transfer."""
+    shows_thinking: bool = True
+    """Whether the client is sent `Thinking`."""
+    raw: dict[str, Any] | None = attrs.field(default=None, repr=False)
+    """A Responses request as it came, with its history expanded into `input`. None over JAC."""
+    compact: bool = False
+    """The client wants the conversation made shorter.
+
+    `conversation` then ends with a request for a summary, which `raw` does not hold.
+    """
 
     @property
     def message(self) -> Message:

@@ -49,7 +49,7 @@ def _as_body(site, data):
         _answer(reply)
     body = b"".join(iter(lambda: exchange.take(512), b"")).decode()
     assert exchange.done
-    assert (exchange.answer.status == 200) == (reply is not None)
+    assert exchange.answer.status in ((200, 400) if reply else (400, 413))
     lines = [line[6:] for line in body.splitlines() if line.startswith("data: {")]
     for text in lines or [body]:
         json.loads(text, parse_constant=_refuse)

@@ -1,105 +1,174 @@
-"""What a server keeps for `previous_response_id`: bounded, and private to each user."""
+"""The responses that a server keeps: bounded, and private to each user.
+
+They are kept as JSON text. That holds every field, known or not, in little memory, and nothing
+that a model does to its request can change it.
+"""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
+from jac_proto import jsontext
+from jac_proto.budget import Budget
 from jac_proto.limits import Limits
-from jac_proto.model import ITEM_SIZE, Item, weigh
+from jac_proto.model import ITEM_SIZE, Memo, weigh
 
 
-class Turn:
-    """What one response added to a conversation: its input, then its output."""
+class StoredResponse:
+    """One response, and what it added to its `parent`'s conversation."""
 
-    __slots__ = ("expires", "id", "items", "outputs", "parent", "size")
-
-    def __init__(self, id: str, parent: Turn | None, items: Iterable[Item]) -> None:
+    def __init__(self, id: str, parent: StoredResponse | None, input: bytes) -> None:
         self.id = id
         self.parent = parent
-        self.items = list(items)
-        self.outputs: dict[str, Item] = {}
-        self.size = ITEM_SIZE + sum(map(weigh, self.items))
+        self.input = input
+        """An array of the request's own items."""
+        self.output: list[bytes] = []
+        """Each item. A Memo stands in an array of one, which no client can send as an item."""
+        self.named: dict[str, bytes] = {}
+        """The output items by id."""
+        self.fields = b""
+        """The response without its output. Empty if it is kept only for those that continue it."""
+        self.size = 8 * ITEM_SIZE + weigh(input)
         self.expires = 0.0
+        self.children = 0
 
-    def add(self, item: Item, item_id: str | None = None) -> None:
-        """Append an output, under the id by which the client knows it."""
-        self.items.append(item)
-        self.size += weigh(item)
-        if item_id:
-            self.outputs[item_id] = item
+    def end(self, response: dict[str, Any] | None, output: Iterable[dict[str, Any] | Memo]) -> None:
+        """Add the output, and the `response` if its user may fetch it."""
+        for item in output:
+            text = jsontext.dumps([item.data] if isinstance(item, Memo) else item)
+            self.output.append(text)
+            self.size += ITEM_SIZE + weigh(text)
+            if isinstance(item, dict) and isinstance(item_id := item.get("id"), str):
+                self.named[item_id] = text
+        if response is not None:
+            rest = {name: value for name, value in response.items() if name != "output"}
+            self.fields = jsontext.dumps(rest | {"store": True})
+            self.size += len(self.fields)  # It is never parsed again.
 
-    def lineage(self) -> Iterator[Turn]:
-        """This turn and those before it, latest first."""
-        turn: Turn | None = self
-        while turn:
-            yield turn
-            turn = turn.parent
+    def items(self) -> list[bytes]:
+        """The output as the client saw it."""
+        return [text for text in self.output if text.startswith(b"{")]
 
-    def conversation(self) -> tuple[Item, ...]:
-        """Every item up to the end of this turn."""
-        return tuple([item for turn in reversed(list(self.lineage())) for item in turn.items])
+    def lineage(self) -> Iterator[StoredResponse]:
+        """This response and those before it, latest first."""
+        stored: StoredResponse | None = self
+        while stored:
+            yield stored
+            stored = stored.parent
 
     def conversation_size(self) -> int:
-        """The weight of `conversation()`."""
-        return sum([turn.size for turn in self.lineage()])
+        """The size of the whole lineage."""
+        return sum([stored.size for stored in self.lineage()])
 
 
 class _Shelf:
-    """One user's turns, least recently used first."""
+    """One user's responses, least recently used first."""
 
-    def __init__(self) -> None:
-        self.turns: OrderedDict[str, Turn] = OrderedDict()
+    def __init__(self, user: str, budget: Budget) -> None:
+        self._user = user
+        self._budget = budget
+        self.responses: OrderedDict[str, StoredResponse] = OrderedDict()
+        self.by_item: dict[str, StoredResponse] = {}
         self.size = 0
 
+    def use(self, stored: StoredResponse) -> None:
+        if stored.id not in self.responses:
+            self.responses[stored.id] = stored
+            self.size += stored.size
+            self.by_item.update(dict.fromkeys(stored.named, stored))
+            if stored.parent:
+                stored.parent.children += 1
+        self.responses.move_to_end(stored.id)
+
+    def remove(self, stored: StoredResponse) -> None:
+        del self.responses[stored.id]
+        self.size -= stored.size
+        self._budget.drop(self._user, stored.size)
+        for item_id in stored.named:
+            if self.by_item.get(item_id) is stored:  # Some servers use an id again.
+                del self.by_item[item_id]
+        if stored.parent:
+            stored.parent.children -= 1
+
     def trim(self, max_size: int, now: float) -> None:
-        while self.turns:
-            oldest = next(iter(self.turns.values()))
+        while self.responses:
+            oldest = next(iter(self.responses.values()))
             if self.size <= max_size and now < oldest.expires:
                 break
-            self.size -= self.turns.pop(oldest.id).size
+            self.remove(oldest)
 
 
 class History:
-    """Every user's stored turns. `lock` guards them, where connections run on several threads."""
+    """Every user's stored responses. `lock` guards them, where connections run on threads."""
 
-    def __init__(self, limits: Limits, lock: AbstractContextManager[object]) -> None:
+    def __init__(
+        self, limits: Limits, budget: Budget, lock: AbstractContextManager[object]
+    ) -> None:
+        self._budget = budget
         self._limits = limits
         self._lock = lock
         self._shelves: OrderedDict[str, _Shelf] = OrderedDict()
 
-    def find(self, user: str, response_id: str, now: float) -> Turn | None:
-        """The turn that `user` stored under this id, if it is still kept."""
+    def find(self, user: str, response_id: str, now: float) -> StoredResponse | None:
+        """The response that `user` stored under this id, if it is still kept."""
         with self._lock:
             shelf = self._shelves.get(user)
-            turn = shelf.turns.get(response_id) if shelf else None
-        return turn if turn and now < turn.expires else None
+            return _shown(shelf.responses.get(response_id) if shelf else None, now)
 
-    def keep(self, user: str, turn: Turn, now: float) -> bool:
-        """Store `turn`, unless its conversation alone is over the limit. Tells whether it did."""
-        max_size = self._limits.max_stored_size
-        if turn.conversation_size() > max_size:
-            return False
+    def find_item(self, user: str, item_id: str, now: float) -> bytes | None:
+        """The output item with this id in one of the user's responses."""
         with self._lock:
-            shelf = self._shelves.setdefault(user, _Shelf())
+            shelf = self._shelves.get(user)
+            stored = _shown(shelf.by_item.get(item_id) if shelf else None, now)
+        return stored.named[item_id] if stored else None
+
+    def keep(self, user: str, stored: StoredResponse, now: float) -> bool:
+        """Store a response, unless its conversation alone finds no room. Tells whether it did."""
+        size = stored.conversation_size()
+        if size > self._limits.max_stored_size:
+            return False
+        spare = self._budget.take_spare(user, size)  # Not under the lock, which may be its too.
+        with self._lock:
+            shelf = self._shelves.get(user) or _Shelf(user, self._budget)
+            paid_for = shelf.size + spare
+            if size > paid_for:
+                self._budget.drop(user, spare)
+                return False
+            self._shelves[user] = shelf
             self._shelves.move_to_end(user)
-            # A turn holds on to its parent. With every parent younger than its children, the turn
-            # that goes first is never one that another still holds, and `size` is exact.
-            for used in turn.lineage():
-                if used.id not in shelf.turns:
-                    shelf.turns[used.id] = used
-                    shelf.size += used.size
-                shelf.turns.move_to_end(used.id)
+            # A response holds on to its parent. With every parent younger than its children, the
+            # one that goes first is never one that another still holds, and `size` is exact.
+            for used in stored.lineage():
+                shelf.use(used)
                 used.expires = now + self._limits.stored_lifetime
-            shelf.trim(max_size, now)
+            self._budget.drop(user, paid_for - shelf.size)
+            shelf.trim(min(paid_for, self._limits.max_stored_size), now)
             self._forget_absent_users(now)
         return True
 
+    def delete(self, user: str, stored: StoredResponse) -> None:
+        """Forget a response. Its items stay for as long as another response continues it."""
+        with self._lock:
+            stored.fields = b""
+            shelf = self._shelves.get(user)
+            for unused in stored.lineage():
+                if not shelf or unused.id not in shelf.responses:
+                    break
+                if unused.fields or unused.children:
+                    break
+                shelf.remove(unused)
+
     def _forget_absent_users(self, now: float) -> None:
-        while True:  # It ends at the user who has just stored a turn, if not before.
+        while True:  # It ends at the user who has just stored a response, if not before.
             user, shelf = next(iter(self._shelves.items()))
             shelf.trim(self._limits.max_stored_size, now)
-            if shelf.turns:
+            if shelf.responses:
                 return
             del self._shelves[user]
+
+
+def _shown(stored: StoredResponse | None, now: float) -> StoredResponse | None:
+    return stored if stored and stored.fields and now < stored.expires else None

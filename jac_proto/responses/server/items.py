@@ -1,123 +1,180 @@
-"""Turns a request's `input` into the items of a conversation."""
+"""Turns a request's `input`, and the history before it, into a conversation."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from jac_proto import jsontext
 from jac_proto.limits import Limits
-from jac_proto.model import Image, Item, Message, ToolCall, ToolResult
-from jac_proto.responses.server.fields import (
-    Refusal,
-    choice,
-    none_of,
-    optional,
-    required,
-    unsupported,
-)
+from jac_proto.model import ITEM_SIZE, Item, Memo, Message, ToolCall, ToolResult, weigh
+from jac_proto.responses.server.fields import BadField, Unusable, none_of, optional, required
+from jac_proto.responses.server.history import StoredResponse
+from jac_proto.responses.server.parts import Part, read_part
+from jac_proto.responses.server.steps import Steps
+from jac_proto.responses.server.summary import summary_message
+from jac_proto.responses.server.toolset import Toolset, full_name
 
-_ITEMS = ("message", "function_call", "function_call_output", "reasoning", "item_reference")
 _ROLES = ("user", "assistant", "system", "developer")
-_TEXT_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_CALLS = ("function_call", "custom_tool_call")
+_RESULTS = ("function_call_output", "custom_tool_call_output")
+_DECLARATIONS = ("additional_tools", "tool_search_output")
+# Records of what some model did on the way to an answer. Another can go on without them.
+_WORKINGS = frozenset(
+    {"reasoning", "web_search_call", "file_search_call", "code_interpreter_call"}
+    | {"tool_search_call", "mcp_list_tools"}
+)
+_KINDS = ("message", *_CALLS, *_RESULTS, "reasoning", "additional_tools", "compaction")
 
 
-def read_input(
-    value: str | list[Any],
-    earlier: tuple[Item, ...],
-    find: Callable[[str], Item | None],
-    limits: Limits,
-) -> tuple[Item, ...]:
-    """The items that `value` adds to `earlier`. `find` looks up an output item by its id."""
-    if isinstance(value, str):
-        return (Message("user", (value,)),)
-    _check_arguments(value, limits)
-    calls = {item.call_id for item in earlier if isinstance(item, ToolCall)}
-    items = []
-    for index, fields in enumerate(value):
-        try:
-            item = _read_item(fields, find, limits)
-            if isinstance(item, ToolCall):
-                calls.add(item.call_id)
-            elif isinstance(item, ToolResult) and item.call_id not in calls:
-                raise Refusal("call_id", "matches no earlier function_call")
-        except Refusal as refusal:
-            raise refusal.inside(f"input[{index}]") from None
-        if item is not None:
-            items.append(item)
-    return tuple(items)
+class InputReader:
+    """Reads items in order, within `max_conversation_size`. Raises BadField or LimitExceeded.
 
-
-def _check_arguments(items: list[Any], limits: Limits) -> None:
-    """Arguments are JSON inside strings, which the body's check skipped. They share one limit.
-
-    Only a call's count: a stray quote would hide all that follows, but in a call it is refused.
+    `find` gives the JSON text of the user's stored output item with an id.
     """
-    calls = [item for item in items if type(item) is dict and item.get("type") == "function_call"]
-    texts = [call.get("arguments") for call in calls]
-    jsontext.check_shape(",".join([text for text in texts if type(text) is str]), limits)
 
+    def __init__(self, tools: Toolset, find: Callable[[str], bytes | None], limits: Limits) -> None:
+        self.conversation: list[Item] = []
+        """The items as a plain model sees them."""
+        self.raw: list[dict[str, Any]] = []
+        """The items as JSON, with references and our own summaries replaced."""
+        self.objection: BadField | None = None
+        """The first thing that `conversation` had to leave out."""
+        self._tools = tools
+        self._find = find
+        self._limits = limits
+        self._room = self._room_for_references = limits.max_conversation_size
+        self._call_ids: set[str] = set()
+        self._left_out: BadField | None = None  # of the item in hand
 
-def _read_item(fields: Any, find: Callable[[str], Item | None], limits: Limits) -> Item | None:
-    kind = optional(fields, "type", str)
-    if kind is None:
-        kind = "item_reference" if fields.keys() - {"type"} == {"id"} else "message"
-    if kind == "message":
-        role = required(fields, "role", str)
-        if role not in _ROLES:
-            raise none_of("role", _ROLES)
-        return Message(role, _read_content(fields, "content"))
-    if kind == "function_call":
-        name, call_id = required(fields, "name", str), required(fields, "call_id", str)
-        return ToolCall(name, _read_arguments(required(fields, "arguments", str), limits), call_id)
-    if kind == "function_call_output":
-        parts = _read_content(fields, "output")
-        texts = [part for part in parts if isinstance(part, str)]
-        if len(texts) < len(parts):
-            raise Refusal("output", "may hold only text", "unsupported_value")
-        return ToolResult(required(fields, "call_id", str), "".join(texts))
-    if kind == "reasoning":  # Clients hand our summaries back. A model has no use for them.
-        return None
-    if kind == "item_reference":
-        item_id = required(fields, "id", str)
-        item = find(item_id)
-        if item is None and not item_id.startswith("rs_"):
-            raise Refusal("id", "names no item that this server still has", "item_not_found")
-        return item
-    raise none_of("type", _ITEMS)
+    def reserve(self, size: int) -> int:
+        """Count `size` towards the limit, and give it back."""
+        self._room -= size
+        if self._room < 0:
+            raise self._limits.exceeded("max_conversation_size")
+        return size
 
+    def read_stored(self, stored: StoredResponse) -> Steps[None]:
+        """Read the input and output of an earlier response."""
+        items = jsontext.parse(stored.input)
+        yield len(stored.input)
+        for fields in items:
+            try:
+                yield self._read(fields)
+            except BadField as error:  # An output of the model's own that a reference brought in.
+                self._left_out = error
+        if self._left_out and not self.objection:
+            problem = f"holds an item whose {self._left_out}"
+            self.objection = Unusable("previous_response_id", problem, "unsupported_value")
+        for text in stored.output:
+            self._read_output(jsontext.parse(text))
+            yield len(text) + ITEM_SIZE
 
-def _read_arguments(text: str, limits: Limits) -> dict[str, Any]:
-    try:
-        arguments = jsontext.loads(text or "{}", limits)
-    except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise Refusal("arguments", "must be the JSON text of an object")
-    return arguments
+    def read_new(self, items: list[Any]) -> Steps[None]:
+        """Read the request's own items."""
+        for index, fields in enumerate(items):
+            try:
+                yield self._read(fields)
+            except BadField as error:
+                raise error.inside(f"input[{index}]") from None
+            if self._left_out and not self.objection:
+                self.objection = self._left_out.inside(f"input[{index}]")
 
+    def _read_output(self, value: Any) -> None:
+        """What a model made itself is no reason to refuse a request."""
+        if type(value) is list:
+            self._keep(Memo(value[0]))
+            return
+        left_out = self._left_out
+        self.raw.append(value)
+        with suppress(BadField):
+            self._translate(value.get("type"), value)
+        self._left_out = left_out
 
-def _read_content(fields: Any, name: str) -> tuple[str | Image, ...]:
-    content = required(fields, name, str, list)
-    if type(content) is str:
-        return (content,)
-    parts = []
-    for index, part in enumerate(content):
+    def _read(self, fields: Any) -> int:
+        """Read one item, and tell about how much work it was."""
+        kind = optional(fields, "type", str)
+        if kind is None:
+            kind = "item_reference" if fields.keys() - {"type"} == {"id"} else "message"
+        if kind == "item_reference":
+            return self._read_reference(required(fields, "id", str))
+        self.raw.append(fields)
         try:
-            parts.append(_read_part(part))
-        except Refusal as refusal:
-            raise refusal.inside(f"{name}[{index}]") from None
-    return tuple(parts)
+            if kind == "compaction":
+                self.raw[-1] = fields = summary_message(fields)
+                kind = "message"
+            return self._translate(kind, fields)
+        except Unusable as error:
+            self._left_out = self._left_out or error
+            return self.reserve(weigh(fields))
+
+    def _read_reference(self, item_id: str) -> int:
+        text = self._find(item_id)
+        if text is None:
+            if item_id.startswith("rs_"):  # Clients name reasoning that was never stored.
+                return ITEM_SIZE
+            raise BadField("id", "names no item that this server still has", "item_not_found")
+        # A short id can name a large item many times, whether or not a plain model sees it all.
+        self._room_for_references -= (size := weigh(text))
+        if self._room_for_references < 0:
+            raise self._limits.exceeded("max_conversation_size")
+        self._read_output(jsontext.parse(text))
+        return size
+
+    def _translate(self, kind: object, fields: dict[str, Any]) -> int:
+        if kind == "message":
+            role = required(fields, "role", str)
+            if role not in _ROLES:
+                raise none_of("role", _ROLES)
+            return self._keep(Message(role, self._parts(fields, "content")))
+        if kind in _CALLS:
+            call = ToolCall(full_name(fields), self._arguments(fields), _call_id(fields))
+            self._call_ids.add(call.call_id)
+            return self._keep(call)
+        if kind in _RESULTS:
+            return self._keep(self._result(fields))
+        if kind in _DECLARATIONS:
+            self._tools.declare(required(fields, "tools", list))
+            return weigh(fields)  # Tools are counted once all are known.
+        if isinstance(kind, str) and kind in _WORKINGS:
+            return self.reserve(weigh(fields))
+        raise none_of("type", _KINDS)
+
+    def _keep(self, item: Item) -> int:
+        self.conversation.append(item)
+        return self.reserve(weigh(item))
+
+    def _arguments(self, call: dict[str, Any]) -> dict[str, Any]:
+        if call["type"] == "custom_tool_call":
+            return {"input": required(call, "input", str)}
+        try:
+            arguments = jsontext.loads(required(call, "arguments", str), self._limits)
+        except ValueError:  # A model once wrote this, and the client can only send it back.
+            return {}
+        return arguments if isinstance(arguments, dict) else {}
+
+    def _result(self, fields: dict[str, Any]) -> ToolResult:
+        call_id, parts = _call_id(fields), self._parts(fields, "output")
+        if call_id not in self._call_ids:
+            raise Unusable("call_id", "matches no earlier call")
+        text = "".join([part for part in parts if isinstance(part, str)])
+        attachments = tuple([part for part in parts if not isinstance(part, str)])
+        return ToolResult(call_id, text, attachments=attachments)
+
+    def _parts(self, fields: dict[str, Any], name: str) -> tuple[Part, ...]:
+        content = required(fields, name, str, list)
+        if type(content) is str:
+            return (content,)
+        parts = []
+        for index, part in enumerate(content):
+            try:
+                parts.append(read_part(part))
+            except Unusable as error:
+                self._left_out = self._left_out or error.inside(f"{name}[{index}]")
+            except BadField as error:
+                raise error.inside(f"{name}[{index}]") from None
+        return tuple(parts)
 
 
-def _read_part(part: Any) -> str | Image:
-    kind = required(part, "type", str)
-    if kind in _TEXT_FIELDS:
-        text: str = required(part, _TEXT_FIELDS[kind], str)
-        return text
-    if kind != "input_image":
-        raise none_of("type", [*_TEXT_FIELDS, "input_image"])
-    if part.get("file_id") is not None:
-        raise unsupported("file_id")
-    url = required(part, "image_url", str)
-    if not url[:8].lower().startswith(("https://", "http://", "data:")):
-        raise Refusal("image_url", "must be an http, https or data URL")
-    return Image(url, choice(part, "detail", ("auto", "low", "high", "original")))
+def _call_id(fields: dict[str, Any]) -> str:
+    call_id: str = required(fields, "call_id", str)
+    return call_id

@@ -1,202 +1,248 @@
 """Takes what a model yields and makes one response of it."""
 
-from copy import deepcopy
-from typing import Any
+import math
 
-from jac_proto import jsontext
-from jac_proto.errors import LocalProtocolError, ModelError
-from jac_proto.http.exchange import Answer, Headers
+from jac_proto.errors import LimitExceeded, ModelError
+from jac_proto.http.exchange import Headers
 from jac_proto.limits import KIB
+from jac_proto.mending import Mender
 from jac_proto.model import (
     Finish,
     Memo,
-    Message,
     ModelRequest,
     Output,
     SendFile,
     Thinking,
     ToolCall,
-    ToolCallDelta,
     Usage,
+    checked,
+    checked_error,
     weigh,
 )
-from jac_proto.responses.server.request import Order
-from jac_proto.responses.server.shared import Shared
-from jac_proto.responses.server.writer import ANSWER, THINKING, TextKind, Writer
+from jac_proto.responses.lifecycle import ANSWER, SUMMARY, Lifecycle, Part, TextKind
+from jac_proto.responses.response import JSONObject
+from jac_proto.responses.server.order import Order
+from jac_proto.responses.server.outlet import Outlet
+from jac_proto.responses.server.writer import Writer
 
 _EVENT_SIZE = 200  # About what an event adds to its text.
 _BATCH_SIZE = 128 * KIB
-_FINAL = ((b"x-should-retry", b"false"),)  # Clients repeat a request after a 500 unless told.
 
 
 class ResponseReply:
-    """The `jac_proto.model.Reply` to one request. Run the model on `request` and feed it here."""
+    """The `jac_proto.model.Reply` to one request. Run the model on `request` and feed it here.
 
-    def __init__(self, site: Shared, order: Order, answer: Answer) -> None:
+    Nothing is written before the model's first output, so its failure can still set the status.
+    """
+
+    def __init__(self, order: Order, outlet: Outlet, now: float) -> None:
         self.request: ModelRequest = order.request
         self.active = True
+        self.usage = Usage()
         self.unwritten = 0
         """About how many bytes `flush` will write."""
-        self._site = site
-        self._answer = answer
-        self._turn = order.turn
-        self._store = order.store
-        self._show_thinking = order.settings["reasoning"] is not None
-        self._writer = Writer(answer, order.turn.id, order.settings, order.stream, order.store)
-        self._open: TextKind | None = None
-        self._text = bytearray()
+        self.written_at = now
+        self._order = order
+        self._limits = order.shared.limits
+        self._outlet = outlet
+        head = {"id": order.id, "object": "response", **order.settings}
+        self._writer = Writer(outlet, head, order.stream, order.store)
+        self._items = Lifecycle(order.id, self._limits, self._writer.event)
+        self._part: Part | None = None  # Where the model's text is going.
+        self._answering = False
         self._deltas: list[str] = []
-        self._size = 0
+        self._mender = Mender()
+        self._memos: list[tuple[int, Memo]] = []
         self._calls = 0
         self._call_ids: set[str] | None = None
-        self._usage = Usage()
         self._cut_by: str | None = None
 
     def add(self, output: Output, now: float) -> None:
         """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
-        if type(output) is str and self._open is ANSWER:
+        if type(output) is str and self._answering:
             self._add_delta(output, now)
         elif self.active:
-            self._add(output, now)
+            before = self._writer.sequence
+            try:
+                self._add(checked(output, self._limits), now)
+            except LimitExceeded as error:
+                self._exceed(error)
+            if self._writer.sequence != before:
+                self.written_at = now
 
     def finish(self, now: float) -> None:
         """The model has ended."""
-        self.flush()
+        if self._order.objection:
+            return self.fail(self._order.objection, now)
+        status = "incomplete" if self._cut_by else "completed"
+        self._end_text(status)
         if not self.active:
             return
-        self._close_text(b"incomplete" if self._cut_by else b"completed")
-        site = self._site
-        stored = self._store and site.history.keep(self.request.user, self._turn, now)
-        self._writer.finish(self._usage, self._cut_by, stored, int(site.wall_time()))
-        self._answer.written_at = now
-        self.active = False
+        outcome = self._outcome(status)
+        if self._cut_by:
+            outcome["incomplete_details"] = {"reason": self._cut_by}
+        else:
+            outcome["completed_at"] = int(self._order.shared.wall_time())
+        kept: list[JSONObject | Memo] = list(outcome["output"])
+        for index, memo in reversed(self._memos):
+            kept.insert(index, memo)
+        outcome["store"] = self._order.keep(self._writer.whole(outcome), kept, now)
+        self._writer.end({"type": f"response.{status}"}, outcome)
+        self.written_at = now
+        self.abandon()
 
     def fail(self, error: str | ModelError, now: float) -> None:
         """The model has failed. The client sees `error`."""
-        message = str(error)
         self.flush()
         if self.active:
-            self._answer.written_at = now
-            self._fail("model_error", message, ())
+            self.written_at = now
+            self._fail(checked_error(error))
 
     def abandon(self) -> None:
-        """The client has left."""
-        self.active = False
-        self._open = None
+        """Take no more, as when the client has left."""
+        self.active = self._answering = False
+        self._part = None
         self._deltas.clear()
+
+    def next_deadline(self) -> float | None:
+        """When a silent stream needs a `heartbeat`."""
+        if self.active and self._order.stream:
+            return self.written_at + self._limits.ping_interval
+        return None
 
     def heartbeat(self, now: float) -> None:
         """Show the client, and any proxy, that a silent stream is alive."""
-        self._writer.heartbeat()
-        self._answer.written_at = now
+        self._writer.start()
+        self._outlet.heartbeat()
+        self.written_at = now
 
     def flush(self) -> None:
         """Write the deltas that have gathered. Many at once cost far less than each alone."""
-        deltas = self._deltas
-        if not deltas:
+        deltas, self._deltas, self.unwritten = self._deltas, [], 0
+        if not (deltas and self._part):
             return
-        self._deltas = []
-        self.unwritten = 0
-        text = jsontext.utf8("".join(deltas))
-        if self._fits(len(text)):
-            self._text += text
-            self._writer.deltas(deltas)
+        text = "".join(deltas)
+        if self._mender.held or not (text.isascii() or _is_whole(text)):
+            deltas = list(filter(None, map(self._mender.mend, deltas)))
+            text = "".join(deltas)
+        try:
+            self._items.add_text(self._part, text)
+        except LimitExceeded as error:
+            self._exceed(error)
+        else:
+            if deltas:
+                self._writer.deltas(deltas)
 
     def _add_delta(self, text: str, now: float) -> None:
         if text:
             self._deltas.append(text)
-            self._answer.written_at = now
+            self.written_at = now
             self.unwritten += len(text) + _EVENT_SIZE
             if self.unwritten > _BATCH_SIZE:
                 self.flush()
 
     def _add(self, output: Output, now: float) -> None:
+        # A `ToolCallDelta` gives nothing: clients run the call that they are shown, and a preview
+        # may never come true.
         match output:
+            case _ if self._order.objection:
+                self.fail(self._order.objection, now)
             case str():
-                self._add_text(ANSWER, str.__str__(output), now)
-            case Thinking(str() as text):
-                if self._show_thinking:
-                    self._add_text(THINKING, str.__str__(text), now)
-            case ToolCall(str(), dict(), str()):
-                self._add_call(output, now)
-            case ToolCallDelta():
-                pass  # Clients run the call that they are shown, and a preview may never come true.
-            case Usage(int(), int(), int()):
-                self._usage += output
-            case Finish("length" | "content_filter" as reason):
-                self._cut_by = "max_output_tokens" if reason == "length" else reason
-            case Memo(data):
-                _exact_json(data)
-                if self._start_item(weigh(output)):
-                    self._turn.add(output)
+                self._add_text(ANSWER, output, now)
+            case Thinking() if self._order.settings["reasoning"] is not None:
+                self._add_text(SUMMARY, output.text, now)
+            case ToolCall() if self._end_text():
+                self._add_call(output)
+            case Memo() if self._end_text():
+                self._items.spend(weigh(output.data))
+                self._memos.append((len(self._items.items), output))
+            case Usage():
+                self.usage += output
+            case Finish(reason):
+                self._cut_by = {"stop": None, "length": "max_output_tokens"}.get(reason, reason)
             case SendFile():
-                self.flush()
-                if self.active:
-                    message = "the model sent a file, which needs a JAC session"
-                    self._fail("unsupported_output", message, _FINAL)
-            case _:
-                raise LocalProtocolError(f"a model cannot yield this {type(output).__name__}")
+                message = "the model sent a file, which needs a JAC session"
+                self.fail(ModelError(message, code="unsupported_output", should_retry=False), now)
 
     def _add_text(self, kind: TextKind, text: str, now: float) -> None:
-        if text and self._open is not kind:
-            if not self._start_item(0):
+        if text and not (self._part and self._part.kind is kind):
+            if not self._end_text():
                 return
-            self._writer.open_text(kind)
-            self._open = kind
+            item = self._items.open({"type": kind.item, "status": "in_progress"})
+            self._part = self._items.open_part(item, kind, kind.parts)
+            self._writer.begin_deltas(self._items.delta(self._part, ""))
+            self._answering = kind is ANSWER
         self._add_delta(text, now)
 
-    def _add_call(self, call: ToolCall, now: float) -> None:
-        arguments = _exact_json(call.arguments)
-        if not self._start_item(len(call.name) + len(arguments)):
-            return
+    def _add_call(self, call: ToolCall) -> None:
         self._calls += 1
-        if self._calls > self._site.limits.max_tools:
-            self._exceed("max_tools")
-            return
+        if self._calls > self._limits.max_tools:
+            raise self._limits.exceeded("max_tools")
         if self._call_ids is None:
             earlier = self.request.conversation
             self._call_ids = {item.call_id for item in earlier if isinstance(item, ToolCall)}
-        call_id = call.call_id
-        if not call_id or call_id in self._call_ids:
-            call_id = self._site.new_id("call")
-        self._call_ids.add(call_id)
-        item_id = self._writer.call(call_id, call.name, arguments.decode())
-        self._turn.add(ToolCall(call.name, deepcopy(call.arguments), call_id), item_id)
-        self._answer.written_at = now
+        if not call.call_id or call.call_id in self._call_ids:
+            call = ToolCall(call.name, call.arguments, self._order.shared.new_id("call"))
+        self._call_ids.add(call.call_id)
+        self._items.add_whole(self._order.call_item(call) | {"status": "completed"})
 
-    def _start_item(self, size: int) -> bool:
-        """End the open text, and tell whether one more item of `size` bytes may follow."""
+    def _end_text(self, status: str = "completed") -> bool:
+        """End the open text, and tell whether the reply can go on."""
         self.flush()
-        self._close_text(b"completed")
-        return self.active and self._fits(size + _EVENT_SIZE)
-
-    def _close_text(self, status: bytes) -> None:
-        kind, self._open = self._open, None
-        if kind is None:
-            return
-        text = jsontext.join_text([self._text.decode("utf-8", "surrogatepass")])
-        self._text.clear()
-        item_id = self._writer.close_text(kind, text, status)
-        if kind is ANSWER:
-            self._turn.add(Message("assistant", (text,)), item_id)
-
-    def _fits(self, size: int) -> bool:
-        self._size += size
-        if self._size > self._site.limits.max_output_size:
-            self._exceed("max_output_size")
+        if rest := self._mender.rest():
+            self._deltas.append(rest)
+            self.flush()
+        if self._part:
+            self._items.close(self._part.item, status)
+        self._part, self._answering = None, False
         return self.active
 
-    def _exceed(self, limit: str) -> None:
-        self._fail(limit, str(self._site.limits.exceeded(limit)), _FINAL)
+    def _outcome(self, status: str) -> JSONObject:
+        output = [item.data for item in self._items.items]
+        return {"status": status, "output": output, "usage": _usage(self.usage), "store": False}
 
-    def _fail(self, code: str, message: str, headers: Headers) -> None:
-        self._close_text(b"incomplete")
-        self._writer.fail(self._usage, code, message, headers)
-        self.active = False
+    def _exceed(self, error: LimitExceeded) -> None:
+        self.flush()
+        if self.active:
+            self._fail(ModelError(error, code=error.limit, should_retry=False))
+
+    def _fail(self, error: ModelError) -> None:
+        self.abandon()
+        status, code = error.status or 500, error.code or "model_error"
+        kind = error.type or ("invalid_request_error" if status < 500 else "server_error")
+        detail = {"message": str(error), "type": kind, "param": error.param, "code": code}
+        # Clients repeat a request after a 500, so a stream has one only if the model asks for it.
+        if not self._writer.sequence and (error.status or not self._order.stream):
+            return self._outlet.refuse(status, detail, _retry_headers(error))
+        self._items.close_all("incomplete")
+        self._writer.event({"type": "error", "error": detail})
+        failed = self._outcome("failed") | {"error": {"code": code, "message": str(error)}}
+        self._writer.end({"type": "response.failed"}, failed)
 
 
-def _exact_json(value: Any) -> bytes:
+def _is_whole(text: str) -> bool:
     try:
-        return jsontext.dumps_exact(value)
-    except ValueError as error:
-        raise LocalProtocolError(str(error)) from None
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _retry_headers(error: ModelError) -> Headers:
+    headers = []
+    if error.retry_after is not None:
+        headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
+        headers.append((b"retry-after-ms", b"%d" % round(error.retry_after * 1000)))
+    if error.should_retry is not None:
+        headers.append((b"x-should-retry", b"true" if error.should_retry else b"false"))
+    return headers
+
+
+def _usage(usage: Usage) -> JSONObject:
+    return {
+        "input_tokens": usage.input_tokens,
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens": usage.output_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.thinking_tokens},
+        "total_tokens": usage.input_tokens + usage.output_tokens,
+    }

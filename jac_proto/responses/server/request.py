@@ -1,17 +1,21 @@
-"""Turns the body of `POST /v1/responses` into what a model is asked."""
+"""Turns a request for a response, over either transport, into what a model is asked."""
 
 from codecs import BOM_UTF8
-from typing import Any, NamedTuple
+from typing import Any
 
 from jac_proto import jsontext
+from jac_proto.budget import Hold
+from jac_proto.errors import ModelError
 from jac_proto.limits import Limits
-from jac_proto.model import Item, ModelRequest, ToolSpec, weigh
-from jac_proto.responses.server.fields import Refusal, optional, required
-from jac_proto.responses.server.history import Turn
-from jac_proto.responses.server.items import read_input
-from jac_proto.responses.server.settings import EFFORTS, read_settings
+from jac_proto.model import ITEM_SIZE, ModelRequest, weigh
+from jac_proto.responses.server.fields import BadField, Unusable, optional, required
+from jac_proto.responses.server.history import StoredResponse
+from jac_proto.responses.server.items import InputReader
+from jac_proto.responses.server.order import Order
+from jac_proto.responses.server.settings import depth_of, read_settings
 from jac_proto.responses.server.shared import Shared
-from jac_proto.responses.server.writer import response_of
+from jac_proto.responses.server.steps import Steps
+from jac_proto.responses.server.toolset import Toolset, echo_tools
 
 # The server sees to these itself. Every other field goes to the model, in `options`.
 _OURS = frozenset(
@@ -20,81 +24,131 @@ _OURS = frozenset(
 )
 
 
-class Order(NamedTuple):
-    """A request that we can honour: the model's part, and how to answer."""
-
-    request: ModelRequest
-    settings: dict[str, Any]
-    turn: Turn
-    stream: bool
-    store: bool
-
-
-def parse_body(data: bytes, limits: Limits) -> dict[str, Any]:
-    """The JSON object in `data`. Raises ValueError or LimitExceeded."""
-    body = jsontext.loads(data.removeprefix(BOM_UTF8), limits)
-    if not isinstance(body, dict):
-        raise ValueError("it is another kind of value")
+def parse_body(data: bytes, hold: Hold, limits: Limits) -> Steps[dict[str, Any]]:
+    """The JSON object in `data`. Raises ModelError or LimitExceeded."""
+    data = data.removeprefix(BOM_UTF8)
+    jsontext.check_shape(data, limits)
+    yield len(data)
+    # The text, the strings that come of it, a copy for the history, and the objects.
+    objects = min(sum(map(data.count, (b",", b"[", b"{"))), limits.max_json_items)
+    hold.resize(len(data) * (3 if data.isascii() else 6) + objects * ITEM_SIZE)
+    yield len(data)
+    try:
+        body = jsontext.parse(data)
+        if not isinstance(body, dict):
+            raise ValueError("it is another kind of value")
+    except ValueError as error:
+        message = f"the request must be a JSON object: {error}"
+        raise ModelError(message, status=400, code="invalid_json") from None
+    yield len(data)
     return body
 
 
-def read_request(body: dict[str, Any], user: str, site: Shared, now: float) -> Order:
-    """Check every field of `body`. Raises Refusal or LimitExceeded."""
-    settings = read_settings(body, site.limits)
-    stream, store = optional(body, "stream", bool), optional(body, "store", bool)
-    turn, conversation = _read_turn(body, user, site, now)
-    effort = (settings["reasoning"] or {}).get("effort")
-    options = {k: v for k, v in body.items() if k not in _OURS and v is not None}
-    if store is False:  # It binds the model too, and any server behind it.
+def find_previous(
+    body: dict[str, Any], user: str, shared: Shared, now: float
+) -> StoredResponse | None:
+    """The stored response that `body` continues. Raises BadField."""
+    previous = optional(body, "previous_response_id", str)
+    if previous is None:
+        return None
+    if parent := shared.history.find(user, previous, now):
+        return parent
+    problem = "names no response that this server still has"
+    raise BadField("previous_response_id", problem, "previous_response_not_found")
+
+
+def charge_history(stored: StoredResponse, hold: Hold) -> None:
+    """Pay for parsing a stored conversation. Raises OverBudget."""
+    hold.resize(hold.size + 2 * stored.conversation_size())
+
+
+def read_order(
+    body: dict[str, Any],
+    parent: StoredResponse | None,
+    user: str,
+    shared: Shared,
+    hold: Hold,
+    now: float,
+    *,
+    remember: bool = False,
+    may_be_empty: bool = False,
+) -> Steps[Order]:
+    """Check every field of `body`, which continues `parent`. Raises BadField or LimitExceeded.
+
+    With `remember`, the order has a record even if the response is not to be stored.
+    """
+    objections: list[BadField] = []
+    settings = read_settings(body, objections.append)
+    stream, store = optional(body, "stream", bool), optional(body, "store", bool) is not False
+    tools = Toolset(shared.limits)
+    tools.declare(declared := optional(body, "tools", list) or [])
+
+    def find(item_id: str) -> bytes | None:
+        if text := shared.history.find_item(user, item_id, now):
+            hold.resize(hold.size + 2 * weigh(text))
+        return text
+
+    reader = InputReader(tools, find, shared.limits)
+    if parent:
+        charge_history(parent, hold)
+        for stored in reversed([*parent.lineage()]):
+            yield from reader.read_stored(stored)
+    earlier = len(reader.raw)
+    value = (optional if parent or may_be_empty else required)(body, "input", str, list)
+    yield from reader.read_new([_said(value)] if isinstance(value, str) else value or [])
+    if not (reader.raw or parent or may_be_empty):
+        raise BadField("input", "must not be empty")
+    reader.reserve(weigh(settings["instructions"] or "") + sum(map(weigh, tools.specs)))
+    if reader.objection:
+        objections.append(reader.objection)
+
+    options = {name: v for name, v in body.items() if name not in _OURS and v is not None}
+    if not store:  # It binds the model too, and any server behind it.
         options["store"] = False
+    settings |= {"tools": echo_tools(declared), "tool_choice": "auto"}
+    try:
+        if "tool_choice" in options:
+            settings["tool_choice"] = options["tool_choice"] = tools.read_choice(body)
+    except Unusable as error:
+        objections.append(error)
+
+    response_id, record = shared.new_id("resp"), None
+    if store or remember:
+        text = jsontext.dumps(reader.raw[earlier:])
+        yield len(text)
+        record = StoredResponse(response_id, parent, text)
+        yield len(text)
+
+    raw = {name: v for name, v in body.items() if name != "previous_response_id"}
+    if parent or not isinstance(value, str):
+        raw["input"] = reader.raw
+    effort = (settings["reasoning"] or {}).get("effort")
     request = ModelRequest(
         user=user,
-        conversation=conversation,
+        conversation=tuple(reader.conversation),
         model=settings["model"],
         instructions=settings["instructions"],
-        tools=tuple(map(_tool_spec, settings["tools"])),
+        tools=tools.specs,
         effort=effort,
-        depth=EFFORTS[effort or "medium"],
+        depth=depth_of(effort),
         options=options,
+        shows_thinking=settings["reasoning"] is not None,
+        raw=raw,
     )
-    settings["model"] = settings["model"] or site.model_name
-    settings["created_at"] = int(site.wall_time())
-    return Order(request, settings, turn, stream is True, store is not False)
+    settings["model"] = settings["model"] or shared.model_names[0]
+    settings["created_at"] = int(shared.wall_time())
+    return Order(
+        shared=shared,
+        id=response_id,
+        request=request,
+        settings=settings,
+        stream=stream is True,
+        store=store,
+        objection=objections[0] if objections else None,
+        call_item=tools.call_item,
+        record=record,
+    )
 
 
-def _read_turn(
-    body: dict[str, Any], user: str, site: Shared, now: float
-) -> tuple[Turn, tuple[Item, ...]]:
-    room = site.limits.max_conversation_size
-
-    def find(item_id: str) -> Item | None:
-        nonlocal room
-        turn = site.history.find(user, response_of(item_id), now)
-        item = turn.outputs.get(item_id) if turn else None
-        # A short id can name a large item many times, so the check cannot wait for the end.
-        if item and (room := room - weigh(item)) < 0:
-            raise site.limits.exceeded("max_conversation_size")
-        return item
-
-    previous = body.get("previous_response_id")
-    if previous is None:
-        parent, value = None, required(body, "input", str, list)
-    else:
-        parent, value = site.history.find(user, previous, now), optional(body, "input", str, list)
-        if parent is None:
-            problem = "names no response that this server still has"
-            raise Refusal("previous_response_id", problem, "previous_response_not_found")
-    earlier = parent.conversation() if parent else ()
-    items = () if value is None else read_input(value, earlier, find, site.limits)
-    if not items and not earlier:
-        raise Refusal("input", "must not be empty")
-    turn = Turn(site.new_id("resp"), parent, items)
-    if turn.conversation_size() > site.limits.max_conversation_size:
-        raise site.limits.exceeded("max_conversation_size")
-    return turn, earlier + items
-
-
-def _tool_spec(tool: dict[str, Any]) -> ToolSpec:
-    if tool["parameters"] is None:
-        return ToolSpec(tool["name"], tool["description"] or "")
-    return ToolSpec(tool["name"], tool["description"] or "", tool["parameters"])
+def _said(text: str) -> dict[str, Any]:
+    return {"type": "message", "role": "user", "content": text}

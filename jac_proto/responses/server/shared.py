@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jac_proto.budget import Budget
 from jac_proto.limits import Limits
 from jac_proto.responses.server.history import History
 
@@ -12,7 +13,9 @@ class Shared(NamedTuple):
 
     limits: Limits
     history: History
-    model_name: str
+    budget: Budget
+    model_names: tuple[str, ...]
+    started_at: int
     wall_time: Callable[[], float]
     random: Callable[[int], bytes]
 

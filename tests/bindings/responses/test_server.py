@@ -141,8 +141,8 @@ def test_openai_raises_each_kind_of_error(visit):
             stranger.responses.create(model="m", input="hi")
         with sdk(port) as ann:
             with pytest.raises(openai.BadRequestError) as caught:
-                ann.responses.create(model="m", input="hi", tools=[{"type": "web_search"}])
-            assert caught.value.param == "tools[0].type"
+                ann.responses.create(model="m", input="hi", tool_choice={"type": "web_search"})
+            assert caught.value.param == "tool_choice.type"
             with pytest.raises(openai.NotFoundError, match="/v1/responses"):
                 ann.chat.completions.create(model="m", messages=[])
             with pytest.raises(openai.APIError, match="out of fossils"):

@@ -92,21 +92,21 @@ def test_a_response_expires():
 
 
 def test_the_oldest_goes_first_and_only_for_that_user():
-    site = make_site(max_stored_size=25_000)
-    bobs = turn(site, "b" * 10_000, user="bob")
-    anns = [turn(site, "a" * 10_000) for _ in range(3)]
+    site = make_site(max_stored_size=250_000)
+    bobs = turn(site, "b" * 100_000, user="bob")
+    anns = [turn(site, "a" * 100_000) for _ in range(3)]
     assert [known(site, response) for response in anns] == [False, True, True]
     assert known(site, bobs, "bob")
 
 
 def test_turns_share_their_history_and_keep_it_alive():
-    site = make_site(max_stored_size=45_000)
-    last = first = turn(site, "a" * 10_000)
-    other = turn(site, "b" * 10_000)
+    site = make_site(max_stored_size=450_000)
+    last = first = turn(site, "a" * 100_000)
+    other = turn(site, "b" * 100_000)
     for _ in range(10):
         last = turn(site, "more", last["id"])
     assert known(site, other)
-    turn(site, "c" * 15_000)
+    turn(site, "c" * 250_000)
     assert [known(site, response) for response in (first, last, other)] == [True, True, False]
 
 
@@ -133,10 +133,10 @@ def test_memory_stays_near_the_limit_and_an_absent_users_is_given_back():
         for _ in range(50):
             turn(site, [call, *[{"role": "user", "content": "ab"}] * 100])
         gc.collect()
-        assert 200_000 < tracemalloc.get_traced_memory()[0] < 600_000
+        assert 50_000 < tracemalloc.get_traced_memory()[0] < 600_000
         turn(site, "hello", user="bob", now=100)
         gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 50_000
+        assert tracemalloc.get_traced_memory()[0] < 30_000
     finally:
         tracemalloc.stop()
 

@@ -1,0 +1,42 @@
+"""A request that has been read and checked: what the model is asked, and how to answer."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import attrs
+
+from jac_proto.errors import ModelError
+from jac_proto.model import Memo, ModelRequest, ToolCall
+from jac_proto.responses.server.history import StoredResponse
+from jac_proto.responses.server.shared import Shared
+
+
+@attrs.define(kw_only=True)
+class Order:
+    """All that a reply needs to know of its request."""
+
+    shared: Shared
+    id: str
+    request: ModelRequest
+    settings: dict[str, Any]
+    """The keys that every form of the response repeats."""
+    stream: bool
+    store: bool
+    objection: ModelError | None
+    """Why a model that reads only `request.conversation` and the like cannot honour this."""
+    call_item: Callable[[ToolCall], dict[str, Any]]
+    """A model's call as an item, in the form in which the client declared the tool."""
+    record: StoredResponse | None
+    """What is to be remembered, if anything is."""
+    kept: bool = False
+    """Whether the response ended well, so that `record` is whole."""
+
+    def keep(
+        self, response: dict[str, Any], output: Iterable[dict[str, Any] | Memo], now: float
+    ) -> bool:
+        """Remember a response that did not fail. Tells whether its user can fetch it."""
+        if self.record is None:
+            return False
+        self.record.end(response if self.store else None, output)
+        self.kept = True
+        return self.store and self.shared.history.keep(self.request.user, self.record, now)

@@ -1,0 +1,156 @@
+"""Which path and method lead where, once a request's key has been checked."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeAlias
+from urllib.parse import parse_qsl, unquote
+
+from jac_proto import jsontext
+from jac_proto.budget import Hold
+from jac_proto.errors import ModelError
+from jac_proto.http.exchange import Answer, Exchange, Headers
+from jac_proto.responses.server import stored as stored_routes
+from jac_proto.responses.server.exchange import ResponseExchange
+from jac_proto.responses.server.history import StoredResponse
+from jac_proto.responses.server.outlet import EventStream, WholeResponse
+from jac_proto.responses.server.reply import ResponseReply
+from jac_proto.responses.server.request import charge_history, find_previous, parse_body, read_order
+from jac_proto.responses.server.settings import no_background
+from jac_proto.responses.server.shared import Shared
+from jac_proto.responses.server.steps import Steps
+from jac_proto.wire.codes import PATH
+
+_READ = ("GET", "HEAD")
+# Only the end of a path counts, so any prefix or mount point works. The first match wins.
+_ROUTES = [
+    (name, re.compile(pattern + r"\Z"), methods)
+    for name, pattern, methods in [
+        ("health", "/health", _READ),
+        ("responses", "/responses", ("POST",)),
+        ("models", "/models", _READ),
+        ("compact", "/responses/compact", ("POST",)),
+        ("input_items", "/responses/([^/]+)/input_items", _READ),
+        ("cancel", "/responses/([^/]+)/cancel", ("POST",)),
+        ("response", "/responses/([^/]+)", (*_READ, "DELETE")),
+        ("model", "/models/(.+)", _READ),
+    ]
+]
+
+_Steps: TypeAlias = Steps[ResponseReply | None]
+
+
+def route(
+    shared: Shared, method: str, path: str, query: str, user: str, headers: Headers, now: float
+) -> Exchange[ResponseReply]:
+    """Begin a request of `user`, from its head alone."""
+    name, key, methods = _find(path)
+    if method in methods and name in _HANDLERS:
+
+        def handle(body: bytes, answer: Answer, hold: Hold, now: float) -> _Steps:
+            return _HANDLERS[name](_Asked(shared, user, key, query, answer, hold, now), body)
+
+        return ResponseExchange(handle, headers, Hold(shared.budget, user), shared.limits, now)
+    exchange: Exchange[ResponseReply] = Exchange(now)
+    answer = exchange.answer
+    try:
+        if method in methods:
+            asked = _Asked(shared, user, key, query, answer, Hold(shared.budget, user), now)
+            asked.answer_at_once(name, method)
+        elif methods:
+            allowed = ", ".join(methods)
+            message = f"this path takes only {allowed}"
+            answer.error(405, message, "method_not_allowed", None, [(b"allow", allowed.encode())])
+        elif path.rstrip("/").endswith(PATH):
+            message = "a JAC session needs a WebSocket upgrade, which a proxy must pass on"
+            answer.error(400, message, "upgrade_required")
+        else:
+            message = "no such path; this server has POST /v1/responses and GET /v1/models"
+            answer.error(404, message, "not_found")
+    except ModelError as error:
+        answer.error(error.status or 400, str(error), error.code or "", error.param)
+    return exchange
+
+
+def _find(path: str) -> tuple[str, str, tuple[str, ...]]:
+    """The route's name, the id in the path and the methods that it takes."""
+    path = "/" + path.rstrip("/")
+    for name, pattern, methods in _ROUTES:
+        if found := pattern.search(path):
+            return name, unquote(found[found.lastindex or 0]), methods
+    return "", "", ()
+
+
+class _Asked:
+    """One request, and what each route does with it. A route refuses by raising ModelError."""
+
+    def __init__(
+        self,
+        shared: Shared,
+        user: str,
+        key: str,
+        query: str,
+        answer: Answer,
+        hold: Hold,
+        now: float,
+    ) -> None:
+        self._shared = shared
+        self._user = user
+        self._key = key
+        self._query = query
+        self._answer = answer
+        self._hold = hold
+        self._now = now
+
+    def create(self, data: bytes) -> _Steps:
+        shared, user, now = self._shared, self._user, self._now
+        parsing = parse_body(data, self._hold, shared.limits)
+        del data  # It can be large, and parts of it are about to be encoded again.
+        body = yield from parsing
+        parent = find_previous(body, user, shared, now)
+        order = yield from read_order(body, parent, user, shared, self._hold, now)
+        outlet = (EventStream if order.stream else WholeResponse)(self._answer)
+        return ResponseReply(order, outlet, now)
+
+    def list_input(self, data: bytes) -> _Steps:
+        stored = self._stored()
+        charge_history(stored, self._hold)
+        yield from stored_routes.list_input(stored, dict(parse_qsl(self._query)), self._answer)
+        return None
+
+    def answer_at_once(self, route: str, method: str) -> None:
+        names = self._shared.model_names
+        match route:
+            case "health":
+                self._send({"status": "ok"})
+            case "models":
+                self._send({"object": "list", "data": [*map(self._model, names)]})
+            case "model" if self._key in names:
+                self._send(self._model(self._key))
+            case "model":
+                message = "this server lists no model of that name"
+                raise ModelError(message, status=404, code="model_not_found", param="model")
+            case "cancel":
+                raise no_background()
+            case _ if method == "DELETE":
+                self._shared.history.delete(self._user, self._stored())
+                self._send({"id": self._key, "object": "response", "deleted": True})
+            case _:
+                stored_routes.retrieve(self._stored(), dict(parse_qsl(self._query)), self._answer)
+
+    def _stored(self) -> StoredResponse:
+        if stored := self._shared.history.find(self._user, self._key, self._now):
+            return stored
+        raise ModelError("this server has no response of that id", status=404, code="not_found")
+
+    def _model(self, name: str) -> dict[str, Any]:
+        created = self._shared.started_at
+        return {"id": name, "object": "model", "created": created, "owned_by": "jac-proto"}
+
+    def _send(self, value: object) -> None:
+        self._answer.json(200, jsontext.dumps(value))
+
+
+_HANDLERS: dict[str, Callable[[_Asked, bytes], _Steps]] = {
+    "responses": _Asked.create,
+    "input_items": _Asked.list_input,
+}

@@ -1,0 +1,45 @@
+"""Long work in short slices, so that one large request does not stall a server's other clients."""
+
+from collections.abc import Generator
+from typing import Generic, TypeAlias, TypeVar
+
+from jac_proto.budget import OverBudget
+from jac_proto.errors import LimitExceeded, ModelError
+from jac_proto.limits import KIB
+
+T = TypeVar("T")
+Steps: TypeAlias = Generator[int, None, T]
+"""Work that yields about how many bytes each of its steps handled, and returns its result."""
+
+_SLICE = 256 * KIB  # A few milliseconds' worth.
+
+
+def over_limit(error: LimitExceeded, status: int = 400) -> ModelError:
+    """The refusal that names a limit. A lack of memory may pass, so it is the server's fault."""
+    status = 503 if isinstance(error, OverBudget) else status
+    return ModelError(str(error), status=status, code=error.limit)
+
+
+class Paced(Generic[T]):
+    """Runs `steps`. Once it is `done` it has a `result`, or the `refusal` that ended it."""
+
+    def __init__(self, steps: Steps[T]) -> None:
+        self.done = False
+        self.result: T | None = None
+        self.refusal: ModelError | None = None
+        self._steps = steps
+
+    def advance(self) -> None:
+        """Do one slice of the work."""
+        left = _SLICE
+        try:
+            while left > 0:
+                left -= next(self._steps)
+            return
+        except StopIteration as end:
+            self.result = end.value
+        except LimitExceeded as error:
+            self.refusal = over_limit(error)
+        except ModelError as error:
+            self.refusal = error.with_traceback(None)  # Its frames hold the whole request.
+        self.done = True
