@@ -71,7 +71,9 @@ class Limits:
     ready_timeout: float = 30.0
     """From `session.declare` to `session.ready`."""
     silence_timeout: float = 300.0
-    """A turn or a Responses reply in which nothing arrives."""
+    """A turn or a Responses stream in which nothing arrives."""
+    reply_timeout: float = 600.0
+    """The same for a Responses request that is not streamed. A longer `silence_timeout` wins."""
     tool_timeout: float = 600.0
     """A server's wait for the next tool output."""
     max_tool_rounds: int = 8

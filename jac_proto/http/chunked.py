@@ -9,6 +9,7 @@ from io import BytesIO
 
 _LONGEST_LINE = 18
 _USUAL_SIZES = {b"%x\r\n" % size: size for size in range(1024)}
+_WITH_ENDING = {b"%x" % size: size + 2 for size in range(1, 1024)}
 _SIZE_LINE = re.compile(rb"0*[0-9a-fA-F]{1,7}\r\n").fullmatch
 _UNFINISHED = re.compile(rb"\r?|\r\n[0-9a-fA-F]{0,16}\r?").fullmatch
 
@@ -21,6 +22,13 @@ class ChunkLane:
     def __init__(self) -> None:
         self._held = b"\r\n"  # As if a chunk had just ended, so the first is like the others.
         self._missing = 0
+
+    def whole_chunk(self, data: bytes) -> bytes | None:
+        """The content, if `data` is exactly one small chunk, which then needs no `feed`."""
+        line, _, rest = data.partition(b"\r\n")
+        if _WITH_ENDING.get(line) == len(rest) and self._held == b"\r\n" == rest[-2:]:
+            return rest[:-2]
+        return None
 
     def feed(self, data: bytes) -> tuple[bytes, bytes | None]:
         """The content in `data`, and None; or, when the lane ends, the bytes for h11."""

@@ -40,7 +40,8 @@ class HTTPClient:
         self._limits = limits
         self._h11 = h11.Connection(h11.CLIENT, limits.max_head_size)
         self._outgoing: list[memoryview] = []
-        self._lane: ChunkLane | None = None
+        self.lane: ChunkLane | None = None
+        """What reads the body while its chunks are plain."""
         self._head_size = 0
         self._head_tail = b""
 
@@ -52,8 +53,9 @@ class HTTPClient:
     def send_request(
         self, method: str, target: str, headers: list[tuple[bytes, bytes]], body: bytes
     ) -> None:
-        """Queue a request. `headers` must hold Host; Content-Length is added."""
-        headers = [*headers, (b"Content-Length", b"%d" % len(body))]
+        """Queue a request. `headers` must hold Host; a POST gets its Content-Length."""
+        if method == "POST":
+            headers = [*headers, (b"Content-Length", b"%d" % len(body))]
         head = self._h11.send(request_head(method, target, headers))
         self._h11.send_with_data_passthrough(h11.Data(body))
         self._h11.send(h11.EndOfMessage())
@@ -74,21 +76,21 @@ class HTTPClient:
     def receive_data(self, data: bytes) -> list[Head | bytes | End]:
         """What `data` adds to the response. Feed nothing more between an `End` and a request."""
         parts: list[Head | bytes | End] = []
-        if self._lane is None:
+        if self.lane is None:
             while data and self._h11.their_state is h11.SEND_RESPONSE:
                 head, data = self._cut_head(data)
                 if self._head_size > self._limits.max_head_size:
                     return [End(self._limits.exceeded("max_head_size"))]
                 parts += self._through_h11(head, more_follows=bool(data))
-            if self._lane is None:
+            if self.lane is None:
                 if data and not (parts and isinstance(parts[-1], End)):
                     parts += self._through_h11(data)
                 return parts
-        content, rest = self._lane.feed(data)
+        content, rest = self.lane.feed(data)
         if content:
             parts.append(content)
         if rest is not None:
-            self._lane = None
+            self.lane = None
             parts += self._through_h11(rest)
         return parts
 
@@ -122,10 +124,10 @@ class HTTPClient:
                         if event.http_version < b"1.1":  # RFC 9112 section 6.1
                             yield End(BadHTTP("HTTP/1.0 has no Transfer-Encoding"))
                             return
-                        self._lane = ChunkLane()
+                        self.lane = ChunkLane()
                     yield Head(event.status_code, headers)
                 elif isinstance(event, h11.EndOfMessage):
-                    self._lane = None
+                    self.lane = None
                     # Bytes left over, in either direction, would be taken for the next exchange.
                     clean = not (more_follows or self._outgoing or self._h11.trailing_data[0])
                     if clean and self._h11.our_state is self._h11.their_state is h11.DONE:

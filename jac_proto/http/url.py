@@ -13,6 +13,7 @@ _HOST = re.compile(r"[a-z0-9_.-]+|[a-f0-9:.]+(%[a-z0-9_.-]+)?")
 # What people paste after the prefix.
 _HTTP_ENDING = re.compile(r"(/jac/v1/session|/v1/responses|/v1)\Z")
 _WEBSOCKET_ENDING = re.compile(r"(/jac/v1/session|/jac/v1|/v1/responses|/v1)\Z")
+_VERSION = re.compile(r"/v\d+(\.\d+)?((alpha|beta)\d*)?\Z")
 _ZONE = re.compile(r"%[^\]]*")
 _LONE_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _LEGAL_IN_TARGET = "/?%:@!$&'()*+,;="
@@ -28,6 +29,8 @@ class Url:
     prefix: str = ""
     """The path in front of every endpoint, with no final slash."""
     query: str = attrs.field(default="", repr=False)
+    path: str = attrs.field(default="", eq=False)
+    """The whole path as it was given, with no final slash."""
 
     @property
     def secure(self) -> bool:
@@ -63,6 +66,17 @@ class Url:
         """The request target for an endpoint such as `/v1/responses`."""
         return f"{self.prefix}{endpoint}?{self.query}" if self.query else self.prefix + endpoint
 
+    def responses_target(self, below: str = "", query: str = "") -> str:
+        """The request target for the Responses endpoint, or for a path `below` it."""
+        if self.path.endswith("/responses"):
+            path = self.path
+        elif _VERSION.search(self.path):
+            path = f"{self.path}/responses"
+        else:
+            path = f"{self.prefix}/v1/responses"
+        query = "&".join(filter(None, (self.query, query)))
+        return f"{path}{below}?{query}" if query else path + below
+
 
 def parse_url(text: str) -> Url:
     """Read a base URL, with or without `/v1`, an endpoint's full path or a final slash."""
@@ -84,8 +98,8 @@ def parse_url(text: str) -> Url:
     if websocket and "#" in text:  # RFC 6455 section 3
         raise LocalProtocolError("a WebSocket URL cannot have a fragment; write # as %23")
     ending = _WEBSOCKET_ENDING if websocket else _HTTP_ENDING
-    prefix = ending.sub("", parts.path.rstrip("/"))
-    return Url(parts.scheme, _host(parts), port, _escape(prefix), _escape(parts.query))
+    path = _escape(parts.path.rstrip("/"))
+    return Url(parts.scheme, _host(parts), port, ending.sub("", path), _escape(parts.query), path)
 
 
 def ascii_host(name: str) -> str:

@@ -8,6 +8,7 @@ from jac_proto.responses.errors import (
     ResponseError,
     ResponseFailed,
     ResponseRefused,
+    ResponseTimedOut,
     StatusError,
 )
 from jac_proto.responses.events import (
@@ -24,24 +25,29 @@ from jac_proto.responses.events import (
     TextDelta,
     ToolRan,
 )
+from jac_proto.responses.operation import Operation
 from jac_proto.responses.reader import ResponseReader
 from jac_proto.responses.request import (
     Input,
     build_request,
     encode_request,
+    file_bytes,
     image_bytes,
     json_format,
     message,
 )
 from jac_proto.responses.response import FunctionCall, Response
 from jac_proto.responses.retry import RetryPolicy
+from jac_proto.responses.stream import EventReader
 from jac_proto.responses.tool_loop import ToolLoop
+from jac_proto.responses.websocket import ResponsesWebSocket
 
 __all__ = [
     "ArgumentsDelta",
     "BadResponse",
     "Delta",
     "Event",
+    "EventReader",
     "Failed",
     "Finished",
     "FunctionCall",
@@ -49,6 +55,7 @@ __all__ = [
     "Input",
     "ItemAdded",
     "ItemDone",
+    "Operation",
     "OtherEvent",
     "ReasoningDelta",
     "RefusalDelta",
@@ -58,7 +65,9 @@ __all__ = [
     "ResponseFailed",
     "ResponseReader",
     "ResponseRefused",
+    "ResponseTimedOut",
     "ResponsesConnection",
+    "ResponsesWebSocket",
     "RetryPolicy",
     "StatusError",
     "TextDelta",
@@ -66,6 +75,7 @@ __all__ = [
     "ToolRan",
     "build_request",
     "encode_request",
+    "file_bytes",
     "image_bytes",
     "json_format",
     "message",

@@ -3,12 +3,11 @@
 from collections import defaultdict
 from typing import Any
 
-from jac_proto.jsontext import join_text
 from jac_proto.limits import Limits
 from jac_proto.responses.response import JSONObject, member
 
 # For each kind of delta: the item's type, its list of parts, and the part's type and text field.
-_PLACES = {
+PLACES = {
     "response.output_text.delta": ("message", "content", "output_text", "text"),
     "response.refusal.delta": ("message", "content", "refusal", "refusal"),
     "response.reasoning.delta": ("reasoning", "content", "reasoning_text", "text"),
@@ -30,33 +29,61 @@ class Assembly:
         self._items: dict[int, tuple[JSONObject, int]] = {}
         self._done: set[int] = set()
         self._parts: defaultdict[int, dict[tuple[int, str], bytearray]] = defaultdict(dict)
+        self._growing, self._counted = bytearray(), 0
+        # These place the events of a server that sends no `output_index`, such as llama.cpp.
+        self._count = 0
+        self._by_id: dict[str, int] = {}
+        self._unfinished: dict[str, int] = {}  # The latest item of each type.
 
-    @property
-    def items_done(self) -> int:
-        """How many items have ended."""
-        return len(self._done)
+    def position(self, item_type: str, *ids: str) -> int:
+        """Where the item with one of these ids is. A new item follows the last."""
+        known = [self._by_id[each] for each in ids if each in self._by_id]
+        return known[0] if known else self._unfinished.get(item_type, self._count)
 
-    def add_text(self, delta_type: str, output_index: int, part_index: int, text: str) -> None:
-        """Append to a part, which need not have been announced."""
-        data = text.encode("utf-8", "surrogatepass")
+    def open_part(
+        self, delta_type: str, output_index: int, part_index: int
+    ) -> tuple[bytearray, int]:
+        """A part's UTF-8, and the length to which it may grow until the next call of any method.
+
+        The part need not have been announced.
+        """
+        self._spend(0)
         parts, key = self._parts[output_index], (part_index, delta_type)
         if key not in parts:
             self._spend(_PART_COST)
             parts[key] = bytearray()
-        self._spend(len(data))
-        parts[key] += data
+            if output_index not in self._items:
+                self._note(output_index, PLACES[delta_type][0])
+        self._growing, self._counted = parts[key], len(parts[key])
+        return self._growing, self._counted + self._room
 
-    def add_item(self, output_index: int, item: JSONObject, size: int, done: bool) -> None:
-        """Note an item's start, or its end, which replaces its pieces. `size` is its JSON's."""
+    def add_item(self, output_index: int | None, item: JSONObject, size: int, done: bool) -> int:
+        """Note an item's start, or its end, which replaces its pieces. Gives its position.
+
+        `size` is that of its JSON.
+        """
+        item_type = member(item, "type", str)
+        ids = [each for name in ("id", "call_id") if (each := member(item, name, str))]
+        if output_index is None:
+            output_index = self.position(item_type, *ids) if done else self._count
+        if not item:
+            return output_index
         cost = size + _CONTAINER_COST * _containers(item)
         freed = self._items.get(output_index, (None, 0))[1]
         if done:
             freed += sum(_PART_COST + len(part) for part in self._parts[output_index].values())
         self._spend(cost - freed)
+        if output_index not in self._items:
+            self._spend(len(item_type) + sum(map(len, ids)))  # These outlast a replaced item.
+            self._note(output_index, item_type)
+            self._by_id.update(dict.fromkeys(ids, output_index))
         self._items[output_index] = item, cost
         if done:
             self._done.add(output_index)
             del self._parts[output_index]
+            if self._unfinished.get(item_type) == output_index:
+                del self._unfinished[item_type]
+        return output_index
 
     def output(self, final: list[JSONObject], completed: bool) -> list[JSONObject]:
         """The items, given those in the server's last word, which may be none."""
@@ -83,14 +110,14 @@ class Assembly:
         return final or missing
 
     def _rebuild(self, index: int, completed: bool) -> list[JSONObject]:
-        """The item at `index` from its pieces; several, if deltas came with no index."""
+        """The item at `index` from its pieces; several, if deltas of two kinds shared it."""
         announced = [dict(self._items[index][0])] if index in self._items else []
         items = {member(item, "type", str): item for item in announced}
         lists: defaultdict[tuple[str, str], list[JSONObject]] = defaultdict(list)
         for (_, delta_type), data in sorted(self._parts[index].items(), key=lambda p: p[0][0]):
-            item_type, list_name, part_type, field = _PLACES[delta_type]
+            item_type, list_name, part_type, field = PLACES[delta_type]
             item = items.setdefault(item_type, {"type": item_type})
-            text = join_text([data.decode("utf-8", "surrogatepass")])
+            text = data.decode()
             if list_name:
                 item[list_name] = lists[item_type, list_name]
                 item[list_name].append({"type": part_type, field: text})
@@ -104,10 +131,16 @@ class Assembly:
             item["status"] = "completed" if whole else "incomplete"
         return list(items.values())
 
+    def _note(self, index: int, item_type: str) -> None:
+        self._count = max(self._count, index + 1)
+        self._unfinished[item_type] = index
+
     def _spend(self, size: int) -> None:
+        size += len(self._growing) - self._counted
         if size > self._room:
             raise self._limits.exceeded("max_output_size")
         self._room -= size
+        self._counted = len(self._growing)
 
 
 def _containers(value: JSONObject | list[Any]) -> int:

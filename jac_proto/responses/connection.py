@@ -1,14 +1,17 @@
-"""The client's end of a connection to a Responses server, from bytes to events."""
+"""The client's end of an HTTP connection to a Responses server, from bytes to events."""
+
+from collections.abc import Mapping
 
 from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError
-from jac_proto.http.auth import bearer_headers, hide_key
 from jac_proto.http.client import End, Head, HTTPClient
-from jac_proto.http.errors import one_line
+from jac_proto.http.headers import user_headers
 from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 from jac_proto.machine import Table
 from jac_proto.responses.errors import BadResponse, ResponseCut, ResponseError
-from jac_proto.responses.events import Event, Failed
+from jac_proto.responses.events import Event
+from jac_proto.responses.inbox import Inbox
+from jac_proto.responses.operation import Operation
 from jac_proto.responses.reader import ResponseReader
 
 CLIENT = Table(
@@ -21,22 +24,17 @@ CLIENT = Table(
         **{(state, "close"): "closed" for state in ("idle", "waiting", "reading", "draining")},
     },
 )
+_HEADERS = {
+    b"user-agent": b"jac-proto",
+    b"accept": b"application/json, text/event-stream",
+    b"accept-encoding": b"identity",  # A compressor would hold events back.
+}
 
 
-def request_headers(
-    url: Url, api_key: str | None, allow_cleartext: bool = False
-) -> list[tuple[bytes, bytes]]:
-    """The headers of every request to `url`. Refuses a URL or a key that must not be used."""
+def check_http_url(url: Url) -> None:
+    """Refuse a WebSocket URL."""
     if url.scheme not in ("http", "https"):
         raise LocalProtocolError("a Responses URL must start with http:// or https://")
-    return [
-        (b"Host", url.authority.encode()),
-        *bearer_headers(url, api_key, allow_cleartext),
-        (b"User-Agent", b"jac-proto"),
-        (b"Content-Type", b"application/json"),
-        (b"Accept", b"application/json, text/event-stream"),
-        (b"Accept-Encoding", b"identity"),  # A compressor would hold events back.
-    ]
 
 
 class ResponsesConnection:
@@ -47,59 +45,67 @@ class ResponsesConnection:
         url: str | Url,
         *,
         api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
         allow_cleartext: bool = False,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
-        url = parse_url(url) if isinstance(url, str) else url
+        self._url = parse_url(url) if isinstance(url, str) else url
+        check_http_url(self._url)
         self.state = "idle"
-        """A state of the table `CLIENT`. Close the transport once it is `closed`."""
-        self._target = url.target("/v1/responses")
-        self._headers = request_headers(url, api_key, allow_cleartext)
-        self._api_key = api_key
+        """A state of the table `CLIENT`."""
+        self.inbox = Inbox(limits)
+        self._headers = user_headers(self._url, api_key, headers, allow_cleartext)
+        self._allow_cleartext = allow_cleartext
         self._limits = limits
         self._http = HTTPClient(limits)
-        self._reader: ResponseReader | None = None
-        self._events: list[Event] = []
-        self._unread = 0
-        self._paused = False
-        self._since: float | None = None
+        self._body: ResponseReader | None = None
+        self._used = False
 
     @property
-    def has_events(self) -> bool:
-        """Whether `events` would give any."""
-        return bool(self._events)
+    def finished(self) -> bool:
+        """Whether the transport should be closed."""
+        return self.state == "closed"
 
-    @property
-    def backlogged(self) -> bool:
-        """Whether so many events wait that the caller should `pause` until it has taken them."""
-        return self._unread >= self._limits.event_queue_size and bool(self._events)
+    def takes(self, operation: Operation) -> bool:
+        """Whether `operation` is one for this connection, once it is idle."""
+        return not operation.websocket
 
-    def send_request(self, body: bytes, now: float) -> None:
-        """Send what `encode_request` made. The connection must be `idle`."""
+    def suits(self, operation: Operation) -> bool:
+        """Whether no other connection that takes `operation` would be better."""
+        return True
+
+    def send_request(self, request: Operation | bytes, now: float) -> None:
+        """Send an operation, or a body from `encode_request`. The connection must be `idle`."""
+        operation = request if isinstance(request, Operation) else Operation(request)
         if not CLIENT.after(self.state, "request"):
             raise LocalProtocolError(f"cannot send a request while the connection is {self.state}")
-        self._http.send_request("POST", self._target, self._headers, body)
+        if not self.takes(operation):
+            raise LocalProtocolError("this operation is for a WebSocket")
+        url = self._url
+        given = self._headers | user_headers(url, None, operation.headers, self._allow_cleartext)
+        content = {b"content-type": b"application/json"} if operation.body else {}
+        headers = {b"host": url.authority.encode(), **_HEADERS, **content, **given}
+        target = url.responses_target(operation.path, operation.query)
+        self._http.send_request(operation.method, target, [*headers.items()], operation.body)
+        self.inbox.expect(operation, given, now)
         self._move("request")
-        self._since = now
+        self._used = True
 
-    def receive_data(self, data: bytes | memoryview, now: float) -> None:
-        """Take bytes from the server."""
-        if self.state in ("idle", "closed"):
-            if data:
-                self._move("close")
-            return
-        if self.state != "draining":
-            self._since = now
-        self._unread += len(data)
-        for part in self._http.receive_data(bytes(data)):
-            if isinstance(part, bytes):
-                if self._reader:
-                    self._reader.receive_data(part)
-                    self._collect(self._reader)
-            elif isinstance(part, Head):
-                self._begin(part)
-            else:
-                self._end(part)
+    def receive_data(self, data: bytes | memoryview, now: float) -> bool:
+        """Take bytes from the server. True if they brought nothing but events."""
+        data, body, lane = bytes(data), self._body, self._http.lane
+        # A model's tokens come one to a read.
+        if body and lane and (content := lane.whole_chunk(data)):
+            room = self.inbox.count(len(data), now)
+            body.receive_data(content)
+            if not self.inbox.reader.outcome:
+                return room
+            self._see_outcome()
+        elif self.state not in ("idle", "closed"):
+            self._receive(data, now)
+        elif data:
+            self._move("close")
+        return False
 
     def receive_eof(self, now: float) -> None:
         """The transport has ended."""
@@ -107,28 +113,29 @@ class ResponsesConnection:
             self._end(self._http.receive_eof())
         self._move("close")
 
-    def pause(self, paused: bool, now: float) -> None:
-        """Say that the caller has stopped or resumed reading. Our pause is not their silence."""
-        if self._paused and not paused:
-            self._since = now
-        self._paused = paused
+    def hold(self, held: bool, now: float) -> None:
+        """Say whether the caller has stopped reading. Meanwhile silence is no fault."""
+        self.inbox.hold(held, now)
+
+    def close(self, now: float) -> None:
+        """Give up the connection, failing any request."""
+        self._close(ResponseCut, "the connection was closed")
 
     def next_deadline(self) -> float | None:
         """When the server will have been silent, or the connection unused, for too long."""
-        if self._since is None or self._paused or self.state == "closed":
+        if not self._used or self.inbox.held or self.state == "closed":
             return None
         if self.state == "idle":
-            return self._since + self._limits.keepalive_timeout
+            return self.inbox.heard_at + self._limits.keepalive_timeout
         if self.state == "draining":
-            return self._since + self._limits.close_timeout
-        return self._since + self._limits.silence_timeout
+            return self.inbox.heard_at + self._limits.close_timeout
+        return self.inbox.silent_at()
 
     def handle_timer(self, now: float) -> None:
         """Close if the deadline has passed, failing any request."""
         deadline = self.next_deadline()
         if deadline is not None and now >= deadline:
-            error = self._limits.exceeded("silence_timeout")
-            self._close(ResponseCut, f"the server went silent: {error}", error.limit)
+            self._close(ResponseCut, *self.inbox.silence())
 
     def data_to_send(self, max_bytes: int = MIB) -> bytes:
         """The next bytes for the server. Empty when there are none."""
@@ -136,15 +143,27 @@ class ResponsesConnection:
 
     def events(self) -> list[Event]:
         """The events since the last call."""
-        events, self._events, self._unread = self._events, [], 0
-        return events
+        return self.inbox.take()
+
+    def _receive(self, data: bytes, now: float) -> None:
+        if self.state != "draining":
+            self.inbox.count(len(data), now)
+        for part in self._http.receive_data(data):
+            if isinstance(part, Head):
+                self._begin(part)
+            elif isinstance(part, End):
+                self._end(part)
+            elif self._body:
+                self._body.receive_data(part)
+                self._see_outcome()
 
     def _begin(self, head: Head) -> None:
         self._move("head")
-        self._reader = ResponseReader(
-            head.status, head.headers, api_key=self._api_key, limits=self._limits
+        reader, operation = self.inbox.reader, self.inbox.operation
+        self._body = ResponseReader(
+            head.status, head.headers, limits=self._limits, operation=operation, into=reader
         )
-        if dict(head.headers).get(b"content-encoding", b"").lower() not in (b"", b"identity"):
+        if reader.headers.get("content-encoding", "").lower() not in ("", "identity"):
             self._close(BadResponse, "the reply is compressed, though we asked for it not to be")
 
     def _end(self, end: End) -> None:
@@ -155,23 +174,20 @@ class ResponsesConnection:
         elif end.error:
             self._close(BadResponse, f"the reply is not valid HTTP: {end.error}")
         else:
-            if self._reader:
-                self._reader.receive_eof()
-                self._collect(self._reader)
+            if self._body:
+                self._body.receive_eof()
+                self._see_outcome()
             self._move("end of body" if self._http.idle else "close")
 
-    def _collect(self, reader: ResponseReader) -> None:
-        self._events += reader.events()
-        if reader.outcome:
-            self._reader = None
+    def _see_outcome(self) -> None:
+        if self.inbox.reader.outcome:
+            self._body = None
             self._move("last event")
 
     def _close(self, kind: type[ResponseError], message: str, code: str | None = None) -> None:
-        if self._reader:
-            self._reader.fail(kind, message, code)
-            self._collect(self._reader)
-        elif self.state == "waiting":
-            self._events.append(Failed(kind(hide_key(one_line(message), self._api_key), code=code)))
+        if self.state in ("waiting", "reading"):
+            (self._body or self.inbox.reader).fail(kind, message, code)
+        self._body = None
         self._move("close")
 
     def _move(self, trigger: str) -> None:

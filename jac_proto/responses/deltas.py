@@ -1,13 +1,14 @@
 """Nearly every event of a stream is a delta, so deltas have a short path of their own."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-import attrs
 import msgspec
 
-from jac_proto import jsontext
-from jac_proto.responses.assembly import Assembly
+from jac_proto.limits import Limits
+from jac_proto.mending import Mender
+from jac_proto.responses.assembly import PLACES, Assembly
 from jac_proto.responses.events import (
     ArgumentsDelta,
     Event,
@@ -26,7 +27,7 @@ _CLASSES: dict[str, type[_AnyDelta]] = {
     "response.reasoning_summary_text.delta": ReasoningDelta,
     "response.function_call_arguments.delta": ArgumentsDelta,
 }
-_NOWHERE = "", 0, 0, TextDelta
+_UNSAID = -1
 
 if TYPE_CHECKING:
     _Type: TypeAlias = str
@@ -39,7 +40,8 @@ class _Usual(msgspec.Struct, gc=False):
 
     type: _Type
     delta: str
-    output_index: int = 0
+    item_id: str = ""
+    output_index: int = _UNSAID
     content_index: int = 0
     summary_index: int = 0
 
@@ -53,77 +55,74 @@ def is_delta(data: JSONObject) -> bool:
     return member(data, "type", str) in _CLASSES and isinstance(data.get("delta"), str)
 
 
-class DeltaReader:
-    """Adds each delta to `events` and its text to `assembly`, which may raise LimitExceeded."""
+def output_index(data: JSONObject) -> int | None:
+    """The position that an event gives for its item, if it gives one."""
+    return None if data.get("output_index") is None else whole_number(data, "output_index")
 
-    def __init__(self, assembly: Assembly, events: list[Event]) -> None:
+
+class DeltaReader:
+    """Adds each delta to `events` and its text to `assembly`. Raises LimitExceeded."""
+
+    def __init__(self, assembly: Assembly, events: deque[Event], limits: Limits) -> None:
+        self.events = events
+        self.last = b""
+        """The JSON of the last event that `read_usual` was given."""
         self._assembly = assembly
-        self._events = events
-        self._place: tuple[str, int, int, type[_AnyDelta]] = _NOWHERE
-        self._seen: set[type[_AnyDelta]] = set()
-        self._half: _AnyDelta | None = None
+        self._limits = limits
+        self.seen: set[type[_AnyDelta]] = set()
+        self._mender = Mender()
+        # The part that the last delta was for. `_said` is how its event named it.
+        self._said: tuple[str, int | str, int] | None = None
+        self._place: tuple[type[_AnyDelta], str, int, int] = TextDelta, "", 0, 0
+        self._text, self._longest = bytearray(), 0
 
     def read_usual(self, texts: Iterator[bytes]) -> bytes | None:
         """Read events up to the first that is not a delta in the usual form, and return that."""
-        kind, index, part, make = self._place
-        events, other = self._events, None
-        run: list[str] = []  # Deltas for one part go to the assembly together.
         for raw in texts:
+            self.last = raw
             try:
                 wire = _decode(raw)
             except (ValueError, RecursionError):
-                other = raw
-                break
-            if (
-                wire.type != kind
-                or wire.output_index != index
-                or (wire.content_index or wire.summary_index) != part
-            ):
-                if run:
-                    self._assembly.add_text(kind, index, part, "".join(run))
-                    run = []
+                self._said = None
+                return raw
+            item = wire.output_index if wire.output_index > _UNSAID else wire.item_id
+            said = wire.type, item, wire.content_index or wire.summary_index
+            if said != self._said:
                 self.release_half()
-                kind, index, make = wire.type, wire.output_index, _CLASSES[wire.type]
-                part = wire.content_index or wire.summary_index
-                self._place = kind, index, part, make
-                self._seen.add(make)
+                self._enter(*said)
+                self._said = said
+            self._text += (delta := wire.delta).encode()
+            if len(self._text) > self._longest:
+                del self._text[-len(delta.encode()) :]
+                raise self._limits.exceeded("max_output_size")
             # Filling the slots here takes half the time of `__init__`.
+            make, kind, index, part = self._place
             event = _new(make)
-            event.delta = text = wire.delta
+            event.delta = delta
             event.output_index = index
             event.part_index = part
             event.type = kind
             event.raw = raw
-            events.append(event)
-            run.append(text)
-        if run:
-            self._assembly.add_text(kind, index, part, "".join(run))
-        return other
+            self.events.append(event)
+        return None
 
     def read_unusual(self, data: JSONObject, raw: bytes) -> None:
         """Read a delta with odd numbers or, as JavaScript servers send, half an emoji.
 
         A first half waits for its second, so that each delta can be printed.
         """
-        kind, text, index = data["type"], data["delta"], whole_number(data, "output_index")
+        item = output_index(data)
         part = whole_number(data, "content_index") or whole_number(data, "summary_index")
-        self._assembly.add_text(kind, index, part, text)
-        half = self._half
-        if half and (half.type, half.output_index, half.part_index) == (kind, index, part):
-            text, self._half = jsontext.join_text([half.delta, text]), None
-        self.release_half()
-        event = _CLASSES[kind](text, index, part, kind, raw)
-        if "\ud800" <= text[-1:] <= "\udbff":
-            self._half, event.delta = attrs.evolve(event, delta=text[-1]), text[:-1]
-        self._events.append(event)
-        self._seen.add(type(event))
-        self._place = _NOWHERE  # So that the next usual delta releases the half.
+        self._enter(data["type"], member(data, "item_id", str) if item is None else item, part)
+        delta = self._mender.mend(data["delta"])
+        if len(self._text) + len(delta.encode()) > self._longest:
+            raise self._limits.exceeded("max_output_size")
+        self._add(delta, raw)
 
     def release_half(self) -> None:
-        """Pass on half an emoji whose other half has not come."""
-        if self._half:
-            self._events.append(self._half)
-            self._half = None
+        """Give U+FFFD for half an emoji whose other half has not come."""
+        if self._mender.held:
+            self._add(self._mender.rest(), b"")
 
     def catch_up(self, response: Response) -> None:
         """Give text that came with no deltas as one, so that a loop over deltas misses nothing."""
@@ -131,6 +130,19 @@ class DeltaReader:
             ("response.reasoning_text.delta", response.reasoning),
             ("response.output_text.delta", response.text),
         ):
-            if text and _CLASSES[kind] not in self._seen:
-                raw = jsontext.dumps({"type": kind, "delta": text})
-                self._events.append(_CLASSES[kind](text, 0, 0, kind, raw))
+            if text and _CLASSES[kind] not in self.seen:
+                self.events.append(_CLASSES[kind](text, 0, 0, kind, b""))
+
+    def _enter(self, kind: str, item: int | str, part: int) -> None:
+        index = self._assembly.position(PLACES[kind][0], item) if isinstance(item, str) else item
+        place = _CLASSES[kind], kind, index, part
+        if place != self._place:
+            self.release_half()
+        self._text, self._longest = self._assembly.open_part(kind, index, part)
+        self._place = place
+        self.seen.add(place[0])
+
+    def _add(self, delta: str, raw: bytes) -> None:
+        make, kind, index, part = self._place
+        self._text += delta.encode()
+        self.events.append(make(delta, index, part, kind, raw))

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from jac_proto.errors import ConnectionLost, JacError
-from jac_proto.responses.response import Response
+from jac_proto.responses.response import JSONObject, Response
 
 
 class ResponseError(JacError):
-    """A request failed. Its text is one printable line that never holds the API key."""
+    """A request failed. Its text is one printable line that holds no key or header."""
 
     def __init__(
         self,
@@ -17,6 +17,7 @@ class ResponseError(JacError):
         code: str | None = None,
         param: str | None = None,
         headers: Mapping[str, str] | None = None,
+        data: JSONObject | None = None,
     ) -> None:
         super().__init__(message)
         self.message = message
@@ -30,6 +31,8 @@ class ResponseError(JacError):
         """The request field that the server objects to."""
         self.headers = headers or {}
         """The reply's headers, with names in lower case."""
+        self.data = data or {}
+        """The server's JSON that ended the request, if any: an error's body, or an event."""
 
 
 class StatusError(ResponseError):
@@ -50,3 +53,7 @@ class ResponseCut(ResponseError, ConnectionLost):
 
 class BadResponse(ResponseError):
     """The reply is not the Responses API, or went past one of our limits."""
+
+
+class ResponseTimedOut(ResponseError, TimeoutError):
+    """The call's own `timeout` has passed."""

@@ -12,7 +12,10 @@ from jac_proto.responses.response import FunctionCall, JSONObject, Response
 
 @attrs.define(weakref_slot=False)
 class Delta:
-    """A piece of part `part_index` of the item at `output_index`. `raw` is the event's JSON."""
+    """A piece of part `part_index` of the item at `output_index`.
+
+    `raw` is the event's JSON as it came. It is empty for text that had no delta of its own.
+    """
 
     delta: str
     output_index: int
@@ -23,6 +26,8 @@ class Delta:
     @property
     def data(self) -> JSONObject:
         """Every field of the event, such as `item_id` and `logprobs`, parsed at each use."""
+        if not self.raw:
+            return {"type": self.type, "delta": self.delta}
         data: JSONObject = json.loads(self.raw.decode("utf-8", "replace"))
         return data
 
@@ -59,6 +64,7 @@ class ItemEvent:
     output_index: int
     type: str
     data: JSONObject = attrs.field(repr=False)
+    raw: bytes = attrs.field(default=b"", repr=False, eq=False)
 
 
 class ItemAdded(ItemEvent):
@@ -79,14 +85,20 @@ class OtherEvent:
 
     type: str
     data: JSONObject = attrs.field(repr=False)
+    raw: bytes = attrs.field(default=b"", repr=False, eq=False)
 
 
 @attrs.define
 class Finished:
-    """The last event of a reply that gave an answer, `completed` or `incomplete`."""
+    """The last event of a reply that gave an answer, `completed` or `incomplete`.
+
+    `data` and `raw` are the server's own last event, and are empty if the reply was not streamed.
+    """
 
     response: Response
     type: str
+    data: JSONObject = attrs.field(factory=dict, repr=False, eq=False)
+    raw: bytes = attrs.field(default=b"", repr=False, eq=False)
 
 
 @attrs.define

@@ -1,17 +1,19 @@
 """Building a request and the items of its input."""
 
+import hashlib
 from binascii import b2a_base64
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from jac_proto import jsontext
 from jac_proto.errors import LocalProtocolError
-from jac_proto.model import Image, ToolCall, ToolResult, ToolSpec
+from jac_proto.model import Image, StoredFile, ToolCall, ToolResult, ToolSpec
 from jac_proto.responses.response import JSONObject
 
-InputItem: TypeAlias = Mapping[str, Any] | ToolCall | ToolResult | str | Image
+Part: TypeAlias = str | Image | StoredFile
+InputItem: TypeAlias = Mapping[str, Any] | ToolCall | ToolResult | Part
 Input: TypeAlias = str | Iterable[InputItem]
-"""A string, or items. Strings and images that stand together make one message from the user."""
+"""A string, or items. Strings, images and files that stand together make one user's message."""
 
 
 def build_request(
@@ -42,9 +44,10 @@ def encode_request(request: JSONObject) -> bytes:
 def input_items(input: Input) -> list[JSONObject]:
     """`input` as a list of JSON items."""
     items: list[JSONObject] = []
-    parts: list[str | Image] = []
-    for item in [input] if isinstance(input, str | Mapping | Image) else input:
-        if isinstance(item, str | Image):
+    parts: list[Part] = []
+    several = isinstance(input, Iterable) and not isinstance(input, str | bytes | Mapping)
+    for item in input if several else [input]:
+        if isinstance(item, Part):
             parts.append(item)
             continue
         if parts:
@@ -54,8 +57,8 @@ def input_items(input: Input) -> list[JSONObject]:
     return [*items, message("user", *parts)] if parts else items
 
 
-def message(role: str, *parts: str | Image | Mapping[str, Any]) -> JSONObject:
-    """A message from `user`, `assistant`, `system` or `developer`: text, images or JSON parts."""
+def message(role: str, *parts: Part | Mapping[str, Any]) -> JSONObject:
+    """A message from `user`, `assistant`, `system` or `developer`. A mapping is a part's JSON."""
     if len(parts) == 1 and isinstance(parts[0], str):
         return {"type": "message", "role": role, "content": parts[0]}
     return {"type": "message", "role": role, "content": [_part(role, part) for part in parts]}
@@ -76,7 +79,12 @@ def image_bytes(data: bytes, mime: str | None = None, detail: str | None = None)
     """An image that travels in the request. `mime` is needed only for an unusual format."""
     if not (mime := mime or image_type(data)):
         raise LocalProtocolError("not a PNG, JPEG, GIF or WebP image")
-    return Image(f"data:{mime};base64,{b2a_base64(data, newline=False).decode()}", detail)
+    return Image(_data_url(data, mime), detail)
+
+
+def file_bytes(data: bytes, name: str, mime: str | None = None) -> StoredFile:
+    """A file, such as a PDF, that travels in the request."""
+    return StoredFile(name, len(data), hashlib.sha256(data).hexdigest(), mime, data=data)
 
 
 def json_format(schema: Mapping[str, Any], name: str = "answer", strict: bool = True) -> JSONObject:
@@ -90,28 +98,52 @@ def _item(item: object) -> JSONObject:
             "type": "function_call",
             "call_id": item.call_id,
             "name": item.name,
-            "arguments": jsontext.dumps(item.arguments).decode(),
+            "arguments": encode_request(item.arguments).decode(),
         }
     if isinstance(item, ToolResult):
-        # The API has no flag for a failure, so the model is told in words.
-        output = f"Error: {item.output}" if item.is_error else item.output
-        return {"type": "function_call_output", "call_id": item.call_id, "output": output}
+        return {"type": "function_call_output", "call_id": item.call_id, "output": _output(item)}
     if isinstance(item, Mapping):
         return dict(item)
     raise LocalProtocolError(f"an input item cannot be of type {type(item).__name__}")
 
 
-def _part(role: str, part: str | Image | Mapping[str, Any]) -> JSONObject:
+def _output(result: ToolResult) -> str | list[JSONObject]:
+    output: Any = result.output
+    text = output if isinstance(output, str) else encode_request(output).decode()
+    if result.is_error:  # The API has no flag for a failure, so the model is told in words.
+        text = f"Error: {text}"
+    if not result.attachments:
+        return text
+    return [_part("user", part) for part in (text, *result.attachments) if part]
+
+
+def _part(role: str, part: object) -> JSONObject:
     if isinstance(part, str):
         return {"type": "output_text" if role == "assistant" else "input_text", "text": part}
     if isinstance(part, Image):
         return {"type": "input_image", "image_url": part.url, "detail": part.detail or "auto"}
-    return dict(part)
+    if isinstance(part, StoredFile):
+        if part.data is None:
+            raise LocalProtocolError(f"{part.name} is not in memory; read it with input_file(path)")
+        if image_type(part.data):
+            return _part(role, image_bytes(part.data))
+        usual = "application/pdf" if part.data.startswith(b"%PDF-") else "application/octet-stream"
+        url = _data_url(part.data, part.mime or usual)
+        return {"type": "input_file", "filename": part.name, "file_data": url}
+    if isinstance(part, Mapping):
+        return dict(part)
+    raise LocalProtocolError(f"a part of a message cannot be of type {type(part).__name__}")
 
 
-def _tool(tool: ToolSpec | Mapping[str, Any]) -> JSONObject:
-    if not isinstance(tool, ToolSpec):
+def _data_url(data: bytes, mime: str) -> str:
+    return f"data:{mime};base64,{b2a_base64(data, newline=False).decode()}"
+
+
+def _tool(tool: object) -> JSONObject:
+    if isinstance(tool, Mapping):
         return dict(tool)
+    if not isinstance(tool, ToolSpec):
+        raise LocalProtocolError(f"a tool's description cannot be of type {type(tool).__name__}")
     return {
         "type": "function",
         "name": tool.name,

@@ -1,5 +1,6 @@
 """A response, whole or partial. Items stay plain JSON, so that they can be sent back unchanged."""
 
+from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
@@ -7,6 +8,7 @@ import attrs
 from jac_proto import jsontext
 from jac_proto.errors import LimitExceeded
 from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.mending import mended
 from jac_proto.model import ToolCall, Usage
 
 JSONObject: TypeAlias = dict[str, Any]
@@ -52,6 +54,10 @@ class Response:
     status: str = "in_progress"
     output: list[JSONObject] = attrs.Factory(list)
     data: JSONObject = attrs.field(factory=dict, repr=False)
+    headers: Mapping[str, str] = attrs.field(factory=dict, repr=False, eq=False)
+    """The reply's headers, with names in lower case."""
+    out_of_tokens: bool = attrs.field(default=False, repr=False)
+    """It used all of `max_output_tokens`, and so is `incomplete`, though `data` says otherwise."""
 
     @property
     def id(self) -> str | None:
@@ -60,19 +66,29 @@ class Response:
 
     @property
     def text(self) -> str:
-        """The answer: all the text of all the messages."""
-        return self._joined("message", "content", "text")
+        """The final answer: the text of the model's messages, without its commentary."""
+        return _joined(self._messages(commentary=False), "content", "text")
+
+    @property
+    def commentary(self) -> str:
+        """What the model said on the way, in messages whose `phase` is `commentary`."""
+        return _joined(self._messages(commentary=True), "content", "text", "\n\n")
+
+    @property
+    def running(self) -> bool:
+        """Whether the server is still at work on it, as on a background response."""
+        return self.status in ("queued", "in_progress")
 
     @property
     def refusal(self) -> str:
         """The model's words in declining to answer, if it did."""
-        return self._joined("message", "content", "refusal")
+        return _joined(self._of_type("message"), "content", "refusal")
 
     @property
     def reasoning(self) -> str:
         """The model's raw reasoning, or else its summary of it."""
-        raw = self._joined("reasoning", "content", "text")
-        return raw or self._joined("reasoning", "summary", "text", "\n\n")
+        items = self._of_type("reasoning")
+        return _joined(items, "content", "text") or _joined(items, "summary", "text", "\n\n")
 
     @property
     def calls(self) -> list[FunctionCall]:
@@ -84,8 +100,7 @@ class Response:
                 _arguments(item.get("arguments")),
                 (item.get("status") or self.status) == "completed",
             )
-            for item in self.output
-            if item.get("type") == "function_call"
+            for item in self._of_type("function_call")
         ]
 
     @property
@@ -100,18 +115,34 @@ class Response:
         )
 
     @property
+    def cached_tokens(self) -> int:
+        """How many of the input tokens the server says that it had cached."""
+        details = member(self.data.get("usage"), "input_tokens_details", dict)
+        return whole_number(details, "cached_tokens")
+
+    @property
     def incomplete_reason(self) -> str | None:
         """Why an `incomplete` response stopped, such as `max_output_tokens`."""
+        if self.out_of_tokens:
+            return "max_output_tokens"
         return member(self.data.get("incomplete_details"), "reason", str) or None
 
-    def _joined(self, item_type: str, parts: str, field: str, between: str = "") -> str:
-        texts = [
-            member(part, field, str)
-            for item in self.output
-            if item.get("type") == item_type
-            for part in member(item, parts, list)
+    def _of_type(self, item_type: str) -> list[JSONObject]:
+        return [item for item in self.output if item.get("type") == item_type]
+
+    def _messages(self, commentary: bool) -> list[JSONObject]:
+        return [
+            item
+            for item in self._of_type("message")
+            # A compaction's output holds the user's messages too.
+            if item.get("role") not in ("user", "system", "developer")
+            and (item.get("phase") == "commentary") == commentary
         ]
-        return between.join(filter(None, texts))
+
+
+def _joined(items: list[JSONObject], parts: str, field: str, between: str = "") -> str:
+    texts = [member(part, field, str) for item in items for part in member(item, parts, list)]
+    return mended(between.join(filter(None, texts)))
 
 
 def _arguments(value: Any) -> str:

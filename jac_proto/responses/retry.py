@@ -3,17 +3,23 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Literal, TypeAlias
 
 import attrs
 
-from jac_proto.errors import ConnectionLost
+from jac_proto.errors import ConnectionLost, JacError
 from jac_proto.pacing import backoff
-from jac_proto.responses.errors import StatusError
+from jac_proto.responses.errors import ResponseCut, ResponseError, StatusError
+from jac_proto.responses.operation import Operation
+from jac_proto.responses.stream import EventReader
+
+Shown: TypeAlias = Literal["events", "text", "nothing"]
+"""What the caller has seen of a reply that it must not be given twice."""
 
 
 @attrs.frozen(kw_only=True)
 class RetryPolicy:
-    """Retries a lost connection and the statuses 408, 409, 429 and 5xx. Times are seconds."""
+    """Retries a lost connection and the statuses 408, 409, 429 and 5xx. Times are in seconds."""
 
     retries: int = 2
     first_wait: float = 0.5
@@ -33,13 +39,46 @@ class RetryPolicy:
         if isinstance(error, StatusError):
             if not _worth_retrying(error.status or 0, error.headers):
                 return None
-            if (asked := _retry_after(error.headers)) is not None:
+            if (asked := retry_after(error.headers)) is not None:
                 return asked if asked <= self.longest_retry_after else None
         elif not isinstance(error, ConnectionLost):
             return None
+        elif isinstance(error, ResponseCut) and error.code in ("silence_timeout", "reply_timeout"):
+            return None  # The model may well be at work, and would run twice.
         # Up to a quarter less, so that clients which failed together do not return together.
         jitter = 1 - self.random(1)[0] / 1024
         return backoff(attempt, self.first_wait, self.longest_wait) * jitter
+
+    def poll_wait(self, polls: int) -> float:
+        """The wait before asking again about a background response that is still running."""
+        return backoff(polls, self.first_wait, self.longest_wait / 4)
+
+
+class Attempts:
+    """The tries at one operation. A background stream is resumed, and never started again."""
+
+    def __init__(self, operation: Operation, policy: RetryPolicy) -> None:
+        self.operation = operation
+        """What to send next."""
+        self._policy = policy
+        self._count = 0
+
+    def wait(self, error: JacError, reader: EventReader | None, shown: Shown) -> float | None:
+        """The wait before the next try, or None to give up. `reader` read the failed one."""
+        if reader and self.operation.background and (bookmark := reader.bookmark()):
+            resumed = self.operation.resumed(*bookmark, reader)
+            if resumed.query != self.operation.query:
+                self._count = 0  # Only tries that bring nothing are counted.
+            self.operation = resumed
+        delivered = shown == "events" and bool(reader and reader.began)
+        if shown == "text" and isinstance(error, ResponseError):
+            delivered = bool(error.partial.text or error.partial.commentary)
+        if self.operation.reader:
+            delivered = False
+            if isinstance(error, ResponseCut):  # Reading on is safe even after silence.
+                error = ConnectionLost()
+        self._count += 1
+        return self._policy.wait(error, self._count - 1, delivered)
 
 
 def _worth_retrying(status: int, headers: Mapping[str, str]) -> bool:
@@ -48,7 +87,8 @@ def _worth_retrying(status: int, headers: Mapping[str, str]) -> bool:
     return status in (408, 409, 429) or status >= 500
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds for which a reply's headers ask us to wait."""
     for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
             if (value := float(headers[name])) >= 0:

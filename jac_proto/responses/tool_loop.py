@@ -5,6 +5,7 @@ from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ToolCall, ToolResult, Usage
 from jac_proto.responses.errors import BadResponse
 from jac_proto.responses.events import ToolRan
+from jac_proto.responses.history import bad_arguments, is_kept, resendable, with_sealed_reasoning
 from jac_proto.responses.request import input_items
 from jac_proto.responses.response import FunctionCall, JSONObject, Response, member
 
@@ -16,19 +17,22 @@ class ToolLoop:
     """
 
     def __init__(self, request: JSONObject, limits: Limits = DEFAULT_LIMITS) -> None:
-        self.request = request
+        self.request = with_sealed_reasoning(request)
         """The request to send next."""
+        self.continuation: JSONObject | None = None
+        """The same with only the new items, for a server that still has the last response."""
         self.history = input_items(request.get("input", ()))
         """The input and every item since. A later request can start with it."""
         self.usage = Usage()
         """The sum over all responses."""
         self._limits = limits
         self._rounds = 0
+        self._last: Response | None = None
         self._open: list[tuple[FunctionCall, ToolResult | None]] = []
 
     def record(self, response: Response) -> None:
         """Add a response to `history` and `usage`, leaving its calls alone."""
-        self.history += response.output
+        self.history += resendable(response.output, is_kept(self.request, response), self._limits)
         self.usage += response.usage or Usage()
 
     def receive(self, response: Response) -> list[ToolCall] | None:
@@ -47,33 +51,49 @@ class ToolLoop:
             if count > getattr(self._limits, name):
                 raise BadResponse(str(self._limits.exceeded(name)), 200, response, name)
         self._rounds += 1
+        self._last = response
         runnable = []
         for call in calls:
             try:
                 runnable.append(call.parse(self._limits))
                 self._open.append((call, None))
             except ValueError as error:
-                refusal = ToolResult(call.call_id, f"the arguments are not valid: {error}", True)
-                self._open.append((call, refusal))
+                self._open.append((call, bad_arguments(call, error)))
         return runnable
 
     def answer(self, results: list[ToolResult]) -> list[ToolRan]:
         """Take one result for each call that `receive` gave, in order, and renew `request`."""
         expected = [call.call_id for call, refusal in self._open if refusal is None]
-        if not self._open or [result.call_id for result in results] != expected:
+        if not (self._open and self._last) or [result.call_id for result in results] != expected:
             raise LocalProtocolError("the results do not match the calls")
         given = iter(results)
         ran = [ToolRan(call, refusal or next(given)) for call, refusal in self._open]
-        self._open = []
+        # The server's own copy of a call with bad arguments is one that it may refuse to read.
+        sound = len(expected) == len(self._open) and "conversation" not in self.request
         outputs = input_items([each.result for each in ran])
+        self._open = []
         self.history += outputs
         # A server adds to a `conversation` by itself.
         items = outputs if "conversation" in self.request else list(self.history)
-        self.request = {**self.request, "input": items}
+        self.request = with_sealed_reasoning({**self.request, "input": items}, self._last)
         # A choice that forces a call would never let the loop end.
         choice = self.request.get("tool_choice")
         if choice == "required" or member(choice, "type", str) == "function":
             del self.request["tool_choice"]
         elif isinstance(choice, dict) and choice.get("mode") == "required":
             self.request["tool_choice"] = {**choice, "mode": "auto"}
+        self.continuation = None
+        if sound and self._last.id:
+            self.continuation = self.request | {
+                "previous_response_id": self._last.id,
+                "input": outputs,
+            }
         return ran
+
+    def cancel(self) -> None:
+        """Answer any open calls in `history`, since a server refuses a call with no output."""
+        note = "the call was cancelled; the tool may or may not have run"
+        self.history += input_items(
+            [refusal or ToolResult(call.call_id, note, True) for call, refusal in self._open]
+        )
+        self._open = []

@@ -8,8 +8,8 @@ import h11
 from wsproto.utilities import generate_accept_token
 
 from jac_proto.errors import HandshakeError, LimitExceeded
-from jac_proto.http.auth import bearer_key, hide_key
 from jac_proto.http.errors import error_message
+from jac_proto.http.headers import hide, secrets_in
 from jac_proto.http.opening import Headers, Opening, has_token, header_lines, header_values
 from jac_proto.http.url import Url
 from jac_proto.limits import DEFAULT_LIMITS, Limits
@@ -33,6 +33,7 @@ class ClientWebSocket(WebSocket):
         super().__init__(now, limits, random)
         self.subprotocol_selected = False
         """The server's 101 named the subprotocol that we asked for. It may name none."""
+        headers = list(headers)
         nonce = base64.b64encode(random(16))
         self._accept = generate_accept_token(nonce)
         self._subprotocols = [subprotocol.encode()] if subprotocol else []
@@ -45,9 +46,12 @@ class ClientWebSocket(WebSocket):
             *((b"Sec-WebSocket-Protocol", name) for name in self._subprotocols),
             *headers,
         ]
-        self._key = bearer_key(request)
-        self._refusal: int | None = None
-        self._refusal_body = bytearray()
+        self._secrets = secrets_in(headers)
+        self.answer_headers: Headers = ()
+        """The headers of the server's answer, whether it agreed or refused."""
+        self.refusal: int | None = None
+        """The HTTP status, if the server refused."""
+        self.refusal_body = bytearray()
         self._opening = Opening(h11.CLIENT, limits)
         self._writer.urgent += self._opening.request("GET", target, request)
 
@@ -55,11 +59,12 @@ class ClientWebSocket(WebSocket):
         try:
             for event in self._opening.read(data):
                 if isinstance(event, h11.InformationalResponse) and event.status_code == 101:
+                    self.answer_headers = list(event.headers)
                     return self._finish_upgrade(event.headers)
                 if isinstance(event, h11.Response):
-                    self._refusal = event.status_code
+                    self.refusal, self.answer_headers = event.status_code, list(event.headers)
                 elif isinstance(event, h11.Data):
-                    self._refusal_body += event.data
+                    self.refusal_body += event.data
                 elif isinstance(event, h11.EndOfMessage):
                     self._refused("")
                     break
@@ -90,15 +95,15 @@ class ClientWebSocket(WebSocket):
 
     def _refused(self, otherwise: str) -> None:
         """Report the server's refusal, with as much of its body as came."""
-        if self._refusal is None:
+        if self.refusal is None:
             self._abort(HandshakeError(otherwise))
             return
-        said = hide_key(error_message(self._refusal, self._refusal_body), self._key)
+        said = hide(error_message(self.refusal, self.refusal_body), self._secrets)
         message = f"the server refused the WebSocket: {said}"
-        self._abort(HandshakeError(message, self._refusal))
+        self._abort(HandshakeError(message, self.refusal))
 
     def _lose(self, message: str) -> None:
-        if self._refusal is None:
+        if self.refusal is None:
             super()._lose(message)
         else:
             self._refused(message)

@@ -3,7 +3,14 @@ import pytest
 
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import Limits
-from jac_proto.responses import BadResponse, ResponseCut, ResponsesConnection, StatusError
+from jac_proto.responses import (
+    BadResponse,
+    Operation,
+    ResponseCut,
+    ResponsesConnection,
+    RetryPolicy,
+    StatusError,
+)
 from tests.responses.support import (
     DONE,
     LAST_CHUNK,
@@ -19,9 +26,9 @@ LIMITS = Limits(silence_timeout=30, close_timeout=5, keepalive_timeout=70, event
 KEY = "sk-0123456789"
 
 
-def asking(*replies, limits=LIMITS):
+def asking(*replies, limits=LIMITS, stream=True):
     connection = ResponsesConnection("http://127.0.0.1", api_key=KEY, limits=limits)
-    connection.send_request(b"{}", 0)
+    connection.send_request(Operation.create({"stream": stream}), 0)
     connection.data_to_send()
     for data in replies:
         connection.receive_data(memoryview(data), 0)
@@ -88,6 +95,14 @@ def test_a_silent_server_fails_the_request_at_the_deadline(replies, status):
     )
 
 
+@pytest.mark.parametrize(("silence", "wait"), [(30, 600), (300, 600), (900, 900)])
+def test_an_unstreamed_request_waits_ten_minutes_or_more_and_is_not_sent_again(silence, wait):
+    connection = asking(limits=Limits(silence_timeout=silence), stream=False)
+    assert connection.next_deadline() == wait
+    connection.handle_timer(wait)
+    assert RetryPolicy().wait(connection.events()[-1].error, 0) is None
+
+
 def test_a_heartbeat_is_not_silence():
     connection = asking(SSE_HEAD)
     connection.receive_data(chunk(b": ping\n\n"), 25)
@@ -96,13 +111,13 @@ def test_a_heartbeat_is_not_silence():
 
 def test_a_slow_caller_is_not_the_servers_silence():
     connection = asking(SSE_HEAD, chunk(delta("a")))
-    assert connection.has_events and not connection.backlogged
+    assert connection.inbox.events and not connection.inbox.full
     connection.receive_data(chunk(delta("a") * 9), 0)
-    assert connection.backlogged
-    connection.pause(True, 0)
+    assert connection.inbox.full
+    connection.hold(True, 0)
     connection.handle_timer(1000)
-    assert len(connection.events()) == 10 and not connection.backlogged
-    connection.pause(False, 1000)
+    assert len(connection.events()) == 10 and not connection.inbox.full
+    connection.hold(False, 1000)
     assert connection.next_deadline() == 1030
 
 

@@ -151,8 +151,8 @@ def test_an_emoji_cut_between_deltas_comes_whole():
 @pytest.mark.parametrize(
     "pieces", [["a\ud83e", "b", "c\ud83e", "\udd96"], ["\udd96", "b"], ["a\ud83e"], ["\ud83e"] * 2]
 )
-def test_half_an_emoji_whose_other_half_never_comes_stays_in_its_place(pieces):
-    text = "".join(pieces).encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+def test_half_an_emoji_whose_other_half_never_comes_is_replaced_in_its_place(pieces):
+    text = "".join(pieces).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     events = read(*map(delta, pieces), completed())
     assert joined(events, TextDelta) == events[-1].response.text == text
 
@@ -160,7 +160,7 @@ def test_half_an_emoji_whose_other_half_never_comes_stays_in_its_place(pieces):
 def test_half_an_emoji_does_not_move_to_another_item():
     arguments = event("function_call_arguments.delta", delta="\udd96", output_index=1)
     partial = error_of(delta("a\ud83e"), arguments).partial
-    assert (partial.text, partial.calls[0].arguments) == ("a\ud83e", "\udd96")
+    assert (partial.text, partial.calls[0].arguments) == ("a\ufffd", "\ufffd")
 
 
 def test_a_call_is_complete_only_if_the_server_says_so():

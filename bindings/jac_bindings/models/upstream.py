@@ -5,16 +5,16 @@ from collections.abc import AsyncIterator, Mapping
 from ssl import SSLContext
 from typing import Any
 
-from jac_bindings._driver.responses.client import Exchange
-from jac_bindings._driver.responses.pool import Pool, pool_factory
+from jac_bindings._driver.responses.exchange import Exchange
+from jac_bindings._driver.responses.pool import Pool
+from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime, log
 from jac_bindings._driver.runtime.workers import run_blocking
 from jac_bindings._driver.work.models import BuiltinModel
 from jac_proto.errors import JacError
-from jac_proto.http.url import parse_url
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
-from jac_proto.responses import RetryPolicy, encode_request
+from jac_proto.responses import Operation, RetryPolicy
 from jac_proto.responses.gateway import Translator, has_files, upstream_request
 
 
@@ -38,20 +38,26 @@ class Upstream(BuiltinModel):
     ) -> None:
         self.name = model
         self._fixed = {**(options or {}), "model": model}
-        self._retry = retry or RetryPolicy()
         self._limits = limits
-        self._new_pool = pool_factory(parse_url(url), api_key, allow_cleartext, ssl, limits)
+        self._remote = Remote(
+            url,
+            api_key=api_key,
+            allow_cleartext=allow_cleartext,
+            ssl=ssl,
+            retry=retry,
+            limits=limits,
+        )
         self._pools: dict[Runtime, Pool] = {}
 
     async def reply(self, rt: Runtime, request: ModelRequest) -> AsyncIterator[Output]:
         """The upstream's reply. Closing the generator closes its connection, which stops it."""
 
-        def encode() -> bytes:
-            return encode_request(upstream_request(request, self._fixed, _read, self._limits))
+        def encode() -> Operation:
+            return Operation.create(upstream_request(request, self._fixed, _read, self._limits))
 
-        body = await run_blocking(rt, encode) if has_files(request) else encode()
-        pool = self._pools.get(rt) or self._pools.setdefault(rt, self._new_pool(rt))
-        exchange, translator = Exchange(pool, body, self._retry), Translator(self._limits)
+        operation = await run_blocking(rt, encode) if has_files(request) else encode()
+        pool = self._pools.get(rt) or self._pools.setdefault(rt, Pool(rt, self._remote))
+        exchange, translator = Exchange(pool, operation), Translator(self._limits)
         try:
             while exchange.response is None:
                 try:

@@ -1,44 +1,45 @@
 """The Responses client for asyncio and trio."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from jac_bindings._driver.responses.client import AnyTool, BaseResponses, Call
+from jac_bindings._driver.responses.client import AnyTool, BaseResponses, BaseStream, CallOptions
 from jac_bindings._driver.runtime.loops import current_loop
-from jac_proto.responses import Event, Input, Response
+from jac_proto.responses import Event, Input, Operation, Response
 
 
-class AsyncResponseStream(Call):
+class AsyncResponseStream(BaseStream):
     """The events of one request, which is sent on first use. Leaving the loop early is safe."""
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        while (event := next(self._pending, None)) is None:
-            if not await self._refill():
+        while (event := next(self._call.pending, None)) is None:
+            if not await self._call.refill():
                 raise StopAsyncIteration
         return event
 
     async def result(self) -> Response:
         """Skip the remaining events, and give the last response."""
-        return await self._result()
+        return await self._call.result()
 
     async def close(self) -> None:
-        """Stop the request, if it is still running."""
-        self._close()
+        """Stop the request or its tools, if they are still running."""
+        self._call.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *error: object) -> None:
-        self._close()
+        self._call.close()
 
 
 class AsyncResponses(BaseResponses):
     """A client for one server. The tasks of one event loop may share it."""
 
-    def _event_loop(self) -> object:
+    @staticmethod
+    def _event_loop() -> object:
         return current_loop()[0]
 
     async def create(
@@ -49,9 +50,11 @@ class AsyncResponses(BaseResponses):
         tools: Iterable[AnyTool] = (),
         **fields: Any,
     ) -> Response:
-        """Ask for a whole response. `tools` are offered, not run; `fields` go as they are."""
-        request, _ = self._prepare(model, input, tools, fields, stream=None)
-        return await Call(self, request, None)._result()
+        """Ask for a whole response. `tools` are offered, not run.
+
+        `fields` go to the server as they are, but for `timeout`, `extra_headers` and `extra_body`.
+        """
+        return await self._client.start(model, input, tools, fields, stream=False).result()
 
     def stream(
         self,
@@ -62,8 +65,7 @@ class AsyncResponses(BaseResponses):
         **fields: Any,
     ) -> AsyncResponseStream:
         """Like `create`, but gives the response as it is made."""
-        request, _ = self._prepare(model, input, tools, fields, stream=True)
-        return AsyncResponseStream(self, request, None)
+        return AsyncResponseStream(self._client.start(model, input, tools, fields))
 
     def run(
         self,
@@ -74,15 +76,48 @@ class AsyncResponses(BaseResponses):
         **fields: Any,
     ) -> AsyncResponseStream:
         """Like `stream`, but runs the tools that the model calls and asks again, until it stops."""
-        request, toolbox = self._prepare(model, input, tools, fields, stream=True)
-        return AsyncResponseStream(self, request, toolbox)
+        return AsyncResponseStream(self._client.start(model, input, tools, fields, run=True))
+
+    def resume(
+        self, response_id: str, starting_after: int | None = None, **options: Unpack[CallOptions]
+    ) -> AsyncResponseStream:
+        """The events of a background response, after the one with that `sequence_number`."""
+        return AsyncResponseStream(self._client.resume(response_id, starting_after, options))
+
+    async def wait(self, response_id: str, **options: Unpack[CallOptions]) -> Response:
+        """Wait for a background response to end. It is given, or raised, as by `create`."""
+        return await self._client.wait(response_id, options)
+
+    async def retrieve(self, response_id: str, **options: Unpack[CallOptions]) -> Response:
+        """A stored response, whatever its status."""
+        return await self._client.ask(Operation.retrieve(response_id), options)
+
+    async def cancel(self, response_id: str, **options: Unpack[CallOptions]) -> Response:
+        """Stop a background response, and give it as it then stands."""
+        return await self._client.ask(Operation.cancel(response_id), options)
+
+    async def delete(self, response_id: str, **options: Unpack[CallOptions]) -> None:
+        """Have the server forget a stored response."""
+        await self._client.ask(Operation.delete(response_id), options)
+
+    async def input_items(
+        self, response_id: str, **options: Unpack[CallOptions]
+    ) -> list[dict[str, Any]]:
+        """All the input of a stored response, oldest first."""
+        return await self._client.input_items(response_id, options)
+
+    async def compact(
+        self, *, model: str | None = None, input: Input | None = None, **fields: Any
+    ) -> Response:
+        """Shorten a history. The response's `output` is the start of a new `input`."""
+        return await self._client.compact(model, input, fields)
 
     async def close(self) -> None:
-        """Close every connection. Requests in progress fail."""
-        await self._close()
+        """Close every connection. Requests in progress fail, and their tools are stopped."""
+        await self._client.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *error: object) -> None:
-        await self._close()
+        await self._client.close()

@@ -1,219 +1,203 @@
 """The Responses client, written once for every runtime."""
 
+import contextlib
+import itertools
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from ssl import SSLContext
 from time import monotonic
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypedDict
 
-from jac_bindings._driver.responses.pool import Channel, Pool, pool_factory
-from jac_bindings._driver.runtime.base import Event as Signal
+import attrs
+
+from jac_bindings._driver.net.keys import ApiKey
+from jac_bindings._driver.responses.call import Call
+from jac_bindings._driver.responses.exchange import Exchange
+from jac_bindings._driver.responses.pool import Pool
+from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime
-from jac_bindings._driver.work.tools import run_round
-from jac_proto.errors import ConnectionLost, JacError, LocalProtocolError
-from jac_proto.http.url import parse_url
+from jac_bindings._driver.work.tools import check_tools
+from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ToolSpec, Usage
 from jac_proto.responses import (
-    Event,
-    Failed,
-    Finished,
     Input,
+    Operation,
     Response,
     RetryPolicy,
     ToolLoop,
     build_request,
     encode_request,
 )
+from jac_proto.responses.operation import ItemPages
+from jac_proto.responses.response import JSONObject
 from jac_proto.tools import Toolbox, ToolLike
 
 AnyTool: TypeAlias = ToolLike | ToolSpec | Mapping[str, Any]
 """A function or `Tool`; or only the description of one, as a `ToolSpec` or the API's own JSON."""
 
 
-class Exchange:
-    """One request and its retries. `visible` says that the caller shows events as they come."""
+class CallOptions(TypedDict, total=False):
+    """What every call of a `Responses` client takes."""
 
-    def __init__(self, pool: Pool, body: bytes, retry: RetryPolicy, visible: bool = True) -> None:
-        self.response: Response | None = None
-        self._pool = pool
-        self._body = body
-        self._retry = retry
-        self._visible = visible
-        self._channel: Channel | None = None
-        self._attempt = 0
-        self._delivered = False
-        self._error: JacError | None = None
-        self._closed = False
-        self._sleep: Signal | None = None
-
-    async def receive(self) -> list[Event]:
-        """The next events: at least one. The last sets `response`; a failure is raised."""
-        while True:
-            self._check_open()
-            if error := self._error:
-                wait = self._retry.wait(error, self._attempt, self._delivered)
-                if wait is None:
-                    raise error
-                self._attempt, self._error = self._attempt + 1, None
-                self._sleep = self._pool.rt.event()
-                self._check_open()
-                await self._pool.sleep(self._sleep, wait)
-            elif events := await self._receive():
-                self._delivered = self._visible
-                return events
-
-    def close(self) -> None:
-        """Stop the request and its retries. Another task may be waiting in `receive`."""
-        self._closed = True
-        self._release(keep=False)
-        if self._sleep:
-            self._sleep.set()
-
-    def abandon(self) -> None:
-        """Close soon. For a finaliser, which may run under any lock."""
-        if self._channel and not self._pool.inherited:
-            self._pool.rt.call_soon(self.close)
-
-    def _check_open(self) -> None:
-        self._pool.check_open()
-        if self._closed:
-            raise LocalProtocolError("the stream is closed")
-
-    def _release(self, keep: bool) -> None:
-        channel, self._channel = self._channel, None
-        if channel:
-            self._pool.release(channel, keep)
-
-    async def _receive(self) -> list[Event]:
-        try:
-            channel = self._channel = self._channel or await self._pool.send(self._body)
-        except ConnectionLost as error:
-            self._error = error
-            return []
-        self._check_open()
-        events = await channel.receive()
-        if isinstance(last := events[-1], Finished):
-            self.response = last.response
-            self._release(keep=True)
-        elif isinstance(last, Failed):
-            self._error = last.error
-            self._release(keep=channel.state == "idle")
-            events.pop()
-        return events
+    timeout: float | None
+    """Seconds for the whole call, with its retries and tools."""
+    extra_headers: Mapping[str, str] | None
+    """Headers for this call. They win over the client's."""
+    extra_body: Mapping[str, Any] | None
+    """Fields for the request's JSON. They win over other arguments."""
 
 
-class Call:
-    """What `create`, `stream` and `run` start: one exchange or, given a toolbox, a loop of them."""
+class _Options:
+    """One call's `CallOptions`, checked and taken out of its keyword arguments."""
 
-    def __init__(
-        self, client: "BaseResponses", request: dict[str, Any], toolbox: Toolbox | None
-    ) -> None:
-        self._exchange: Exchange | None = None
-        self._client = client
-        self._toolbox = toolbox
-        self._loop = ToolLoop(request, client.limits)
-        self._body = encode_request(request)
-        self._pending: Iterator[Event] = iter(())
-        self._response: Response | None = None
-        self._error: Exception | None = None
+    def __init__(self, remote: Remote, given: dict[str, Any]) -> None:
+        self.timeout: float | None = given.pop("timeout", None)
+        self.headers = remote.check_headers(given.pop("extra_headers", None))
+        self.body = given.pop("extra_body", None) or {}
+        timeout = self.timeout
+        if not (timeout is None or (isinstance(timeout, int | float) and 0 < timeout < math.inf)):
+            raise LocalProtocolError("timeout must be a positive number of seconds, or None")
+        if not isinstance(self.body, Mapping):
+            raise LocalProtocolError("extra_body must be a mapping")
+        # As fields these would go to the server, secrets and all, and not do what was meant.
+        for name, advice in _MISTAKES.items():
+            if name in given:
+                raise LocalProtocolError(f"there is no `{name}` argument; {advice}")
+        if "stream" in self.body:
+            raise LocalProtocolError("extra_body cannot set `stream`; call create() or stream()")
 
-    @property
-    def history(self) -> list[dict[str, Any]]:
-        """The input and every finished item since, with which a later request can start."""
-        return self._loop.history
-
-    @property
-    def usage(self) -> Usage:
-        """The tokens of all the responses so far."""
-        return self._loop.usage
-
-    def __del__(self) -> None:
-        # Leaving a loop early drops the last reference, and that must stop the model.
-        if self._exchange:
-            self._exchange.abandon()
-
-    def _close(self) -> None:
-        self._pending = iter(())
-        if not self._response:
-            self._error = self._error or LocalProtocolError("the stream is closed")
-        if self._exchange:
-            self._exchange.close()
-
-    async def _result(self) -> Response:
-        while not self._response:
-            await self._refill()
-        self._pending = iter(())
-        return self._response
-
-    async def _refill(self) -> bool:
-        """Put more events in `_pending`. False at the end."""
-        if self._response:
-            return False
-        if self._error:
-            raise self._error
-        try:
-            self._pending = iter(await self._next_events())
-        except BaseException as error:
-            if isinstance(error, Exception):
-                self._error = self._error or error
-            self._close()
-            raise
-        return True
-
-    async def _next_events(self) -> Sequence[Event]:
-        pool, loop = self._client._current_pool(), self._loop
-        if self._exchange is None:
-            visible = bool(loop.request.get("stream"))
-            self._exchange = Exchange(pool, self._body, self._client.retry, visible)
-        if (response := self._exchange.response) is None:
-            events = await self._exchange.receive()
-            # Tools wait until the caller asks for more. Anything else is over with its last event.
-            if (response := self._exchange.response) and not (self._toolbox and response.calls):
-                loop.record(response)
-                self._response = response
-            return events
-        if self._toolbox is None or (calls := loop.receive(response)) is None:
-            self._response = response
-            return ()
-        ran = loop.answer(await run_round(pool.rt, self._toolbox, calls))
-        self._exchange, self._body = None, encode_request(loop.request)
-        return ran
+    def applied(self, operation: Operation) -> Operation:
+        body = operation.body
+        if self.body and not body:
+            if operation.method != "POST":
+                raise LocalProtocolError(f"a {operation.method} request cannot have extra_body")
+            body = encode_request(dict(self.body))
+        return attrs.evolve(operation, headers=self.headers, body=body)
 
 
-class BaseResponses:
-    """The settings and connections of a client. A subclass names its `runtime`."""
+_MISTAKES = {
+    "stream": "call create() or stream()",
+    "headers": "use extra_headers",
+    "api_key": "give it to the client",
+    "extra_query": "put the query in the client's URL",
+}
 
-    runtime: ClassVar[Callable[[], Runtime]]
+
+class Client:
+    """The calls of one client, and its connections in each process."""
 
     def __init__(
         self,
-        base_url: str,
-        *,
-        api_key: str | None = None,
-        allow_cleartext: bool = False,
-        ssl: SSLContext | None = None,
-        retry: RetryPolicy | None = None,
-        limits: Limits = DEFAULT_LIMITS,
+        remote: Remote,
+        runtime: Callable[[], Runtime],
+        event_loop: Callable[[], object] | None,
     ) -> None:
-        self.limits = limits
-        self.retry = retry or RetryPolicy()
-        self._url = parse_url(base_url)
-        self._new_pool = pool_factory(self._url, api_key, allow_cleartext, ssl, limits)
+        """`event_loop` gives the one that is running. The threads runtime has none."""
         self._pools: dict[int, tuple[Pool, object]] = {}
+        self._remote = remote
+        self._runtime = runtime
+        self._event_loop = event_loop
         self._closed = False
 
-    def __repr__(self) -> str:
-        return f"<Responses {self._url.origin}>"
+    def __del__(self) -> None:
+        pool, _ = self._pools.get(os.getpid(), (None, None))
+        if pool and not self._closed and pool.connected:
+            pool.rt.call_soon(pool.close)
+            message = f"a Responses client for {self._remote.url.origin} was not closed"
+            warnings.warn(message, ResourceWarning, stacklevel=1)
 
-    def _event_loop(self) -> object:
-        """The one that is running, if the runtime has any."""
-        return None
+    def start(
+        self,
+        model: str | None,
+        input: Input | None,
+        tools: Iterable[AnyTool],
+        fields: dict[str, Any],
+        *,
+        stream: bool = True,
+        run: bool = False,
+    ) -> Call:
+        """A call that asks for a response, and with `run` answers its tool calls."""
+        options = _Options(self._remote, fields)
+        if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
+            raise LocalProtocolError("tools must be a list")
+        tools = list(tools)
+        toolbox = Toolbox(tool for tool in tools if not isinstance(tool, ToolSpec | Mapping))
+        specs = [*toolbox.specs, *(tool for tool in tools if isinstance(tool, ToolSpec | Mapping))]
+        request = build_request(
+            model=model, input=input, tools=specs, stream=stream or None, **fields
+        )
+        request.update(options.body)
+        loop = ToolLoop(request, self._remote.limits)
+        if run:
+            check_tools(toolbox, blocking=self._event_loop is None)
+            request = loop.request
+        first = options.applied(Operation.create(request, self._remote.websocket))
+        return Call(self._current_pool, loop, first, options.timeout, toolbox if run else None)
+
+    def resume(self, response_id: str, starting_after: int | None, given: CallOptions) -> Call:
+        """A call that reads a background response's events."""
+        options = self._only_options(given)
+        first = options.applied(Operation.resume(response_id, starting_after))
+        return Call(self._current_pool, ToolLoop({}, self._remote.limits), first, options.timeout)
+
+    async def ask(self, operation: Operation, given: CallOptions) -> Response:
+        """The reply to one operation."""
+        with self._exchange(operation, self._only_options(given)) as exchange:
+            return await exchange.result()
+
+    async def compact(self, model: str | None, input: Input | None, fields: JSONObject) -> Response:
+        """A response whose `output` can stand in for `input`."""
+        options = _Options(self._remote, fields)
+        request = {**build_request(model=model, input=input, **fields), **options.body}
+        with self._exchange(Operation.compact(request), options) as exchange:
+            return await exchange.result()
+
+    async def wait(self, response_id: str, given: CallOptions) -> Response:
+        """A background response, once it has ended."""
+        options, polls = self._only_options(given), itertools.count()
+        poll = Operation.retrieve(response_id, judged=True)
+        with self._exchange(poll, options) as exchange:
+            while (response := await exchange.result()).running:
+                await exchange.scope.sleep(self._remote.retry.poll_wait(next(polls)))
+                exchange.start(options.applied(poll))
+            return response
+
+    async def input_items(self, response_id: str, given: CallOptions) -> list[JSONObject]:
+        """Every page of a stored response's input."""
+        options, pages = self._only_options(given), ItemPages(response_id, self._remote.limits)
+        with self._exchange(Operation.input_items(response_id), options) as exchange:
+            while following := pages.receive(await exchange.result()):
+                exchange.start(options.applied(following))
+        return pages.items
+
+    async def close(self) -> None:
+        """Close every connection, and stop the calls in progress."""
+        self._closed = True
+        if pool := self._own_pool():
+            pool.close()
+            await pool.rt.join(monotonic() + self._remote.limits.close_timeout)
+
+    def _only_options(self, given: CallOptions) -> _Options:
+        options = _Options(self._remote, rest := dict(given))
+        if rest:
+            raise LocalProtocolError(f"this call has no `{min(rest)}` argument")
+        return options
+
+    @contextlib.contextmanager
+    def _exchange(self, operation: Operation, options: _Options) -> Iterator[Exchange]:
+        exchange = Exchange(self._current_pool(), options.applied(operation), options.timeout)
+        try:
+            yield exchange
+        finally:
+            exchange.close()
 
     def _own_pool(self) -> Pool | None:
         """This process's pool, if it has one. A forked child leaves its parent's untouched."""
         pool, loop = self._pools.get(os.getpid(), (None, None))
-        if pool and loop is not self._event_loop():
+        if pool and self._event_loop and loop is not self._event_loop():
             raise LocalProtocolError("the client belongs to another event loop; make one in each")
         return pool
 
@@ -222,27 +206,59 @@ class BaseResponses:
             raise LocalProtocolError("the client is closed")
         if pool := self._own_pool():
             return pool
-        made = self._new_pool(type(self).runtime()), self._event_loop()
+        made = Pool(self._runtime(), self._remote), self._event_loop and self._event_loop()
         return self._pools.setdefault(os.getpid(), made)[0]
 
-    def _prepare(
-        self,
-        model: str | None,
-        input: Input | None,
-        tools: Iterable[AnyTool],
-        fields: dict[str, Any],
-        stream: bool | None,
-    ) -> tuple[dict[str, Any], Toolbox]:
-        if "stream" in fields:
-            raise LocalProtocolError("there is no `stream` argument; call create() or stream()")
-        tools = list(tools)
-        toolbox = Toolbox(tool for tool in tools if not isinstance(tool, ToolSpec | Mapping))
-        specs = [*toolbox.specs, *(tool for tool in tools if isinstance(tool, ToolSpec | Mapping))]
-        request = build_request(model=model, input=input, tools=specs, stream=stream, **fields)
-        return request, toolbox
 
-    async def _close(self) -> None:
-        self._closed = True
-        if pool := self._own_pool():
-            pool.close()
-            await pool.rt.join(monotonic() + self.limits.close_timeout)
+class BaseStream:
+    """What a stream has on every runtime."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The input and every finished item since, with which a later request can start."""
+        return self._call.loop.history
+
+    @property
+    def usage(self) -> Usage:
+        """The tokens of all the responses so far."""
+        return self._call.loop.usage
+
+
+class BaseResponses:
+    """The settings of a client. A subclass names its `runtime`."""
+
+    runtime: ClassVar[Callable[[], Runtime]]
+    _event_loop: ClassVar[Callable[[], object] | None] = None
+
+    def __init__(
+        self,
+        base_url: str,
+        *,
+        api_key: ApiKey = None,
+        headers: Mapping[str, str] | None = None,
+        websocket: bool = False,
+        allow_cleartext: bool = False,
+        ssl: SSLContext | None = None,
+        retry: RetryPolicy | None = None,
+        limits: Limits = DEFAULT_LIMITS,
+    ) -> None:
+        cls = type(self)
+        remote = Remote(
+            base_url,
+            api_key=api_key,
+            headers=headers,
+            allow_cleartext=allow_cleartext,
+            ssl=ssl,
+            retry=retry,
+            limits=limits,
+            websocket=websocket,
+            blocking=cls._event_loop is None,
+        )
+        self._origin = remote.url.origin
+        self._client = Client(remote, cls.runtime, cls._event_loop)
+
+    def __repr__(self) -> str:
+        return f"<Responses {self._origin}>"

@@ -3,99 +3,109 @@
 import os
 import threading
 from collections.abc import Callable
-from functools import partial
-from ssl import SSLContext
 from time import monotonic
+from typing import Protocol, cast
 
 from jac_bindings._driver.net.dial import dial
 from jac_bindings._driver.net.link import Link
-from jac_bindings._driver.runtime.base import Event as Signal
+from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime
-from jac_proto.errors import ConnectionLost, LocalProtocolError
-from jac_proto.http.url import Url
-from jac_proto.limits import Limits
-from jac_proto.responses import Event, ResponsesConnection
+from jac_proto.errors import LocalProtocolError
+from jac_proto.machine import Machine
+from jac_proto.responses import Event, Operation
+from jac_proto.responses.inbox import Inbox
 
 # The end of a body usually follows its last event at once. Past this, a new connection is quicker.
 _DRAIN_WAIT = 0.1
+# Idle connections that a request cannot use, past which it closes one as it opens its own.
+_MOST_UNFIT = 16
 
 
-class Channel:
+class Carrier(Machine, Protocol):
+    """What the pool needs of a machine. `ResponsesConnection` describes these members."""
+
+    state: str
+    inbox: Inbox
+
+    def takes(self, operation: Operation) -> bool: ...
+
+    def suits(self, operation: Operation) -> bool: ...
+
+    def send_request(self, request: Operation, now: float) -> None: ...
+
+    def hold(self, held: bool, now: float) -> None: ...
+
+    def close(self, now: float) -> None: ...
+
+
+class Line:
     """One connection and its machine."""
 
-    def __init__(self, link: Link, connection: ResponsesConnection) -> None:
-        self._link = link
-        self._connection = connection
-        self._paused = False
+    def __init__(self, link: Link, machine: Carrier) -> None:
+        self.link = link
+        self.machine = machine
+        self.inbox = machine.inbox
         with link.lock:
-            link.install(connection, self._react)
+            link.install(machine, self._react)
 
-    @property
-    def state(self) -> str:
-        """The machine's state."""
-        return self._connection.state
-
-    def send(self, body: bytes) -> bool:
+    async def send(self, operation: Operation) -> bool:
         """Start a request. False if the connection cannot take one."""
-        with self._link.lock:
-            if self.state != "idle":
+        machine, link = self.machine, self.link
+        await link.wait(lambda: machine.state != "draining", monotonic() + _DRAIN_WAIT)
+        with link.lock:
+            if machine.state != "idle":
                 return False
-            self._connection.send_request(body, now := monotonic())
-            self._link.advance(now)
+            machine.send_request(operation, now := monotonic())
+            link.advance(now)
             return True
 
     async def receive(self) -> list[Event]:
-        """The next events of the reply: at least one."""
-        await self._link.wait(lambda: self._connection.has_events)
-        with self._link.lock:
-            events = self._connection.events()
-            if self._paused:
-                self._link.advance(monotonic())
+        """The next events of the reply. There are none only if the connection has closed."""
+        await self.link.wait(lambda: self.inbox.events or self.link.stopped)
+        with self.link.lock:
+            events = self.inbox.take()
+            if self.inbox.held:
+                self.link.advance(monotonic())
         return events
 
-    async def drain(self) -> None:
-        """Give the last reply's body a moment to end."""
-        await self._link.wait(lambda: self.state != "draining", monotonic() + _DRAIN_WAIT)
-
-    def abort(self) -> None:
+    def close(self) -> None:
         """Close at once, which tells the server to stop."""
-        with self._link.lock:
-            self._link.abort(monotonic())
+        with self.link.lock:
+            self.machine.close(now := monotonic())
+            self.link.advance(now)
 
     def _react(self, now: float) -> None:
-        if self.state == "closed":
-            self._link.abort(now)
-        elif self._connection.backlogged != self._paused:
-            self._paused = not self._paused
-            self._connection.pause(self._paused, now)
-            self._link.pause(self._paused)
+        if self.machine.state == "closed":
+            self.link.flush(now)  # A WebSocket says goodbye.
+            self.link.abort(now)
+        elif (full := self.inbox.full) != self.inbox.held:
+            self.machine.hold(full, now)
+            self.link.pause(full)
 
 
 class Pool:
     """The connections of one client in one process. Any task or thread may use it."""
 
-    def __init__(
-        self,
-        rt: Runtime,
-        url: Url,
-        ssl: SSLContext | None,
-        limits: Limits,
-        connection: Callable[[], ResponsesConnection],
-    ) -> None:
+    def __init__(self, rt: Runtime, remote: Remote) -> None:
         self.rt = rt
-        self._dial = partial(dial, rt, url, ssl, limits)
-        self._connection = connection
+        self.remote = remote
+        self.interrupts: set[Callable[[], object]] = set()
+        """What `close` calls, to end the waits that are not for a connection's events."""
         self._pid = os.getpid()
         self._lock = threading.Lock()
-        self._idle: list[Channel] = []
-        self._in_use: set[Channel] = set()
-        self._sleepers: set[Signal] = set()
+        self._idle: list[Line] = []
+        self._in_use: set[Line] = set()
         self._closed = False
 
     @property
     def inherited(self) -> bool:
         """Whether this is a forked child's copy. Its sockets and locks are the parent's."""
         return self._pid != os.getpid()
+
+    @property
+    def connected(self) -> bool:
+        """Whether it has a connection open. This takes no lock, so a finaliser may ask."""
+        return not all(line.link.stopped for line in [*self._idle, *self._in_use.copy()])
 
     def check_open(self) -> None:
         """Raise LocalProtocolError if the pool can no longer be used."""
@@ -104,66 +114,52 @@ class Pool:
         if self._closed:
             raise LocalProtocolError("the client is closed")
 
-    async def send(self, body: bytes) -> Channel:
-        """Send a request on a kept connection, or else a new one. `release` the result."""
-        while True:
-            self.check_open()
-            with self._lock:
-                if kept := self._idle.pop() if self._idle else None:
-                    self._in_use.add(kept)
-            channel = kept or Channel(await self._dial(), self._connection())
-            try:
-                with self._lock:
-                    self._in_use.add(channel)
-                self.check_open()
-                await channel.drain()
-                if channel.send(body):
-                    return channel
-                if not kept:
-                    raise ConnectionLost("the server closed the connection at once")
-            except BaseException:
-                self.release(channel, keep=False)
-                raise
-            self.release(channel, keep=False)
+    def reuse(self, operation: Operation) -> Line | None:
+        """The kept connection that is best for `operation`, if there is one. `release` it."""
+        with self._lock:
+            found = None
+            for line in reversed(self._idle):
+                if line.machine.takes(operation):
+                    found = line  # Failing one that suits, the oldest is the least missed.
+                    if line.machine.suits(operation):
+                        break
+            if found:
+                self._idle.remove(found)
+                self._in_use.add(found)
+            unfit = self._idle.pop(0) if not found and len(self._idle) > _MOST_UNFIT else None
+        if unfit:
+            unfit.close()
+        return found
 
-    def release(self, channel: Channel, keep: bool) -> None:
-        """Keep `channel` for another request, or close it."""
+    async def open(self, operation: Operation) -> Line:
+        """A new connection for `operation`. `release` it."""
+        remote = self.remote
+        line = Line(
+            await dial(self.rt, remote.url, remote.ssl, remote.limits),
+            cast("Carrier", remote.machine(operation)),
+        )
+        with self._lock:
+            self._in_use.add(line)
+        return line
+
+    def release(self, line: Line, keep: bool = False) -> None:
+        """Keep `line` for another request, or close it."""
         if self.inherited:
             return
         with self._lock:
-            self._in_use.discard(channel)
-            if keep := keep and not self._closed:
-                self._idle.append(channel)
+            self._in_use.discard(line)
+            if keep := keep and not (self._closed or line.link.stopped):
+                self._idle.append(line)
         if not keep:
-            channel.abort()
-
-    async def sleep(self, signal: Signal, seconds: float) -> None:
-        """Wait, but not past `signal`, which `close` sets too."""
-        self._sleepers.add(signal)
-        try:
-            self.check_open()
-            await signal.wait(monotonic() + seconds)
-        finally:
-            self._sleepers.discard(signal)
+            line.close()
 
     def close(self) -> None:
-        """Close every connection. Requests in progress fail."""
+        """Close every connection. Requests in progress fail, and their tools are stopped."""
         with self._lock:
             self._closed = True
-            channels = [*self._idle, *self._in_use]
+            lines = [*self._idle, *self._in_use]
             self._idle.clear()
-        for channel in channels:
-            channel.abort()
-        for signal in self._sleepers.copy():
-            signal.set()
-
-
-def pool_factory(
-    url: Url, api_key: str | None, allow_cleartext: bool, ssl: SSLContext | None, limits: Limits
-) -> Callable[[Runtime], Pool]:
-    """What makes pools with these settings. A bad URL or key is refused now, not at a request."""
-    connection = partial(
-        ResponsesConnection, url, api_key=api_key, allow_cleartext=allow_cleartext, limits=limits
-    )
-    connection()
-    return lambda rt: Pool(rt, url, ssl, limits, connection)
+        for interrupt in self.interrupts.copy():
+            interrupt()
+        for line in lines:
+            line.close()

@@ -1,0 +1,105 @@
+"""What `create`, `stream` and `run` start: one response or, given a toolbox, a loop of them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from jac_bindings._driver.responses.exchange import Exchange
+from jac_bindings._driver.responses.pool import Pool
+from jac_bindings._driver.work.tools import AwaitedRound
+from jac_proto.errors import LocalProtocolError
+from jac_proto.responses import Event, Operation, Response, ToolLoop
+from jac_proto.tools import Toolbox
+
+
+class Call:
+    """Sends nothing until its first `refill`."""
+
+    def __init__(
+        self,
+        pool: Callable[[], Pool],
+        loop: ToolLoop,
+        first: Operation,
+        timeout: float | None,
+        toolbox: Toolbox | None = None,
+    ) -> None:
+        self.loop = loop
+        self.pending: Iterator[Event] = iter(())
+        self._exchange: Exchange | None = None
+        self._pool = pool
+        self._operation = first
+        self._timeout = timeout
+        self._toolbox = toolbox
+        self._watched = False
+        self._response: Response | None = None
+        self._error: Exception | None = None
+
+    def __del__(self) -> None:
+        # Leaving a loop early drops the last reference, and that must stop the model.
+        if self._exchange:
+            self._exchange.abandon()
+
+    def close(self) -> None:
+        """Stop the request or the tools, whichever is running."""
+        self.pending = iter(())
+        if not self._response:
+            self._error = self._error or LocalProtocolError("the stream is closed")
+        if self._exchange:
+            self._exchange.close()
+
+    async def result(self) -> Response:
+        """Skip the remaining events, and give the last response."""
+        while not self._response:
+            await self.refill(watched=False)
+        self.pending = iter(())
+        return self._response
+
+    async def refill(self, watched: bool = True) -> bool:
+        """Put more events in `pending`. False at the end."""
+        if self._response:
+            return False
+        if self._error:
+            raise self._error
+        self._watched |= watched
+        try:
+            self.pending = iter(await self._next_events())
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._error = self._error or error
+            self.close()
+            raise
+        return True
+
+    async def _next_events(self) -> Sequence[Event]:
+        pool = self._pool()
+        if not (exchange := self._exchange):
+            exchange = self._exchange = Exchange(pool, self._operation, self._timeout)
+            exchange.keeps_line = self._toolbox is not None and self._operation.websocket
+            if self._error:  # Another thread has closed us meanwhile.
+                raise self._error
+        if exchange.response:
+            return await self._run_tools(pool, exchange, exchange.response)
+        if exchange.keeps_line:
+            exchange.shown = "text" if self._watched else "nothing"
+        events = await exchange.receive()
+        # Tools wait until the caller asks for more. Anything else is over with its last event.
+        if (response := exchange.response) and not (self._toolbox and response.calls):
+            self.loop.record(response)
+            self._finish(exchange, response)
+        return events
+
+    async def _run_tools(self, pool: Pool, exchange: Exchange, last: Response) -> Sequence[Event]:
+        loop = self.loop
+        if self._toolbox is None or (calls := loop.receive(last)) is None:
+            self._finish(exchange, last)
+            return ()
+        tools = AwaitedRound(pool.rt, self._toolbox)
+        try:
+            with exchange.scope.ended_by(tools.close):
+                ran = loop.answer(await tools.run(calls))
+        finally:
+            loop.cancel()
+        exchange.start(self._operation.next_round(loop.request, loop.continuation))
+        return ran
+
+    def _finish(self, exchange: Exchange, response: Response) -> None:
+        self._response = response
+        exchange.close()

@@ -1,0 +1,58 @@
+"""The headers that a client's user supplies. Any of them may be a credential."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from jac_proto.errors import LocalProtocolError
+from jac_proto.http.auth import bearer_headers, hide_key
+from jac_proto.http.url import Url
+
+_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110 section 5.6.2
+_VALUE = re.compile(r"([!-~]+([ \t]+[!-~]+)*)?")
+_OURS = re.compile(
+    r"host|connection|upgrade|content-length|transfer-encoding|accept-encoding|sec-websocket-.*"
+)
+
+
+def user_headers(
+    url: Url, api_key: str | None, headers: Mapping[str, str] | None, allow_cleartext: bool
+) -> dict[bytes, bytes]:
+    """The key and `headers`, checked for `url`, by their names in lower case. Later ones win."""
+    if not isinstance(api_key, str | None):
+        raise LocalProtocolError(f"an API key must be a str, not {type(api_key).__name__}")
+    if not isinstance(headers, Mapping | None):
+        raise LocalProtocolError("headers must be a mapping of names to values")
+    lines = {name.lower(): value for name, value in bearer_headers(url, api_key, allow_cleartext)}
+    for name, value in (headers or {}).items():
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            # It is not quoted, since it may be a whole line with its secret.
+            raise LocalProtocolError("a header's name must be one word, with no colon")
+        if _OURS.fullmatch(name.lower()):
+            raise LocalProtocolError(f"the header {name} is the client's own, and cannot be set")
+        if not (isinstance(value, str) and _VALUE.fullmatch(value)):
+            raise LocalProtocolError(
+                f"the header {name} must be a str of printable ASCII, with no space at either end"
+            )
+        if not (url.secure or url.is_loopback or allow_cleartext):
+            raise LocalProtocolError(
+                f"the header {name} would go to {url.origin} unencrypted; use {url.scheme}s://,"
+                " or pass --allow-cleartext (allow_cleartext=True)"
+            )
+        lines[name.lower().encode()] = value.encode()
+    return lines
+
+
+def secrets_in(headers: Iterable[tuple[bytes, bytes]]) -> list[str]:
+    """The words of these headers' values, but for a scheme such as `Bearer`."""
+    secrets = []
+    for name, value in headers:
+        words = value.decode("latin-1").split()
+        secrets += words[-1:] if name.lower() == b"authorization" and len(words) == 2 else words
+    return secrets
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    """`text` without any of `secrets`, or a telling part of one."""
+    for secret in secrets:
+        text = hide_key(text, secret)
+    return text

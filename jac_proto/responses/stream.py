@@ -1,0 +1,261 @@
+"""One response, from the JSON of its events to typed events, whatever carried them."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from jac_proto import jsontext
+from jac_proto.errors import LimitExceeded, LocalProtocolError
+from jac_proto.http.errors import error_message, one_line
+from jac_proto.http.headers import hide
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.responses.assembly import Assembly
+from jac_proto.responses.deltas import DeltaReader, is_delta, output_index
+from jac_proto.responses.errors import (
+    BadResponse,
+    ResponseCut,
+    ResponseError,
+    ResponseFailed,
+    ResponseRefused,
+    StatusError,
+)
+from jac_proto.responses.events import Event, Failed, Finished, ItemAdded, ItemDone, OtherEvent
+from jac_proto.responses.response import JSONObject, Response, member, whole_number
+
+MAX_ERROR_BODY = 64 * 1024
+NOT_FOUND = "previous_response_not_found"
+_ENDINGS = {"response.completed", "response.incomplete", "response.failed"}
+
+
+class EventReader:
+    """Gives events that end in exactly one `Finished` or `Failed`. The peer cannot make it raise.
+
+    `max_output_tokens` is the request's, by which a reply that was cut short can be told.
+    `partway` says that the caller has had the stream's start, so no text is given again.
+    """
+
+    def __init__(
+        self, limits: Limits = DEFAULT_LIMITS, max_output_tokens: int = 0, partway: bool = False
+    ) -> None:
+        self.outcome: Finished | Failed | None = None
+        """The last event, once it has come. Later input is ignored."""
+        self.status: int | None = None
+        """The HTTP status, for errors to carry. The transport sets it, and `headers`."""
+        self.headers: dict[str, str] = {}
+        self.secrets: Sequence[str] = ()
+        """What is kept out of errors."""
+        self._limits = limits
+        self._max_output_tokens = max_output_tokens
+        self._events: deque[Event] = deque()
+        self._assembly = Assembly(limits)
+        self._deltas = DeltaReader(self._assembly, self._events, limits)
+        self._latest: JSONObject = {}
+        self._bookmark: tuple[str, int] | None = None
+        self._seen_up_to = -1
+        self._partway = partway
+        self._had_other = False
+
+    @property
+    def began(self) -> bool:
+        """Whether it has given any event before its last."""
+        return self._had_other or bool(self._deltas.seen)
+
+    def start(self, events: deque[Event], secrets: Sequence[str]) -> None:
+        """Put events in `events` from now on. After a failure, this reads on from `bookmark`."""
+        self._seen_up_to = bookmark[1] if (bookmark := self.bookmark()) else -1
+        self.outcome, self.status, self.headers, self.secrets = None, None, {}, secrets
+        self._events = self._deltas.events = events
+
+    def bookmark(self) -> tuple[str, int] | None:
+        """The response's id and its last `sequence_number`, if the server has given both."""
+        number = self._sequence_number(self._deltas.last)
+        if number >= 0 and (response_id := member(self._latest, "id", str)):
+            self._bookmark = response_id, number
+        return self._bookmark
+
+    def read(self, texts: Iterable[bytes]) -> None:
+        """Take the JSON of the next events."""
+        if self._seen_up_to >= 0:
+            texts = self._unseen(texts)
+        rest = iter(texts)
+        try:
+            while not self.outcome and (raw := self._deltas.read_usual(rest)) is not None:
+                if raw.strip() not in (b"", b"[DONE]"):
+                    self._read_event(raw)
+                elif raw.strip():
+                    self.end()
+        except LimitExceeded as error:
+            self.fail(BadResponse, str(error), error.limit)
+
+    def read_whole(self, data: JSONObject, status: str, judged: bool = True) -> None:
+        """Take a response that was not streamed. Unless `judged`, even a failed one is given."""
+        if judged:
+            self._finish(data, status, {}, b"")
+        else:
+            self._latest = data
+            self._end(Finished(self._response(status, data), f"response.{status}"))
+
+    def read_refusal(self, status: int, body: bytes, advice: str = "") -> None:
+        """Take an HTTP error's body, or its like. `advice` is added if the body blames nothing."""
+        self.status, body = status, body[:MAX_ERROR_BODY]
+        data = self.parse(body) or {}
+        detail, message = member(data, "error", dict), error_message(status, body)
+        if detail.get("param") or detail.get("code") in ("model_not_found", NOT_FOUND):
+            advice = ""
+        self._end_in_error(StatusError, message, detail, data, advice=advice)
+
+    def end(self) -> None:
+        """There will be no more events."""
+        self.fail(ResponseCut, "the stream ended before the response was finished")
+
+    def fail(self, kind: type[ResponseError], message: str, code: str | None = None) -> None:
+        """End the reply, unless it has ended, because the transport failed."""
+        if not self.outcome:
+            self._end_in_error(kind, message, {"code": code}, {})
+
+    def events(self) -> list[Event]:
+        """The events since the last call."""
+        events = list(self._events)
+        self._events.clear()
+        return events
+
+    def result(self) -> Response:
+        """The response of a reply that has ended. Raises its ResponseError if it failed."""
+        if self.outcome is None:
+            raise LocalProtocolError("the reply has not ended")
+        if isinstance(self.outcome, Failed):
+            raise self.outcome.error
+        return self.outcome.response
+
+    def parse(self, raw: bytes) -> JSONObject | None:
+        """`raw` as a JSON object, if it is one within the limits."""
+        try:
+            return parse_object(raw, self._limits)
+        except LimitExceeded:
+            return None
+
+    def _sequence_number(self, raw: bytes) -> int:
+        number = (self.parse(raw) or {}).get("sequence_number")
+        return number if type(number) is int else -1
+
+    def _unseen(self, texts: Iterable[bytes]) -> Iterable[bytes]:
+        """A server that ignored `starting_after` must not double the text."""
+        for raw in texts:
+            if not 0 <= self._sequence_number(raw) <= self._seen_up_to:
+                yield raw
+
+    def _read_event(self, raw: bytes) -> None:
+        data = parse_object(raw, self._limits)
+        kind = member(data, "type", str)
+        if data is None:
+            shown = raw[:MAX_ERROR_BODY].decode("utf-8", "replace")
+            self.fail(BadResponse, f"an event is not a JSON object: {shown}")
+        elif is_delta(data):
+            self._deltas.read_unusual(data, raw)
+        elif kind in ("response.output_item.added", "response.output_item.done"):
+            item, done = member(data, "item", dict), kind.endswith("done")
+            if done:
+                self._deltas.release_half()
+            index = self._assembly.add_item(output_index(data), item, len(raw), done)
+            self._had_other = True
+            self._events.append((ItemDone if done else ItemAdded)(item, index, kind, data, raw))
+        elif kind in _ENDINGS:
+            self._finish(member(data, "response", dict), kind.removeprefix("response."), data, raw)
+        elif kind in ("error", "response.error") or (not kind and data.get("error")):
+            self._end_in_server_error(data, data)
+        else:
+            self._latest = member(data, "response", dict) or self._latest
+            self._had_other = True
+            self._events.append(OtherEvent(kind, data, raw))
+
+    def _finish(self, data: JSONObject, status: str, event: JSONObject, raw: bytes) -> None:
+        self._latest = {**self._latest, **data}
+        # A server may send `response.completed` whatever became of the response.
+        if status == "completed" and data.get("status") in ("incomplete", "failed", "cancelled"):
+            status = data["status"]
+        response, said = self._response(status, data), event or data
+        if status in ("failed", "cancelled") or data.get("error"):
+            error = {"error": data.get("error") or f"status {status}"}
+            return self._end_in_server_error(error, said, response)
+        if not self._partway:
+            self._deltas.catch_up(response)
+        if response.refusal:
+            message = f"the model refused: {response.refusal}"
+            self._end_in_error(ResponseRefused, message, {}, said, response)
+        elif response.incomplete_reason == "content_filter":
+            message = "a content filter stopped the response"
+            self._end_in_error(ResponseRefused, message, {"code": "content_filter"}, said, response)
+        else:
+            self._end(Finished(response, f"response.{response.status}", event, raw))
+
+    def _response(self, status: str, data: JSONObject) -> Response:
+        items = [item for item in member(data, "output", list) if isinstance(item, dict)]
+        self._deltas.release_half()
+        output = self._assembly.output(items, status == "completed")
+        response = Response(status, output, self._latest, self.headers)
+        # llama.cpp and Ollama say `completed` when they stop at the limit.
+        allowed = self._max_output_tokens or whole_number(self._latest, "max_output_tokens")
+        used = response.usage.output_tokens if response.usage else 0
+        if status == "completed" and used >= allowed > 0:
+            return attrs.evolve(response, status="incomplete", out_of_tokens=True)
+        return response
+
+    def _end_in_server_error(
+        self, error: JSONObject, said: JSONObject, partial: Response | None = None
+    ) -> None:
+        detail = member(error, "error", dict) or error
+        why = member(detail, "message", str) or member(error, "error", str) or "no reason given"
+        self._end_in_error(ResponseFailed, f"the response failed: {why}", detail, said, partial)
+
+    def _end_in_error(
+        self,
+        kind: type[ResponseError],
+        message: str,
+        detail: JSONObject,
+        said: JSONObject,
+        partial: Response | None = None,
+        advice: str = "",
+    ) -> None:
+        code, param = (
+            self._safe(str(value)) if isinstance(value, str | int) else None
+            for value in (detail.get("code"), detail.get("param"))
+        )
+        partial = partial or self._response("failed", {})
+        message, said = self._safe(message) + advice, self._hidden(said)
+        self._end(Failed(kind(message, self.status, partial, code, param, self.headers, said)))
+
+    def _safe(self, text: str) -> str:
+        return hide(one_line(text), self.secrets)
+
+    def _hidden(self, value: Any) -> Any:
+        """`value` without the secrets. A response's output is the model's, and stays as it is."""
+        if isinstance(value, dict):
+            return {k: v if k in ("output", "type") else self._hidden(v) for k, v in value.items()}
+        if isinstance(value, list):
+            return [self._hidden(each) for each in value]
+        return hide(value, self.secrets) if isinstance(value, str) else value
+
+    def _end(self, outcome: Finished | Failed) -> None:
+        self.outcome = outcome
+        self._events.append(outcome)
+
+
+def parse_object(raw: bytes, limits: Limits) -> JSONObject | None:
+    """A server's JSON object, or None for anything else. Raises LimitExceeded."""
+    try:
+        try:
+            data = jsontext.loads(raw, limits)
+        except UnicodeError:
+            data = jsontext.loads(raw.decode("utf-8", "replace"), limits)
+    except ValueError:
+        return None
+    return data if isinstance(data, dict) else None
+
+
+def header_dict(headers: Mapping[str, str] | Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    """Headers by their names in lower case."""
+    if isinstance(headers, Mapping):
+        return {name.lower(): value for name, value in headers.items()}
+    return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in headers}

@@ -1,0 +1,239 @@
+"""The client's end of the Responses API's WebSocket mode, from bytes to events."""
+
+import os
+from collections.abc import Callable, Mapping
+
+from jac_proto.errors import (
+    ConnectionLost,
+    LocalProtocolError,
+    SessionError,
+)
+from jac_proto.http.headers import user_headers
+from jac_proto.http.url import Url, parse_url
+from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
+from jac_proto.machine import Table
+from jac_proto.pacing import earliest
+from jac_proto.responses.errors import (
+    BadResponse,
+    ResponseCut,
+    ResponseError,
+    ResponseFailed,
+    StatusError,
+)
+from jac_proto.responses.events import Event, Failed, Finished
+from jac_proto.responses.inbox import Inbox
+from jac_proto.responses.operation import Operation
+from jac_proto.responses.response import JSONObject, member, whole_number
+from jac_proto.responses.stream import NOT_FOUND, header_dict
+from jac_proto.websocket import ClientWebSocket
+from jac_proto.websocket.connection import NORMAL
+
+WEBSOCKET_CLIENT = Table(
+    "Responses client over WebSocket",
+    {
+        ("idle", "request"): "waiting",
+        ("waiting", "first event"): "reading",
+        ("waiting", "last event"): "idle",
+        ("reading", "last event"): "idle",
+        **{(state, "close"): "closed" for state in ("idle", "waiting", "reading")},
+    },
+)
+_TOO_OLD = "websocket_connection_limit_reached"
+_NO_MODE = " (the URL may be wrong, or the server may have no WebSocket mode)"
+# Close codes that blame what we sent (RFC 6455 section 7.4.1), so that asking again is of no use.
+_OUR_FAULT = (1003, 1007, 1008, 1009)
+
+
+class ResponsesWebSocket:
+    """Like `ResponsesConnection`, for operations that were made with `websocket=True`.
+
+    A request may be sent at once. It waits here for the upgrade.
+    """
+
+    def __init__(
+        self,
+        url: str | Url,
+        now: float,
+        *,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        allow_cleartext: bool = False,
+        limits: Limits = DEFAULT_LIMITS,
+        random: Callable[[int], bytes] = os.urandom,
+    ) -> None:
+        url = parse_url(url) if isinstance(url, str) else url
+        self.state = "idle"
+        """A state of the table `WEBSOCKET_CLIENT`."""
+        self.inbox = Inbox(limits)
+        self.inbox.heard_at = now
+        self._given = dict(headers or {})
+        self._headers = user_headers(url, api_key, headers, allow_cleartext)
+        self._limits = limits
+        self._socket = ClientWebSocket(
+            url,
+            now,
+            target=url.responses_target(),
+            subprotocol=None,
+            headers=self._headers.items(),
+            limits=limits,
+            random=random,
+        )
+        self._unsent = b""
+        self._fallback = b""  # The whole request, while its short form is on trial.
+        self._latest: str | None = None  # The response that the server remembers for us.
+        self._failed: str | None = None  # A response whose `response.failed` may yet come.
+
+    @property
+    def finished(self) -> bool:
+        """Whether the transport should be closed, once the output has been sent."""
+        return self.state == "closed"
+
+    def takes(self, operation: Operation) -> bool:
+        """Whether `operation` is one for this connection. Headers go only with the upgrade."""
+        return operation.websocket and operation.headers == self._given
+
+    def suits(self, operation: Operation) -> bool:
+        """Whether no other connection that takes `operation` would be better."""
+        return operation.follows == self._latest
+
+    def send_request(self, request: Operation, now: float) -> None:
+        """Send an operation. The connection must be `idle`."""
+        if not WEBSOCKET_CLIENT.after(self.state, "request"):
+            raise LocalProtocolError(f"cannot send a request while the connection is {self.state}")
+        if not request.websocket or (request.headers and not self.takes(request)):
+            raise LocalProtocolError("this operation is for HTTP, or has headers of its own")
+        short = request.short_body if self.suits(request) else b""
+        if len(short or request.body) > self._limits.max_message_size:
+            too_large = self._limits.exceeded("max_message_size")
+            raise LocalProtocolError(f"the request cannot be sent: {too_large}")
+        self._unsent, self._fallback = short or request.body, request.body if short else b""
+        self.inbox.expect(request, self._headers, now)
+        self._move("request")
+        self._follow_socket()
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> bool:
+        """Take bytes from the server. True if they brought nothing but events."""
+        socket, inbox = self._socket, self.inbox
+        messages = socket.receive_data(data, now)
+        texts = [each.encode() if isinstance(each, str) else bytes(each) for each in messages]
+        # Only the reply ends a silence. Pongs do not, and nor do they keep an idle connection.
+        room = bool(texts) and inbox.count(sum(map(len, texts)), now)
+        if self.state == "reading":
+            inbox.reader.read(texts)
+            if not (inbox.reader.outcome or socket.closed or socket.pending):
+                return room
+            self._see_outcome()
+        else:
+            for text in texts:
+                self._read(text)
+        self._follow_socket()
+        return False
+
+    def receive_eof(self, now: float) -> None:
+        """The transport has ended."""
+        self._socket.receive_eof(now)
+        self._follow_socket()
+
+    def hold(self, held: bool, now: float) -> None:
+        """Say whether the caller has stopped reading. Meanwhile silence is no fault."""
+        self.inbox.hold(held, now)
+        self._socket.hold(held, now)
+
+    def close(self, now: float) -> None:
+        """Give up the connection, failing any request."""
+        self._close(ResponseCut, "the connection was closed")
+
+    def next_deadline(self) -> float | None:
+        """When a ping is due, or the server has been silent or the connection unused too long."""
+        return None if self.finished else earliest(self._socket.next_deadline(), self._due())
+
+    def handle_timer(self, now: float) -> None:
+        """Act on the deadlines that have passed. Harmless when early or repeated."""
+        if (due := self._due()) is not None and now >= due:
+            self._close(ResponseCut, *self.inbox.silence())
+        else:
+            self._socket.handle_timer(now)
+            self._follow_socket()
+
+    def data_to_send(self, max_bytes: int = MIB) -> bytes | bytearray:
+        """The next bytes for the server. Empty when there are none."""
+        return self._socket.data_to_send(max_bytes)
+
+    def events(self) -> list[Event]:
+        """The events since the last call."""
+        return self.inbox.take()
+
+    def _due(self) -> float | None:
+        if self.state != "idle":
+            return self.inbox.silent_at()
+        # The server may have the latest response nowhere but on this connection.
+        kept = self._limits.stored_lifetime if self._latest else self._limits.keepalive_timeout
+        return self.inbox.heard_at + kept
+
+    def _read(self, text: bytes) -> None:
+        reader = self.inbox.reader
+        data = {} if self.state == "reading" else reader.parse(text) or {}
+        kind, code = member(data, "type", str), member(data.get("error"), "code", str)
+        stale = self._failed and member(data.get("response"), "id", str) == self._failed
+        if code == _TOO_OLD:
+            self._close(ResponseCut, "the server has ended the connection for its age", code)
+        elif self.state in ("idle", "closed") or (stale and kind == "response.failed"):
+            return
+        elif code == NOT_FOUND and 0 < len(self._fallback) <= self._limits.max_message_size:
+            self._unsent, self._fallback = self._fallback, b""
+        elif kind == "error" and (status := whole_number(data, "status")) >= 400:
+            reader.headers = _headers_in(data)
+            reader.read_refusal(status, text)
+        else:
+            if self.state == "waiting":
+                reader.status, reader.headers = 200, header_dict(self._socket.answer_headers)
+            if kind.startswith("response."):
+                self._move("first event")
+            reader.read([text])
+        self._see_outcome()
+
+    def _see_outcome(self) -> None:
+        outcome = self.inbox.reader.outcome
+        if isinstance(outcome, Finished):
+            self._latest, self._failed = outcome.response.id, None
+        elif isinstance(outcome, Failed):
+            self._latest, self._failed = None, outcome.error.partial.id
+            if not outcome.error.data and not isinstance(outcome.error, StatusError):
+                # It was we who gave up, so the rest of this reply is still on its way.
+                self._close(ResponseCut, "")
+        if outcome:
+            self._move("last event")
+
+    def _follow_socket(self) -> None:
+        socket, reader = self._socket, self.inbox.reader
+        if not socket.closed:
+            if self._unsent and socket.opened:
+                socket.send_texts([self._unsent])
+                self._unsent = b""
+            return
+        if socket.refusal and self.state == "waiting":
+            advice = _NO_MODE if socket.refusal in (200, 400, 404, 405, 426) else ""
+            reader.headers = header_dict(socket.answer_headers)
+            reader.read_refusal(socket.refusal, bytes(socket.refusal_body), advice)
+        cause = socket.cause or ConnectionLost("the server closed the WebSocket")
+        if isinstance(cause, SessionError):
+            self._close(ResponseFailed if cause.code in _OUR_FAULT else ResponseCut, str(cause))
+        else:
+            self._close(
+                ResponseCut if isinstance(cause, ConnectionLost) else BadResponse, str(cause)
+            )
+
+    def _close(self, kind: type[ResponseError], message: str, code: str | None = None) -> None:
+        if self.state in ("waiting", "reading"):
+            self.inbox.reader.fail(kind, message, code)
+        self._unsent = b""
+        self._socket.close(NORMAL, "", self.inbox.heard_at)
+        self._move("close")
+
+    def _move(self, trigger: str) -> None:
+        self.state = WEBSOCKET_CLIENT.after(self.state, trigger) or self.state
+
+
+def _headers_in(error: JSONObject) -> dict[str, str]:
+    """An error event may carry the headers, such as Retry-After, that HTTP would have had."""
+    return {name.lower(): str(value) for name, value in member(error, "headers", dict).items()}
