@@ -1,34 +1,26 @@
 """Runs a session's file jobs on threads, for either role."""
 
 import queue
-from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any
 
 from jac_bindings._driver.runtime.base import LARGE_READ, SMALL_READ, log
 from jac_bindings._driver.runtime.monitor import Monitor
+from jac_bindings._driver.work.callbacks import (
+    AcceptFile,
+    OnTransfer,
+    Reports,
+    guarded,
+    job_runtime,
+)
 from jac_proto.limits import MIB
 from jac_proto.session.base import Session
-from jac_proto.transfer.events import FileEvent
+from jac_proto.transfer.events import FileEvent, FileFailed
 from jac_proto.transfer.jobs import Job
-from jac_proto.transfer.storage import Inbox, Offer, Sink
-from jac_proto.transfer.transfer import explained
 from jac_proto.websocket.masking import load_numpy
 
-AcceptFile: TypeAlias = Callable[[Offer], bool]
-OnTransfer: TypeAlias = Callable[[FileEvent], object]
-
-
-def guarded(inbox: Inbox, accept: AcceptFile | None) -> Inbox:
-    """`inbox`, for the offers that `accept` agrees to."""
-
-    def decide(offer: Offer) -> Sink:
-        if accept and not accept(offer):
-            raise explained("refused")
-        return inbox(offer)
-
-    return decide
+__all__ = ["AcceptFile", "FileJobs", "OnTransfer", "guarded"]
 
 
 class FileJobs:
@@ -42,7 +34,7 @@ class FileJobs:
     ) -> None:
         self._monitor = monitor
         self._session = session
-        self._on_transfer = on_transfer
+        self._reports = Reports(monitor.rt, on_transfer) if on_transfer else None
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._idle = 0
 
@@ -61,12 +53,19 @@ class FileJobs:
             self._jobs.put(None)
 
     def report(self, event: FileEvent) -> None:
-        """Tell the user's callback, on the runtime and outside the lock."""
-        if self._on_transfer:
-            self._monitor.rt.call_user(partial(_call, self._on_transfer, event))
+        """Tell the user's callback, and the log if our own disk or code is at fault."""
+        if isinstance(event, FileFailed) and (cause := event.error.__cause__):
+            transfer = event.transfer
+            if self._session.role == "server" or not transfer.sending:
+                verb = "send" if transfer.sending else "receive"
+                trace = None if isinstance(cause, OSError) else cause
+                log.error("could not %s %r: %s", verb, transfer.name, event.error, exc_info=trace)
+        if self._reports:
+            self._reports.put(event)
 
     def _work(self, job: Job | None) -> None:
         monitor, session = self._monitor, self._session
+        job_runtime.set(monitor.rt)
         while job:
             if job.owner.size >= MIB and job.owner.sending == (session.role == "client"):
                 load_numpy()  # Masking is about to want it, and would import it on the event loop.
@@ -79,10 +78,3 @@ class FileJobs:
                 self.start(now)
                 monitor.soon()
             job = job or self._jobs.get()
-
-
-def _call(callback: OnTransfer, event: FileEvent) -> None:
-    try:
-        callback(event)
-    except Exception:
-        log.exception("on_transfer failed")

@@ -1,0 +1,132 @@
+"""Users' functions about files, plain or async: the inbox, `accept_file` and `on_transfer`."""
+
+import inspect
+import threading
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
+from typing import TypeAlias, TypeVar
+
+from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
+from jac_bindings._driver.runtime.workers import run_from_thread
+from jac_proto.errors import LocalProtocolError
+from jac_proto.tools.callables import is_async
+from jac_proto.transfer.events import FileEvent
+from jac_proto.transfer.storage import Inbox, Offer, Sink
+from jac_proto.transfer.transfer import explained
+
+T = TypeVar("T")
+AcceptFile: TypeAlias = Callable[[Offer], bool | Awaitable[bool]]
+AsyncInbox: TypeAlias = Callable[[Offer], Awaitable[Sink]]
+OnTransfer: TypeAlias = Callable[[FileEvent], object]
+
+job_runtime: ContextVar[Runtime] = ContextVar("job_runtime")
+"""In a thread that runs file jobs, the runtime of their session."""
+
+_called_back: ContextVar[Runtime | None] = ContextVar("called_back", default=None)
+_lock = threading.Lock()
+_busy: "dict[Reports, list[Event]]" = {}  # With those who wait for each.
+
+
+def check_callbacks(options: Mapping[str, object], blocking: bool) -> None:
+    """Refuse at set-up the functions among `options` that could never run."""
+    for name in ("files", "accept_file", "on_transfer", "window"):
+        function = options.get(name)
+        if not callable(function):
+            if function is not None and name in ("accept_file", "on_transfer"):
+                raise LocalProtocolError(
+                    f"{name} must be a function, not {type(function).__name__}"
+                )
+        elif is_async(function) and name == "window":
+            raise LocalProtocolError("window must be a plain function, not an async one")
+        elif is_async(function) and blocking:
+            raise LocalProtocolError(f"an async {name} needs the asyncio or trio binding")
+
+
+def guarded(inbox: Inbox | AsyncInbox, accept: AcceptFile | None) -> Inbox:
+    """`inbox`, for the offers to which `accept` says True. It runs in a file job."""
+
+    def decide(offer: Offer) -> Sink:
+        if accept and (answer := _resolved(accept(offer))) is not True:
+            if answer is not False:
+                log.error("accept_file must return True or False, not %s", type(answer).__name__)
+            raise explained("refused")
+        return _resolved(inbox(offer))
+
+    return decide
+
+
+def _resolved(value: T | Awaitable[T]) -> T:
+    if not inspect.isawaitable(value):
+        return value
+    rt = job_runtime.get()
+    return run_from_thread(rt, lambda: _awaited(rt, value))
+
+
+async def _awaited(rt: Runtime, value: Awaitable[T]) -> T:
+    if rt.blocking:  # A plain function, such as a lambda, has hidden it from `check_callbacks`.
+        if inspect.iscoroutine(value):
+            value.close()
+        raise LocalProtocolError("an async function needs the asyncio or trio binding")
+    return await value
+
+
+class Reports:
+    """Gives one session's file events to `on_transfer`: in order, one at a time, with no lock."""
+
+    def __init__(self, rt: Runtime, callback: OnTransfer) -> None:
+        self.rt = rt
+        self._callback = callback
+        self._events: deque[FileEvent] = deque()
+
+    def put(self, event: FileEvent) -> None:
+        """Queue an event. Call it on the runtime."""
+        with _lock:
+            self._events.append(event)
+            if self in _busy:
+                return
+            _busy[self] = []
+        if self.rt.blocking:
+            self.rt.call_user(self._take_turn)
+        else:
+            self.rt.spawn(self._run)
+
+    def _take_turn(self) -> None:
+        # A server's sessions share one thread for callbacks, so each goes to the back again.
+        if run_sync(self._deliver()):
+            self.rt.call_user(self._take_turn)
+
+    async def _run(self) -> None:
+        while await self._deliver():
+            pass
+
+    async def _deliver(self) -> bool:
+        """Deliver one event, and say whether there are more."""
+        outside = _called_back.set(self.rt)
+        try:
+            if inspect.isawaitable(result := self._callback(self._events.popleft())):
+                await _awaited(self.rt, result)
+        except BaseException as error:
+            if not self.rt.is_failure(error):
+                self._events.clear()
+                raise
+            log.exception("on_transfer failed")
+        finally:
+            _called_back.reset(outside)
+            with _lock:
+                more = bool(self._events)
+                waiters = [] if more else _busy.pop(self)
+            for waiter in waiters:
+                self.rt.wake(waiter)
+        return more
+
+
+async def delivered(rt: Runtime) -> None:
+    """Wait until every `on_transfer` call has returned, unless the caller is one of them."""
+    while _called_back.get() is not rt:
+        with _lock:
+            waiters = next((each for reports, each in _busy.items() if reports.rt is rt), None)
+            if waiters is None:
+                return
+            waiters.append(done := rt.event())
+        await done.wait()
