@@ -15,7 +15,7 @@ import jac_proto
 from jac_proto.limits import DEFAULT_LIMITS, GIB, KIB, MIB, Limits
 from jac_proto.machine import Table
 from jac_proto.wire.chunk import Chunk
-from jac_proto.wire.messages import MESSAGES, AssistantChunk
+from jac_proto.wire.messages import ERRORS, MESSAGES, UNKNOWN, AssistantChunk, ErrorMessage
 
 FOLDER = Path(__file__).with_name("reference")
 NOTICE = "Made from the code by `python docs/generate.py`."
@@ -29,7 +29,7 @@ def schema():
     shapes["ToolCall"]["properties"]["call_id"] = {"type": "string", "minLength": 1}
     shapes = {name: _as_read(shape) for name, shape in sorted(shapes.items())}
     messages = {}
-    for cls, (name, sender) in zip(classes, MESSAGES.values(), strict=True):
+    for cls, (name, sender, *_) in zip(classes, MESSAGES.values(), strict=True):
         shape = shapes.pop(cls.__name__)
         fields = {key: value for key, value in shape["properties"].items() if key != "type"}
         who = "either side" if sender == "both" else f"the {sender}"
@@ -73,10 +73,38 @@ def tables():
     return [found[name] for name in sorted(found, key=lambda name: (not name.islower(), name))]
 
 
+def rules():
+    """The rows of the dispatch table, by the names that the manual gives them."""
+    found = {rule.name: rule for cls, rule in MESSAGES.items() if cls is not ErrorMessage}
+    found |= {f"error of scope {scope}": rule for scope, rule in ERRORS.items()}
+    return found | {UNKNOWN.name: UNKNOWN}
+
+
+def dispatch():
+    """The dispatch table."""
+    lines = [
+        "",
+        "A session can close in any state. A message from the wrong sender, or in a state that is"
+        " not listed here, closes it with error 4902. For a second `session.declare` that is 4002.",
+        "",
+        "| Message | Sender | Allowed states | Handler |",
+        "|---|---|---|---|",
+    ]
+    for name, rule in rules().items():
+        lines.append(f"| {name} | {rule.sender} | {', '.join(rule.moves)} | `{rule.handler}` |")
+    return lines
+
+
 def states():
     """A Mermaid diagram for each table."""
     lines = ["# State machines", "", f"{NOTICE} Each diagram is a table that the engine follows."]
-    for table in tables():
+    moves = {
+        (state, name): after
+        for name, rule in rules().items()
+        for state, after in rule.moves.items()
+        if state != after
+    }
+    for table in [Table("Session", moves), *tables()]:
         arrows = {}
         for (state, trigger), after in table.moves.items():
             arrows.setdefault((_node(state), _node(after)), []).append(trigger)
@@ -84,6 +112,8 @@ def states():
         lines += ["stateDiagram-v2", f"    [*] --> {next(iter(arrows))[0]}"]
         lines += [f"    {a} --> {b}: {', '.join(why)}" for (a, b), why in arrows.items()]
         lines.append("```")
+        if table.moves is moves:
+            lines += dispatch()
     return "\n".join(lines) + "\n"
 
 

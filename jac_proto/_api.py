@@ -31,11 +31,11 @@ from jac_proto.model import (
     ToolSpec,
     Usage,
 )
-from jac_proto.session.base import Closed
+from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientSession, TurnEvent
 from jac_proto.session.connection import ClientConnection, ServerConnection
 from jac_proto.session.recorder import Recorder
-from jac_proto.session.result import TurnError, TurnResult
+from jac_proto.session.result import Mailbox, TurnError, TurnResult
 from jac_proto.session.server import ServerEvent, ServerSession
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.tools import Tool, ToolContext, ToolError
@@ -84,6 +84,7 @@ __all__ = [
     "LimitExceeded",
     "Limits",
     "LocalProtocolError",
+    "Mailbox",
     "Memo",
     "MemoryInbox",
     "MemorySource",

@@ -21,8 +21,11 @@ class Table(Generic[State]):
 class Machine(Protocol):
     """The part of a byte-level machine that an I/O loop drives."""
 
-    def receive_data(self, data: bytes | memoryview, now: float) -> None:
-        """Take bytes from the peer. Never raises because of them, and keeps no reference."""
+    def receive_data(self, data: bytes | memoryview, now: float) -> bool | None:
+        """Take bytes from the peer. Never raises because of them, and keeps no reference.
+
+        True says that they brought nothing but events: no output, job or earlier deadline.
+        """
 
     def receive_eof(self, now: float) -> None:
         """The transport has ended."""

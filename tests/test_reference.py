@@ -47,7 +47,7 @@ def variants(value):
         yield from ([changed] for changed in variants(value[0]))
 
 
-@pytest.mark.parametrize("name", [name for name, _ in MESSAGES.values()])
+@pytest.mark.parametrize("name", [rule.name for rule in MESSAGES.values()])
 def test_the_schema_takes_a_sample_and_just_the_variants_that_the_codec_takes(validator, name):
     sample = {"type": name, **SAMPLES[name][1]}
     validator.validate(sample | {"unknown": 1})
@@ -69,8 +69,8 @@ def test_all_that_a_session_says_fits_the_schema(validator):
 
 def test_every_table_in_the_source_has_a_diagram():
     sources = [path.read_text("utf-8") for path in (ROOT / "jac_proto").rglob("*.py")]
-    assert page("states.md").count("```mermaid") == "".join(sources).count("= Table(")
-    assert "    declared --> ready: session.ready\n" in page("states.md")
+    assert page("states.md").count("```mermaid") == "".join(sources).count("= Table(") + 1
+    assert "    declared --> idle: session.ready\n" in page("states.md")
 
 
 def test_every_limit_is_listed():

@@ -1,92 +1,139 @@
-"""JAC over bytes: a session with the WebSocket's upgrade, framing, pings and close around it."""
+"""JAC over bytes: a session, and the WebSocket that carries it."""
 
-from typing import Unpack
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Unpack
 
 from jac_proto.http.auth import Authenticate, bearer_headers
 from jac_proto.http.url import parse_url
 from jac_proto.limits import MIB
+from jac_proto.model import ToolSpec
 from jac_proto.pacing import earliest
 from jac_proto.session.base import EventT, Session
+from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession
+from jac_proto.session.result import Mailbox, TurnResult
 from jac_proto.session.server import ServerEvent, ServerOptions, ServerSession
+from jac_proto.transfer.jobs import Job
+from jac_proto.transfer.storage import Source
+from jac_proto.transfer.transfer import Transfer
 from jac_proto.websocket import ClientWebSocket, ServerWebSocket, WebSocket
 from jac_proto.wire.codes import PATH, SUBPROTOCOL
+from jac_proto.wire.messages import SessionReady
 
 _ALL = 64 * MIB
 
 
-class Connection(Session[EventT]):
-    """The byte-level half of both roles. It has all of its session's commands."""
+class Connection(Generic[EventT]):
+    """What both roles do with bytes. Its commands are those of its `session`."""
 
-    _socket: WebSocket
-    _upgraded = False
+    def __init__(
+        self, session: Session[EventT], socket: WebSocket, on_upgrade: Callable[[float], None]
+    ) -> None:
+        self.session = session
+        self.limits = session.limits
+        self._socket = socket
+        self._on_upgrade: Callable[[float], None] | None = on_upgrade
+        session.when_closed(self._close_socket)
 
     @property
     def finished(self) -> bool:
         """Nothing more will be read. Send what `data_to_send` still gives, then close."""
         return self._socket.closed
 
-    def receive_data(self, data: bytes | memoryview, now: float) -> None:
-        """Take bytes from the peer. Never raises because of them, and keeps no reference."""
+    def receive_data(self, data: bytes | memoryview, now: float) -> bool:
+        """Take bytes from the peer. Never raises because of them, and keeps no reference.
+
+        True if they brought only chunks, and so no output, job or earlier deadline.
+        """
         socket = self._socket
         messages = socket.receive_data(data, now)
-        if not self._upgraded and socket.opened:
+        if not socket.stirred:
+            return self.session.receive_messages(messages, now) if messages else False
+        socket.stirred = False
+        if self._on_upgrade and socket.opened:
             self._on_upgrade(now)
-        if messages:
-            self.receive_messages(messages, now)
+            self._on_upgrade = None
+        self.session.receive_messages(messages, now)
         if socket.closed:
-            self.receive_close(socket.cause, now)
+            self.session.receive_close(socket.cause, now)
+        return False
 
     def receive_eof(self, now: float) -> None:
         """The transport has ended."""
         self._socket.receive_eof(now)
-        self.receive_close(self._socket.cause, now)
+        self.session.receive_close(self._socket.cause, now)
 
     def handle_timer(self, now: float) -> None:
         """Act on the deadlines that have passed. Harmless when early or repeated."""
         self._socket.handle_timer(now)
         if self._socket.closed:
-            self.receive_close(self._socket.cause, now)
-        elif self._upgraded:
-            super().handle_timer(now)
+            self.session.receive_close(self._socket.cause, now)
+        elif self._socket.opened:
+            self.session.handle_timer(now)
 
     def data_to_send(self, max_bytes: int = _ALL) -> bytes | bytearray:
         """The next bytes for the peer, chosen now: pongs, chat and acks, then file chunks."""
         socket = self._socket
-        if not socket.pending:
-            if not ((self._outbox or self._files.started) and socket.writable):
-                return b""
-            self._flush(min(max_bytes, MIB // 2))
+        if not socket.pending and not (socket.writable and self._flush(min(max_bytes, MIB // 2))):
+            return b""
         return socket.data_to_send(max_bytes)
 
     def next_deadline(self) -> float | None:
         """When `handle_timer` is next needed."""
-        if self._upgraded and (ours := super().next_deadline()) is not None:
+        if self._socket.opened and (ours := self.session.next_deadline()) is not None:
             return earliest(ours, self._socket.next_deadline())
         return self._socket.next_deadline()
 
-    def _open(self, now: float) -> None:
-        """Not yet: a connection is made before its WebSocket opens."""
-
-    def _on_upgrade(self, now: float) -> None:
-        self._upgraded = True
-        super()._open(now)
-
-    def _flush(self, budget: int) -> None:
-        texts, frames = self._take_output(budget)
+    def _flush(self, budget: int) -> bool:
+        texts, frames = self.session.parts_to_send(budget)
         if texts:
             self._socket.send_texts(texts)
         for header, chunk in frames:
             self._socket.send_binary(header, chunk)
+        return bool(texts or frames)
 
-    def _after_close(self, now: float) -> None:
+    def _close_socket(self, closed: Closed, now: float) -> None:
         self._flush(0)
-        cause = self.closed.cause if self.closed else None
-        self._socket.close(self.close_code, getattr(cause, "message", ""), now)
+        self._socket.close(self.session.close_code, getattr(closed.cause, "message", ""), now)
+
+    @property
+    def closed(self) -> Closed | None:
+        """Set as soon as the session is over."""
+        return self.session.closed
+
+    def events(self) -> list[EventT]:
+        """What has happened since the last call."""
+        return self.session.events()
+
+    def send_file(self, source: Source, now: float) -> Transfer:
+        """Queue a file."""
+        return self.session.send_file(source, now)
+
+    def cancel_transfer(self, transfer: Transfer, now: float, *, keep: bool = False) -> None:
+        """End a transfer. With `keep` it can resume."""
+        self.session.cancel_transfer(transfer, now, keep=keep)
+
+    def end(self, now: float, reason: str | None = None, *, wait: bool = True) -> None:
+        """End the session: after running work has finished, or without `wait` at once."""
+        self.session.end(now, reason, wait=wait)
+
+    def next_job(self, now: float) -> Job | None:
+        """File work to run on any thread and give to `finish_job`. Call until None."""
+        return self.session.next_job(now)
+
+    def finish_job(self, job: Job, now: float) -> None:
+        """Take back a job that has run."""
+        self.session.finish_job(job, now)
+
+    def run_jobs(self, now: float) -> None:
+        """Do all waiting file work here and now."""
+        self.session.run_jobs(now)
 
 
-class ClientConnection(Connection[ClientEvent], ClientSession):
+class ClientConnection(Connection[ClientEvent]):
     """A client over bytes. Connect a socket to `url.host` and `url.port`, with TLS if secure."""
+
+    session: ClientSession
 
     def __init__(
         self,
@@ -97,37 +144,75 @@ class ClientConnection(Connection[ClientEvent], ClientSession):
         allow_cleartext: bool = False,
         **options: Unpack[ClientOptions],
     ) -> None:
-        super().__init__(now, **options)
+        session = ClientSession(now, opened=False, **options)
         self.url = parse_url(url)
-        self._api_key = api_key
-        self._socket = ClientWebSocket(
+        socket = ClientWebSocket(
             self.url,
             now,
             target=self.url.target(PATH),
             subprotocol=SUBPROTOCOL,
             headers=bearer_headers(self.url, api_key, allow_cleartext),
-            limits=self.limits,
+            limits=session.limits,
         )
+        super().__init__(session, socket, lambda now: session.open(now, api_key))
+
+    @property
+    def ready(self) -> SessionReady | None:
+        """The server's `session.ready`, once it has come."""
+        return self.session.ready
+
+    def send_message(
+        self,
+        content: str,
+        now: float,
+        attachments: Iterable[Transfer] = (),
+        *,
+        mailbox: Mailbox | None = None,
+    ) -> TurnResult:
+        """Start a turn, after any earlier ones."""
+        return self.session.send_message(content, now, attachments, mailbox=mailbox)
+
+    def send_tool_output(
+        self, call_id: str, output: Any, now: float, *, is_error: bool = False
+    ) -> None:
+        """Answer a `ToolCall`."""
+        self.session.send_tool_output(call_id, output, now, is_error=is_error)
+
+    def update_tools(
+        self, now: float, add: Iterable[ToolSpec] = (), remove: Iterable[str] = ()
+    ) -> None:
+        """Change the tools from the next round on."""
+        self.session.update_tools(now, add, remove)
+
+    def cancel_turn(self, now: float, turn: TurnResult | None = None) -> bool:
+        """Give up `turn`, or the open one."""
+        return self.session.cancel_turn(now, turn)
 
     def hold(self, held: bool, now: float) -> None:
         """Say that you have stopped reading, or started again. Pings go on."""
-        super().hold(held, now)
+        self.session.hold(held, now)
         self._socket.hold(held, now)
 
 
-class ServerConnection(Connection[ServerEvent], ServerSession):
+class ServerConnection(Connection[ServerEvent]):
     """A server over bytes. `authenticate` maps the client's key to its user, or to None."""
 
-    _socket: ServerWebSocket
+    session: ServerSession
 
     def __init__(
         self, authenticate: Authenticate, now: float, **options: Unpack[ServerOptions]
     ) -> None:
-        super().__init__(now, **options)
-        self._socket = ServerWebSocket(
-            now, path=PATH, subprotocol=SUBPROTOCOL, authenticate=authenticate, limits=self.limits
+        session = ServerSession(now, opened=False, **options)
+        socket = ServerWebSocket(
+            now,
+            path=PATH,
+            subprotocol=SUBPROTOCOL,
+            authenticate=authenticate,
+            limits=session.limits,
         )
+        super().__init__(session, socket, lambda now: session.open(now, socket.user))
 
-    def _on_upgrade(self, now: float) -> None:
-        super()._on_upgrade(now)
-        self._files.user = self._socket.user
+    @property
+    def user(self) -> str:
+        """Whose connection this is, once it has upgraded."""
+        return self.session.user

@@ -3,27 +3,15 @@
 from collections.abc import Iterable
 
 from jac_proto.errors import JacError
-from jac_proto.jsontext import dumps
 from jac_proto.limits import Limits
-from jac_proto.model import Item, ToolSpec
+from jac_proto.model import ITEM_SIZE, Item, Message, ToolResult, ToolSpec, weigh
 from jac_proto.wire.messages import ToolEntry
 
-ITEM_SIZE = 128
-"""Roughly what one object costs beyond its text."""
-_WIDEST_CHARACTER = 4  # One emoji makes every character of a Python string this wide.
+_WITHDRAWN = "The tool ran, but its output was withdrawn because the model could not take it."
 
 
 class BadUpdate(JacError):
     """A `tool.update` that cannot be applied."""
-
-
-def weigh(value: object) -> int:
-    """Roughly the memory of a parsed JSON value, which can be many times that of its text."""
-    if isinstance(value, str):
-        return len(value) * (1 if value.isascii() else _WIDEST_CHARACTER)
-    text = dumps(value)
-    objects = text.count(b",") + text.count(b"[") + text.count(b"{")
-    return len(text) * (1 if text.isascii() else _WIDEST_CHARACTER) + ITEM_SIZE // 2 * objects
 
 
 class Conversation:
@@ -34,6 +22,7 @@ class Conversation:
         self.tools: dict[str, ToolSpec] = {}
         self.call_ids: dict[str, bool] = {}
         """Each id in use, and whether its `tool.call` has gone out."""
+        self.total_tokens = 0
         self.room = limits.max_conversation_size
         self._limits = limits
 
@@ -42,6 +31,19 @@ class Conversation:
         if size > self.room:
             raise self._limits.exceeded("max_conversation_size")
         self.room -= size
+
+    def withdraw(self) -> None:
+        """Take back the input that no reply has followed. A note stands in for a tool's output."""
+        notes: list[Item] = []
+        while self.items:
+            item = self.items[-1]
+            if isinstance(item, ToolResult):
+                notes.append(ToolResult(item.call_id, _WITHDRAWN, item.is_error))
+            elif not (isinstance(item, Message) and item.role == "user"):
+                break
+            self.room += weigh(self.items.pop())
+        self.items += reversed(notes)
+        self.room -= sum(map(weigh, notes))
 
     def clear(self) -> None:
         """Let go of everything now. A session is a cycle, and may wait long for the collector."""

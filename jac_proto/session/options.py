@@ -1,16 +1,14 @@
 """The settings that both roles of a session take."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
 
 from jac_proto.limits import Limits
+from jac_proto.session.recorder import Recorder
 from jac_proto.transfer.jobs import Hash
 from jac_proto.transfer.storage import Inbox
 from jac_proto.transfer.window import Window
 from jac_proto.wire.frames import FrameCodec
-
-if TYPE_CHECKING:
-    from jac_proto.session.recorder import Recorder
 
 
 class SessionOptions(TypedDict, total=False):
@@ -27,5 +25,5 @@ class SessionOptions(TypedDict, total=False):
     """Send `file.data` as base64 text. Both forms are always read."""
     new_hash: Callable[[], Hash]
     """Makes a SHA-256."""
-    trace: "Recorder | None"
+    trace: Recorder | None
     """Records the session. A connection's trace starts at the upgrade."""

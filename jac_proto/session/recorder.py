@@ -1,6 +1,5 @@
 """Turns all that a session is told, and all that it says, into the records of a trace."""
 
-import contextlib
 import hashlib
 import re
 from collections.abc import Callable
@@ -9,10 +8,20 @@ from weakref import WeakKeyDictionary
 
 import attrs
 
+from jac_proto.errors import ModelError
 from jac_proto.http.auth import Authenticate
-from jac_proto.jsontext import dumps, dumps_exact, loads, utf8
+from jac_proto.jsontext import dumps, loads, utf8
 from jac_proto.limits import DEFAULT_LIMITS, Limits
-from jac_proto.model import Finish, Memo, StoredFile, Thinking, ToolCall, ToolCallDelta, Usage
+from jac_proto.model import (
+    Finish,
+    Memo,
+    Output,
+    StoredFile,
+    Thinking,
+    ToolCall,
+    ToolCallDelta,
+    Usage,
+)
 from jac_proto.trace import START, VERSION, Binary, Outcome, encode_record
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Sink, Source
@@ -93,8 +102,7 @@ class Recorder:
 
     def received_chunks(self, chunks: list[Any], now: float) -> None:
         """Note a run of chunks."""
-        self.extend("in", now, chunks[0].raw)
-        self._run += [chunk.raw for chunk in chunks[1:]]
+        self.add("in", now, [chunk.raw for chunk in chunks])
 
     def sent(self, texts: list[bytes], data: list[tuple[int, int, Any]], budget: int) -> None:
         """Note the output that was taken, at the time of the latest input."""
@@ -107,18 +115,20 @@ class Recorder:
         if entries:
             self.add("out", self._now, entries, budget)
 
-    def yielded(self, output: Any, now: float) -> None:
-        """Note thinking or one of `YIELDS`, unless the session is going to refuse it."""
+    def yielded(self, output: Output, now: float) -> None:
+        """Note a checked output of the model. A file is noted when it is queued."""
         if isinstance(output, Thinking):
-            if output.text and isinstance(output.text, str):
+            if output.text:
                 self.extend("thinking", now, output.text)
-            return
-        if isinstance(output, ToolCall) and not isinstance(output.arguments, dict):
-            return
-        for name, kind in YIELDS.items():
-            if isinstance(output, kind):
-                with contextlib.suppress(ValueError):
-                    self.add("yield", now, name, dumps_exact(output))
+        elif type(output).__name__ in YIELDS:
+            self.add("yield", now, type(output).__name__, dumps(output))
+
+    def failed(self, error: ModelError, now: float) -> None:
+        """Note the model's failure."""
+        if error.code or error.rejects_input:
+            self.add("yield", now, "ModelError", dumps((str(error), error.status, error.code)))
+        else:
+            self.add("fail", now, str(error))
 
     def sending(self, transfer: Transfer, source: Source) -> None:
         """Number a file that has been queued."""
@@ -165,10 +175,9 @@ class Recorder:
         self._write(data)
 
     def _entry(self, message: Any, data: str | bytes | bytearray) -> str | Binary:
-        if isinstance(message, tuple):
-            return self._binary(*message)
         if isinstance(message, FileData):
-            return {**self._binary(message.transfer_id, message.offset, message.data), "text": True}
+            entry = self._binary(message.transfer_id, message.offset, message.data)
+            return {**entry, "text": True} if isinstance(data, str) else entry
         if not isinstance(data, str):
             return {"size": len(data), "data": bytes(data)} if self._files else {"size": len(data)}
         if (

@@ -1,13 +1,12 @@
 """One run of the model: what it yields becomes chunks, calls and conversation items."""
 
-from __future__ import annotations
-
 from io import StringIO
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from jac_proto.errors import LimitExceeded, LocalProtocolError, ModelError
-from jac_proto.jsontext import dumps_exact, join_text, loads
+from jac_proto.errors import LimitExceeded, ModelError
+from jac_proto.mending import mended
 from jac_proto.model import (
+    ITEM_SIZE,
     Finish,
     Item,
     Memo,
@@ -19,114 +18,128 @@ from jac_proto.model import (
     ToolCall,
     ToolCallDelta,
     Usage,
+    checked,
+    weigh,
 )
-from jac_proto.session.conversation import ITEM_SIZE, weigh
+from jac_proto.session.channel import Channel
+from jac_proto.session.chunks import ChunkWriter
+from jac_proto.session.conversation import Conversation
+from jac_proto.session.model_files import ModelFiles
 from jac_proto.wire.codes import Code
 
-if TYPE_CHECKING:
-    from jac_proto.session.turn import Turn
+
+class Asker(Protocol):
+    """The turn that wants a reply."""
+
+    conversation: Conversation
+    chunks: ChunkWriter
+    files: ModelFiles
+    usage: Usage
+
+    def on_reply(self, calls: list[ToolCall], reason: str, now: float) -> None:
+        """The model has ended."""
+
+    def fail(self, code: Code, error: Exception | str, now: float) -> None:
+        """End with an `error`."""
 
 
 class JacReply:
     """A `jac_proto.model.Reply` in a JAC turn."""
 
-    def __init__(self, turn: Turn, request: ModelRequest) -> None:
+    def __init__(self, channel: Channel, turn: Asker, request: ModelRequest) -> None:
         self.request = request
         self.active = True
         self._turn = turn
+        self._limits = channel.limits
+        self._trace = channel.trace
         self._conversation = turn.conversation
-        self._trace = turn.trace
+        self._chunks = turn.chunks
         self._text = StringIO()  # A list of short pieces would take many times their size.
         self._items: list[Item] = []
         self._calls: list[ToolCall] = []
         self._previewed: dict[str, str] = {}
+        self._reason = "stop"
 
     def add(self, output: Output, now: float) -> None:
         """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
         if not self.active:
             return
         try:
-            if not isinstance(output, str):
-                self._add_other(output, now)
+            if type(output) is not str:
+                self._add_other(checked(output, self._limits), now)
             elif output:
                 if self._trace:
                     self._trace.extend("text", now, output)
                 self._conversation.reserve(len(output))
                 self._text.write(output)
-                self._turn.send_text(output, False, now)
+                self._chunks.text(output, now)
         except LimitExceeded as error:
-            self._turn.fail(Code.LIMIT, str(error), now)
+            self._turn.fail(Code.LIMIT, error, now)
 
     def finish(self, now: float) -> None:
         """The model has ended. Its tool calls go out now, as one round."""
         if self.active:
             if self._trace:
                 self._trace.add("finish", now)
-            self._turn.reply_finished(self._calls, now)
+            # A reply that was cut short may have meant more calls than it made.
+            self._turn.on_reply(self._calls if self._reason == "stop" else [], self._reason, now)
 
     def fail(self, error: str | ModelError, now: float) -> None:
         """The model has failed. The client sees `error`."""
-        message = str(error)
         if self.active:
+            error = error if isinstance(error, ModelError) else ModelError(error)
             if self._trace:
-                self._trace.add("fail", now, message)
-            self._turn.fail(Code.MODEL_FAILED, message, now)
+                self._trace.failed(error, now)
+            self._turn.fail(Code.MODEL_FAILED, error, now)
+
+    def close(self, with_calls: bool) -> list[Item]:
+        """Take no more, and give what was said. Calls that never went out are left out."""
+        self.active = False
+        self._end_text()
+        return [item for item in self._items if with_calls or not isinstance(item, ToolCall)]
 
     def _add_other(self, output: Output, now: float) -> None:
-        turn, conversation = self._turn, self._conversation
+        conversation = self._conversation
         if self._trace:
             self._trace.yielded(output, now)
         match output:
+            case str():
+                self.add(output, now)
             case Thinking():
-                turn.think(output.text, now)
+                self._chunks.think(output.text, now)
             case ToolCallDelta():
                 if (wanted := output.call_id) and wanted not in self._previewed:
                     self._previewed[wanted] = conversation.new_call_id(wanted)
-                turn.send_preview(output, self._previewed.get(wanted or ""), now)
+                self._chunks.preview(output, self._previewed.get(wanted or ""), now)
             case ToolCall():
                 self._add_call(output)
             case Memo():
-                conversation.reserve(weigh(output.data))
-                self._end_text()
-                self._items.append(output)
+                self._add_item(output)
             case SendFile():
-                turn.send_file(output, now)
+                conversation.reserve(4 * ITEM_SIZE)  # Bounds the queue of a model that never stops.
+                self._turn.files.add(output, now)
             case Usage():
-                turn.usage += output
-            case Finish():
-                turn.finish_reason = output.reason
-            case _:
-                raise LocalProtocolError(f"a model cannot yield {type(output).__name__}")
+                self._turn.usage += output
+            case Finish():  # pragma: no branch
+                self._reason = output.reason
 
     def _add_call(self, call: ToolCall) -> None:
-        limits, conversation = self._turn.limits, self._conversation
-        if not isinstance(call.arguments, dict):
-            raise LocalProtocolError(f"the arguments for {call.name} must be a dict")
-        try:
-            text = dumps_exact(call)
-        except ValueError as error:
-            raise LocalProtocolError(f"the arguments for {call.name}: {error}") from None
-        if len(text) + ITEM_SIZE > limits.max_message_size:
-            raise limits.exceeded("max_message_size")
-        if len(self._calls) >= limits.max_tools:
-            raise limits.exceeded("max_tools")
-        arguments = loads(text, limits)["arguments"]  # A copy: the call goes out only later.
-        conversation.reserve(weigh(call) + 2 * ITEM_SIZE)
-        call_id = self._previewed.pop(call.call_id, None) or conversation.new_call_id(call.call_id)
-        self._calls.append(ToolCall(call.name, arguments, call_id))
+        if len(self._calls) >= self._limits.max_tools:
+            raise self._limits.exceeded("max_tools")
+        call_id = self._previewed.pop(call.call_id, None)
+        call = ToolCall(
+            call.name, call.arguments, call_id or self._conversation.new_call_id(call.call_id)
+        )
+        self._add_item(call)
+        self._calls.append(call)
+
+    def _add_item(self, item: Item) -> None:
+        self._conversation.reserve(weigh(item))
         self._end_text()
-        self._items.append(self._calls[-1])
+        self._items.append(item)
 
     def _end_text(self) -> None:
         if counted := self._text.tell():
-            text, self._text = join_text([self._text.getvalue()]), StringIO()
-            self._conversation.room -= weigh(text) - counted
-            self._items.append(Message("assistant", (text,)))
-
-    def _close(self, with_calls: bool) -> None:
-        """Move what was said into the conversation. Calls that never went out are left out."""
-        self.active = False
-        self._end_text()
-        self._conversation.items += [
-            item for item in self._items if with_calls or not isinstance(item, ToolCall)
-        ]
+            said, self._text = Message("assistant", (mended(self._text.getvalue()),)), StringIO()
+            self._conversation.room -= weigh(said) - counted
+            self._items.append(said)

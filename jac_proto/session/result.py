@@ -1,48 +1,81 @@
-"""A turn, as a client puts it together."""
+"""A turn, as a client's application sees it."""
 
+from collections import deque
 from io import StringIO
+from typing import Any
 
 from jac_proto.errors import CodedError, JacError
-from jac_proto.jsontext import join_text
 from jac_proto.model import StoredFile, ToolCall, Usage
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage
+from jac_proto.wire.messages import AssistantDone
+
+EVENT_SIZE = 256
+"""Roughly what an event takes beyond its JSON."""
+
+
+def event_size(event: object) -> int:
+    """Roughly the memory of an unread event."""
+    raw = getattr(event, "raw", None)
+    return len(raw) + EVENT_SIZE if raw else 4 * EVENT_SIZE  # A file event holds its transfer.
+
+
+class Mailbox:
+    """Takes one turn's events, in place of the session's `events()`. Pop them from the left."""
+
+    __slots__ = ("events", "size", "wanted")
+
+    def __init__(self) -> None:
+        self.events: deque[Any] = deque()
+        self.size = 0
+        """What has come since it was last empty, so no less than what is unread."""
+        self.wanted = True
+        """Set it to False when nobody will read on. The turn's result still fills."""
+
+    def put(self, event: object) -> None:
+        """Add an event."""
+        if self.wanted:
+            self.size = (self.size if self.events else 0) + event_size(event)
+            self.events.append(event)
+
+    def recount(self) -> int:
+        """Make `size` that of the unread events alone, and return it."""
+        self.size = sum(map(event_size, self.events.copy()))
+        return self.size
 
 
 class TurnResult:
-    """What has come of a turn so far. It ends with either `done` or `error`."""
+    """What has come of a turn so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, text: StringIO, thinking: StringIO) -> None:
         self.tool_calls: list[ToolCall] = []
         self.transfers: list[Transfer] = []
-        """The files that were offered during the turn. Their data may come after its end."""
+        """Every file of the turn, arrived or not. Their data may come after its end."""
         self.usage = Usage()
         self.done: AssistantDone | None = None
         self.error: JacError | None = None
-        self.last_event: AssistantDone | ErrorMessage | None = None
-        """The server's message that ended the turn, if one did."""
-        # A string for each piece would take up to thirty times `max_output_size`.
-        self._text = StringIO()
-        self._thinking = StringIO()
-        self._size = 0
+        """Why the turn failed. One that is `done` can still fail, if one of its files does."""
+        self.cancelled = False
+        """It was given up here, so its tool calls need no answer."""
+        self._text = text
+        self._thinking = thinking
 
     def __repr__(self) -> str:
-        return f"<TurnResult {self.finish_reason or self.error or 'open'}: {self.text[:60]!r}>"
+        return f"<TurnResult {self.error or self.finish_reason or 'open'}: {self.text[:60]!r}>"
 
     @property
     def ended(self) -> bool:
-        """Whether the turn is over."""
+        """Whether the turn is over, though its files may still be on their way."""
         return self.done is not None or self.error is not None
 
     @property
     def text(self) -> str:
         """The answer."""
-        return join_text([self._text.getvalue()])
+        return self._text.getvalue()
 
     @property
     def thinking(self) -> str:
         """As much of the reasoning as the server exposed."""
-        return join_text([self._thinking.getvalue()])
+        return self._thinking.getvalue()
 
     @property
     def finish_reason(self) -> str | None:
@@ -54,14 +87,16 @@ class TurnResult:
         """The turn's files that have arrived whole."""
         return [transfer.file for transfer in self.transfers if transfer.file]
 
-    def _add_chunks(self, chunks: list[AssistantChunk]) -> None:
-        self._size += self._text.write("".join([chunk.content for chunk in chunks]))
-        self._size += self._thinking.write("".join([c.thinking for c in chunks if c.thinking]))
-
 
 class TurnError(CodedError):
-    """The server ended a turn with an `error`. The session goes on; `partial` is what came."""
+    """A turn, or one of its files, has failed. The session goes on; `partial` is what came.
 
-    def __init__(self, code: int | str, message: str, partial: TurnResult) -> None:
+    `model_code` is the model's or the upstream's own code, if it gave one.
+    """
+
+    def __init__(
+        self, code: int | str, message: str, partial: TurnResult, model_code: str | None = None
+    ) -> None:
         super().__init__(code, message)
         self.partial = partial
+        self.model_code = model_code

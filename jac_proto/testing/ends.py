@@ -26,7 +26,7 @@ class ClientWork:
     def __init__(self, client: ClientConnection, toolbox: Toolbox, job_time: float) -> None:
         self._client = client
         self._toolbox = toolbox
-        self._disk = Disk(client, job_time)
+        self._disk = Disk(client.session, job_time)
 
     def next_deadline(self) -> float | None:
         """When a job ends."""

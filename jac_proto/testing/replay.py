@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar, cast
 import attrs
 import msgspec
 
-from jac_proto.errors import JacError
+from jac_proto.errors import JacError, ModelError
 from jac_proto.limits import MIB, Limits
 from jac_proto.model import Reply, SendFile, Thinking, ToolSpec
 from jac_proto.session.base import Session
@@ -36,6 +36,7 @@ from jac_proto.wire.messages import (
 
 T = TypeVar("T")
 _FRAMES = FrameCodec()
+_Failure = tuple[str, int | None, str | None]
 _MOST_FILE_BYTES = 256 * MIB  # In one record. A size costs a trace nothing, but us the memory.
 
 
@@ -218,6 +219,9 @@ class _Engine:
             reply.finish(now)
         elif kind == "fail":
             reply.fail(fields["message"], now)
+        elif kind == "yield" and fields["type"] == "ModelError":
+            text, status, code = msgspec.convert(_parsed(json.loads, fields["value"]), _Failure)
+            reply.fail(ModelError(text, status=status, code=code), now)
         elif kind == "yield":
             cls = _found(YIELDS.get(fields["type"]), "output of a model")
             reply.add(msgspec.convert(_parsed(json.loads, fields["value"]), cls), now)
@@ -238,7 +242,7 @@ class _Engine:
         if sending:
             chosen = _found(self._sent.transfers[number : number + 1] or None, "file")
         else:  # One that has ended is gone, and stopping it changed nothing.
-            started = self._session._files.started
+            started = self._session.transfers
             chosen = [each for each in started if each.transfer_id == number and not each.sending]
         for transfer in chosen:
             self._session.cancel_transfer(transfer, now, keep=keep)

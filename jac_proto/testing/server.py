@@ -82,15 +82,16 @@ class ScriptedServer(ServerConnection):
         self.requests: list[ModelRequest] = []
         """What the model has been asked."""
         self._model = model
-        self._disk = Disk(self, job_time)
+        self._disk = Disk(self.session, job_time)
         self._seen: list[ServerEvent] = []
         self._running: tuple[Reply, Generator[Step, None, None]] | None = None
         self._paused_until: float | None = None
 
-    def receive_data(self, data: bytes | memoryview, now: float) -> None:
+    def receive_data(self, data: bytes | memoryview, now: float) -> bool:
         """Take bytes from the client, and do all that they ask for."""
         super().receive_data(data, now)
         self._work(now)
+        return False
 
     def receive_eof(self, now: float) -> None:
         """The transport has ended."""

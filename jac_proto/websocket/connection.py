@@ -61,6 +61,8 @@ class WebSocket(ABC):
         """The code in the peer's Close, once one has come."""
         self.heard_at = now
         """When the last byte arrived."""
+        self.stirred = False
+        """Its state has changed or it owes a pong. An owner that looks at this resets it."""
         self._state = "opening"
         self._limits = limits
         self._reader = Reader(masks is not None, limits, now)
@@ -181,7 +183,7 @@ class WebSocket(ABC):
         state = WEBSOCKET.after(self._state, trigger)
         if state is None:
             return False
-        self._state = state
+        self._state, self.stirred = state, True
         self.writable = state in ("open", "answering")
         self.closed = state in ("answering", "closed")
         if self.closed:
@@ -204,6 +206,7 @@ class WebSocket(ABC):
 
     def _pong(self, ping: Ping) -> None:
         self._unread_pongs += 1
+        self.stirred = True
         if self._unread_pongs > self._limits.max_unread_replies:
             raise past_limit(self._limits, "max_unread_replies")
         self._writer.urgent += self._writer.frame(lane.PONG, bytes(ping.payload))

@@ -4,7 +4,7 @@ It is the one hot message, so it is read and written through Structs, which msgs
 twice as fast as attrs classes. Users see only the flat `AssistantChunk`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, Final, Literal
 
 import msgspec
@@ -50,32 +50,38 @@ _new = object.__new__
 _NOTHING = Delta()
 
 
-def read_chunks(messages: Sequence[Any], start: int, limits: Limits) -> list[AssistantChunk]:
-    """The chunks from `start` on, up to the first message that needs a closer look."""
-    longest = min(limits.max_message_size // 4, limits.max_json_items)  # Surely within both.
-    shallow = 2 * limits.max_json_depth
-    chunks: list[AssistantChunk] = []
-    if not (isinstance(first := messages[start], str) and TYPE in first[:longest]):
-        return chunks  # Quicker than a refusal from msgspec.
-    try:
-        for index in range(start, len(messages)):
-            if type(text := messages[index]) is not str or len(text) > longest:
-                break
-            wire = _decode(text)
-            delta = wire.delta or _NOTHING
-            # Filling the slots here is quicker than `__init__`.
-            chunk = _new(AssistantChunk)
-            chunk.content = delta.content or ""
-            chunk.thinking = delta.thinking or ""
-            chunk.tool_calls = calls = delta.tool_calls
-            chunk.seq = wire.seq
-            chunk.raw = text
-            if calls and len(text) > shallow:
-                check_shape(text, limits)
-            chunks.append(chunk)
-    except (*REFUSED, LimitExceeded):
-        pass
-    return chunks
+class ChunkReader:
+    """The short path: it reads well-formed chunks, and leaves all else to `wire.codec`."""
+
+    __slots__ = ("_limits", "_longest")
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._longest = min(limits.max_message_size // 4, limits.max_json_items)  # Within both.
+
+    def read(self, messages: Iterable[Any]) -> list[AssistantChunk]:
+        """The chunks up to the first message that needs a closer look."""
+        chunks: list[AssistantChunk] = []
+        try:
+            for text in messages:
+                # Looking for the type is quicker than a refusal from msgspec.
+                if type(text) is not str or len(text) > self._longest or TYPE not in text:
+                    break
+                wire = _decode(text)
+                delta = wire.delta or _NOTHING
+                # Filling the slots here is quicker than `__init__`.
+                chunk = _new(AssistantChunk)
+                chunk.content = delta.content or ""
+                chunk.thinking = delta.thinking or ""
+                chunk.tool_calls = calls = delta.tool_calls
+                chunk.seq = wire.seq
+                chunk.raw = text
+                if calls and len(text) > 2 * self._limits.max_json_depth:
+                    check_shape(text, self._limits)
+                chunks.append(chunk)
+        except (*REFUSED, LimitExceeded):
+            pass
+        return chunks
 
 
 def read_text_chunk(text: str) -> AssistantChunk | None:

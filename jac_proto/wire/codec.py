@@ -16,7 +16,7 @@ from jac_proto.wire import chunk
 from jac_proto.wire.chunk import REFUSED
 from jac_proto.wire.messages import MESSAGES, AssistantChunk, Message, ToolOutput, Unknown
 
-_CLASSES: dict[str, type] = {name: cls for cls, (name, _) in MESSAGES.items()}
+_CLASSES: dict[str, type] = {rule.name: cls for cls, rule in MESSAGES.items()}
 _CLASSES[chunk.TYPE] = chunk.Chunk
 
 
@@ -36,7 +36,7 @@ def encode(message: Message) -> bytes:
     if isinstance(message, AssistantChunk):
         delta = chunk.Delta(message.content or None, message.thinking or None, message.tool_calls)
         return chunk.encode_chunk(message.seq, delta)
-    fields = _present(message, {"type": MESSAGES[type(message)][0]})
+    fields = _present(message, {"type": MESSAGES[type(message)].name})
     if isinstance(message, ToolOutput):
         fields["output"] = message.output  # The user's value, as it is, and null is a value too.
     return dumps(fields)

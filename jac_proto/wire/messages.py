@@ -1,6 +1,6 @@
-"""The shape of every JAC message. A field is required only where nothing works without it."""
+"""Every JAC message and its rule. A field is required only where nothing works without it."""
 
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import attrs
 from msgspec import Meta
@@ -8,6 +8,7 @@ from msgspec import Meta
 from jac_proto.jsontext import FromJson
 from jac_proto.model import Module, ToolCall, ToolSpec, Usage
 from jac_proto.wire.codes import Code
+from jac_proto.wire.states import ALWAYS, DECLARED, IDLE, NEW, READY, TURN, Rule
 
 TransferId: TypeAlias = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -139,6 +140,15 @@ class SessionEnd(FromJson):
 
 
 @attrs.frozen
+class UnsentFile:
+    """A model's file that the server has given up on, with the id of its last offer if any."""
+
+    name: str = ""
+    reason: str = "io_error"
+    transfer_id: int | None = None
+
+
+@attrs.frozen
 class ErrorMessage(FromJson):
     """An `error`. Its `scope` is message, turn or session."""
 
@@ -146,6 +156,11 @@ class ErrorMessage(FromJson):
     message: str = ""
     scope: str | None = None
     usage: Usage | None = None
+    model_code: str | None = None
+    """The code that the model, or a gateway's upstream, gave for its failure."""
+    withdrawn: bool | None = None
+    """The model rejected its latest input, so that has left the conversation."""
+    file: UnsentFile | None = None
 
     @property
     def ends(self) -> str:
@@ -262,26 +277,40 @@ Message: TypeAlias = (
     | FileMessage
 )
 
-Sender: TypeAlias = Literal["client", "server", "both"]
-
-MESSAGES: dict[type[Message], tuple[str, Sender]] = {
-    SessionDeclare: ("session.declare", "client"),
-    SessionReady: ("session.ready", "server"),
-    UserMessage: ("user.message", "client"),
-    AssistantChunk: ("assistant.chunk", "server"),
-    ToolCall: ("tool.call", "server"),
-    ToolOutput: ("tool.output", "client"),
-    ToolUpdate: ("tool.update", "client"),
-    AssistantDone: ("assistant.done", "server"),
-    TurnCancel: ("turn.cancel", "client"),
-    SessionEnd: ("session.end", "both"),
-    ErrorMessage: ("error", "both"),
-    FileOffer: ("file.offer", "both"),
-    FileAccept: ("file.accept", "both"),
-    FileReject: ("file.reject", "both"),
-    FileData: ("file.data", "both"),
-    FileAck: ("file.ack", "both"),
-    FileComplete: ("file.complete", "both"),
-    FileCancel: ("file.cancel", "both"),
+MESSAGES: dict[type[Message], Rule] = {
+    SessionDeclare: Rule(
+        "session.declare", "client", {NEW: DECLARED}, "turns.on_declare", Code.DECLARED_TWICE
+    ),
+    SessionReady: Rule("session.ready", "server", {DECLARED: IDLE}, "turns.on_ready"),
+    UserMessage: Rule("user.message", "client", {IDLE: TURN}, "turns.on_message"),
+    AssistantChunk: Rule("assistant.chunk", "server", READY, "turns.on_chunk"),
+    ToolCall: Rule("tool.call", "server", READY, "turns.on_call"),
+    ToolOutput: Rule("tool.output", "client", READY, "turns.on_output"),
+    ToolUpdate: Rule("tool.update", "client", READY, "turns.on_update"),
+    AssistantDone: Rule("assistant.done", "server", {IDLE: IDLE, TURN: IDLE}, "turns.on_done"),
+    TurnCancel: Rule("turn.cancel", "client", READY, "turns.on_cancel"),
+    SessionEnd: Rule("session.end", "both", ALWAYS, "channel.on_end"),
+    ErrorMessage: Rule("error", "both", ALWAYS, "turns.on_notice"),
+    FileOffer: Rule("file.offer", "both", READY, "files.on_offer"),
+    FileAccept: Rule("file.accept", "both", READY, "files.on_message"),
+    FileReject: Rule("file.reject", "both", READY, "files.on_message"),
+    FileData: Rule("file.data", "both", READY, "files.on_message"),
+    FileAck: Rule("file.ack", "both", READY, "files.on_message"),
+    FileComplete: Rule("file.complete", "both", READY, "files.on_message"),
+    FileCancel: Rule("file.cancel", "both", READY, "files.on_message"),
 }
-"""Each message's `type`, and who may send it."""
+"""The dispatch table: each message's `type`, sender, allowed states and handler."""
+ERRORS = {
+    "message": MESSAGES[ErrorMessage],
+    "turn": Rule("error", "both", ALWAYS | {TURN: IDLE}, "turns.on_error"),
+    "session": Rule("error", "both", ALWAYS, "channel.on_error"),
+}
+"""An `error` has a row for each thing that it can end."""
+UNKNOWN = Rule("any other type", "both", ALWAYS, "turns.on_notice")
+
+
+def rule_for(message: Message | Unknown) -> Rule:
+    """The row that `message` obeys."""
+    if isinstance(message, ErrorMessage):
+        return ERRORS[message.ends]
+    return UNKNOWN if isinstance(message, Unknown) else MESSAGES[type(message)]

@@ -18,7 +18,6 @@ from jac_proto import (
     ToolCall,
 )
 from jac_proto.limits import DEFAULT_LIMITS
-from jac_proto.session.states import IDLE, READY
 from jac_proto.wire.codec import decode
 from jac_proto.wire.messages import has_cap
 from tests.wire.samples import SAMPLES
@@ -47,7 +46,7 @@ def act(session, now):
             for output in ("a", Thinking("b"), SendFile(b"abc", "a"), ToolCall("dig", {}, "c")):
                 event.reply.add(output, now)
             event.reply.finish(now)
-    if session.role == "client" and session.state is READY and session.turn_state is IDLE:
+    if session.role == "client" and session.state == "idle":
         session.send_message("hi", now)
         if has_cap(session.ready.server_caps, "file.transfer"):
             session.send_file(MemorySource("a", b"abc"), now)
@@ -75,5 +74,7 @@ def run(data: bytes) -> None:
     messages = [line if line[:1] == b"\1" else line.decode(errors="replace") for line in lines]
     for make in (ClientSession, ServerSession):
         session = make(0, limits=LIMITS, inbox=MemoryInbox(10_000))
-        session._api_key = "a"  # As a connection sets it, so that quotes of it are looked for.
+        session._dispatcher.secret = (
+            "a"  # As a connection sets it, so that quotes of it are looked for.
+        )
         play(session, messages)

@@ -36,6 +36,7 @@ class Raw:
 
     def __init__(self, ours):
         self.ours = ours
+        self.session = getattr(ours, "session", ours)
         self.now = 0.0
         self.close_code = None
         self._events = []

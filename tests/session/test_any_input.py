@@ -50,7 +50,8 @@ def scripts(role):
 @settings(max_examples=200)
 @given(data=st.data())
 def test_any_messages_give_exactly_one_closed(make, data):
-    play(make(0, limits=LIMITS, inbox=MemoryInbox()), data.draw(scripts(make.role)))
+    session = make(0, limits=LIMITS, inbox=MemoryInbox())
+    play(session, data.draw(scripts(session.role)))
 
 
 def feed(connection, stream, size):
@@ -58,7 +59,7 @@ def feed(connection, stream, size):
         connection.receive_data(memoryview(stream)[start : start + size], 0)
     connection.receive_eof(0)
     connection.data_to_send()
-    events = act(connection, 0) + act(connection, 0)
+    events = act(connection.session, 0) + act(connection.session, 0)
     assert [event for event in events if isinstance(event, Closed)] == events[-1:] != []
     return [getattr(event, "raw", type(event)) for event in events]
 

@@ -7,6 +7,7 @@ import pytest
 from jac_proto import (
     AssistantChunk,
     ConnectionLost,
+    Mailbox,
     MemoryInbox,
     MemorySource,
     ToolCall,
@@ -144,14 +145,90 @@ def test_between_turns_a_turn_error_is_ignored_and_other_strays_are_only_events(
     assert kinds == ["error", "assistant.done", "tool.call"]
 
 
-def test_a_silent_turn_ends_the_session(server):
+def test_a_silent_turn_fails_alone_and_its_late_answer_reaches_no_other_turn(server):
     raw = server().accept()
     raw.now = 1000
     result = raw.turn()
     assert raw.wait(299) == raw.say("a") == raw.wait(299) == []
-    assert summary(raw.wait(1)) == ["session.end"]
-    assert type(result.error) is ConnectionLost
-    assert "silence_timeout" in str(result.error)
+    assert summary(raw.wait(1)) == ["turn.cancel"]
+    assert type(result.error) is TurnError and "silence_timeout" in str(result.error)
+    assert (result.error.partial.text, raw.session.next_deadline()) == ("a", None)
+    raw.events()
+    later = raw.ours.send_message("again", raw.now)
+    assert raw.say("late") == raw.call("late") == raw.events() == []
+    assert summary(raw.send("assistant.done")) == ["user.message"]
+    raw.say("b")
+    assert (later.text, later.ended, raw.ours.closed) == ("b", False, None)
+
+
+def test_a_turn_behind_one_that_never_ends_has_its_own_timeout(server):
+    raw = server().accept(caps=[])
+    first = raw.turn()
+    assert raw.wait(300) == raw.wait(1000) == []
+    second = raw.ours.send_message("again", raw.now)
+    assert raw.wait(299) == [] and first.ended and not second.ended
+    assert raw.wait(1) == [] and "silence_timeout" in str(second.error)
+
+
+def test_messages_queue_and_each_event_lands_in_its_own_turn(server):
+    raw = server().accept()
+    boxes = Mailbox(), Mailbox(), Mailbox()
+    one, two, three = (raw.ours.send_message(str(n), 0, mailbox=b) for n, b in enumerate(boxes))
+    assert raw.ours.cancel_turn(0, two) and "before it was sent" in str(two.error)
+    assert [message["content"] for message in raw.read()] == ["0"]
+    raw.say("a")
+    assert raw.send("error", code=4906, scope="turn")[0]["content"] == "2"
+    raw.say("b")
+    raw.send("x.note")
+    raw.send("assistant.done")
+    assert (one.text, one.error.code, three.text, three.error) == ("a", 4906, "b", None)
+    assert [[type(event).__name__ for event in box.events] for box in boxes] == [
+        ["AssistantChunk"],
+        [],
+        ["AssistantChunk", "Unknown", "AssistantDone"],
+    ]
+    assert raw.events() == [] and not raw.ours.cancel_turn(0, three)
+
+
+def test_an_abandoned_turn_runs_on_until_another_waits(server):
+    raw = server().accept()
+    first = raw.turn()
+    raw.session.abandon_turn(first, 0)
+    assert raw.read() == []
+    second = raw.ours.send_message("second", 0)
+    raw.session.abandon_turn(second, 0)
+    raw.session.abandon_turn(second, 0, abandoned=False)
+    third = raw.ours.send_message("third", 0)
+    assert summary(raw.read()) == ["turn.cancel"]
+    assert summary(raw.send("assistant.done")) == ["user.message"]
+    raw.session.abandon_turn(first, 0)
+    raw.send("session.end")
+    assert type(second.error) is type(third.error) is ConnectionLost
+
+
+def test_an_unwanted_mailbox_stays_empty_while_the_result_fills(server):
+    raw, box = server().accept(), Mailbox()
+    result = raw.ours.send_message("hi", 0, mailbox=box)
+    raw.say("a")
+    raw.say("b")
+    box.events.popleft()
+    assert box.size == 2 * box.recount()
+    box.wanted = False
+    raw.say("c")
+    raw.send("assistant.done")
+    assert (len(box.events), result.text) == (1, "abc")
+
+
+def test_an_emoji_that_is_cut_in_two_is_mended_so_that_every_chunk_prints(server):
+    raw = server().accept()
+    result = raw.turn()
+    for piece in ("a\ud83e", "\udd95b", "\ud83e", "c", "\udd95", "\ud83e"):
+        raw.say(piece)
+    raw.send("assistant.done")
+    raw.say("\ud83e")
+    pieces = [event.content for event in raw.events() if isinstance(event, AssistantChunk)]
+    assert pieces == ["a", "🦕b", "", "\ufffdc", "\ufffd", "", "\ufffd", "\ufffd"]
+    assert result.text == "a🦕b\ufffdc\ufffd\ufffd"
 
 
 @pytest.mark.parametrize("message", ['{"type":"x.busy"}', b"\1" + bytes(15)])

@@ -27,8 +27,8 @@ from tests.session.peers import (
 @pytest.fixture(params=[RawClient, ByteClient, RawServer, ByteServer])
 def raw(request):
     peer = request.param(inbox=MemoryInbox())
-    peer.first_id = 1 if peer.ours.role == "server" else 2
-    return peer.declare() if peer.ours.role == "server" else peer.accept()
+    peer.first_id = 1 if peer.session.role == "server" else 2
+    return peer.declare() if peer.session.role == "server" else peer.accept()
 
 
 def test_an_unknown_type_reaches_the_application_and_is_never_answered(raw):
@@ -97,14 +97,14 @@ def test_our_end_is_followed_by_close_1000_and_crossing_messages_are_harmless(ra
     raw.put('{"type":"session.end"}')
     raw.ours.end(0, "again", wait=False)
     assert raw.read() == [{"type": "session.end", "reason": "bye"}]
-    assert (raw.close_code, raw.ours.ended_here) == (1000, True)
+    assert (raw.close_code, raw.session.ended_here) == (1000, True)
     assert raw.events() == [Closed(None, "bye")]
     assert raw.events() == []
 
 
 def test_the_peers_end_is_answered_by_close_1000_alone(raw):
     assert raw.send("session.end", reason="bye") == []
-    assert (raw.close_code, raw.ours.ended_here) == (1000, False)
+    assert (raw.close_code, raw.session.ended_here) == (1000, False)
     assert raw.events() == [Closed(None, "bye")]
 
 
@@ -123,7 +123,7 @@ def test_closed_is_the_last_event_after_the_files_have_cleaned_up(raw):
     raw.read()
     assert raw.ours.next_deadline() == 120
     raw.ours.end(0, wait=False)
-    assert (raw.events(), raw.ours.transferring) == ([], True)
+    assert (raw.events(), raw.session.transferring) == ([], True)
     raw.read()
     assert [type(event) for event in raw.events()] == [FileFailed, Closed]
 

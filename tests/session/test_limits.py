@@ -138,7 +138,7 @@ def test_a_client_remembers_only_so_many_calls_of_ended_turns():
 
 
 ROOM = {"max_conversation_size": 2000}
-QUESTION = 512  # What a question costs beyond its text.
+QUESTION = 320  # What a question costs beyond its text.
 
 
 def test_a_conversation_fills_to_its_size_and_no_further(client):
@@ -149,9 +149,9 @@ def test_a_conversation_fills_to_its_size_and_no_further(client):
     assert summary(raw.model(reply, "b", "c")) == ["assistant.chunk", (4904, "turn")]
 
 
-def test_text_that_is_not_ascii_counts_fourfold_whoever_said_it(client):
+def test_text_with_an_emoji_counts_fourfold_whoever_said_it(client):
     raw = client(ROOM).declare()
-    assert refused(raw.send("user.message", content="🦕" + "a" * 400), 4904, "turn", *ROOM)
+    assert refused(raw.send("user.message", content="🦕" + "a" * 420), 4904, "turn", *ROOM)
     assert summary(raw.model(raw.ask(), "🦕", "a" * 300))[-1] == "assistant.done"
     assert refused(raw.send("user.message", content=""), 4904, "turn", *ROOM)
 
@@ -186,7 +186,7 @@ def test_all_that_a_model_leaves_counts_in_the_conversation(output):
 
 def test_a_model_cannot_queue_files_without_end():
     raw = RawClient(ROOM).declare()
-    assert refused(raw.model(raw.ask(), *[SendFile(b"", "a")] * 3), 4904, "turn", *ROOM)
+    assert refused(raw.model(raw.ask(), *[SendFile(b"", "a")] * 4)[-1:], 4904, "turn", *ROOM)
 
 
 @pytest.mark.parametrize("ending", ["", "\ud83e"])

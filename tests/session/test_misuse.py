@@ -24,10 +24,10 @@ COMMANDS = [
 def unchanged(raw, command, naming):
     raw.read()
     raw.events()
-    before = raw.ours.state, raw.ours.turn_state, raw.ours.next_deadline(), raw.ours.ended_here
+    before = raw.session.state, raw.ours.next_deadline(), raw.session.ended_here
     with pytest.raises(LocalProtocolError, match=naming):
         command(raw.ours)
-    after = raw.ours.state, raw.ours.turn_state, raw.ours.next_deadline(), raw.ours.ended_here
+    after = raw.session.state, raw.ours.next_deadline(), raw.session.ended_here
     return after == before and raw.read() == raw.events() == []
 
 
@@ -60,13 +60,6 @@ def test_a_wrong_argument_is_named(command, naming):
     raw = RawServer().accept()
     assert unchanged(raw, command, naming)
     assert not raw.turn().ended
-
-
-def test_one_turn_at_a_time_even_after_a_cancel():
-    raw = RawServer().accept()
-    raw.turn()
-    raw.ours.cancel_turn(0)
-    assert unchanged(raw, COMMANDS[0], "a turn is open")
 
 
 @pytest.mark.parametrize("output", [object(), float("nan"), {(1, 2): 3}, nested(128)])

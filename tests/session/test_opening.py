@@ -182,7 +182,7 @@ def test_a_chunk_before_the_ready_closes_with_4902(server):
 
 def test_a_second_ready_closes_with_4902(server):
     raw = server().accept()
-    assert raw.broke(raw.send("session.ready"), 4902, "twice")
+    assert raw.broke(raw.send("session.ready"), 4902, "after the session was ready")
 
 
 def test_a_client_gives_up_on_a_ready_that_does_not_come(server):

@@ -8,6 +8,7 @@ from jac_proto import (
     MemoryInbox,
     MemorySource,
     Message,
+    ModelError,
     SendFile,
     Thinking,
     ToolCall,
@@ -151,28 +152,61 @@ def test_an_unknown_attachment_is_refused_with_scope_turn(client):
     assert len(raw.ask().request.conversation) == 1
 
 
-def test_a_turns_offers_come_before_its_done(client):
+def test_a_turn_is_not_done_before_each_of_its_files_is_accepted_or_refused(client):
     raw = client({"max_transfers": 1}).declare()
-    files = SendFile(b"a", "a"), SendFile(MemorySource("b", b"b"))
+    files = SendFile(b"a", "a"), SendFile(MemorySource("b", b""))
     assert summary(raw.model(raw.ask(), *files)) == ["file.offer"]
-    assert summary(raw.send("file.reject", transfer_id=2)) == ["file.offer", "assistant.done"]
+    assert summary(raw.send("file.reject", transfer_id=2)) == ["file.offer"]
+    assert raw.send("file.reject", transfer_id=4, reason="too_many") == []
+    assert summary(raw.wait(1)) == ["file.offer"]
+    assert "assistant.done" in summary(raw.send("file.accept", transfer_id=6, credit=1))
 
 
-def test_a_cancelled_turn_never_offers_its_queued_files(client):
-    raw = client({"max_transfers": 1}).declare()
-    raw.model(raw.ask(), SendFile(b"a", "a"), SendFile(b"b", "b"))
-    assert summary(raw.send("turn.cancel")) == ["assistant.done"]
-    raw.ask()
-    assert raw.send("file.reject", transfer_id=2) == []
+def test_a_cancelled_turn_reports_the_files_that_stay_behind(client):
+    raw = client({"max_transfers": 2}).declare()
+    raw.model(raw.ask(), SendFile(b"a", "a"), SendFile(b"b", "b"), SendFile(b"c", "c"))
+    raw.send("file.accept", transfer_id=2, credit=1)
+    sent = raw.send("turn.cancel")[:4]
+    assert summary(sent) == ["file.cancel", (4903, "message"), (4903, "message"), "assistant.done"]
+    assert [message["file"] for message in sent[1:3]] == [
+        {"name": "b", "reason": "interrupted", "transfer_id": 4},
+        {"name": "c", "reason": "interrupted"},
+    ]
+    assert "file.offer" not in summary(raw.wait(10))
 
 
-def test_cancel_leaves_a_file_that_was_offered_already(client):
-    raw = client({"max_transfers": 1}).declare()
+def test_a_model_that_works_in_silence_gives_signs_of_life(client):
+    raw = client({"ping_interval": 1e6, "silence_timeout": 40}).declare()
     reply = raw.ask()
-    reply.add(SendFile(b"a", "a"), 0)
-    reply.add(SendFile(b"b", "b"), 0)
+    reply.add(Thinking("hidden"), 0)
+    assert raw.wait(9) == []
+    assert raw.wait(1) == [{"type": "assistant.chunk", "seq": 1, "delta": {}}]
+    reply.add("a", raw.now)
+    assert len(raw.wait(10)) == len(raw.wait(10)) == 1
+    assert raw.model(reply)[0]["stats"]["first_chunk_ms"] == 10_000
+
+
+@pytest.mark.parametrize(("status", "kept"), [(400, 0), (413, 0), (422, 0), (429, 2), (500, 2)])
+def test_input_that_the_model_rejects_is_withdrawn(client, status, kept):
+    raw = client().declare()
+    raw.model(raw.ask("fine"), "yes")
+    raw.ask("too long").fail("overloaded", 0)
     raw.read()
-    assert summary(raw.send("turn.cancel")) == ["assistant.done"]
+    raw.ask("innocent").fail(ModelError("no", status=status, code="its_code"), 0)
+    (error,) = raw.read()
+    assert (error["model_code"], error.get("withdrawn", False)) == ("its_code", not kept)
+    texts = [item.text for item in raw.ask("next").request.conversation]
+    assert texts == ["fine", "yes", *["too long", "innocent"][:kept], "next"]
+
+
+def test_a_note_stands_in_for_a_tool_output_that_the_model_rejects(client):
+    raw = client().declare().in_round("a")
+    raw.send("tool.output", call_id="a", output="huge")
+    raw.reply().fail(ModelError("no", status=400), 0)
+    raw.read()
+    asked, call, note, _ = raw.ask().request.conversation
+    assert (asked.text, call.call_id, note.call_id) == ("hi", "a", "a")
+    assert "tool ran" in note.output and "huge" not in note.output
 
 
 def test_a_client_that_takes_no_files_is_told_what_it_missed(client):

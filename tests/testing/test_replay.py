@@ -142,7 +142,7 @@ def test_timeouts_and_limits_are_replayed():
     context = {"modules": [Module("a", "b")], "environment": {"os": None}, "depth": 3, "model": "m"}
     pair = Recorded(model, both={"limits": limits}, client=context)
     errors = [pair.ask("go").error for _ in range(3)]
-    assert [error.code for error in errors[:2]] == [4905, 4904] and "silent" in str(errors[2])
+    assert [error.code for error in errors[:2]] == [4905, 4904] and errors[2] is None
     assert_replays(pair)
 
 

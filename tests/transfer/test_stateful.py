@@ -23,7 +23,7 @@ class Audit:
 
     def __init__(self, session):
         self.allowed, self.received = {}, {}
-        take, receive = session._take_output, session.receive_messages
+        take, receive = session.parts_to_send, session.receive_messages
 
         def take_output(budget):
             texts, frames = take(budget)
@@ -37,7 +37,7 @@ class Audit:
                     self.data(*struct.unpack_from(">IQ", message, 4), len(message) - 16)
             receive(messages, now)
 
-        session._take_output, session.receive_messages = take_output, receive_messages
+        session.parts_to_send, session.receive_messages = take_output, receive_messages
 
     def sent(self, message):
         if message["type"] in ("file.accept", "file.ack"):
@@ -79,8 +79,8 @@ class Transfers(RuleBasedStateMachine):
     def audit(self):
         self.pair.run(0)
         for end in (self.pair.client, self.pair.server):
-            self.ends.append(end)
-            Audit(end)
+            self.ends.append(end.session)
+            Audit(end.session)
 
     def send(self, side, source):
         end = getattr(self.pair, side)
@@ -112,7 +112,7 @@ class Transfers(RuleBasedStateMachine):
     @rule(side=SIDES, index=st.integers(0, 7), keep=st.booleans())
     def cancel(self, side, index, keep):
         end = getattr(self.pair, side)
-        if running := [*end._files.started, *end._files._queued]:
+        if running := [*end.transfers, *end._files._queued]:
             transfer = running[index % len(running)]
             self.files[int(transfer.name)][1].cancelled |= not keep
             end.cancel_transfer(transfer, self.pair.now, keep=keep)
@@ -142,7 +142,7 @@ class Transfers(RuleBasedStateMachine):
     @invariant()
     def at_most_four_flow(self):
         for end in self.ends:
-            states = [transfer.state.value for transfer in end._files.started]
+            states = [transfer.state.value for transfer in end.transfers]
             assert states.count("flowing") + states.count("completed") <= 4
 
     def teardown(self):

@@ -136,7 +136,7 @@ def test_a_download_that_must_start_again_is_offered_again_within_its_turn(edite
     source.data = b"!" + BIG[1:] if edited else BIG
     turn = pair.ask("go")
     pair.run_until(lambda: all(transfer.ended for transfer in turn.transfers))
-    assert [bool(each.resumed_at) for each in turn.transfers] == [True] + [False] * edited
+    assert [bool(each.resumed_at) for each in turn.transfers] == [not edited]
     assert [file.data for file in turn.files] == [source.data]
 
 

@@ -31,7 +31,7 @@ def decode(message):
 
 
 def test_there_is_a_sample_of_every_message():
-    assert SAMPLES.keys() == {name for name, _ in MESSAGES.values()}
+    assert SAMPLES.keys() == {rule.name for rule in MESSAGES.values()}
 
 
 @each_type

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from jac_bindings._driver.jac.client import Client
+from jac_bindings._driver.jac.waits import Waits
 from jac_bindings._driver.runtime.base import run_sync
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
 from jac_bindings.models import echo
@@ -183,8 +183,8 @@ async def test_two_readers_of_a_turn_share_its_events_and_lose_none(rt):
 @on_loops
 @pytest.mark.parametrize("call", [answer, lambda session, name: session.send_file(b"", name)])
 async def test_queued_calls_are_not_polled_while_they_wait(rt, call, monkeypatch):
-    polls, unread = [], Client._unread
-    monkeypatch.setattr(Client, "_unread", lambda client: polls.append(0) or unread(client))
+    polls, unread = [], Waits._unread
+    monkeypatch.setattr(Waits, "_unread", lambda client: polls.append(0) or unread(client))
     async with talk(rt, echo, {"files": MemoryInbox()}) as session:
         await rt.gather(*[lambda n=n: call(session, str(n)) for n in range(300)])
     assert len(polls) < 300 * 100

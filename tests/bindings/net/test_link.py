@@ -196,6 +196,6 @@ async def test_cancelling_a_call_at_any_await_leaves_the_session_usable(rt):
 
 async def test_a_bug_on_the_reading_path_ends_the_session_and_hangs_no_caller(rt, monkeypatch):
     async with rt.serve(echo) as server, rt.connect(server.ws_url, api_key=server.key) as session:
-        monkeypatch.setattr("jac_proto.session.base.read_chunks", lambda *_: 1 / 0)
+        monkeypatch.setattr("jac_proto.wire.chunk.ChunkReader.read", lambda *_: 1 / 0)
         with pytest.raises(ConnectionLost):
             await session.ask("hello").result()

@@ -173,7 +173,11 @@ async def cancelled_at(rt, at, function):
         except asyncio.CancelledError:
             return task.uncancel() == 0
         return False
-    waits, wait, thread = itertools.count(), threads_runtime._Event.wait, threading.current_thread()
+    waits, wait, thread = (
+        itertools.count(),
+        threads_runtime._ThreadsEvent.wait,
+        threading.current_thread(),
+    )
 
     def wait_or_ctrl_c(*args):
         if threading.current_thread() is thread and next(waits) == at:
@@ -181,7 +185,7 @@ async def cancelled_at(rt, at, function):
         return wait(*args)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(threads_runtime._Event, "wait", wait_or_ctrl_c)
+        patch.setattr(threads_runtime._ThreadsEvent, "wait", wait_or_ctrl_c)
         try:
             await function()
         except KeyboardInterrupt:

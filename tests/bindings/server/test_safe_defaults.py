@@ -9,7 +9,7 @@ import pytest
 
 from jac_bindings.models import echo
 from jac_proto import HandshakeError, Image, Keys
-from jac_proto.session.router import Router
+from jac_proto.session.channel import Channel
 from jac_proto.wire.messages import FileAccept
 from tests.bindings.support import KEY, talk
 
@@ -52,14 +52,14 @@ async def test_a_certificate_for_another_name_is_refused(rt, authority, tls):
 
 
 async def test_no_log_holds_a_key_or_a_resume_token(rt, caplog, monkeypatch, tmp_path):
-    tokens, send = [], Router._send
+    tokens, send = [], Channel.send
 
-    def spy(session, message):
+    def spy(channel, message, *text):
         if isinstance(message, FileAccept):
             tokens.append(message.meta.resume.token)
-        send(session, message)
+        send(channel, message, *text)
 
-    monkeypatch.setattr(Router, "_send", spy)
+    monkeypatch.setattr(Channel, "send", spy)
     caplog.set_level(logging.DEBUG)
     server = {"files": tmp_path / "server", "on_transfer": lambda event: 1 / 0}
     async with talk(rt, echo, server, files=tmp_path / "client") as session:

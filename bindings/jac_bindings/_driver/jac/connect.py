@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable
+from functools import partial
 from ssl import SSLContext
 from time import monotonic
 from typing import TYPE_CHECKING, BinaryIO, ClassVar, Self, TypeAlias, Unpack, cast
@@ -16,7 +18,7 @@ from jac_bindings._driver.work.hashing import ThreadedHash
 from jac_bindings._driver.work.tools import check_tools
 from jac_proto.errors import JacError, LocalProtocolError
 from jac_proto.http.auth import bearer_headers
-from jac_proto.http.url import parse_url
+from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import SendFile, StoredFile
 from jac_proto.session.client import ClientOptions, Context
@@ -66,10 +68,28 @@ class ConnectOptions(Context, total=False):
 _PASSED_ON = Context.__optional_keys__ | {"window", "frames", "text_data", "limits"}
 
 
+class _Uploads:
+    """Makes one session's uploads, which share their tokens."""
+
+    def __init__(self, url: Url, folder: str | os.PathLike[str] | None, limits: Limits) -> None:
+        self._settings = folder, url.origin + url.prefix, limits
+        self._tokens: Tokens | None = None
+
+    def __call__(self, file: FileLike, name: str | None) -> Source:
+        from jac_bindings.store import Tokens, as_source
+
+        if self._tokens is None:
+            self._tokens = Tokens(*self._settings)
+        if isinstance(file, SendFile):
+            file, name = file.source, name or file.name
+        return as_source(file, name, self._tokens)
+
+
 class BaseSession:
     """A JAC session with the server at `url`. A subclass names its `runtime`."""
 
     runtime: ClassVar[type[Runtime]]
+    _opened: Client | None = None
 
     def __init__(self, url: str, **options: Unpack[ConnectOptions]) -> None:
         if unknown := options.keys() - ConnectOptions.__optional_keys__:
@@ -80,9 +100,13 @@ class BaseSession:
         bearer_headers(self._url, options.get("api_key"), options.get("allow_cleartext", False))
         self._options = options
         self._toolbox = check_tools(Toolbox(options.get("tools", ())), self.runtime.blocking)
-        self._tokens: Tokens | None = None
+        self._source = _Uploads(self._url, options.get("tokens"), self.limits)
         self._trace: TraceFile | None = None
-        self._opened: Client | None = None
+
+    def __del__(self) -> None:
+        if (client := self._opened) and not (client.session.closed or client.rt.inherited):
+            client.rt.call_soon(partial(client.end, wait=False))
+            warnings.warn(f"{self!r} was not closed", ResourceWarning, stacklevel=1, source=self)
 
     def __repr__(self) -> str:
         return f"<Session {self._url.origin}>"
@@ -133,6 +157,7 @@ class BaseSession:
     def _client(self) -> Client:
         if self._opened is None:
             raise LocalProtocolError("the session is not open; use it in a `with` block")
+        self._opened.rt.check_process()
         return self._opened
 
     async def _open(self) -> Self:
@@ -142,7 +167,7 @@ class BaseSession:
         return self
 
     async def _close(self, graceful: bool) -> None:
-        if self._opened:
+        if self._opened and not self._opened.rt.inherited:  # A forked child's is its parent's.
             await self._opened.close(graceful)
 
     async def _send_files(self, files: Iterable[FileLike]) -> list[Transfer]:
@@ -229,16 +254,6 @@ class BaseSession:
 
             files = Folder(files, self.limits)
         return None if files is None else guarded(files, self._options.get("accept_file"))
-
-    def _source(self, file: FileLike, name: str | None) -> Source:
-        from jac_bindings.store import Tokens, as_source
-
-        if self._tokens is None:
-            peer = self._url.origin + self._url.prefix
-            self._tokens = Tokens(self._options.get("tokens"), peer, self.limits)
-        if isinstance(file, SendFile):
-            file, name = file.source, name or file.name
-        return as_source(file, name, self._tokens)
 
     def _sources(self, files: Iterable[FileLike]) -> list[Source]:
         if isinstance(files, str | bytes | os.PathLike) or hasattr(files, "read"):

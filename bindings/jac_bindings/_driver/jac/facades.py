@@ -14,8 +14,9 @@ from jac_proto.transfer.transfer import Transfer
 
 
 class _Turn:
-    def __init__(self, feed: TurnFeed) -> None:
+    def __init__(self, feed: TurnFeed, session: BaseSession) -> None:
         self._feed = feed
+        self._session = session  # Dropping the session would close it.
 
     def cancel(self) -> None:
         """Stop the model and this turn's tools. The turn then ends with what has come so far."""
@@ -56,7 +57,7 @@ class AsyncSession(BaseSession):
 
     def ask(self, content: str, attachments: Iterable[Transfer] = ()) -> AsyncTurn:
         """Start a turn, after any earlier ones. `attachments` come from `send_file`."""
-        return AsyncTurn(self._client.ask(content, list(attachments)))
+        return AsyncTurn(self._client.ask(content, list(attachments)), self)
 
     async def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
         """Upload a file, or resume its upload. Raises TransferError."""
@@ -68,7 +69,7 @@ class AsyncSession(BaseSession):
 
     def events(self) -> AsyncIterator[SessionEvent]:
         """File events, and messages outside turns, until the session ends."""
-        return AsyncReader(self._client.feed)
+        return AsyncReader(self._client.feed, self)
 
     async def close(self) -> None:
         """Cancel the open turn, let running transfers finish, and end the session."""
@@ -96,7 +97,7 @@ class SyncSession(BaseSession):
 
     def ask(self, content: str, attachments: Iterable[Transfer] = ()) -> SyncTurn:
         """Start a turn, after any earlier ones. `attachments` come from `send_file`."""
-        return SyncTurn(self._client.ask(content, list(attachments)))
+        return SyncTurn(self._client.ask(content, list(attachments)), self)
 
     def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
         """Upload a file, or resume its upload. Raises TransferError."""
@@ -108,7 +109,7 @@ class SyncSession(BaseSession):
 
     def events(self) -> Iterator[SessionEvent]:
         """File events, and messages outside turns, until the session ends."""
-        return SyncReader(self._client.feed)
+        return SyncReader(self._client.feed, self)
 
     def close(self) -> None:
         """Cancel the open turn, let running transfers finish, and end the session."""

@@ -1,130 +1,137 @@
 """The two feeds of a client session: a turn, and what happens outside turns."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
+from jac_bindings._driver.jac.waits import Waits
 from jac_bindings._driver.runtime.feed import Feed
 from jac_bindings._driver.work.tools import ToolRunner
-from jac_proto.errors import JacError, LocalProtocolError
+from jac_proto.errors import LocalProtocolError
 from jac_proto.model import ToolCall
-from jac_proto.session.client import TurnEvent
-from jac_proto.session.result import TurnResult
-from jac_proto.transfer.events import FileEvent
+from jac_proto.session.channel import Closed
+from jac_proto.session.client import ClientSession, TurnEvent
+from jac_proto.session.result import Mailbox, TurnResult, event_size
+from jac_proto.transfer.events import FileEvent, FileProgress
 from jac_proto.transfer.transfer import Transfer
 
-if TYPE_CHECKING:
-    from jac_bindings._driver.jac.client import Client
-
 SessionEvent: TypeAlias = FileEvent | TurnEvent
+Deliver: TypeAlias = Callable[[ToolCall, Any, bool], None]
 
 
 class TurnFeed(Feed[TurnEvent]):
-    """One `ask`. It waits its turn, is sent, and fills until the server ends it."""
+    """One `ask`. The core queues the turn and fills its mailbox; this runs its tools and waits."""
 
-    def __init__(self, client: Client, content: str, attachments: Sequence[Transfer]) -> None:
-        super().__init__()
-        self.result: TurnResult | None = None
-        """Set once the message has been sent."""
-        self.ended = False
-        self.abandoned = False
-        """Its reader has left, so a later `ask` may cancel it."""
-        self.keep_events = True
-        self._client = client
-        self._message = content, attachments
-        self._error: JacError | None = None
+    def __init__(
+        self,
+        waits: Waits,
+        session: ClientSession,
+        new_runner: Callable[[Deliver], ToolRunner],
+        content: str,
+        attachments: Sequence[Transfer],
+    ) -> None:
+        self.mailbox = Mailbox()
+        super().__init__(self.mailbox.events, waits.link.rt.bell())
+        self.result = session.send_message(content, monotonic(), attachments, mailbox=self.mailbox)
+        self._waits = waits
+        self._link = waits.link
+        self._session = session
+        self._new_runner = new_runner
         self._tools: ToolRunner | None = None
-        self._cancelled = False
+        self._submitted = 0
+        self._abandoned = self._was_abandoned = False
+        self._in_slow_wait = 0
 
     # Under the lock
 
-    def send(self, now: float) -> None:
-        """Open the turn. Raises LocalProtocolError."""
-        content, attachments = self._message
-        self.result = self._client.connection.send_message(content, now, attachments)
-        self._client.wake(self)
-
-    def run_tool(self, call: ToolCall) -> None:
-        """Have a call answered."""
-        client = self._client
-        if not self._cancelled:
-            if self._tools is None:
-                self._tools = ToolRunner(client.rt, client.toolbox, self._answer, client.send_file)
-            self._tools.submit(call)
-
-    def end(self, error: JacError | None) -> None:
-        """No more events will come."""
-        self.ended, self._error = True, error
-        self._client.wake(self)
-        self._stop_tools()
+    def follow(self, paused: bool, now: float) -> None:
+        """Act on what has changed in the oldest turn."""
+        result = self.result
+        if self._abandoned or self._was_abandoned:
+            self._was_abandoned = self._abandoned
+            self._session.abandon_turn(result, now, self._abandoned)
+        if result.ended or result.cancelled:
+            self._stop_tools()
+        elif calls := result.tool_calls[self._submitted :]:
+            self._submitted += len(calls)
+            self._tools = self._tools or self._new_runner(self._answer)
+            for call in calls:
+                self._tools.submit(call)
+        self.calm = not (result.ended or paused or self._in_slow_wait or len(self.readers) > 1)
+        if self.events or not self.calm:
+            self.bell.ring()
 
     def stop(self, now: float) -> None:
-        """Cancel the turn. One that was not sent yet never will be."""
-        if self.ended or self._cancelled:
-            return
-        self._cancelled = True
-        if self.result:
-            self._client.connection.cancel_turn(now)
-            self._stop_tools()
-        else:
-            self.end(LocalProtocolError("the turn was cancelled before it was sent"))
-
-    def discard_events(self) -> None:
-        """Nobody will read them. The result still fills."""
-        self.keep_events, self.pending, self.size = False, iter(()), 0
-        self.batches.clear()
+        """Cancel the turn."""
+        self._session.cancel_turn(now, self.result)
+        self._waits.wake(self.result)
 
     # For the user
 
     def cancel(self) -> None:
         """Cancel from any thread."""
-        link = self._client.link
-        if not self.ended:
-            link.rt.call_soon(partial(self._cancel, discard=False))
+        if not self.result.ended:
+            self._link.rt.call_soon(partial(self._cancel, discard=False))
 
     def drop(self) -> None:
         """The user has let go of the turn. This runs in a finaliser."""
-        self.abandoned = True
-        if not self.ended:
-            self._client.rt.call_soon(partial(self._cancel, discard=True))
+        if not self.result.ended:
+            self._abandoned = True
+            self._link.rt.call_soon(partial(self._cancel, discard=True))
 
     def left(self) -> None:
-        if not (self.ended or self.readers):
-            self.abandoned = True
-            self._client.rt.call_soon(self._client.link.poke)
+        if not (self.result.ended or self.readers):
+            self._abandoned = True
+            self._link.rt.call_soon(self._link.poke)
 
     async def refill(self) -> bool:
-        self.abandoned = False
-        more = await self._client.read(self, lambda: self.ended)
-        if not more and self._error:
-            raise self._error
-        return more
+        self._link.rt.check_process()
+        with self._link.lock:
+            self._abandoned = False
+            self._link.advance(monotonic())  # This resumes reading, if we were in its way.
+            if self.events or self.calm:
+                return True
+            self._in_slow_wait += 1
+        try:
+            await self._waits.until(lambda: self.events or self.result.ended, self.result)
+        finally:
+            with self._link.lock:
+                self._in_slow_wait -= 1
+        if self.events:
+            return True
+        await self._conclude()
+        return False
 
     async def finish(self) -> TurnResult:
         """Skip the events, and wait for the end of the turn and of its files."""
-        with self._client.link.lock:
-            self.abandoned = False
-            self.discard_events()
+        self._link.rt.check_process()
+        with self._link.lock:
+            self._abandoned = False
+            self._discard_events()
         try:
-            await self._client.wait(lambda: self.ended, self)
+            await self._waits.until(lambda: self.result.ended, self.result)
         finally:
             self.left()
-        if self._error:
-            raise self._error
-        assert self.result
-        await self._client.wait_for_transfers(self.result.transfers)
+        await self._conclude()
         return self.result
 
+    async def _conclude(self) -> None:
+        if self.result.done:
+            await self._waits.for_transfers(self.result.transfers)
+        if self.result.error:
+            raise self.result.error
+
+    def _discard_events(self) -> None:
+        self.mailbox.wanted = False
+        self.events.clear()
+
     def _cancel(self, discard: bool) -> None:
-        link = self._client.link
-        with link.lock:
+        with self._link.lock:
             if discard:
-                self.discard_events()
+                self._discard_events()
             self.stop(now := monotonic())
-            link.advance(now)
+            self._link.advance(now)
 
     def _stop_tools(self) -> None:
         if self._tools:
@@ -132,8 +139,8 @@ class TurnFeed(Feed[TurnEvent]):
             self._tools = None
 
     def _answer(self, call: ToolCall, output: Any, is_error: bool) -> None:
-        link, send = self._client.link, self._client.connection.send_tool_output
-        with link.lock:
+        send = self._session.send_tool_output
+        with self._link.lock:
             if self._tools is None:  # Too late; the same id may by now mean another call.
                 return
             now = monotonic()
@@ -141,28 +148,43 @@ class TurnFeed(Feed[TurnEvent]):
                 send(call.call_id, output, now, is_error=is_error)
             except LocalProtocolError as error:
                 send(call.call_id, f"the output cannot be sent: {error}", now, is_error=True)
-            link.advance(now)
+            self._link.advance(now)
 
 
 class SessionFeed(Feed[SessionEvent]):
     """Files, and messages that belong to no turn. While nobody reads, it keeps the newest."""
 
-    def __init__(self, client: Client) -> None:
-        super().__init__()
-        self._client = client
+    def __init__(self, waits: Waits) -> None:
+        self.mailbox = Mailbox()
+        super().__init__(self.mailbox.events, waits.link.rt.bell())
+        self.closed: Closed | None = None
+        """Set once the session is over and its files are cleaned up."""
+        self._waits = waits
+        self._was_read = False
 
-    def put(self, events: list[Any], size: int) -> None:
-        super().put(events, size)
-        while not self.readers and self.size > self._client.limits.event_queue_size:
-            self.take()
+    def put(self, event: SessionEvent) -> None:
+        """Add an event, under the lock."""
+        mailbox, most = self.mailbox, self._waits.limits.event_queue_size
+        if self.readers:
+            self._was_read = True
+            mailbox.put(event)
+        elif not isinstance(event, FileProgress):
+            mailbox.put(event)
+            if self._was_read:
+                self._was_read = False
+                mailbox.recount()
+            while mailbox.size > most and mailbox.events:
+                mailbox.size -= event_size(mailbox.events.popleft())
 
     def left(self) -> None:
-        if not self._client.closed:
-            self._client.rt.call_soon(self._client.link.poke)
+        self._was_read = True
+        if not self.closed:
+            self._waits.link.rt.call_soon(self._waits.link.poke)
 
     async def refill(self) -> bool:
-        client = self._client
-        more = await client.read(self, lambda: client.closed)
-        if not more and client.closed and client.closed.cause:
-            raise client.closed.cause
-        return more
+        await self._waits.until(lambda: self.events or self.closed)
+        if self.events or not self.closed:
+            return True
+        if self.closed.cause:
+            raise self.closed.cause
+        return False

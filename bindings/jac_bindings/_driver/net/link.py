@@ -31,6 +31,8 @@ class Link(Monitor):
         self.tls: Tls | None = None
         self.on_stop: Callable[[], object] | None = None
         """Called once, under the lock, when the socket has been closed."""
+        self.on_events: Callable[[], object] | None = None
+        """Stands in for `advance` after a read that has brought nothing but events."""
         self._limits = limits
         self._close_by: float | None = None
         self._sent_eof = False
@@ -61,7 +63,7 @@ class Link(Monitor):
 
     def install(self, machine: Machine, react: Callable[[float], None] = ignore) -> None:
         """Send all further input to `machine`. Call `advance` next, unless inside `react`."""
-        self.machine, self.react = machine, react
+        self.machine, self.react, self.on_events = machine, react, None
         if self._got_eof:
             machine.receive_eof(monotonic())
 
@@ -109,11 +111,15 @@ class Link(Monitor):
             try:
                 if tls := self.tls:
                     data = tls.decrypt(data)
-                if data:
-                    self.machine.receive_data(data, now)
-                if tls and tls.ended:
-                    self._end_input(now)
-                self.advance(now)
+                only_events = data and self.machine.receive_data(data, now)
+                if tls and (tls.ended or tls.has_output):
+                    only_events = False
+                    if tls.ended:
+                        self._end_input(now)
+                if only_events and self.on_events:
+                    self.on_events()
+                else:
+                    self.advance(now)
             except Exception:  # A bug of ours, which must not leave a caller waiting.
                 log.exception("reading from a connection failed")
                 self.abort(now)
@@ -125,7 +131,9 @@ class Link(Monitor):
             self._end_input(now)
             self.advance(now)
 
-    on_drained = Monitor.poke
+    def on_drained(self) -> None:
+        """The stream can take more."""
+        self.poke()
 
     def _end_input(self, now: float) -> None:
         if not self._got_eof:

@@ -26,6 +26,11 @@ class Tls:
         """Whether `encrypt` should be given more."""
         return self._shaken and not self._unsent
 
+    @property
+    def has_output(self) -> bool:
+        """Whether TLS itself has something to send."""
+        return bool(self._outgoing.pending or self._unsent)
+
     def decrypt(self, data: bytes | memoryview) -> bytes:
         """The plain text that `data` completes. A failure sets `ended` and `error`."""
         self._incoming.write(data)

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from jac_bindings._driver.runtime.base import (
     AsyncFunction,
+    Bell,
     Cancel,
     Event,
     Receiver,
@@ -29,7 +30,10 @@ class AsyncioRuntime(Runtime):
         self._tasks: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
 
     def event(self) -> Event:
-        return _Event(self._loop.create_future())
+        return _AsyncioEvent(self._loop.create_future())
+
+    def bell(self) -> Bell:
+        return _AsyncioBell(self._loop)
 
     def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
         def finished(task: asyncio.Task[None]) -> None:
@@ -42,7 +46,7 @@ class AsyncioRuntime(Runtime):
         task.add_done_callback(finished)
         return task.cancel
 
-    def call_soon(self, callback: Callable[[], object]) -> None:
+    def _schedule(self, callback: Callable[[], object]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed under an abandoned thread.
             if threading.get_ident() == self._thread:
                 self._loop.call_soon(callback)
@@ -65,10 +69,28 @@ class AsyncioRuntime(Runtime):
         return (await self._loop.sock_accept(listener))[0]
 
     async def open_stream(self, sock: socket.socket, attach: Callable[[Stream], Receiver]) -> None:
-        await self._loop.create_connection(lambda: _Stream(self, attach), sock=sock)
+        # asyncio's own loops allocate 256 KiB for each read unless they are given a buffer.
+        kind = _BufferedStream if isinstance(self._loop, asyncio.BaseEventLoop) else _Stream
+        await self._loop.create_connection(lambda: kind(self, attach), sock=sock)
 
 
-class _Event:
+class _AsyncioBell:
+    __slots__ = ("_future", "_loop")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._future: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        if (future := self._future) is not None and not future.done():
+            future.set_result(None)
+
+    def wait(self) -> "asyncio.Future[None]":
+        future = self._future = self._loop.create_future()
+        return future
+
+
+class _AsyncioEvent:
     __slots__ = ("_future",)
 
     def __init__(self, future: "asyncio.Future[None]") -> None:
@@ -88,25 +110,19 @@ class _Event:
             timer.cancel()
 
 
-class _Stream(asyncio.BufferedProtocol):
+class _Stream(asyncio.Protocol):
     def __init__(self, rt: AsyncioRuntime, attach: Callable[[Stream], Receiver]) -> None:
         self.busy = False
         self._rt = rt
         self._attach = attach
-        self._buffer = read_buffer()
 
     def connection_made(self, transport: Any) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(0)
-        self._rt._running.add(self)  # Its socket closes a loop turn after `abort`.
+        self._rt.hold(self)  # Its socket closes a loop turn after `abort`.
         self._receiver = self._attach(self)
+        self.data_received = self._receiver.on_data  # type: ignore[method-assign]
         del self._attach
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer[: self._receiver.read_size]
-
-    def buffer_updated(self, nbytes: int) -> None:
-        self._receiver.on_data(self._buffer[:nbytes])
 
     def eof_received(self) -> bool:
         self._receiver.on_eof()
@@ -115,7 +131,7 @@ class _Stream(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.busy = False
         self._receiver.on_eof()
-        self._rt._release(self)
+        self._rt.release(self)
 
     def pause_writing(self) -> None:
         self.busy = True
@@ -142,3 +158,15 @@ class _Stream(asyncio.BufferedProtocol):
     def abort(self) -> None:
         if not self._transport.is_closing():
             self._transport.abort()
+
+
+class _BufferedStream(_Stream, asyncio.BufferedProtocol):
+    def __init__(self, rt: AsyncioRuntime, attach: Callable[[Stream], Receiver]) -> None:
+        super().__init__(rt, attach)
+        self._buffer = read_buffer()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer[: self._receiver.read_size]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._receiver.on_data(self._buffer[:nbytes])

@@ -9,12 +9,15 @@ import contextlib
 import contextvars
 import logging
 import mmap
+import os
 import socket
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
+
+from jac_proto.errors import LocalProtocolError
 
 T = TypeVar("T")
 Cancel: TypeAlias = Callable[[], object]
@@ -36,14 +39,24 @@ class Event(Protocol):
         """Return when set, or at `deadline`."""
 
 
+class Bell(Protocol):
+    """Wakes one waiter, again and again, at the least cost that the runtime allows."""
+
+    def ring(self) -> None:
+        """Wake the waiter, if there is one. Not for worker threads."""
+
+    def wait(self) -> Awaitable[object]:
+        """Wait for the next ring. It may return early, so look again at what you wait for."""
+
+
 class Receiver(Protocol):
     """What a stream reports to. A stream never calls it from inside one of its own methods."""
 
     read_size: int
     """The most that the next read should take."""
 
-    def on_data(self, data: memoryview) -> None:
-        """Bytes arrived, in a buffer that the next read reuses."""
+    def on_data(self, data: bytes | memoryview) -> None:
+        """Bytes arrived, perhaps in a buffer that the next read reuses."""
 
     def on_eof(self) -> None:
         """Nothing more will arrive."""
@@ -82,6 +95,21 @@ class Runtime(ABC):
         self._running: set[object] = set()
         self._exiting: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self._idle: list[Event] = []
+        self._pid = os.getpid()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this is a forked child's copy. Its sockets and locks are the parent's."""
+        return self._pid != os.getpid()
+
+    def check_process(self) -> None:
+        """Raise in a forked child, which has none of the threads that a wait would need."""
+        if self.inherited:
+            raise LocalProtocolError("this was opened before the process forked; open another")
+
+    @abstractmethod
+    def bell(self) -> Bell:
+        """A new bell."""
 
     @abstractmethod
     def event(self) -> Event:
@@ -92,8 +120,13 @@ class Runtime(ABC):
         """Run `function` as a task, and call `done` however it ends."""
 
     @abstractmethod
+    def _schedule(self, callback: Callable[[], object]) -> None:
+        """Queue `callback` from any thread."""
+
     def call_soon(self, callback: Callable[[], object]) -> None:
         """Run `callback` on the runtime, never inline. For any thread, and for finalisers."""
+        if self._pid == os.getpid():  # A child's finaliser must not touch its parent's session.
+            self._schedule(callback)
 
     @abstractmethod
     async def checkpoint(self) -> None:
@@ -147,9 +180,9 @@ class Runtime(ABC):
 
         self._running.add(guarded)
         try:
-            return self._start(guarded, lambda: self._release(guarded))
+            return self._start(guarded, lambda: self.release(guarded))
         except BaseException:
-            self._release(guarded)
+            self.release(guarded)
             raise
 
     def start_thread(self, function: Callable[[], object]) -> Cancel:
@@ -163,7 +196,7 @@ class Runtime(ABC):
                 with self._lock:
                     if threading.current_thread() in self._running:
                         self._exiting.add(threading.current_thread())
-                    self._release(threading.current_thread())
+                    self.release(threading.current_thread())
 
         # No lock here: a finaliser may be the caller, or run on the new thread as it starts.
         thread = threading.Thread(target=main, name="jac-proto", daemon=True)
@@ -171,9 +204,9 @@ class Runtime(ABC):
         try:
             thread.start()
         except BaseException:
-            self._release(thread)
+            self.release(thread)
             raise
-        return lambda: self._release(thread)
+        return lambda: self.release(thread)
 
     async def join(self, deadline: float) -> None:
         """Wait until every task and thread has ended, or until `deadline`."""
@@ -191,7 +224,12 @@ class Runtime(ABC):
         for thread in exiting:
             thread.join()
 
-    def _release(self, member: object) -> None:
+    def hold(self, member: object) -> None:
+        """Have `join` wait until `member` is released."""
+        self._running.add(member)
+
+    def release(self, member: object) -> None:
+        """A task, a thread or something that was held has ended."""
         with self._lock:
             self._running.discard(member)
             while self._idle and not self._running:

@@ -1,50 +1,27 @@
 """Events on their way from a connection to the user's loop."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
-from operator import length_hint
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
-from jac_bindings._driver.runtime.base import run_sync
+from jac_bindings._driver.runtime.base import Bell, run_sync
 
 EventT = TypeVar("EventT")
 
 
 class Feed(ABC, Generic[EventT]):
-    """A queue of batches, so that a reader takes the lock once a read, not once an event."""
+    """A queue that a reader pops without the lock. Its owner rings `bell` after any change."""
 
-    def __init__(self) -> None:
-        self.pending: Iterator[EventT] = iter(())
-        """What a reader has taken and not yet handed on."""
-        self.batches: deque[tuple[list[Any], int]] = deque()
-        self.size = 0
+    def __init__(self, events: deque[EventT], bell: Bell) -> None:
+        self.events = events
+        self.bell = bell
+        self.calm = False
+        """A reader that has run out of events need only wait for the bell."""
         self.readers: set[int] = set()
-
-    def put(self, events: list[Any], size: int) -> None:
-        """Queue events that take about `size` bytes."""
-        self.batches.append((events, size))
-        self.size += size
-
-    def take(self) -> list[Any]:
-        """The oldest batch."""
-        events, size = self.batches.popleft()
-        self.size -= size
-        return events
-
-    def advance(self) -> bool:
-        """Make the oldest batch `pending`, unless another reader has. False if there is none."""
-        if not length_hint(self.pending):
-            if not self.batches:
-                return False
-            self.pending = iter(self.take())
-        return True
 
     @abstractmethod
     async def refill(self) -> bool:
-        """Wait for more `pending` events. False at the end."""
+        """A reader has run out while not `calm`. Return True to look again, or False at the end."""
 
     @abstractmethod
     def left(self) -> None:
@@ -58,6 +35,7 @@ class _Reader(Generic[EventT]):
         self._feed = feed
         self._owner = owner  # Kept alive for as long as the loop runs.
         feed.readers.add(id(self))
+        feed.calm = False  # The bell wakes only one reader, so the feed has to count them again.
 
     def __del__(self) -> None:
         self._feed.readers.discard(id(self))
@@ -71,11 +49,13 @@ class AsyncReader(_Reader[EventT]):
         return self
 
     async def __anext__(self) -> EventT:
-        while True:
-            for event in self._feed.pending:
-                return event
-            if not await self._feed.refill():
+        feed = self._feed
+        while not feed.events:
+            if feed.calm:
+                await feed.bell.wait()
+            elif not await feed.refill():
                 raise StopAsyncIteration
+        return feed.events.popleft()
 
 
 class SyncReader(_Reader[EventT]):
@@ -85,8 +65,18 @@ class SyncReader(_Reader[EventT]):
         return self
 
     def __next__(self) -> EventT:
+        feed = self._feed
         while True:
-            for event in self._feed.pending:
-                return event
-            if not run_sync(self._feed.refill()):
+            if feed.events:
+                try:
+                    return feed.events.popleft()
+                except IndexError:  # Another thread was quicker.
+                    continue
+            if not run_sync(self._wait()):
                 raise StopIteration
+
+    async def _wait(self) -> bool:
+        if not self._feed.calm:
+            return await self._feed.refill()
+        await self._feed.bell.wait()
+        return True

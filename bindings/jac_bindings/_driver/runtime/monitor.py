@@ -9,6 +9,8 @@ from typing import Protocol
 
 from jac_bindings._driver.runtime.base import SMALL_READ, Cancel, Event, Runtime
 
+_LATE = 0.05
+
 
 class Timed(Protocol):
     """The timer half of any machine."""
@@ -40,7 +42,7 @@ class Monitor(ABC):
         """The transport is gone."""
         self.read_size = SMALL_READ
         self._waiters: dict[Event, Callable[[], object]] = {}
-        self._scheduled = False
+        self._scheduled = self._excused = False
         self._alarm_at = math.inf
         self._cancel_alarm: Cancel | None = None
 
@@ -58,7 +60,8 @@ class Monitor(ABC):
         self.react(now)
         while self._send(now):
             self.react(now)
-        if (deadline := self.machine.next_deadline()) is not None and deadline < self._alarm_at:
+        deadline = self.machine.next_deadline()
+        if deadline is not None and deadline < self._alarm_at and not self._excused:
             self._set_alarm(deadline)
         for event, ready in self._waiters.items():
             if ready():
@@ -116,8 +119,14 @@ class Monitor(ABC):
 
     def _ring(self) -> None:
         with self.lock:
-            self._alarm_at = math.inf
-            self._on_timer(monotonic())
+            now, due, self._alarm_at = monotonic(), self._alarm_at, math.inf
+            self._excused = now - due > _LATE and not self._excused
+            if self._excused:
+                # We were suspended or starved. Read what has arrived before blaming the peer.
+                self._set_alarm(now + 2 * _LATE)
+                self.flush(now)
+            else:
+                self._on_timer(now)
 
     def _on_timer(self, now: float) -> None:
         self.machine.handle_timer(now)

@@ -6,10 +6,10 @@ import selectors
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from time import monotonic
 
-from jac_bindings._driver.runtime.base import AsyncFunction, Cancel, Event, log, run_sync
+from jac_bindings._driver.runtime.base import AsyncFunction, Bell, Cancel, Event, log, run_sync
 from jac_bindings._driver.runtime.sockets import PollingRuntime
 
 # poll has no ceiling on descriptor numbers and, unlike epoll, needs no descriptor of its own.
@@ -24,7 +24,7 @@ class _Task:
     def __init__(self) -> None:
         self.cancelled = False
         self.shielded = False
-        self.waiting_on: _Event | None = None
+        self.waiting_on: _ThreadsEvent | None = None
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -44,26 +44,44 @@ class _Current(threading.local):
 _current = _Current()
 
 
-class _Event:
-    __slots__ = ("_signals",)
+class _ThreadsEvent:
+    __slots__ = ("signals",)
 
     def __init__(self) -> None:
-        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.signals: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def set(self) -> None:
-        self._signals.put(None)
+        self.signals.put(None)
 
     async def wait(self, deadline: float | None = None) -> None:
         task = _current.task
         task.waiting_on = self
         task.check()
         try:
-            self._signals.get(timeout=None if deadline is None else max(0, deadline - monotonic()))
+            self.signals.get(timeout=None if deadline is None else max(0, deadline - monotonic()))
         except queue.Empty:
             pass
         finally:
             task.waiting_on = None
         task.check()
+
+
+class _ThreadsBell:
+    """It keeps one ring, since another thread may ring just before the wait begins."""
+
+    __slots__ = ("_check", "_event")
+
+    def __init__(self, check: Callable[[], None]) -> None:
+        self._check = check
+        self._event = _ThreadsEvent()
+
+    def ring(self) -> None:
+        if self._event.signals.empty():
+            self._event.set()
+
+    def wait(self) -> Awaitable[object]:
+        self._check()
+        return self._event.wait()
 
 
 class _Dispatcher:
@@ -115,7 +133,10 @@ class ThreadsRuntime(PollingRuntime):
         self._users = _Dispatcher(self.start_thread)  # Apart, since theirs may wait for ours.
 
     def event(self) -> Event:
-        return _Event()
+        return _ThreadsEvent()
+
+    def bell(self) -> Bell:
+        return _ThreadsBell(self.check_process)
 
     def wake(self, event: Event) -> None:
         event.set()
@@ -132,7 +153,7 @@ class ThreadsRuntime(PollingRuntime):
         self.start_thread(main)
         return task.cancel
 
-    def call_soon(self, callback: Callable[[], object]) -> None:
+    def _schedule(self, callback: Callable[[], object]) -> None:
         self._ours.put(callback)
 
     def call_user(self, callback: Callable[[], object]) -> None:

@@ -3,10 +3,10 @@
 import contextlib
 import contextvars
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 
-from jac_bindings._driver.runtime.base import AsyncFunction, Cancel, Event
+from jac_bindings._driver.runtime.base import AsyncFunction, Bell, Cancel, Event
 from jac_bindings._driver.runtime.sockets import PollingRuntime
 
 try:
@@ -25,7 +25,10 @@ class TrioRuntime(PollingRuntime):
         self._context = contextvars.copy_context()
 
     def event(self) -> Event:
-        return _Event()
+        return _TrioEvent()
+
+    def bell(self) -> Bell:
+        return _TrioBell()
 
     def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
         scope = trio.CancelScope()
@@ -40,7 +43,7 @@ class TrioRuntime(PollingRuntime):
         trio.lowlevel.spawn_system_task(main, name="jac-proto", context=self._context.copy())
         return scope.cancel
 
-    def call_soon(self, callback: Callable[[], object]) -> None:
+    def _schedule(self, callback: Callable[[], object]) -> None:
         with contextlib.suppress(trio.RunFinishedError):  # Under an abandoned thread.
             self._token.run_sync_soon(callback)
 
@@ -54,7 +57,27 @@ class TrioRuntime(PollingRuntime):
         await (trio.lowlevel.wait_writable if writing else trio.lowlevel.wait_readable)(sock)
 
 
-class _Event:
+class _TrioBell:
+    __slots__ = ("_task",)
+
+    def __init__(self) -> None:
+        self._task: trio.lowlevel.Task | None = None
+
+    def ring(self) -> None:
+        if task := self._task:
+            self._task = None
+            trio.lowlevel.reschedule(task)
+
+    def wait(self) -> Awaitable[object]:
+        self._task = trio.lowlevel.current_task()
+        return trio.lowlevel.wait_task_rescheduled(self._abort)
+
+    def _abort(self, raise_cancel: object) -> trio.lowlevel.Abort:
+        self._task = None
+        return trio.lowlevel.Abort.SUCCEEDED
+
+
+class _TrioEvent:
     __slots__ = ("_event", "set")
 
     def __init__(self) -> None:

@@ -1,0 +1,246 @@
+"""The client's part in the conversation: the queue of turns, their tool calls and their timers."""
+
+from collections import OrderedDict
+
+from jac_proto.errors import (
+    ConnectionLost,
+    LimitExceeded,
+    LocalProtocolError,
+    TransferError,
+)
+from jac_proto.mending import mended
+from jac_proto.model import ToolCall
+from jac_proto.session.channel import Channel, Closed
+from jac_proto.session.client_turn import ClientTurn
+from jac_proto.session.files import Files
+from jac_proto.session.result import TurnError, TurnResult
+from jac_proto.transfer.events import FileEvent
+from jac_proto.transfer.transfer import Transfer
+from jac_proto.wire.codec import Malformed
+from jac_proto.wire.codes import CAP_CANCEL, CAP_FILES, Code
+from jac_proto.wire.messages import (
+    AssistantChunk,
+    AssistantDone,
+    ErrorMessage,
+    SessionEnd,
+    SessionReady,
+    ToolOutput,
+    TurnCancel,
+    Unknown,
+    has_cap,
+)
+from jac_proto.wire.states import DECLARED, IDLE, TURN
+
+
+class ClientTurns:
+    """One turn is on the wire at a time, and only the server ends it there."""
+
+    def __init__(self, channel: Channel, files: Files) -> None:
+        self.ready: SessionReady | None = None
+        self.open: ClientTurn | None = None
+        """The turn that events land in. One that we have failed may still be on the wire."""
+        self.held = False
+        self._channel = channel
+        self._files = files
+        self._queued: OrderedDict[TurnResult, ClientTurn] = OrderedDict()
+        self._owners: dict[Transfer, ClientTurn] = {}
+        self._calls: set[str] = set()
+        self._expired: dict[str, None] = {}
+        self._given_up = False
+        files.watcher, files.listener = self._on_offer, self._on_file_event
+        channel.busy = files.transfers.started.__len__
+        channel.on_close.append(self._on_close)
+
+    # Commands
+
+    def add(self, turn: ClientTurn, now: float) -> None:
+        """Send a turn's message now, or when the turns before it have ended."""
+        if not (self.open or self._queued):
+            self._channel.waiting_since = now
+        self._queued[turn.result] = turn
+        self.settle(now)
+
+    def cancel(self, result: TurnResult | None, now: float) -> bool:
+        """Give up a queued turn, or the open one. False if that will run its course."""
+        if result and result in self._queued:
+            result.cancelled = True
+            error = LocalProtocolError("the turn was cancelled before it was sent")
+            self._queued.pop(result).fail(error, now)
+            return True
+        if not self.open or result not in (None, self.open.result):
+            return False
+        if not self._given_up:
+            self._channel.note("cancel", now)
+            self._give_up(self.open, now)
+        return self._may_cancel()
+
+    def abandon(self, result: TurnResult, abandoned: bool, now: float) -> None:
+        """Say whether a later turn may cancel this one."""
+        turn = self.open if self.open and self.open.result is result else self._queued.get(result)
+        if turn:
+            turn.abandoned = abandoned
+            self.settle(now)
+
+    def awaits(self, call_id: str) -> bool:
+        """Whether a call wants its output. False if its turn is over. Raises LocalProtocolError."""
+        if call_id not in self._calls and call_id not in self._expired:
+            raise LocalProtocolError(f"no tool call {call_id!r} waits for an output")
+        return call_id in self._calls
+
+    def answered(self, output: ToolOutput, now: float) -> None:
+        """A call's output has been sent."""
+        self._calls.remove(output.call_id)
+        self._channel.waiting_since = now
+
+    def settle(self, now: float) -> None:
+        """Cancel an abandoned turn that is in another's way, and send the next when it may go."""
+        channel = self._channel
+        while self._queued and not channel.ending:
+            if channel.state is IDLE:
+                self.open = turn = self._queued.popitem(last=False)[1]
+                self._given_up, channel.waiting_since = False, now
+                channel.note("send", now, turn.json)
+                channel.send(turn.message, turn.json)
+            elif self.open and self.open.abandoned and not self._given_up:
+                self.cancel(None, now)
+            else:
+                return
+
+    # The server's messages
+
+    def on_ready(self, ready: SessionReady, now: float) -> None:
+        """The session may begin."""
+        self.ready = ready
+        self._files.wanted = has_cap(ready.server_caps, CAP_FILES)
+        self._channel.events.append(ready)
+
+    def on_chunk(self, chunk: AssistantChunk, now: float) -> None:
+        """A chunk that the short path has left alone."""
+        if self.open:
+            self.open.add_chunk(chunk, now)
+        elif self._channel.state is IDLE:
+            chunk.content, chunk.thinking = mended(chunk.content), mended(chunk.thinking)
+            self._channel.events.append(chunk)
+
+    def on_call(self, call: ToolCall, now: float) -> None:
+        """The model calls a tool."""
+        channel = self._channel
+        if channel.state is IDLE:
+            return channel.events.append(call)
+        if call.call_id in self._calls:
+            raise Malformed("tool.call: this `call_id` is already waiting")
+        if len(self._calls) >= channel.limits.max_tools:
+            raise channel.limits.exceeded("max_tools")
+        self._calls.add(call.call_id)
+        if self.open:
+            self.open.add_call(call, now)
+        if self._given_up:
+            self._decline_calls(now)
+
+    def on_done(self, done: AssistantDone, now: float) -> None:
+        """The turn is over."""
+        if self.open:
+            self.open.finish(done, now)
+        elif not self._given_up:
+            self._channel.events.append(done)
+        self._forget_turn()
+
+    def on_error(self, error: ErrorMessage, now: float) -> None:
+        """An error that ends the open turn."""
+        if self._channel.state is DECLARED:  # With no turn to end, it answers our declare.
+            return self._channel.on_error(error, now)
+        if turn := self.open:
+            turn.result.usage = error.usage or turn.result.usage
+            failure = TurnError(error.code, error.message, turn.result, error.model_code)
+            turn.fail(failure, now, error)
+        elif error.scope != "turn":
+            self._channel.events.append(error)
+        self._forget_turn()
+
+    def on_notice(self, notice: ErrorMessage | Unknown, now: float) -> None:
+        """A message that ends nothing. An error may stand for a file that will not come."""
+        if not (turn := self.open):
+            return self._channel.events.append(notice)
+        turn.put(notice)
+        if isinstance(notice, ErrorMessage) and (file := notice.file) and self._files.has_inbox:
+            last = turn.result.transfers[-4 * self._channel.limits.max_transfers :]
+            if file.transfer_id is None or all(t.transfer_id != file.transfer_id for t in last):
+                error = TransferError(file.reason[:100], "the server could not send it")
+                turn.add_file(self._files.transfers.missed(file.name, error, now), now)
+
+    def on_limit(self, error: LimitExceeded, name: str | None, now: float) -> None:
+        """A client cannot refuse a message, so the session ends."""
+        self._channel.fail(Code.LIMIT, str(error), now)
+
+    def _on_offer(self, transfer: Transfer, now: float) -> None:
+        if self.open:
+            self._owners[transfer] = self.open
+            self.open.add_file(transfer, now)
+
+    def _on_file_event(self, event: FileEvent) -> None:
+        transfer = event.transfer
+        turn = self._owners.pop(transfer, None) if transfer.ended else None
+        if turn and not transfer.file and transfer in turn.result.transfers:
+            turn.judge(transfer)
+
+    def _on_close(self, closed: Closed, now: float) -> None:
+        why = f": {closed.reason}" if closed.reason else ""
+        error = closed.cause or ConnectionLost(f"the session ended in mid-turn{why}")
+        turn, queued = self.open, list(self._queued.values())
+        self._forget_turn()
+        self._queued.clear()
+        for each in filter(None, (turn, *queued)):
+            each.fail(error, now)
+
+    # Waiting and giving up
+
+    def deadline(self) -> float | None:
+        """When the wait for the server runs out. It pauses for our own tools and reader."""
+        channel = self._channel
+        if channel.state is DECLARED:
+            return channel.waiting_since + channel.limits.ready_timeout
+        if channel.state is TURN and (self.open or self._queued) and not (self._calls or self.held):
+            return channel.waiting_since + channel.limits.silence_timeout
+        return None
+
+    def on_deadline(self, now: float) -> None:
+        """A silent turn fails alone, since the WebSocket's pings tell whether the server lives."""
+        channel = self._channel
+        limit = "ready_timeout" if channel.state is DECLARED else "silence_timeout"
+        text = f"the server is silent: {channel.limits.exceeded(limit)}"
+        if channel.state is DECLARED:
+            return channel.end(SessionEnd(text), ConnectionLost(text), now)
+        # With none open, the next turn has waited in vain for the end of one that we gave up.
+        turn = self.open or self._queued.popitem(last=False)[1]
+        if not self._given_up:
+            self._give_up(turn, now)
+        self.open, channel.waiting_since = None, now
+        error = ErrorMessage(Code.LIMIT.value, text, "turn")
+        turn.fail(TurnError(error.code, text, turn.result), now, error)
+
+    def _may_cancel(self) -> bool:
+        return bool(self.ready and has_cap(self.ready.server_caps, CAP_CANCEL))
+
+    def _give_up(self, turn: ClientTurn, now: float) -> None:
+        self._given_up = turn.result.cancelled = True
+        if self._may_cancel():
+            self._channel.send(TurnCancel())
+        self._decline_calls(now)
+
+    def _decline_calls(self, now: float) -> None:
+        """A server that cannot cancel would wait for these outputs, so it gets errors."""
+        if not self._may_cancel():
+            for call_id in sorted(self._calls):
+                self._channel.send(ToolOutput(call_id, "the user has cancelled this turn", True))
+        self._expire_calls()
+        self._channel.waiting_since = now
+
+    def _forget_turn(self) -> None:
+        self.open, self._given_up = None, False
+        self._expire_calls()
+
+    def _expire_calls(self) -> None:
+        self._expired.update(dict.fromkeys(self._calls))
+        self._calls.clear()
+        while len(self._expired) > self._channel.limits.max_tools:
+            del self._expired[next(iter(self._expired))]

@@ -1,0 +1,114 @@
+"""Joins a session's transfers to its channel and its trace."""
+
+import hashlib
+from collections.abc import Callable
+from typing import cast
+
+from jac_proto.errors import LocalProtocolError
+from jac_proto.session.channel import Channel, Closed
+from jac_proto.session.options import SessionOptions
+from jac_proto.transfer.events import FileEvent
+from jac_proto.transfer.jobs import Job
+from jac_proto.transfer.storage import Source
+from jac_proto.transfer.transfer import Transfer
+from jac_proto.transfer.transfers import Transfers
+from jac_proto.transfer.window import AdaptiveWindow
+from jac_proto.wire.codec import encode
+from jac_proto.wire.frames import FrameCodec
+from jac_proto.wire.messages import FileData, FileMessage, FileOffer
+
+_FRAMES = FrameCodec()
+
+
+class Files:
+    """The part of a session that moves files."""
+
+    def __init__(self, channel: Channel, options: SessionOptions) -> None:
+        self.transfers = Transfers(
+            is_client=channel.role == "client",
+            limits=channel.limits,
+            inbox=options.get("inbox"),
+            window=options.get("window") or AdaptiveWindow(),
+            new_hash=options.get("new_hash", hashlib.sha256),
+            send=channel.send,
+            emit=self._emit,
+        )
+        self.wanted = True
+        """Whether the peer lists file transfer among its capabilities."""
+        self.has_inbox = options.get("inbox") is not None
+        self.text_data = bool(options.get("text_data"))
+        self.watcher: Callable[[Transfer, float], None] | None = None
+        """Hears of each file that the peer offers."""
+        self.listener: Callable[[FileEvent], None] | None = None
+        """Hears of each event."""
+        self._channel = channel
+        self._frames = options.get("frames", _FRAMES)
+
+    def add(self, source: Source, now: float) -> Transfer:
+        """Queue a file."""
+        transfer = self.transfers.add(source, now)
+        if self._channel.trace:
+            self._channel.trace.sending(transfer, source)
+        return transfer
+
+    def cancel(self, transfer: Transfer, now: float, keep: bool) -> None:
+        """End a transfer for the application."""
+        if not self.transfers.owns(transfer):
+            raise LocalProtocolError("that transfer belongs to another session")
+        if self._channel.trace and not transfer.ended:
+            self._channel.trace.stop(transfer, now, keep)
+        self.transfers.stop(transfer, "interrupted" if keep else "cancelled")
+
+    def next_job(self, now: float) -> Job | None:
+        """Move the transfers on, until one wants a job."""
+        job = self.transfers.next_job(now)
+        if self._channel.trace:
+            self._channel.trace.job(job, now)
+        return job
+
+    def finish_job(self, job: Job, now: float) -> None:
+        """Take back a job that has run."""
+        self.transfers.finish_job(job, now)
+        if self._channel.trace:
+            self._channel.trace.result(job, now)
+
+    def decode(self, message: bytes | bytearray) -> FileData:
+        """Read a binary message. Raises Malformed."""
+        transfer_id, offset, data = self._frames.decode(message)
+        return FileData(transfer_id, offset, cast(bytes, data))  # A view, to spare a copy.
+
+    def add_output(self, texts: list[bytes], budget: int) -> list[tuple[bytes, memoryview]]:
+        """Add what is due as text to `texts`, and give binary messages as header and bytes."""
+        data, frames = [], []
+        if self.transfers.started and not self._channel.closed:
+            texts += map(encode, self.transfers.acks())
+            data = list(self.transfers.chunks(budget))
+        if self._channel.trace:
+            self._channel.trace.sent(texts, data, budget)
+        for transfer_id, offset, chunk in data:
+            if self.text_data:
+                texts.append(encode(FileData(transfer_id, offset, bytes(chunk))))
+            else:
+                frames.append((self._frames.header(transfer_id, offset, len(chunk)), chunk))
+        return frames
+
+    def on_offer(self, offer: FileOffer, now: float) -> None:
+        """The peer offers a file."""
+        transfer = self.transfers.receive_offer(offer, now, refuse=bool(self._channel.ending))
+        if not transfer:
+            self._channel.within_rate(now)
+        elif self.watcher:
+            self.watcher(transfer, now)
+
+    def on_message(self, message: FileMessage, now: float) -> None:
+        """Any later message of a transfer."""
+        self.transfers.receive(message, now)
+
+    def on_close(self, closed: Closed, now: float) -> None:
+        """Interrupt every transfer."""
+        self.transfers.close(str(closed.cause or "the session ended"))
+
+    def _emit(self, event: FileEvent) -> None:
+        self._channel.events.append(event)
+        if self.listener:
+            self.listener(event)

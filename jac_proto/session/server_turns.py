@@ -1,0 +1,213 @@
+"""The server's part in the conversation: what it makes of each of the client's messages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
+
+from jac_proto.errors import LimitExceeded
+from jac_proto.model import Message, ModelRequest, StoredFile, weigh
+from jac_proto.session.channel import Channel, Closed
+from jac_proto.session.chunks import ChunkWriter
+from jac_proto.session.conversation import BadUpdate, Conversation
+from jac_proto.session.files import Files
+from jac_proto.session.model_files import MakeSource, ModelFiles
+from jac_proto.session.reasoning import resolve
+from jac_proto.session.turn import ServerTurn
+from jac_proto.transfer.events import FileDone, FileEvent, FileFailed
+from jac_proto.wire.codec import Malformed
+from jac_proto.wire.codes import CAP_CANCEL, CAP_FILES, Code
+from jac_proto.wire.messages import (
+    ErrorMessage,
+    Reasoning,
+    SessionDeclare,
+    SessionReady,
+    ToolOutput,
+    ToolUpdate,
+    TurnCancel,
+    Unknown,
+    UserMessage,
+    has_cap,
+)
+from jac_proto.wire.states import NEW, READY
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+Folders: TypeAlias = Callable[[str], "Path | None"]
+
+
+class ServerTurns:
+    """Holds the conversation, and the turn that is adding to it."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        files: Files,
+        session_id: str,
+        folder: Folders | None,
+        make_source: MakeSource,
+    ) -> None:
+        self._channel = channel
+        self._files = files
+        self._session_id = session_id
+        self._folder = folder
+        self._make_source = make_source
+        self._conversation = Conversation(channel.limits)
+        self._context: ModelRequest | None = None
+        self._expose: str | None = None
+        self._uploads: dict[int | None, StoredFile] = {}
+        self._latest: ServerTurn | None = None
+        files.listener = self._on_file_event
+        channel.busy = self._busy
+        channel.on_close.append(self._on_close)
+
+    @property
+    def _turn(self) -> ServerTurn | None:
+        if self._latest and self._latest.ended:
+            self._latest = None
+        return self._latest
+
+    # The client's messages
+
+    def on_declare(self, declare: SessionDeclare, now: float) -> None:
+        """Take the client's context, and say that we are ready."""
+        conversation, files, caps = self._conversation, self._files, declare.client_caps
+        wanted, user = declare.reasoning or Reasoning(), files.transfers.user or ""
+        try:
+            reasoning = resolve(wanted)
+        except Malformed as error:
+            raise Malformed(f"session.declare: {error}") from None
+        conversation.reserve(weigh(declare.environment) + sum(map(weigh, declare.modules)))
+        conversation.update_tools(declare.tools, ())
+        self._expose = reasoning.expose
+        files.wanted = caps is None or has_cap(caps, CAP_FILES)
+        self._context = ModelRequest(
+            user=user,
+            conversation=(),
+            model=declare.model,
+            environment=declare.environment or {},
+            modules=declare.modules,
+            effort=reasoning.effort if wanted.effort or wanted.depth is not None else None,
+            depth=reasoning.depth or 0,
+            folder=self._folder(user) if self._folder else None,
+            takes_files=files.wanted,
+        )
+        self._channel.events.append(declare)
+        tools = tuple(conversation.tools)
+        self._channel.send(
+            SessionReady(self._session_id, tools, reasoning, [CAP_FILES, CAP_CANCEL])
+        )
+
+    def on_message(self, message: UserMessage, now: float) -> None:
+        """Open a turn."""
+        channel, conversation, ids = self._channel, self._conversation, message.attachments or ()
+        if missing := [number for number in ids if number not in self._uploads]:
+            text = f"the attachment {missing[0]} is not an upload that finished in this session"
+            return channel.refuse(Code.NOT_POSSIBLE, text[:200], "turn", now)
+        if channel.ending:
+            return channel.refuse(Code.NOT_POSSIBLE, "the session is ending", "turn", now)
+        said = Message("user", (message.content, *map(self._uploads.__getitem__, ids)))
+        conversation.reserve(weigh(said))
+        conversation.items.append(said)
+        assert self._context
+        chunks = ChunkWriter(channel, self._expose)
+        files = ModelFiles(channel, self._files, self._make_source)
+        self._latest = ServerTurn(channel, conversation, self._context, chunks, files, now)
+
+    def on_output(self, output: ToolOutput, now: float) -> None:
+        """Take a tool's output. One for a turn that has ended is dropped."""
+        turn, call_id = self._turn, output.call_id
+        in_round = turn is not None and call_id in turn.round
+        if turn and in_round and turn.round[call_id] is None:
+            turn.answer(output, now)
+        elif in_round or not self._conversation.call_ids.get(call_id):
+            text = f"no tool call {call_id[:100]!r} waits for an output"
+            self._channel.refuse(Code.NOT_POSSIBLE, text, "message", now)
+
+    def on_update(self, update: ToolUpdate, now: float) -> None:
+        """Change the tools for the next reply."""
+        try:
+            # `accepted_tools` shows what a declare lost. An update has no reply that could.
+            if not all(entry.spec for entry in update.add):
+                raise BadUpdate("tool.update: each entry of `add` must be a function with a name")
+            if self._channel.within_rate(now):
+                self._conversation.update_tools(update.add, update.remove)
+        except BadUpdate as error:
+            self._channel.refuse(Code.NOT_POSSIBLE, str(error), "message", now)
+
+    def on_cancel(self, cancel: TurnCancel, now: float) -> None:
+        """Stop the model."""
+        if self._channel.within_rate(now) and self._turn:
+            self._turn.done("cancelled", now)
+
+    def on_error(self, error: ErrorMessage, now: float) -> None:
+        """An error that ends the open turn."""
+        if self._turn or error.scope != "turn":
+            self._channel.events.append(error)
+        if self._turn:
+            self._turn.stop()
+
+    def on_notice(self, notice: ErrorMessage | Unknown, now: float) -> None:
+        """A message that ends nothing."""
+        self._channel.events.append(notice)
+
+    def on_limit(self, error: LimitExceeded, name: str | None, now: float) -> None:
+        """Refuse as little as possible, but leave no client waiting for a turn."""
+        channel, turn = self._channel, self._turn
+        ready = channel.state in READY
+        if name == "tool.output" and turn and turn.round:
+            turn.fail(Code.LIMIT, error, now)
+        elif name == "user.message" and ready and not turn:
+            channel.refuse(Code.LIMIT, str(error), "turn", now)
+        elif name in ("tool.output", "tool.update") and ready:
+            channel.refuse(Code.LIMIT, str(error), "message", now)
+        else:
+            channel.fail(Code.LIMIT, str(error), now)
+
+    def _on_file_event(self, event: FileEvent) -> None:
+        transfer = event.transfer
+        if isinstance(event, FileDone) and not transfer.sending:
+            self._uploads[transfer.transfer_id] = event.file
+            if len(self._uploads) > self._channel.limits.max_session_files:
+                del self._uploads[next(iter(self._uploads))]
+        elif isinstance(event, FileFailed) and self._turn:
+            self._turn.files.on_failed(transfer, event.error)
+
+    # Waiting and closing
+
+    def settle(self, now: float) -> None:
+        """End a turn that was only waiting for its files."""
+        if turn := self._turn:
+            turn.settle(now)
+
+    def deadline(self) -> float | None:
+        """When the wait for the client runs out, or the next sign of life is due."""
+        limits, since = self._channel.limits, self._channel.waiting_since
+        if not (turn := self._turn):
+            return since + limits.declare_timeout if self._channel.state is NEW else None
+        if turn.round:
+            return since + limits.tool_timeout
+        return since + min(limits.ping_interval, limits.silence_timeout / 4)
+
+    def on_deadline(self, now: float) -> None:
+        """Act on `deadline`."""
+        channel, turn = self._channel, self._turn
+        if not turn:
+            text = f"no session.declare came: {channel.limits.exceeded('declare_timeout')}"
+            channel.fail(Code.NO_DECLARE, text, now)
+        elif turn.round:
+            text = f"a tool output is late: {channel.limits.exceeded('tool_timeout')}"
+            turn.fail(Code.TOOL_TIMEOUT, text, now)
+        else:
+            turn.chunks.beat()
+            channel.waiting_since = now
+
+    def _busy(self) -> object:
+        return self._files.transfers.started or self._turn
+
+    def _on_close(self, closed: Closed, now: float) -> None:
+        if self._turn:
+            self._turn.stop()
+        self._conversation.clear()
+        self._context = self._latest = None
