@@ -112,7 +112,7 @@ class Transfers(RuleBasedStateMachine):
     @rule(side=SIDES, index=st.integers(0, 7), keep=st.booleans())
     def cancel(self, side, index, keep):
         end = getattr(self.pair, side)
-        if running := [*end.transfers, *end._files._queued]:
+        if running := [*end.session.transfers, *end.session._transfers._queued]:
             transfer = running[index % len(running)]
             self.files[int(transfer.name)][1].cancelled |= not keep
             end.cancel_transfer(transfer, self.pair.now, keep=keep)

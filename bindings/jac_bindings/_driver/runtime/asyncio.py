@@ -121,8 +121,10 @@ class _Stream(asyncio.Protocol):
         self._transport.set_write_buffer_limits(0)
         self._rt.hold(self)  # Its socket closes a loop turn after `abort`.
         self._receiver = self._attach(self)
-        self.data_received = self._receiver.on_data  # type: ignore[method-assign]
         del self._attach
+
+    def data_received(self, data: bytes) -> None:
+        self._receiver.on_data(data)
 
     def eof_received(self) -> bool:
         self._receiver.on_eof()
