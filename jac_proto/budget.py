@@ -6,10 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from jac_proto.errors import LimitExceeded
 from jac_proto.limits import DEFAULT_LIMITS, KIB, Limits
 
-CONNECTION_SIZE = 20 * KIB
-"""What an open connection counts for. It covers small buffers, which are not counted apart."""
 SMALL = 8 * KIB
-"""The most that such a buffer holds."""
+"""A buffer up to this size is not counted: each connection has paid for a few."""
 
 
 class OverBudget(LimitExceeded):

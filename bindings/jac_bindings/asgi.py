@@ -8,7 +8,7 @@ from time import monotonic
 from typing import Unpack
 
 from jac_bindings._driver.asgi.call import Receive, Scope, Send
-from jac_bindings._driver.asgi.http import HttpCall
+from jac_bindings._driver.asgi.http import serve_request
 from jac_bindings._driver.asgi.jac import serve_websocket
 from jac_bindings._driver.responses.server import HttpSite
 from jac_bindings._driver.runtime.base import Runtime
@@ -31,15 +31,15 @@ class App:
     @property
     def key(self) -> str | None:
         """The key, if there is just one. Given no `keys`, each process makes its own."""
-        return self._service.key
+        return self._service.keys.key
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one request, one session or the lifespan."""
         match scope["type"]:
             case "http":
-                await HttpCall(self._runtime(), self._http, scope).run(receive, send)
+                await serve_request(self._runtime(), self._http, scope, receive, send)
             case "websocket":
-                await serve_websocket(self._runtime(), self._service, scope, receive, send)
+                await serve_websocket(self._runtime(), self._http, scope, receive, send)
             case "lifespan":
                 await self._serve_lifespan(receive, send)
             case other:
@@ -81,4 +81,5 @@ class App:
             # In an empty context, or later requests would see this one's variables.
             local.loop, local.rt = loop, contextvars.Context().run(make)
         rt: Runtime = local.rt
+        self._service.records.rt = rt
         return rt

@@ -1,15 +1,22 @@
-"""Who may open a WebSocket and what the others are told, whichever server does the upgrade."""
+"""Who is let in and what the others are told, whichever server reads the request."""
 
+import inspect
 import re
 from collections.abc import Collection
 
-from jac_proto.errors import HandshakeError
+from jac_proto.errors import HandshakeError, LimitExceeded
 from jac_proto.http.auth import Authenticate, bearer_key
-from jac_proto.http.errors import error_body
-from jac_proto.http.exchange import Headers
+from jac_proto.http.exchange import Answer, Headers
+from jac_proto.http.opening import header_values
 
 _ORIGIN = re.compile(r"\A[A-Za-z]+://[^/]*")
-_TYPES = {401: "authentication_error", 500: "server_error"}
+_BEARER = b"bearer."
+_CODES = {
+    401: "invalid_api_key",
+    403: "origin_not_allowed",
+    404: "not_found",
+    500: "key_check_failed",
+}
 _HEADERS = {
     401: [(b"www-authenticate", b"Bearer")],
     405: [(b"allow", b"GET")],
@@ -19,17 +26,52 @@ _HEADERS = {
         (b"sec-websocket-version", b"13"),
     ],
 }
+_HOW = (
+    "it must return the user's name, or None to refuse, as in"
+    ' `lambda key: "ann" if key == secret else None`'
+)
 
 
-def identify(authenticate: Authenticate, headers: Headers) -> str:
-    """The user whose key is in `headers`. Raises HandshakeError."""
+def presented_key(headers: Headers) -> str | None:
+    """The key in Authorization, or else in the subprotocol `bearer.<key>`. Two count as none."""
+    if any(name.lower() == b"authorization" for name, _ in headers):
+        return bearer_key(headers)
+    offered = header_values(headers, b"sec-websocket-protocol")
+    keys = [name.removeprefix(_BEARER) for name in offered if name.startswith(_BEARER)]
+    return keys[0].decode("latin-1") if len(keys) == 1 and keys[0] else None
+
+
+def verdict_on(authenticate: Authenticate, key: str | None) -> object:
+    """What `authenticate` returns for `key`, or the exception that it raises."""
     try:
-        user = authenticate(bearer_key(headers))
+        return authenticate(key)
     except Exception as error:
-        raise HandshakeError("the server could not check the API key", 500) from error
-    if user is None:
-        raise HandshakeError("the API key is missing or wrong", 401)
-    return user
+        return error
+
+
+def key_fault(verdict: object) -> Exception | None:
+    """What is wrong with a key function that gave `verdict`, for the operator to read."""
+    if verdict is None or isinstance(verdict, str):
+        return None
+    if isinstance(verdict, Exception):
+        return verdict
+    if inspect.isawaitable(verdict):
+        if inspect.iscoroutine(verdict):
+            verdict.close()
+        return TypeError(f"the key function's result cannot be awaited here; {_HOW}")
+    return TypeError(f"the key function returned a {type(verdict).__name__}; {_HOW}")
+
+
+def user_of(verdict: object) -> str:
+    """The user whom a key function has named. For anything else it raises HandshakeError."""
+    if isinstance(verdict, str) and verdict:
+        return verdict
+    if isinstance(verdict, LimitExceeded):
+        raise HandshakeError(f"the server could not check the API key: {verdict}", 503) from verdict
+    if isinstance(verdict, Exception):
+        raise HandshakeError("the server could not check the API key", 500) from verdict
+    message = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+    raise HandshakeError(message, 401) from key_fault(verdict)
 
 
 def path_of(target: str) -> str:
@@ -43,19 +85,21 @@ def check_path(path: str, wanted: str) -> None:
         raise HandshakeError(f"nothing is here; the WebSocket is at {wanted}", 404)
 
 
-def check_subprotocol(offered: Collection[str], wanted: str | None) -> None:
-    """Raises HandshakeError unless the client has offered `wanted`."""
-    if wanted and wanted not in offered:
-        raise HandshakeError(f"the subprotocol {wanted} is required", 400)
+def choose_subprotocol(
+    offered: Collection[str], ours: str | None, optional: bool = False
+) -> str | None:
+    """`ours` if the client has offered it. Otherwise HandshakeError, unless it is `optional`."""
+    if ours in offered:
+        return ours
+    if ours and not optional:
+        raise HandshakeError(f"the subprotocol {ours} is required", 400)
+    return None
 
 
-def refusal(error: HandshakeError) -> tuple[int, Headers, bytes]:
-    """The status, headers and JSON body that report `error`."""
-    status = error.status or 400
-    body = error_body(
-        str(error),
-        type=_TYPES.get(status, "invalid_request_error"),
-        code="invalid_api_key" if status == 401 else None,
-    )
-    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-    return status, headers + _HEADERS.get(status, []), body
+def refusal(error: HandshakeError) -> Answer:
+    """The whole answer that reports `error`."""
+    status, cause = error.status or 400, error.__cause__
+    code = cause.limit if isinstance(cause, LimitExceeded) else _CODES.get(status, "bad_upgrade")
+    answer = Answer(0.0)
+    answer.error(status, str(error), code, headers=_HEADERS.get(status, ()))
+    return answer

@@ -9,7 +9,7 @@ from jac_proto.errors import LocalProtocolError
 from jac_proto.http.url import Url
 
 Authenticate = Callable[[str | None], str | None]
-"""From a request's bearer key, or None if it has none, to the user's name, or None to refuse."""
+"""From a request's bearer key, or None if it has none, to the user's name. All else refuses."""
 
 _KEY = re.compile(r"[!-~]+")
 _TELLING_LENGTH = 8
@@ -52,15 +52,20 @@ def hide_key(text: str, key: str | None) -> str:
 
 
 class Keys:
-    """An `Authenticate` over a fixed mapping from each user to that user's key."""
+    """An `Authenticate` over a fixed mapping from each user to that user's key, or keys."""
 
-    def __init__(self, keys: Mapping[str, str]) -> None:
-        if not all(map(_KEY.fullmatch, keys.values())):
-            raise LocalProtocolError(f"an API key {_KEY_RULE}, and cannot be empty")
+    def __init__(self, keys: Mapping[str, str | Iterable[str]]) -> None:
         # Digests have one length, so a comparison does not show a key's.
-        self._users = {_digest(key): user for user, key in keys.items()}
-        if len(self._users) < len(keys):
-            raise LocalProtocolError("two users have the same API key")
+        self._users: dict[bytes, str] = {}
+        for user, given in keys.items():
+            if not (isinstance(user, str) and user):
+                raise LocalProtocolError("a user's name must be a str, and cannot be empty")
+            several = isinstance(given, Iterable) and not isinstance(given, str)
+            for key in given if several else [given]:
+                if not (isinstance(key, str) and _KEY.fullmatch(key)):
+                    raise LocalProtocolError(f"an API key {_KEY_RULE}, and cannot be empty")
+                if self._users.setdefault(_digest(key), user) != user:
+                    raise LocalProtocolError("two users have the same API key")
 
     def __call__(self, key: str | None) -> str | None:
         """The user whose key this is."""

@@ -1,7 +1,7 @@
 """One request and its answer, as whole messages. A socket or an ASGI server can drive it."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeAlias, TypeVar
 
 from jac_proto.http.errors import error_body
@@ -13,16 +13,45 @@ Work = TypeVar("Work")
 class Answer:
     """A response on its way out. `status` is None until it starts."""
 
-    __slots__ = ("_pieces", "ended", "headers", "size", "status", "written_at")
+    __slots__ = (
+        "_code",
+        "_headers",
+        "_pieces",
+        "_watcher",
+        "cors",
+        "ended",
+        "size",
+        "status",
+        "written_at",
+    )
 
     def __init__(self, now: float) -> None:
         self.status: int | None = None
-        self.headers: Headers = ()
+        self.cors: Headers = ()
+        """What lets a web page read it, whatever it turns out to be."""
         self.size = 0
         self.ended = False
         self.written_at = now
         # Pieces are joined only as they leave, so a text that several events repeat is kept once.
         self._pieces: deque[bytes | memoryview] = deque()
+        self._headers: Headers = ()
+        self._code: str | None = None
+        self._watcher: Callable[[str], object] | None = None
+
+    @property
+    def headers(self) -> Headers:
+        """The headers to send with `status`."""
+        return [*self._headers, *self.cors] if self.cors else self._headers
+
+    @headers.setter
+    def headers(self, headers: Headers) -> None:
+        self._headers = headers
+
+    def watch(self, watcher: Callable[[str], object]) -> None:
+        """Tell `watcher` the code of a refusal, now if there has been one."""
+        self._watcher = watcher
+        if self._code:
+            watcher(self._code)
 
     def write(self, *pieces: bytes) -> None:
         """Add to the body."""
@@ -50,6 +79,9 @@ class Answer:
         if status == 503 and b"retry-after" not in dict(headers):
             headers = [*headers, (b"retry-after", b"1")]
         self.json(status, error_body(message, type=kind, code=code, param=param), headers=headers)
+        self._code = code
+        if self._watcher:
+            self._watcher(code)
 
     def take(self, max_bytes: int) -> bytes:
         """Remove and return the next bytes of the body."""
@@ -92,8 +124,15 @@ class Exchange(Generic[Work]):
     def receive_body(self, data: bytes | bytearray, now: float) -> None:
         """Take a piece of the request's body."""
 
-    def end_body(self, now: float) -> Work | None:
-        """The request is whole. Returns what the application must do to answer it, if anything."""
+    def end_body(self, now: float, paced: bool = False) -> Work | None:
+        """The request is whole. Returns what the application must do to answer it, if anything.
+
+        If `paced`, `handle_timer` may read a large one in slices, and `take_work` then gives that.
+        """
+        return None
+
+    def take_work(self) -> Work | None:
+        """What the application must do, once, when a paced request has been read."""
         return None
 
     def abandon(self) -> None:

@@ -1,5 +1,6 @@
 """The server's end of an HTTP/1.1 connection: framing, keep-alive, limits and timers over h11."""
 
+import inspect
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -10,21 +11,28 @@ from typing import Generic, Literal, TypeAlias
 import attrs
 import h11
 
-from jac_proto.http.exchange import Exchange, Headers, Work
+from jac_proto.http.admission import path_of
+from jac_proto.http.exchange import Exchange, Work
+from jac_proto.http.gate import Gate, Guest, KeyLookup
 from jac_proto.http.opening import has_valid_host, oversize_status
 from jac_proto.limits import KIB, Limits
 from jac_proto.machine import Table
 from jac_proto.pacing import earliest
 
-State: TypeAlias = Literal["head", "body", "answering", "idle", "refusing", "upgraded", "closed"]
+State: TypeAlias = Literal[
+    "head", "key", "body", "answering", "idle", "refusing", "upgraded", "closed"
+]
 
 CONNECTION: Table[State] = Table(
     "HTTP server connection",
     {
-        ("head", "head read"): "body",
-        ("head", "upgrade"): "upgraded",
+        ("head", "head read"): "key",
         ("head", "refuse"): "refusing",
         ("head", "close"): "closed",
+        ("key", "key checked"): "body",
+        ("key", "upgrade"): "upgraded",
+        ("key", "refuse"): "refusing",
+        ("key", "close"): "closed",
         ("body", "body read"): "answering",
         ("body", "refuse"): "refusing",
         ("body", "close"): "closed",
@@ -42,19 +50,20 @@ _CONTINUE = h11.InformationalResponse(status_code=100, headers=[], reason=b"Cont
 
 @attrs.frozen
 class Upgrade:
-    """A client asks for a WebSocket. `data` is its request and whatever followed it.
+    """A `user` asks for a WebSocket at `path`. `data` is the request and what followed it.
 
     The connection now belongs to whoever reads `data`; this machine does nothing more.
     """
 
     data: bytes = attrs.field(repr=False)
+    path: str
+    user: str
 
 
 class HttpServer(Generic[Work]):
-    """Answers one request at a time, each with the exchange that `route` makes from its head.
+    """Answers one request at a time, each with the exchange that `gate` makes from its head.
 
-    `route` is given the method, the target, the headers and the time. `wall_time` gives seconds
-    since 1970, for the Date header.
+    `wall_time` gives seconds since 1970, for the Date header.
 
     Once `state` is "closed", close the transport's sending half and read on for a while: closing
     over unread bytes resets the connection, and the client may lose the answer.
@@ -62,7 +71,7 @@ class HttpServer(Generic[Work]):
 
     def __init__(
         self,
-        route: Callable[[str, str, Headers, float], Exchange[Work]],
+        gate: Gate[Work],
         limits: Limits,
         wall_time: Callable[[], float],
         now: float,
@@ -70,7 +79,12 @@ class HttpServer(Generic[Work]):
         self.state: State = "head"
         self.full = False
         """Set it if the server has too many connections. The request is then refused."""
-        self._route = route
+        self.guest: Guest | None = None
+        """Who last showed a valid key here."""
+        self.lookup: KeyLookup | None = None
+        """A verdict to await and pass to `key_checked`. Take it, and stop reading meanwhile."""
+        self._gate = gate
+        self._request: h11.Request | None = None  # while its key is being checked
         self._limits = limits
         self._wall_time = wall_time
         self._h11 = h11.Connection(h11.SERVER, limits.max_head_size)
@@ -101,8 +115,14 @@ class HttpServer(Generic[Work]):
             return
         if self.state == "answering" and self._reusable:
             self._hold(data)
-        elif self.state in ("idle", "head", "body"):
+        elif self.state in ("idle", "head", "key", "body"):
             self._read(bytes(data), now)
+
+    def key_checked(self, verdict: object, now: float) -> None:
+        """Go on with the request that `lookup` was for, unless it has been given up."""
+        if self.state == "key":
+            self._admit(verdict, now)
+            self._parse(now)
 
     def receive_eof(self, now: float) -> None:
         """The client has closed its side. An answer that is whole may still be sent."""
@@ -142,6 +162,8 @@ class HttpServer(Generic[Work]):
     def handle_timer(self, now: float) -> None:
         """Act on the deadlines that have passed. Harmless when early or repeated."""
         self._exchange.handle_timer(now)
+        if (work := self._exchange.take_work()) is not None:
+            self._events.append(work)
         self._notice_early_answer(now)
         deadline = self._own_deadline()
         if deadline is None or now < deadline:
@@ -150,6 +172,8 @@ class HttpServer(Generic[Work]):
             self._read(b"", now)
         elif self.state == "head" and self._unread:
             self._refuse_limit(408, "head_timeout", now)
+        elif self.state == "key":
+            self.key_checked(self._limits.exceeded("head_timeout"), now)
         elif self.state in ("answering", "refusing") and (self._progress or not self.pending):
             self._progress = False
             self._since = now
@@ -162,27 +186,30 @@ class HttpServer(Generic[Work]):
                 return self._since + self._limits.stall_timeout
             case "idle":  # A request that waits its turn is due at once.
                 return self._since + (0 if self._unread else self._limits.keepalive_timeout)
-            case "head":
+            case "head" | "key":
                 return self._since + self._limits.head_timeout
             case _:
                 return None
 
     def _move(self, trigger: str, now: float) -> None:
         self.state = CONNECTION.moves[self.state, trigger]
-        self._since = now
+        if self.state != "key":  # The key is checked within the head's time.
+            self._since = now
 
     def _read(self, data: bytes, now: float) -> None:
         if self.state == "idle":
             self._move("first byte", now)
             data = bytes(self._unread) + data
             self._unread.clear()
-        if self.state == "head":
+        if self.state in ("head", "key"):
             if not self._unread:
                 data = data.lstrip(b"\r\n")  # RFC 9112 section 2.2
             self._unread += data
-        if not data:  # h11 would take that for the end of the stream.
-            return
-        self._h11.receive_data(data)
+        if data:  # h11 would take no bytes for the end of the stream.
+            self._h11.receive_data(data)
+            self._parse(now)
+
+    def _parse(self, now: float) -> None:
         try:
             while self.state in ("head", "body"):
                 event = self._h11.next_event()
@@ -208,8 +235,7 @@ class HttpServer(Generic[Work]):
             self._interim = self._h11.send(_CONTINUE)
 
     def _read_head(self, request: h11.Request, now: float) -> None:
-        received, self._unread = self._unread, bytearray()
-        headers = list(request.headers)
+        received, headers = self._unread, list(request.headers)
         fields = dict(headers)
         self._method = request.method
         self._chunks = 0
@@ -228,13 +254,40 @@ class HttpServer(Generic[Work]):
             self._refuse(400, "the request's length is ambiguous", "bad_http", now)
         elif request.method == b"CONNECT":
             self._refuse(501, "this server is not a proxy", "bad_http", now)
-        elif b"websocket" in fields.get(b"upgrade", b"").lower():
-            self._move("upgrade", now)
-            self._events.append(Upgrade(bytes(received)))
         else:
             self._move("head read", now)
-            method, target = request.method.decode(), request.target.decode()
-            self._exchange = self._route(method, target, headers, now)
+            self._request = request
+            verdict = self._gate.check(request.method.decode(), request.target.decode(), headers)
+            if isinstance(verdict, KeyLookup):
+                self.lookup = verdict
+            else:
+                self._admit(verdict, now)
+
+    def _admit(self, verdict: object, now: float) -> None:
+        request, self._request = self._request, None
+        assert request
+        received, self._unread = self._unread, bytearray()
+        method, target, headers = (
+            request.method.decode(),
+            request.target.decode(),
+            [*request.headers],
+        )
+        if b"websocket" not in dict(headers).get(b"upgrade", b"").lower():
+            self._move("key checked", now)
+            self._exchange, guest = self._gate.open(method, target, headers, verdict, now)
+            self._welcome(guest)
+        elif isinstance(admitted := self._gate.upgrade(headers, verdict), Guest):
+            self._move("upgrade", now)
+            self._welcome(admitted)
+            self._events.append(Upgrade(bytes(received), path_of(target), admitted.user))
+        else:
+            self._move("refuse", now)
+            self._exchange.answer = admitted
+
+    def _welcome(self, guest: Guest | None) -> None:
+        if guest and self.guest:
+            self.guest.leave()
+        self.guest = guest or self.guest
 
     def _read_body(self, piece: h11.Data, now: float) -> None:
         self._chunks += piece.chunk_end
@@ -246,7 +299,7 @@ class HttpServer(Generic[Work]):
     def _end_request(self, now: float) -> None:
         self._move("body read", now)
         self._hold(self._h11.trailing_data[0])
-        work = self._exchange.end_body(now)
+        work = self._exchange.end_body(now, paced=True)
         if work is not None:
             self._events.append(work)
 
@@ -265,6 +318,7 @@ class HttpServer(Generic[Work]):
         self._move("refuse", now)
         self._replace_exchange()
         self._exchange.answer.error(status, message, code)
+        self._gate.refused(self.guest.user if self.guest else None, code)
 
     def _refuse_limit(self, status: int, limit: str, now: float) -> None:
         self._refuse(status, str(self._limits.exceeded(limit)), limit, now)
@@ -302,6 +356,11 @@ class HttpServer(Generic[Work]):
     def _close(self) -> None:
         self.state = CONNECTION.after(self.state, "close") or self.state
         self._replace_exchange()
+        if self.guest and self.state == "closed":
+            self.guest.leave()
+        if self.lookup and inspect.iscoroutine(self.lookup.result):
+            self.lookup.result.close()
+        self.lookup = None
         # Our owner may be a cycle that waits long for the collector, so the buffers go now.
         self._unread, self._h11 = bytearray(), h11.Connection(h11.SERVER)
 

@@ -71,6 +71,11 @@ class Reader:
                     self._run_wsproto(now, messages)
             self._between_messages = not (self._missing or self._fragments or self._cut_header)
 
+    @property
+    def unfinished(self) -> int:
+        """The size of the message that is arriving, as far as its frames have announced it."""
+        return len(self._payload) + self._missing
+
     def discard(self) -> None:
         """Free the message that will never be whole."""
         self._payload = bytearray()

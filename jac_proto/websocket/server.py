@@ -2,12 +2,23 @@
 
 import re
 from http import HTTPStatus
+from typing import NamedTuple
 
 import h11
 from wsproto.utilities import generate_accept_token
 
-from jac_proto.errors import HandshakeError, LimitExceeded
-from jac_proto.http.admission import check_path, check_subprotocol, identify, path_of, refusal
+from jac_proto.access import AccessRecord, OnRecord
+from jac_proto.budget import SMALL, Budget, Hold, OverBudget
+from jac_proto.errors import HandshakeError, JacError, LimitExceeded, RemoteProtocolError
+from jac_proto.http.admission import (
+    check_path,
+    choose_subprotocol,
+    path_of,
+    presented_key,
+    refusal,
+    user_of,
+    verdict_on,
+)
 from jac_proto.http.auth import Authenticate
 from jac_proto.http.opening import (
     Opening,
@@ -19,6 +30,9 @@ from jac_proto.http.opening import (
 )
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.websocket.connection import WebSocket
+from jac_proto.websocket.lane import Message
+
+OVER_BUDGET = 4904  # Our code for a limit, from the range that RFC 6455 leaves to applications.
 
 _NONCE = re.compile(rb"[A-Za-z0-9+/]{22}==")  # 16 bytes in base64
 _TOKEN_CHAR = rb"[\w!#$%&'*+.^`|~-]"
@@ -31,8 +45,19 @@ _OFFERS = {
 }
 
 
+class _Terms(NamedTuple):
+    path: str
+    subprotocol: str | None
+    optional: bool
+    authenticate: Authenticate
+
+
 class ServerWebSocket(WebSocket):
-    """A WebSocket for a client that `authenticate` accepts, at any path that ends with `path`."""
+    """A WebSocket for a client that `authenticate` accepts, at any path that ends with `path`.
+
+    The client must offer `subprotocol`, unless that is `optional`. A message counts against
+    `budget` while it arrives.
+    """
 
     def __init__(
         self,
@@ -42,23 +67,62 @@ class ServerWebSocket(WebSocket):
         subprotocol: str | None,
         authenticate: Authenticate,
         limits: Limits = DEFAULT_LIMITS,
+        optional: bool = False,
+        budget: Budget | None = None,
+        on_record: OnRecord | None = None,
     ) -> None:
         super().__init__(now, limits, None)
         self.user = ""
         """Who connected, once `opened`."""
-        self._path = path or ""
-        self._subprotocol = subprotocol
-        self._authenticate = authenticate
+        self._budget = budget
+        self._hold: Hold | None = None  # An idle connection should be small.
+        self._on_record = on_record
+        self._terms = _Terms(path or "", subprotocol, optional, authenticate)
         self._opening = Opening(h11.SERVER, limits)
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> list[Message]:
+        """The messages that these bytes complete, which the caller may keep. Never raises."""
+        messages = super().receive_data(data, now)
+        size = self._reader.unfinished + len(self._writer.urgent)
+        if size <= SMALL or self.closed:
+            self._release()
+        elif self._budget:
+            self._hold = self._hold or Hold(self._budget, self.user)
+            try:
+                # While it is decoded, a message is there more than once.
+                self._hold.resize(2 * size)
+            except OverBudget as error:
+                fault = RemoteProtocolError(OVER_BUDGET, str(error))
+                super()._end(fault, OVER_BUDGET, fault.message)
+                self._record(error.limit)
+        return messages
+
+    def _move(self, trigger: str) -> bool:
+        self._release()  # If the message still matters, the next read counts it again.
+        return super()._move(trigger)
+
+    def _release(self) -> None:
+        if self._hold:
+            self._hold.release()
+            self._hold = None
+
+    def _end(self, cause: JacError | None, code: int, reason: str) -> None:
+        super()._end(cause, code, reason)
+        if isinstance(cause, RemoteProtocolError):
+            self._record(str(code))
+
+    def _record(self, outcome: str) -> None:
+        if self._on_record:
+            self._on_record(AccessRecord("refusal", self.user or None, outcome))
 
     def _read_upgrade(self, data: bytes | memoryview) -> bytes | None:
         request = None
         try:
             request = next(self._opening.read(data), None)
             if isinstance(request, h11.Request):
-                user = identify(self._authenticate, request.headers)
-                self._check(request)
-                return self._accept(request, user)
+                key = presented_key(request.headers)
+                self.user = user_of(verdict_on(self._terms.authenticate, key))
+                return self._accept(request, self._check(request))
         except h11.RemoteProtocolError:
             self._refuse(HandshakeError("the request is not valid HTTP", 400))
         except LimitExceeded as error:
@@ -68,11 +132,12 @@ class ServerWebSocket(WebSocket):
             self._refuse(error, with_body=getattr(request, "method", None) != b"HEAD")
         return None
 
-    def _check(self, request: h11.Request) -> None:
+    def _check(self, request: h11.Request) -> str | None:
+        """The subprotocol to answer with."""
         headers = request.headers
         if not has_valid_host(request):
             raise HandshakeError("the Host header is missing or malformed", 400)
-        check_path(path_of(request.target.decode()), self._path)
+        check_path(path_of(request.target.decode()), self._terms.path)
         if request.method != b"GET":
             raise HandshakeError("a WebSocket upgrade must be a GET request", 405)
         if not (
@@ -94,29 +159,30 @@ class ServerWebSocket(WebSocket):
             if header_lines(headers, key) and not (items and all(map(form.fullmatch, items))):
                 raise HandshakeError(f"the {header} header is malformed", 400)
         offered = header_values(headers, b"sec-websocket-protocol")
-        check_subprotocol([name.decode("latin-1") for name in offered], self._subprotocol)
+        names = [name.decode("latin-1") for name in offered]
+        return choose_subprotocol(names, self._terms.subprotocol, self._terms.optional)
 
-    def _accept(self, request: h11.Request, user: str) -> bytes:
+    def _accept(self, request: h11.Request, subprotocol: str | None) -> bytes:
         headers = [
             (b"Upgrade", b"websocket"),
             (b"Connection", b"Upgrade"),
             (b"Sec-WebSocket-Accept", generate_accept_token(_nonce(request))),
         ]
-        if self._subprotocol:
-            headers.append((b"Sec-WebSocket-Protocol", self._subprotocol.encode()))
+        if subprotocol:
+            headers.append((b"Sec-WebSocket-Protocol", subprotocol.encode()))
         self._writer.urgent += self._opening.http.send(
             h11.InformationalResponse(
                 status_code=101, headers=headers, reason="Switching Protocols"
             )
         )
-        self.user = user
         rest = self._opening.rest()
-        del self._opening  # An idle connection should be small.
+        del self._opening, self._terms  # An idle connection should be small.
         return rest
 
     def _refuse(self, error: HandshakeError, with_body: bool = True) -> None:
-        status, headers, body = refusal(error)
-        headers = [*headers, (b"connection", b"close")]
+        answer, status = refusal(error), error.status or 400
+        answer.watch(self._record)
+        headers, body = [*answer.headers, (b"connection", b"close")], answer.take(answer.size)
         response = h11.Response(
             status_code=status, headers=headers, reason=HTTPStatus(status).phrase
         )

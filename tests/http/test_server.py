@@ -13,7 +13,7 @@ POST = b"POST /v1/responses HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer key-ann
 CHUNKED = POST + b"Transfer-Encoding: chunked\r\n\r\n"
 PLAIN = b'{"input":"hi"}'
 STREAM = b'{"input":"hi","stream":true}'
-UPGRADE = b"GET /jac/v1/session HTTP/1.1\r\nHost: h\r\nUpgrade: WebSocket\r\n\r\n"
+UPGRADE = POST.replace(b"POST /v1/responses", b"GET /ws?a") + b"Upgrade: WebSocket\r\n\r\n"
 
 
 def post(body=PLAIN, more=b""):
@@ -86,6 +86,7 @@ def test_a_request_split_anywhere_and_read_into_a_reused_buffer_is_the_same(data
 def test_a_stream_tells_proxies_not_to_hold_it_and_waiting_events_leave_as_one_chunk():
     http = server(post(STREAM))
     (reply,) = http.events()
+    reply.add("so ", 0)
     start = sent(http)
     for word in "abc":
         reply.add(word, 0)
@@ -291,7 +292,7 @@ def test_an_upgrade_hands_over_the_request_and_the_frames_read_with_it():
     sent(http)
     http.receive_data(UPGRADE[:7], 0)
     http.receive_data(UPGRADE[7:] + b"\x81\x80", 0)
-    assert http.events() == [Upgrade(UPGRADE + b"\x81\x80")]
+    assert http.events() == [Upgrade(UPGRADE + b"\x81\x80", "/ws", "ann")]
     http.receive_eof(0)
     assert (http.state, sent(http), http.next_deadline()) == ("upgraded", b"", None)
 

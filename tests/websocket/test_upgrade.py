@@ -71,7 +71,7 @@ def test_a_pong_never_overtakes_the_upgrade():
 def test_a_websockets_client_connects():
     theirs = ClientProtocol(parse_uri("ws://127.0.0.1/chat"), subprotocols=["other", "jac.v1"])
     theirs.send_request(theirs.connect())
-    server = new_server(authenticate=lambda key: "")
+    server = new_server(authenticate=lambda key: "anyone")
     server.receive_data(b"".join(theirs.data_to_send()), 0)
     theirs.receive_data(server.data_to_send())
     theirs.send_text(b"hi")

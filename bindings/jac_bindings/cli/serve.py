@@ -79,7 +79,7 @@ async def _serve(server: Server) -> None:
     signal.signal(signal.SIGTERM, on_signal)
     async with server:
         print(f"listening on {server.url}", flush=True)
-        if server.service.made_key:
+        if server.service.keys.made_key:
             print(f"export JAC_API_KEY={server.key}", flush=True)
         await stop.wait()
 

@@ -1,14 +1,15 @@
 """What the connections of one server share: its routes, its keys and its stored responses."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
+from jac_proto.access import OnRecord
 from jac_proto.budget import Budget
-from jac_proto.errors import HandshakeError
-from jac_proto.http.admission import identify, path_of
 from jac_proto.http.auth import Authenticate
 from jac_proto.http.exchange import Exchange, Headers
+from jac_proto.http.gate import Gate
 from jac_proto.http.server import HttpServer
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses.server.history import History
@@ -22,7 +23,7 @@ class Site:
 
     `wall_time` gives seconds since 1970. `model_name` is what `GET /v1/models` lists, and stands
     in when a request names no model; of several names, the first does. Pass a `lock` if several
-    threads share the site.
+    threads share the site. `origins` and `on_record` are as for `serve`.
     """
 
     def __init__(
@@ -34,41 +35,28 @@ class Site:
         limits: Limits = DEFAULT_LIMITS,
         lock: AbstractContextManager[object] | None = None,
         budget: Budget | None = None,
+        origins: Iterable[str] = (),
+        on_record: OnRecord | None = None,
         random: Callable[[int], bytes] = os.urandom,
     ) -> None:
         self.wall_time = wall_time
         self.limits = limits
         self.budget = budget or Budget(limits, lock)
-        self._authenticate = authenticate
         history = History(limits, self.budget, lock or nullcontext())
         names = (model_name,) if isinstance(model_name, str) else tuple(model_name)
         self._shared = Shared(
             limits, history, self.budget, names, int(wall_time()), wall_time, random
         )
+        routes = partial(route, self._shared)
+        self.gate = Gate(authenticate, routes, self.budget, origins, on_record)
 
     def connection(self, now: float) -> HttpServer[ResponseReply]:
         """A byte-level machine for one client. Its events are replies to run, and `Upgrade`."""
-        return HttpServer(self.route, self.limits, self.wall_time, now)
+        return HttpServer(self.gate, self.limits, self.wall_time, now)
 
     def route(
         self, method: str, target: str, headers: Headers, now: float
     ) -> Exchange[ResponseReply]:
         """Begin one request, from its head alone. Header names must be in lower case."""
-        path, query = path_of(target), target.partition("?")[2]
-        try:
-            is_open = path.rstrip("/").rpartition("/")[2] == "health"
-            user = "" if is_open else identify(self._authenticate, headers)
-        except HandshakeError as error:
-            return _unidentified(error, now)
-        return route(self._shared, method, path, query, user, headers, now)
-
-
-def _unidentified(error: HandshakeError, now: float) -> Exchange[ResponseReply]:
-    exchange: Exchange[ResponseReply] = Exchange(now)
-    if error.status == 401:
-        message = f"{error}; send it as Authorization: Bearer KEY"
-        challenge = [(b"www-authenticate", b"Bearer")]
-        exchange.answer.error(401, message, "invalid_api_key", headers=challenge)
-    else:
-        exchange.answer.error(500, str(error), "key_check_failed")
-    return exchange
+        verdict = self.gate.check(method, target, headers)
+        return self.gate.open(method, target, headers, verdict, now)[0]

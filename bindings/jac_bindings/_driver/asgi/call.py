@@ -8,6 +8,10 @@ from typing import Any, TypeAlias
 
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.monitor import Monitor, Timed
+from jac_bindings._driver.server.keys import look_up
+from jac_proto.budget import SMALL, OverBudget
+from jac_proto.http.exchange import Headers
+from jac_proto.http.gate import Guest, KeyLookup
 from jac_proto.limits import KIB, Limits
 
 Scope: TypeAlias = MutableMapping[str, Any]
@@ -18,12 +22,36 @@ Send: TypeAlias = Callable[[Message], Awaitable[None]]
 WRITE_SIZE = 256 * KIB
 
 
+def headers_of(scope: Scope) -> Headers:
+    """A request's headers. ASGI promises neither a list nor lower case."""
+    return [(name.lower(), value) for name, value in scope["headers"]]
+
+
+async def awaited(rt: Runtime, verdict: object, limits: Limits) -> object:
+    """The verdict on a key, once any lookup has ended or run out of time."""
+    if not isinstance(verdict, KeyLookup):
+        return verdict
+    done, verdicts = rt.event(), list[object]([limits.exceeded("head_timeout")])
+
+    def then(verdict: object) -> None:
+        verdicts.append(verdict)
+        done.set()
+
+    stop = look_up(rt, verdict, then)
+    try:
+        await done.wait(monotonic() + limits.head_timeout)
+    finally:
+        stop()
+    return verdicts[-1]
+
+
 class Call(Monitor):
     """ASGI's `send` waits, so the call's own task writes and another one reads."""
 
-    def __init__(self, rt: Runtime, machine: Timed, limits: Limits) -> None:
+    def __init__(self, rt: Runtime, machine: Timed, limits: Limits, guest: Guest | None) -> None:
         super().__init__(rt, machine)
         self._limits = limits
+        self._guest = guest
         self._outgoing: list[Message] = []
         self._wake_writer = rt.event()
         self._taken_at = 0.0
@@ -96,12 +124,23 @@ class Call(Monitor):
         if self._outgoing or self._finished or self.stopped:
             return False
         self._outgoing = self._take()
+        if self._guest:
+            self._count_unsent(self._guest, now)
         if not self._outgoing:
             return False
         self._wake_writer.set()
         self._taken_at = now
         self._watch_for_stall(now)
         return True
+
+    def _count_unsent(self, guest: Guest, now: float) -> None:
+        size = 0
+        for message in self._outgoing:
+            size += len(message.get("text") or message.get("body") or message.get("bytes") or "")
+        try:
+            guest.unsent(size if size > SMALL else 0)
+        except OverBudget:
+            self._leave(now)
 
     def _on_timer(self, now: float) -> None:
         if self.busy:
@@ -121,4 +160,6 @@ class Call(Monitor):
             self.stop()
             self._wake_writer.set()
             self._on_leave(now)
+            if self._guest:
+                self._guest.leave()
             self.advance(now)

@@ -3,48 +3,66 @@
 import contextlib
 from time import monotonic
 
-from jac_bindings._driver.asgi.call import WRITE_SIZE, Call, Message, Receive, Scope, Send
+from jac_bindings._driver.asgi.call import (
+    WRITE_SIZE,
+    Call,
+    Message,
+    Receive,
+    Scope,
+    Send,
+    awaited,
+    headers_of,
+)
 from jac_bindings._driver.jac.server import JacHandler, session_options
-from jac_bindings._driver.runtime.base import Runtime, log
+from jac_bindings._driver.responses.server import HttpSite
+from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.server.service import Service
 from jac_proto.errors import ConnectionLost, HandshakeError
-from jac_proto.http.admission import check_path, check_subprotocol, identify, refusal
-from jac_proto.session.server import ServerOptions, ServerSession
+from jac_proto.http.admission import check_path, choose_subprotocol
+from jac_proto.http.exchange import Answer
+from jac_proto.http.gate import Guest
+from jac_proto.session.server import ServerSession
 from jac_proto.wire.codes import PATH, SUBPROTOCOL
+
+_PROTOCOLS = b"sec-websocket-protocol"
 
 
 async def serve_websocket(
-    rt: Runtime, service: Service, scope: Scope, receive: Receive, send: Send
+    rt: Runtime, site: HttpSite, scope: Scope, receive: Receive, send: Send
 ) -> None:
     """Refuse the upgrade, or accept it and serve the session to its end."""
     if (await receive())["type"] != "websocket.connect":
         return
-    authenticate, trace = service.admit(rt)
+    service, gate, offered = site.service, site.core.gate, scope.get("subprotocols", ())
+    # A server may keep the subprotocols, and with them a page's key, out of the headers.
+    headers = [pair for pair in headers_of(scope) if pair[0] != _PROTOCOLS]
+    headers += [(_PROTOCOLS, name.encode(errors="replace")) for name in offered]
+    verdict = await awaited(rt, gate.check("GET", PATH, headers), service.limits)
     with contextlib.suppress(OSError):  # How `send` reports a client that has left.
+        if not isinstance(guest := gate.upgrade(headers, verdict), Guest):
+            return await _refuse(guest, scope, send)
         try:
-            user = identify(authenticate, scope["headers"])
             check_path(scope["path"], PATH)
-            check_subprotocol(scope.get("subprotocols", ()), SUBPROTOCOL)
+            subprotocol = choose_subprotocol(offered, SUBPROTOCOL)
         except HandshakeError as error:
-            if error.__cause__:
-                log.error("the key check failed", exc_info=error.__cause__)
-            return await _refuse(error, scope, send)
-        await send({"type": "websocket.accept", "subprotocol": SUBPROTOCOL})
-        await _JacCall(rt, service, user, session_options(service, trace)).run(receive, send)
+            return await _refuse(gate.refuse(guest.user, error), scope, send)
+        await send({"type": "websocket.accept", "subprotocol": subprotocol})
+        await _JacCall(rt, service, guest).run(receive, send)
 
 
-async def _refuse(error: HandshakeError, scope: Scope, send: Send) -> None:
+async def _refuse(answer: Answer, scope: Scope, send: Send) -> None:
     if "websocket.http.response" not in (scope.get("extensions") or ()):
         return await send({"type": "websocket.close"})  # The server makes a bare 403 of it.
-    status, headers, body = refusal(error)
-    await send({"type": "websocket.http.response.start", "status": status, "headers": headers})
-    await send({"type": "websocket.http.response.body", "body": body})
+    head = {"status": answer.status, "headers": [*answer.headers]}
+    await send({"type": "websocket.http.response.start", **head})
+    await send({"type": "websocket.http.response.body", "body": answer.take(answer.size)})
 
 
 class _JacCall(Call):
-    def __init__(self, rt: Runtime, service: Service, user: str, options: ServerOptions) -> None:
-        self._session = ServerSession(monotonic(), user, **options)
-        super().__init__(rt, self._session, service.limits)
+    def __init__(self, rt: Runtime, service: Service, guest: Guest) -> None:
+        options = session_options(service, service.recorder(rt, guest))
+        self._session = ServerSession(monotonic(), guest.user, **options)
+        super().__init__(rt, self._session, service.limits, guest)
         self._handler = JacHandler(self, self._session, service)
         self.react = self._handler.react
 

@@ -3,14 +3,17 @@
 import threading
 import time
 from collections.abc import Callable
+from typing import cast
 
 import attrs
 
 from jac_bindings._driver.net.link import Link
-from jac_bindings._driver.runtime.base import Cancel, log
+from jac_bindings._driver.runtime.base import Cancel
 from jac_bindings._driver.runtime.monitor import Monitor
+from jac_bindings._driver.server.keys import look_up
 from jac_bindings._driver.server.service import Service
 from jac_bindings._driver.work.models import start_model
+from jac_proto.http.auth import Authenticate
 from jac_proto.responses.server import ResponseReply, Site, Upgrade
 
 
@@ -20,11 +23,14 @@ class HttpSite:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.core = Site(
-            self._authenticate,
+            cast(Authenticate, service.keys.check),
             time.time,
             model_name=service.model_name,
             limits=service.limits,
             lock=threading.Lock(),
+            budget=service.budget,
+            origins=service.origins,
+            on_record=service.records.add,
         )
 
     def start(self, monitor: Monitor, reply: ResponseReply) -> Cancel:
@@ -33,37 +39,48 @@ class HttpSite:
             reply.request = attrs.evolve(reply.request, folder=folder)
         return start_model(monitor, self.service.model, reply)
 
-    def _authenticate(self, key: str | None) -> str | None:
-        try:
-            return self.service.authenticate(key)
-        except Exception:
-            log.exception("the key check failed")  # The core turns it into a 500.
-            raise
-
 
 class HttpHandler:
-    """Runs the model for each request on one link. Every method is called under its lock."""
+    """Runs the model for each request on one link. It is called under the lock."""
 
-    def __init__(self, link: Link, site: HttpSite, upgrade: Callable[[bytes, float], None]) -> None:
+    def __init__(
+        self, link: Link, site: HttpSite, upgrade: Callable[[Upgrade, float], None]
+    ) -> None:
         self._link = link
         self._site = site
         self._upgrade = upgrade
         self.http = site.core.connection(time.monotonic())
         self._running: tuple[ResponseReply, Cancel] | None = None
-        link.install(self.http, self._react)
+        self._stop_lookup: Cancel | None = None
 
     def drain(self, now: float) -> None:
         """Finish the reply in hand, then close."""
         self.http.drain(now)
         self._link.advance(now)
 
-    def _react(self, now: float) -> None:
+    def _key_checked(self, verdict: object) -> None:
+        with self._link.lock:
+            now, self._stop_lookup = time.monotonic(), None
+            self._link.pause(False)
+            self.http.key_checked(verdict, now)
+            self._link.advance(now)
+
+    def react(self, now: float) -> None:
+        """Start and stop what the connection wants. Make it part of the link's `react`."""
         if self._running and not self._running[0].active:
             self._running[1]()
             self._running = None
+        if self._stop_lookup and self.http.state != "key":
+            self._stop_lookup()
+            self._stop_lookup = None
+            self._link.pause(False)
+        if self.http.lookup:
+            lookup, self.http.lookup = self.http.lookup, None
+            self._link.pause(True)
+            self._stop_lookup = look_up(self._link.rt, lookup, self._key_checked)
         for event in self.http.events():
             if isinstance(event, Upgrade):
-                self._upgrade(event.data, now)
+                self._upgrade(event, now)
             elif event.active:
                 self._running = event, self._site.start(self._link, event)
         if self.http.state == "closed":

@@ -11,27 +11,48 @@ from jac_bindings._driver.net.link import Link
 from jac_bindings._driver.net.tls import Tls
 from jac_bindings._driver.responses.server import HttpHandler, HttpSite
 from jac_bindings._driver.runtime.base import Runtime
-from jac_proto.http.server import HttpServer
+from jac_proto.budget import OverBudget
+from jac_proto.http.gate import Guest
+from jac_proto.http.server import Upgrade
+from jac_proto.limits import KIB
 from jac_proto.session.connection import ServerConnection
+
+_WRITE = 512 * KIB  # About the most that waits for a peer before its model and files are paused.
 
 
 class Accepted:
     """It speaks HTTP, and JAC once it has upgraded."""
 
+    __slots__ = (
+        "_draining",
+        "_guest",
+        "_handler",
+        "_on_close",
+        "_site",
+        "_stalled",
+        "_upgraded",
+        "link",
+    )
+
     def __init__(self, rt: Runtime, site: HttpSite, on_close: Callable[["Accepted"], None]) -> None:
         self.link = Link(rt, site.service.limits)
         self._site = site
         self._on_close = on_close
-        self._draining = False
+        self._draining = self._stalled = False
+        self._upgraded: ServerConnection | None = None
+        self._guest: Guest | None = None
         self._handler: HttpHandler | JacHandler | None = None
 
     @property
+    def guest(self) -> Guest | None:
+        """Who last showed a valid key here."""
+        handler = self._handler
+        return handler.http.guest if isinstance(handler, HttpHandler) else self._guest
+
+    @property
     def known(self) -> bool:
-        """Whether it has shown a valid key and is being served."""
-        machine = self.link.machine
-        if isinstance(machine, HttpServer):
-            return machine.state in ("body", "answering")
-        return isinstance(machine, ServerConnection) and not machine.finished
+        """Whether it has shown a valid key."""
+        return self.guest is not None
 
     async def open(self, sock: socket.socket, ssl: SSLContext | None, full: bool) -> None:
         """Take over `sock`. If the server is `full`, only to say so."""
@@ -59,25 +80,40 @@ class Accepted:
 
     def _set_up(self, ssl: SSLContext | None, full: bool) -> None:
         link = self.link
-        link.on_stop = partial(self._on_close, self)
+        link.on_stop = self._closed
         if ssl:
             link.tls = Tls(ssl, None)
         self._handler = HttpHandler(link, self._site, self._upgrade)
         self._handler.http.full = full
+        link.install(self._handler.http, self._react)
         if self._draining:
             link.close(monotonic())
 
-    def _upgrade(self, data: bytes, now: float) -> None:
-        service, link = self._site.service, self.link
-        authenticate, trace = service.admit(link.rt)
-        connection = ServerConnection(authenticate, now, **session_options(service, trace))
-        self._handler = handler = JacHandler(link, connection, service)
+    def _react(self, now: float) -> None:
+        assert self._handler
+        link = self.link
+        self._handler.react(now)
+        if self._upgraded and self._upgraded.finished:
+            link.close(now)
+        if link.busy != self._stalled and (guest := self.guest):
+            self._stalled = not self._stalled
+            try:
+                guest.unsent(_WRITE * self._stalled)
+            except OverBudget as error:  # It is not reading, so it cannot be told.
+                self._site.core.gate.refused(guest.user, error.limit)
+                link.abort(now)
 
-        def react(now: float) -> None:
-            handler.react(now)
-            if connection.finished:
-                link.close(now)
+    def _closed(self) -> None:
+        if guest := self.guest:
+            guest.leave()
+        self._on_close(self)
 
-        connection.receive_data(data, now)
-        link.install(connection, react)
-        react(now)
+    def _upgrade(self, upgrade: Upgrade, now: float) -> None:
+        service, link, self._guest = self._site.service, self.link, self.guest
+        assert self._guest
+        options = session_options(service, service.recorder(link.rt, self._guest))
+        self._upgraded = connection = ServerConnection(lambda key: upgrade.user, now, **options)
+        self._handler = JacHandler(link, connection, service)
+        connection.receive_data(upgrade.data, now)
+        link.install(connection, self._react)
+        self._react(now)

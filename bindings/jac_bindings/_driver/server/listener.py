@@ -64,7 +64,7 @@ class BaseServer:
     @property
     def key(self) -> str | None:
         """The API key, if there is just one. A server that was given none has made this one."""
-        return self.service.key
+        return self.service.keys.key
 
     @property
     def url(self) -> str:
@@ -81,7 +81,7 @@ class BaseServer:
             raise LocalProtocolError("a server can be opened only once")
         self._listener = listener = _listen(self.host, self.port)
         self.port = listener.getsockname()[1]
-        self._rt = rt = self.runtime()
+        self._rt = self.service.records.rt = rt = self.runtime()
         self._stop_accepting = rt.spawn(partial(self._accept, rt, listener))
         return self
 

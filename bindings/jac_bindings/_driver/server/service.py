@@ -1,17 +1,21 @@
 """What all the connections of one server share, under `serve` or ASGI."""
 
 import os
-import secrets
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack
 
 from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.server.keys import FixedKeys, KeyFunction, Keyring
+from jac_bindings._driver.server.records import Records
 from jac_bindings._driver.work.files import AcceptFile, OnTransfer, guarded
 from jac_bindings._driver.work.models import BuiltinModel, check_model
 from jac_bindings._driver.work.tracing import TraceFolder
 from jac_bindings.store import Store
-from jac_proto.http.auth import Authenticate, Keys
+from jac_proto.access import OnRecord
+from jac_proto.budget import Budget
+from jac_proto.http.gate import Guest
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Model
 from jac_proto.session.recorder import Recorder
@@ -22,8 +26,12 @@ from jac_proto.transfer.window import Window
 class ServiceOptions(TypedDict, total=False):
     """The settings that `serve` and the ASGI app have in common."""
 
-    keys: str | Mapping[str, str] | Authenticate | None
-    """One key, a key for each user name, or a function from a key to its user or None."""
+    keys: FixedKeys | KeyFunction | None
+    """One key, each user's key or keys, or a function from a key to its user's name or None."""
+    origins: Iterable[str]
+    """The origins whose web pages may use the server, such as `https://app.example`."""
+    on_record: OnRecord | None
+    """Called on the runtime with the record of each turn, response, transfer and refusal."""
     files: str | os.PathLike[str] | Inbox | None
     """The folder that holds each user's uploads, or your own inbox. Without it, none is taken."""
     accept_file: AcceptFile | None
@@ -42,7 +50,7 @@ class ServiceOptions(TypedDict, total=False):
 
 
 class Service:
-    """A server's settings, checked. With no keys it makes one and keeps it as `key`."""
+    """A server's settings, checked."""
 
     def __init__(
         self, model: Model | BuiltinModel, blocking: bool, **options: Unpack[ServiceOptions]
@@ -51,21 +59,19 @@ class Service:
             raise TypeError(f"unknown option {', '.join(sorted(unknown))}")
         check_model(model, blocking)
         self.model = model
-        self.model_name: str = options.get("model_name") or str(
-            getattr(model, "name", None) or getattr(model, "__name__", "model")
+        self.model_name: str | Sequence[str] = (
+            options.get("model_name")
+            or getattr(model, "names", None)
+            or str(getattr(model, "name", None) or getattr(model, "__name__", "model"))
         )
         self.limits = options.get("limits", DEFAULT_LIMITS)
         self.on_transfer = options.get("on_transfer")
         self.window = options.get("window")
 
-        keys = options.get("keys")
-        self.made_key = keys is None
-        if keys is None:
-            keys = "jac-" + secrets.token_urlsafe(24)
-        self.key = keys if isinstance(keys, str) else None
-        if isinstance(keys, str):
-            keys = {"default": keys}
-        self.authenticate: Authenticate = Keys(keys) if isinstance(keys, Mapping) else keys
+        self.keys = Keyring(options.get("keys"), blocking)
+        self.origins = options.get("origins") or ()
+        self.budget = Budget(self.limits, threading.Lock())
+        self.records = Records(options.get("on_record"), blocking)
 
         files = options.get("files")
         self.store = None if files is None or callable(files) else Store(Path(files), self.limits)
@@ -76,12 +82,9 @@ class Service:
         traces, with_files = options.get("traces"), options.get("trace_files", False)
         self._traces = None if traces is None else TraceFolder(traces, with_files)
 
-    def admit(self, rt: Runtime) -> tuple[Authenticate, Recorder | None]:
-        """The key check for one new JAC session, and its recorder, which hides that key."""
-        if self._traces is None:
-            return self.authenticate, None
-        recorder = self._traces.recorder(rt)
-        return recorder.hiding(self.authenticate), recorder
+    def recorder(self, rt: Runtime, guest: Guest) -> Recorder | None:
+        """The recorder for one new JAC session, which hides its key."""
+        return self._traces.recorder(rt, guest.key) if self._traces else None
 
     def _store_upload(self, offer: Offer) -> Sink:
         assert self.store

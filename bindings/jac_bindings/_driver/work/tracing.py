@@ -92,9 +92,9 @@ class TraceFolder:
         if not os.access(self._path, os.W_OK | os.X_OK):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), self._path)
 
-    def recorder(self, rt: Runtime) -> Recorder:
-        """The recorder for one new session."""
+    def recorder(self, rt: Runtime, key: str | None) -> Recorder:
+        """The recorder for one new session, which was opened with `key`."""
         name = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + f"-{secrets.token_hex(6)}.jactrace"
-        trace = TraceFile(os.path.join(self._path, name), self._files)
+        trace = TraceFile(os.path.join(self._path, name), self._files, key)
         trace.rt = rt
         return trace.recorder
