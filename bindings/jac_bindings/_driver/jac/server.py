@@ -9,7 +9,6 @@ from jac_bindings._driver.work.models import start_model
 from jac_bindings.store import Tokens, as_source
 from jac_proto.model import Reply, SendFile
 from jac_proto.session.channel import Closed
-from jac_proto.session.connection import ServerConnection
 from jac_proto.session.recorder import Recorder
 from jac_proto.session.server import ServerOptions, ServerSession
 from jac_proto.session.turn import ReplyWanted
@@ -51,13 +50,11 @@ class _Sources:
 class JacHandler:
     """Acts on the events of `session`, which `monitor` guards. Call it under the lock."""
 
-    def __init__(
-        self, monitor: Monitor, session: ServerSession | ServerConnection, service: Service
-    ) -> None:
+    def __init__(self, monitor: Monitor, session: ServerSession, service: Service) -> None:
         self.done = False
         """The session has closed, and its files are cleaned up."""
         self._monitor = monitor
-        self._session = session.session if isinstance(session, ServerConnection) else session
+        self._session = session
         self._service = service
         self._files: FileJobs | None = None  # An idle session should be small.
         self._running: tuple[Reply, Cancel] | None = None

@@ -113,7 +113,7 @@ class Accepted:
         assert self._guest
         options = session_options(service, service.recorder(link.rt, self._guest))
         self._upgraded = connection = ServerConnection(lambda key: upgrade.user, now, **options)
-        self._handler = JacHandler(link, connection, service)
+        self._handler = JacHandler(link, connection.session, service)
         connection.receive_data(upgrade.data, now)
         link.install(connection, self._react)
         self._react(now)
