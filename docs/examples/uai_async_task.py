@@ -1,87 +1,50 @@
-"""Two agents complete an async UAI-1 task over HTTP on loopback, signing every packet.
+"""A curator gives a signed task to uai_lab.py, kills the lab, and still gets the result.
 
 Needs the `signing` extra. Run it with no arguments.
 """
 
-import threading
+import contextlib
+import json
+import secrets
+import subprocess
+import sys
+import tempfile
 import time
 from http.client import HTTPConnection
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 from joserfc.jwk import ECKey
 
 from jac_proto import uai
-from jac_proto.limits import DEFAULT_LIMITS
 
 CURATOR = uai.Author(uai.Party("agent", "curator"))
-LAB = uai.Author(uai.Party("service", "lab"))
+TOKEN = secrets.token_hex()
 # Each party keeps its private key, and gives the other the public half.
-curator_key, lab_key = (uai.Key(ECKey.generate_key("P-256").as_dict(private=True)) for _ in "ab")
-
-lab = uai.Endpoint(LAB, keys={"curator": uai.Key(curator_key.public_jwk())})
-lab_http = uai.HttpServer(lab, key=lab_key)
-lab_lock = threading.Lock()  # An endpoint is not thread-safe.
+curator_key, lab_key = (ECKey.generate_key("P-256") for _ in range(2))
+curator = uai.Endpoint(CURATOR, keys={"lab": uai.Key(lab_key.as_dict(private=False))})
+client = uai.HttpClient(curator, key=uai.Key(curator_key.as_dict(private=True)))
 
 
-def date_specimen(exchange):
-    """The lab's slow work. Each packet that it records is what the next poll gets."""
-    time.sleep(0.2)
-    with lab_lock:
-        lab.send(LAB.status(exchange.last, "running", time.time(), progress=50), time.time())
-    time.sleep(0.2)
-    result = {"specimen": exchange.request.body.subject, "million_years": 508}
-    with lab_lock:
-        lab.send(LAB.result(exchange.last, result, time.time()), time.time())
+@contextlib.contextmanager
+def running_lab(folder):
+    """A connection to the lab, which is killed without warning afterwards."""
+    command = [sys.executable, Path(__file__).with_name("uai_lab.py"), folder]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as lab:
+        try:
+            yield HTTPConnection("127.0.0.1", int(lab.stdout.readline().split()[-1]), timeout=10)
+        finally:
+            lab.kill()
 
 
-def answer(headers, body, now):
-    outcome = lab_http.receive(headers, body, now)
-    if isinstance(outcome, uai.HttpResponse):  # Invalid, unsigned, replayed or expired.
-        return outcome
-    request, exchange = outcome.packet, outcome.exchange
-    if exchange is None:  # A packet that asks for nothing.
-        return uai.HttpResponse(204, {}, b"")
-    if request.body.intent == "date" and request.delivery.mode == "async":
-        reply = LAB.accept(request, now)
-        threading.Thread(target=date_specimen, args=[exchange]).start()
-    else:
-        reply = LAB.error(request, "unsupported_intent", "the lab only dates, as a task", now)
-    return lab_http.answer(exchange, reply, headers, now)
+def post(connection, request):
+    exchange, message = client.post(request, time.time())
+    headers = message.headers | {"authorization": f"Bearer {TOKEN}"}
+    connection.request("POST", "/uai", message.body, headers)
+    return exchange
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        size = max(0, int(self.headers.get("content-length", 0)))
-        body = self.rfile.read(min(size, DEFAULT_LIMITS.max_packet_size + 1))
-        with lab_lock:
-            response = answer(self.headers, body, time.time())
-        self.write(response)
-
-    def do_GET(self):
-        with lab_lock:
-            response = lab_http.poll(self.path, self.headers, time.time())
-        self.write(response)
-
-    def write(self, response):
-        self.send_response(response.status)
-        for name, value in response.headers.items():
-            self.send_header(name, value)
-        self.send_header("content-length", len(response.body))
-        self.end_headers()
-        self.wfile.write(response.body)
-
-    def log_message(self, *words):
-        pass
-
-
-def ask_the_lab(connection):
-    curator = uai.Endpoint(CURATOR, keys={"lab": uai.Key(lab_key.public_jwk())})
-    client = uai.HttpClient(curator, key=curator_key)
-    body = uai.IntentRequest(intent="date", subject="trilobite-17")
-    request = CURATOR.packet(LAB.party, body, time.time(), mode="async", expires_in=60)
-    exchange, post = client.post(request, time.time())
-
-    connection.request("POST", "/uai", post.body, post.headers)
+def follow(connection, exchange):
+    """Read the answer to a POST, and poll until the task ends."""
     while True:
         reply = connection.getresponse()
         outcome = client.receive(exchange, reply.status, reply.headers, reply.read(), time.time())
@@ -95,7 +58,16 @@ def ask_the_lab(connection):
         connection.request("GET", client.status_path(reply.headers))
 
 
-with HTTPServer(("127.0.0.1", 0), Handler) as server:
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    print(ask_the_lab(HTTPConnection(*server.server_address, timeout=10)).body.result)
-    server.shutdown()
+with tempfile.TemporaryDirectory() as folder:
+    Path(folder, "lab.jwk").write_text(json.dumps(lab_key.as_dict(private=True)))
+    Path(folder, "curator.jwk").write_text(json.dumps(curator_key.as_dict(private=False)))
+    Path(folder, "curator.token").write_text(TOKEN)
+    body = uai.IntentRequest(intent="date", subject="trilobite-17")
+    request = CURATOR.packet(
+        uai.Party("service", "lab"), body, time.time(), mode="async", expires_in=60
+    )
+    with running_lab(folder) as connection:
+        post(connection, request)
+        connection.getresponse().read()  # Drop the acceptance, as if it had been lost.
+    with running_lab(folder) as connection:
+        print(follow(connection, post(connection, request)).body.result)

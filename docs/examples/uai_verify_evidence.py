@@ -12,7 +12,7 @@ from pathlib import Path
 
 import rfc8785
 
-packet = json.loads(Path(sys.argv[1]).read_bytes())
+packet = json.loads(Path(sys.argv[1]).read_bytes(), parse_int=float)  # All numbers are doubles.
 checksum = packet["integrity"].pop("checksum")
 if checksum != f"sha256:{hashlib.sha256(rfc8785.dumps(packet)).hexdigest()}":
     sys.exit("the packet has changed since it was sealed")

@@ -2,6 +2,7 @@
 
 from jac_proto.uai.author import Author
 from jac_proto.uai.canonical import canonical_json
+from jac_proto.uai.endpoint import Endpoint
 from jac_proto.uai.envelope import (
     Conversation,
     Delivery,
@@ -11,7 +12,7 @@ from jac_proto.uai.envelope import (
     Provenance,
     Trust,
 )
-from jac_proto.uai.exchange import EXCHANGE, Endpoint, Exchange, Received, Refused
+from jac_proto.uai.exchange import EXCHANGE, Exchange, Received, Refused
 from jac_proto.uai.forms import FORMS, encode, parse, to_document
 from jac_proto.uai.http import HttpClient, HttpRequest, HttpResponse, HttpServer
 from jac_proto.uai.integrity import digest, seal
@@ -29,6 +30,7 @@ from jac_proto.uai.profiles import (
     TaskStatus,
 )
 from jac_proto.uai.registry import DEFAULT_REGISTRY, Binding, Form, Registry
+from jac_proto.uai.saved import InvalidState
 from jac_proto.uai.signing import ALGORITHMS, Key, sign
 from jac_proto.uai.times import format_time, parse_time
 from jac_proto.uai.validation import Report, validate
@@ -57,6 +59,7 @@ __all__ = [
     "IntentRequest",
     "IntentResponse",
     "InvalidPacket",
+    "InvalidState",
     "Issue",
     "Key",
     "Packet",

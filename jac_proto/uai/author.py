@@ -32,6 +32,7 @@ from jac_proto.uai.profiles import (
 )
 from jac_proto.uai.registry import DEFAULT_REGISTRY, Registry
 from jac_proto.uai.rules import split_traceparent
+from jac_proto.uai.shapes import is_async
 from jac_proto.uai.times import format_time
 from jac_proto.uai.validation import validate
 
@@ -59,6 +60,10 @@ class Author:
     registry: Registry = attrs.field(default=DEFAULT_REGISTRY, kw_only=True, repr=False)
     limits: Limits = attrs.field(default=DEFAULT_LIMITS, kw_only=True, repr=False)
     random: Callable[[int], bytes] = attrs.field(default=os.urandom, kw_only=True, repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if not callable(self.random) or is_async(self.random):
+            raise TypeError("random must be a plain function like os.urandom, and not async")
 
     def packet(
         self,
@@ -150,16 +155,23 @@ class Author:
         return Problem(status=codes[code], code=code, detail=detail, errors=errors)
 
     def _id(self, prefix: str) -> str:
-        return f"{prefix}-{self.random(16).hex()}"
+        return f"{prefix}-{self._random_hex(16)}"
+
+    def _random_hex(self, size: int) -> str:
+        data = self.random(size)
+        if not isinstance(data, bytes | bytearray) or len(data) != size:
+            # A task's reference is a secret, and a short one could be guessed.
+            raise LocalProtocolError(f"random({size}) must return {size} bytes")
+        return data.hex()
 
     def _follow(self, last: Packet[Any] | None, turn_id: str | None) -> Conversation:
         before = last.conversation if last else None
         inherited = split_traceparent(before.traceparent or "") if before else None
-        trace, flags = inherited or (self.random(16).hex(), "00")
+        trace, flags = inherited or (self._random_hex(16), "00")
         return Conversation(
             conversation_id=before.conversation_id if before else self._id("conv"),
             turn_id=turn_id,
-            traceparent=f"00-{trace}-{self.random(8).hex()}-{flags}",
+            traceparent=f"00-{trace}-{self._random_hex(8)}-{flags}",
             sequence=before.sequence + 1 if before else 1,
         )
 

@@ -18,11 +18,19 @@ _encode = msgspec.json.Encoder(order="sorted").encode
 _beyond_bmp = re.compile("[\U00010000-\U0010ffff]").search
 
 
+def can_carry(number: int) -> bool:
+    """Whether canonical JSON writes this integer as it is: it is small, or spells a double."""
+    if abs(number) <= MAX_INTEGER:
+        return True
+    # From 1e21 on, a double is written with an exponent.
+    return abs(number) < 10**21 and rfc8785.dumps(float(number)) == b"%d" % number
+
+
 def canonical_json(value: Any) -> bytes:
     """The one spelling of `value` that RFC 8785 allows.
 
-    Raises ValueError for NaN, an infinity, an integer past 2**53 - 1, a lone surrogate, a key
-    that is no string, and anything that is not JSON.
+    Raises ValueError for NaN, an infinity, an integer that it would have to round, a lone
+    surrogate, a key that is no string, and anything that is not JSON.
     """
     try:
         return _encode(prepared([value])[0])
@@ -49,7 +57,7 @@ def prepared(container: Any) -> Any:
         kind = type(value)
         if kind is str:
             continue
-        if kind is int and abs(value) <= MAX_INTEGER:
+        if kind is int and (abs(value) <= MAX_INTEGER or can_carry(value)):
             continue
         if kind is dict or kind is list:
             if not value or (part := prepared(value)) is value:

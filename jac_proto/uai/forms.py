@@ -2,7 +2,6 @@
 
 from typing import Any, TypeAlias, get_args
 
-import cbor2
 import msgspec
 
 from jac_proto.errors import LimitExceeded, LocalProtocolError
@@ -50,7 +49,7 @@ def encode(
     value = keyed(packet, shape)
     if form in ("keyless", "cbor"):
         value = keyless.pack(value, shape)
-    data = cbor2.dumps(value) if form == "cbor" else msgspec.json.encode(value)
+    data = syntax.dump_cbor(value) if form == "cbor" else msgspec.json.encode(value)
     if form == "keyed":
         data = msgspec.json.format(data, indent=2) + b"\n"
     if len(data) > limits.max_packet_size:

@@ -14,8 +14,9 @@ import attrs
 from jac_proto.errors import LocalProtocolError
 from jac_proto.uai import issues
 from jac_proto.uai.author import request_id
+from jac_proto.uai.endpoint import Endpoint
 from jac_proto.uai.envelope import Packet, Party
-from jac_proto.uai.exchange import Endpoint, Exchange, Received, Refused
+from jac_proto.uai.exchange import Exchange, Received, Refused
 from jac_proto.uai.forms import encode, parse
 from jac_proto.uai.issues import InvalidPacket, Issue
 from jac_proto.uai.profiles import IntentRequest, IntentResponse, Problem, SubError, TaskStatus
@@ -62,11 +63,11 @@ class HttpClient:
         self._key = key
 
     def post(self, request: Packet[Any], now: float) -> tuple[Exchange, HttpRequest]:
-        """Open an exchange."""
+        """Open an exchange. If its answer was lost, call this again with the same request."""
         if not isinstance(request.body, IntentRequest):
             raise LocalProtocolError("only an intent request opens an exchange")
         headers, body = _carry(request, self._endpoint, self._binding, self._key)
-        exchange = self._endpoint.send(request, now)
+        exchange = self._endpoint.exchange(request, now) or self._endpoint.send(request, now)
         assert exchange is not None
         return exchange, HttpRequest(headers | {"accept": self._binding.media_type}, body)
 
@@ -111,11 +112,20 @@ class HttpServer:
         self._task_path = task_path
         self._key = key
 
-    def receive(self, headers: Headers, body: bytes, now: float) -> Received | HttpResponse:
-        """Take a POST. Gives a packet to act on, or the refusal to send back."""
-        outcome = self._endpoint.receive(body, now, _header(headers, SIGNATURE_HEADER))
+    def receive(
+        self, headers: Headers, body: bytes, now: float, *, requester: str | None = None
+    ) -> Received | HttpResponse:
+        """Take a POST. Gives a packet to act on, or the response to send back without acting.
+
+        `requester` names the user that your server has authenticated. If that user repeats a
+        request that became a task, the response is the same acceptance.
+        """
+        signature = _header(headers, SIGNATURE_HEADER)
+        outcome = self._endpoint.receive(body, now, signature, requester=requester)
         if isinstance(outcome, Received):
             return outcome
+        if outcome.acceptance:
+            return self._respond(outcome.acceptance, headers)
         author, packet = self._endpoint.author, outcome.packet
         errors = [SubError(issue.code, issue.message, issue.path) for issue in outcome.issues]
         problem = author.problem(outcome.code, str(outcome), errors)

@@ -71,6 +71,9 @@ class Problem:
     code: Name
     detail: str
     errors: list[SubError] | None = None
+    type: Name | None = None
+    title: str | None = None
+    instance: Name | None = None
 
 
 @attrs.define

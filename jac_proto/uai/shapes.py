@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
+from inspect import iscoroutinefunction
 from operator import or_
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
@@ -44,8 +45,15 @@ def _shape(cls: type, order: FieldOrder, given: dict[str, Any], outer: tuple[typ
     if cls in outer:
         raise TypeError(f"{cls.__name__} contains itself; use dict[str, Any] for a tree")
     hints = get_type_hints(cls, include_extras=True) | given
+    if is_async(getattr(cls, "__attrs_post_init__", None)):
+        raise TypeError(f"{cls.__name__}.__attrs_post_init__ is async, so it would never run")
     fields = {}
     for attribute in attrs.fields(cls):
+        if is_async(attribute.validator) or is_async(attribute.converter):
+            where = f"{cls.__name__}.{attribute.name}"
+            raise TypeError(
+                f"the validator or converter of {where} is async, so it would never run"
+            )
         hint = _without_none(hints.get(attribute.name, Any))
         many = get_origin(hint) is list
         inner = get_args(hint)[0] if many else hint
@@ -66,6 +74,11 @@ def _shape(cls: type, order: FieldOrder, given: dict[str, Any], outer: tuple[typ
     if sorted(names) != sorted(fields):
         raise TypeError(f"the order of {cls.__name__} must name each of its fields once")
     return Shape(cls, {name: fields[name] for name in names})
+
+
+def is_async(function: object) -> bool:
+    """Whether calling this gives a coroutine, which nothing in this package can await."""
+    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
 
 
 def _without_none(hint: Any) -> Any:

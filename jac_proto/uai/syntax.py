@@ -13,7 +13,7 @@ import msgspec
 from jac_proto import jsontext
 from jac_proto.errors import LimitExceeded
 from jac_proto.limits import Limits
-from jac_proto.uai.canonical import MAX_INTEGER, prepared
+from jac_proto.uai.canonical import MAX_INTEGER, can_carry, prepared
 from jac_proto.uai.issues import InvalidPacket, Issue, capped, child, past_limit
 
 _encode = msgspec.json.Encoder().encode
@@ -52,6 +52,18 @@ def dump(value: Any, limits: Limits) -> bytes:
         raise past_limit(limits.exceeded("max_json_depth")) from None
 
 
+def dump_cbor(value: Any) -> bytes:
+    """A JSON value as CBOR, with no tags."""
+    return cbor2.dumps(value, encoders={int: _write_integer})
+
+
+def _write_integer(encoder: cbor2.CBOREncoder, number: int) -> None:
+    if abs(number) < 2**64:
+        encoder.encode_int(number)
+    else:  # It would need a tag, and an integer this large is only a double's spelling.
+        encoder.encode_float(float(number))
+
+
 def refuse_repeated_keys(text: bytes, value: Any) -> None:
     """Raise ValueError if an object in `text`, which was decoded to `value`, has a key twice.
 
@@ -81,7 +93,7 @@ def check_values(container: Any, depth: int) -> None:
             continue
         if kind is dict or kind is list:
             check_values(value, depth - 1)
-        elif kind is int and abs(value) > MAX_INTEGER:
+        elif kind is int and abs(value) > MAX_INTEGER and not can_carry(value):
             raise ValueError("an integer is too large")
 
 
@@ -124,7 +136,7 @@ class _Members(dict[str, Any]):
 
 
 def _integer(digits: str) -> int:
-    return int(digits[:20])  # Enough to be out of range; `int` refuses very long ones.
+    return int(digits[:23])  # Enough to be out of range; `int` refuses very long ones.
 
 
 def _uncarriable(value: Any, path: str) -> Iterator[Issue]:
@@ -148,8 +160,8 @@ def _uncarriable(value: Any, path: str) -> Iterator[Issue]:
             what = "NaN" if math.isnan(value) else "infinity or a number this large"
             yield Issue(path, "bad_number", f"canonical JSON cannot carry {what}")
     elif isinstance(value, int):
-        if abs(value) > MAX_INTEGER:
-            message = "canonical JSON cannot carry an integer past 2^53 - 1; make it a string"
+        if not can_carry(value):
+            message = "canonical JSON would change this integer past 2^53 - 1; make it a string"
             yield Issue(path, "bad_number", message)
     elif value is not None:
         yield Issue(path, "not_json", f"JSON has no {type(value).__name__}")

@@ -133,7 +133,10 @@ def _read(
     if type(source) is bytes:
         with contextlib.suppress(*LANE_REFUSALS):
             packet = registry.lane.read(source, limits)
-            return msgspec.json.decode(source), packet
+            document: dict[str, Any] = msgspec.json.decode(source)
+            if registry is not DEFAULT_REGISTRY:  # A user's float field hides a huge integer.
+                syntax.check_values(document["body"], limits.max_json_depth)
+            return document, packet
     document = to_document(source, registry=registry, limits=limits)
     if not isinstance(source, bytes | str):
         syntax.dump(document, limits)

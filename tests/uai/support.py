@@ -71,6 +71,11 @@ def with_depth(text):
     return TEXT.replace(b"12.5", text)
 
 
+def with_checksum(state):
+    """Saved state around these bytes, whatever they are."""
+    return b'{"version":1,"checksum":"%b","state":%b}' % (uai.digest(state).encode(), state)
+
+
 def found(source, now=NOW, **options):
     return [(issue.path, issue.code) for issue in uai.validate(source, now, **options).issues]
 
@@ -126,6 +131,9 @@ _BODIES = {
     "uai.error.v1": _record(
         {"status": st.integers(400, 599), "code": _name, "detail": texts},
         errors=_some(_record({"code": _name, "detail": texts}, path=texts)),
+        type=_name,
+        title=texts,
+        instance=_name,
     ),
     "uai.conformance.result.v1": _record(
         {

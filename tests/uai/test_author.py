@@ -1,3 +1,4 @@
+import attrs
 import pytest
 
 from jac_proto import uai
@@ -61,3 +62,17 @@ def test_an_unregistered_code_or_body_is_named():
         BETA.error(request(), "oops", "it broke", NOW)
     with pytest.raises(LocalProtocolError, match="has a dict body"):
         ALPHA.packet(BETA.party, {}, NOW)
+
+
+def test_an_async_source_of_random_bytes_is_refused_at_once():
+    async def random(size):
+        return bytes(size)
+
+    with pytest.raises(TypeError, match="not async"):
+        attrs.evolve(ALPHA, random=random)
+
+
+@pytest.mark.parametrize("value", [b"", b"x", 0.5, None])
+def test_too_few_random_bytes_make_no_guessable_task(value):
+    with pytest.raises(LocalProtocolError, match="must return 16 bytes"):
+        attrs.evolve(BETA, random=lambda size: value).accept(request(), NOW)

@@ -35,7 +35,8 @@ def refusal(data, **options):
 
 @pytest.mark.parametrize(
     "number",
-    [b"NaN", b"-Infinity", b"1e999", b"9007199254740992", b"-9007199254740992", b"9" * 5000],
+    [b"NaN", b"-Infinity", b"1e999", b"9007199254740993", b"-9007199254740993", b"9" * 5000]
+    + [b"%d" % number for number in (2**60, 10**21, -(10**21), 10**40)],
     ids=lambda number: number[:20],
 )
 def test_a_number_that_canonical_json_cannot_carry_is_named(number):

@@ -5,6 +5,7 @@ import struct
 import pytest
 import rfc8785
 from hypothesis import given
+from hypothesis import strategies as st
 
 from jac_proto.uai import canonical_json
 from tests.uai.support import json_values
@@ -36,7 +37,13 @@ def test_floats_of_every_size_are_written_as_rfc8785_writes_them():
 def test_a_long_list_of_integers_may_end_in_anything(last):
     assert canonical_json([*range(99), last]) == rfc8785.dumps([*range(99), last])
     with pytest.raises(ValueError):
-        canonical_json([*range(99), last, 2**53])
+        canonical_json([*range(99), last, 2**53 + 1])
+
+
+@given(st.floats(2.0**53, 1e22), st.sampled_from([1, -1]))
+def test_a_large_double_is_written_the_same_when_read_back(size, sign):
+    text = rfc8785.dumps([sign * size])
+    assert canonical_json(json.loads(text)) == text
 
 
 def test_keys_sort_by_utf16_units():
@@ -44,7 +51,18 @@ def test_keys_sort_by_utf16_units():
 
 
 @pytest.mark.parametrize(
-    "value", [float("nan"), -float("inf"), 2**53, -(2**53), "\ud800", {"\ud800": 1}, {1: 2}, b"x"]
+    "value",
+    [
+        float("nan"),
+        -float("inf"),
+        2**53 + 1,
+        -(2**53) - 1,
+        10**21,
+        "\ud800",
+        {"\ud800": 1},
+        {1: 2},
+        b"x",
+    ],
 )
 def test_what_it_cannot_carry_is_a_value_error(value):
     with pytest.raises(ValueError):

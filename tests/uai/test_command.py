@@ -107,6 +107,14 @@ def test_a_bad_key_file_is_named_and_not_quoted(run):
     assert (status, "bad.json: the key is neither" in err, "delete" in err) == (1, True, False)
 
 
+@pytest.mark.parametrize("profile", uai.DEFAULT_REGISTRY.profiles)
+def test_a_draft_of_each_profile_is_valid_and_can_be_edited_and_sealed(run, profile):
+    status, draft, _ = run("draft", profile)
+    assert (status, uai.parse(draft).profile, found(draft, None)) == (0, profile, [])
+    sealed = run("seal", "-", stdin=draft.replace(b"your-service", b"lab"))[1]
+    assert run("validate", "-", stdin=sealed)[0] == 0
+
+
 def test_the_registry_and_schemas_are_exported(run):
     assert json.loads(run("registry")[1])["error_codes"]["expired"] == 410
     assert json.loads(run("schema", "uai.error.v1")[1])["title"] == "uai.error.v1"
@@ -122,6 +130,7 @@ def test_the_registry_and_schemas_are_exported(run):
         "convert good.json --to yaml",
         "sign - --key -",
         "keygen -",
+        "draft uai.poem.v1",
     ],
 )
 def test_wrong_usage_exits_2_with_one_line(run, words):

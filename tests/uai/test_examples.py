@@ -11,6 +11,11 @@ def run(name, *words):
     return subprocess.run([sys.executable, EXAMPLES / name, *words], capture_output=True)
 
 
+def test_the_whole_packet_in_the_manual_is_valid():
+    page = (EXAMPLES.parent / "uai.md").read_text("utf-8")
+    assert uai.validate(page.split("```json")[1].split("```")[0], None).level == "sealed"
+
+
 def test_two_agents_complete_an_async_task_over_http():
     done = run("uai_async_task.py")
     assert (done.returncode, done.stderr) == (0, b"")

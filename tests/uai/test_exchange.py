@@ -218,3 +218,16 @@ def test_with_keys_only_packets_signed_by_their_source_are_taken():
     assert beta.receive(asked, NOW, uai.sign(asked, gamma)).code == "untrusted"
     assert beta.receive(stranger, NOW, uai.sign(stranger, gamma)).code == "untrusted"
     assert beta.receive(asked, NOW, uai.sign(asked, alpha)).report.level == "signed"
+
+
+@pytest.mark.parametrize("value", [None, True, "alpha", {"kty": "EC"}])
+def test_only_a_key_vouches_for_a_party(value):
+    assert uai.Endpoint(BETA, keys={"alpha": value}).receive(request(), NOW).code == "untrusted"
+
+
+def test_a_function_in_place_of_the_keys_is_refused_at_once():
+    async def look_up(party):
+        return None
+
+    with pytest.raises(TypeError, match="mapping"):
+        uai.Endpoint(BETA, keys=look_up)

@@ -3,13 +3,24 @@ import json
 import cbor2
 import jsonschema
 import pytest
+import rfc8785
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jac_proto import uai
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import Limits
-from tests.uai.support import NOW, SAMPLES, TEXT, changed, documents, found, json_values
+from tests.uai.support import (
+    NOW,
+    SAMPLES,
+    TEXT,
+    changed,
+    documents,
+    found,
+    json_values,
+    request,
+    resealed,
+)
 
 PROFILES = list(uai.DEFAULT_REGISTRY.profiles)
 
@@ -103,3 +114,23 @@ def test_sealing_copies_and_needs_no_integrity_field():
     del document["integrity"]
     assert uai.seal(document) == SAMPLES["request"]
     assert "integrity" not in document
+
+
+@pytest.mark.parametrize("number", [2.0**53, 1e16, -1.2345678901234567e19, 2.0**64, 1e20, 1e21])
+def test_a_large_double_stays_valid_in_canonical_json_and_then_in_every_form(number):
+    packet = request(parameters={"n": number}, extensions=[{"n": [number]}])
+    canonical = rfc8785.dumps(uai.to_document(packet))
+    assert found(canonical) == found(json.loads(canonical)) == []
+    for form in uai.FORMS:
+        report = uai.validate(uai.encode(canonical, form), NOW)
+        assert (report.issues, report.packet.integrity) == ([], packet.integrity)
+        assert float(report.packet.body.parameters["n"]) == number
+
+
+def test_an_error_takes_the_members_of_rfc_9457_at_the_end_of_the_keyless_order():
+    members = {"type": "https://beta.example/dark", "title": "Too dark", "instance": "/photos/1"}
+    packet = resealed(SAMPLES["error"], {f"body.{name}": text for name, text in members.items()})
+    assert found(packet) == []
+    before = [500, "task_failed", "the photo is too dark"]
+    assert json.loads(uai.encode(SAMPLES["error"], "keyless"))[8] == before
+    assert json.loads(uai.encode(packet, "keyless"))[8] == [*before, None, *members.values()]

@@ -9,7 +9,7 @@ from tests.uai.support import ALPHA, BETA, NOW, SAMPLES, changed, found, request
 class Call:
     """One POST, up to where the server has to answer."""
 
-    def __init__(self, binding=None, signed=False, **options):
+    def __init__(self, binding=None, signed=False, requester=None, **options):
         ours, theirs = (
             uai.Key(jwk.JWK.generate(kty="EC", crv="P-256").export()) if signed else None
             for _ in range(2)
@@ -21,7 +21,7 @@ class Call:
         self.request = request(**options)
         self.exchange, self.post = self.client.post(self.request, NOW)
         self.headers = {name.title(): value for name, value in self.post.headers.items()}
-        self.received = self.server.receive(self.headers, self.post.body, NOW)
+        self.received = self.server.receive(self.headers, self.post.body, NOW, requester=requester)
 
     def answer(self, reply, now=NOW):
         return self.server.answer(self.received.exchange, reply, self.headers, now)
@@ -84,6 +84,53 @@ def test_a_replayed_post_gets_409_and_does_not_end_the_exchange():
     response = call.server.receive(call.headers, call.post.body, NOW)
     assert (response.status, call.take(response).code) == (409, "replayed")
     assert not call.exchange.done
+
+
+@pytest.mark.parametrize("signed", [False, True])
+@pytest.mark.parametrize("since", [[], ["running"], ["running", "completed"]])
+def test_a_requester_who_lost_the_202_gets_it_again_and_can_poll(signed, since):
+    call = Call(signed=signed, requester="ann")
+    lost = call.answer(BETA.accept(call.request, NOW))
+    for state in since:
+        call.beta.send(BETA.status(call.received.exchange.last, state, NOW), NOW)
+    exchange, post = call.client.post(call.request, NOW)
+    again = call.server.receive(post.headers, post.body, NOW, requester="ann")
+    assert (again.status, again.body) == (202, lost.body)
+    assert again.headers["location"] == lost.headers["location"]
+    assert call.take(again).exchange is exchange is call.exchange
+    call.take(call.server.poll(again.headers["location"], {}, NOW))
+    assert exchange.last == call.received.exchange.last
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [("ann", "bob"), ("ann", None), (None, "ann"), (None, None), ("", "")]
+)
+def test_anyone_else_who_repeats_a_signed_request_learns_nothing(first, second):
+    call = Call(signed=True, requester=first)
+    call.answer(BETA.accept(call.request, NOW))
+    response = call.server.receive(call.headers, call.post.body, NOW, requester=second)
+    assert response.status == 409
+    assert call.received.exchange.task_ref not in repr(response)
+
+
+def test_another_request_under_the_same_id_is_not_taken_for_a_repeat():
+    call = Call(requester="ann")
+    call.answer(BETA.accept(call.request, NOW))
+    other = resealed(call.request, {"body.intent": "delete"})
+    assert call.server.receive({}, uai.encode(other), NOW, requester="ann").status == 409
+    with pytest.raises(LocalProtocolError, match="already used"):
+        call.client.post(other, NOW)
+
+
+def test_a_repeat_that_comes_before_the_acceptance_gets_409():
+    call = Call(requester="ann")
+    assert call.server.receive({}, call.post.body, NOW, requester="ann").status == 409
+
+
+@pytest.mark.parametrize("requester", [True, False, 7, b"ann"])
+def test_a_requester_that_is_no_name_is_an_error(requester):
+    with pytest.raises(TypeError, match="user's name"):
+        Call(requester=requester)
 
 
 @pytest.mark.parametrize(

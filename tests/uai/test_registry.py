@@ -47,7 +47,8 @@ def test_a_users_profile_works_in_every_form_and_only_in_their_registry(form):
     ("field", "value", "issue"),
     [
         ("count", -1, ("$.body", "bad_value")),
-        ("count", 2**53, ("$.body.count", "bad_number")),
+        ("count", 2**53 + 1, ("$.body.count", "bad_number")),
+        ("layers", [{"name": "a", "metres": 2**53 + 1}], ("$.body.layers[0].metres", "bad_number")),
         ("note", None, ("$.body.note", "bad_value")),
     ],
 )
@@ -55,6 +56,20 @@ def test_a_users_profile_is_checked_with_its_own_validators_too(field, value, is
     document = uai.to_document(survey(), registry=SURVEYS)
     document["body"][field] = value
     assert found(json.dumps(document).encode(), registry=SURVEYS)[0] == issue
+
+
+@attrs.frozen
+class Sites:
+    names: list[str] = attrs.field(converter=tuple, alias="sites")
+
+
+def test_a_users_class_is_made_by_its_own_constructor():
+    registry = DEFAULT.with_profile("acme.sites.v1", Sites)
+    packet = attrs.evolve(ALPHA, registry=registry).packet(BETA.party, Sites(sites="ab"), NOW)
+    assert uai.parse(uai.encode(packet, registry=registry), registry=registry).body.names == (
+        "a",
+        "b",
+    )
 
 
 def test_a_users_profile_has_a_schema():
@@ -73,10 +88,31 @@ class Dated:
     when: datetime.date
 
 
+async def refuse(*arguments):
+    raise ValueError("no")
+
+
+@attrs.define
+class Unguarded:
+    site: str = attrs.field(validator=refuse)
+
+
+@attrs.define
+class UnguardedLater:
+    __attrs_post_init__ = refuse
+
+
 @pytest.mark.parametrize(
-    ("body", "words"), [(dict, "attrs class"), (Tree, "contains itself"), (Dated, "plain JSON")]
+    ("body", "words"),
+    [
+        (dict, "attrs class"),
+        (Tree, "contains itself"),
+        (Dated, "plain JSON"),
+        (Unguarded, "is async"),
+        (UnguardedLater, "is async"),
+    ],
 )
-def test_a_body_that_json_cannot_carry_exactly_is_refused(body, words):
+def test_a_body_that_cannot_be_carried_or_checked_is_refused(body, words):
     with pytest.raises(TypeError, match=words):
         DEFAULT.with_profile("acme.bad.v1", body)
 

@@ -1,4 +1,4 @@
-"""`jac-proto uai`: validate, convert, seal, sign and verify UAI-1 packets."""
+"""`jac-proto uai`: draft, validate, convert, seal, sign and verify UAI-1 packets."""
 
 import argparse
 import json
@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         command.set_defaults(action=action)
         return command
 
+    draft = add("draft", _draft, "write a valid packet to stdout, for you to edit and seal")
     validate = add("validate", _validate, "check packets; exits 1 if any has an error")
     validate.add_argument("files", nargs="+", metavar="FILE", help=_FILE)
     validate.set_defaults(key=None, signature=None)
@@ -46,7 +47,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     verify.add_argument("--signature", required=True, metavar="FILE", help="what 'sign' wrote")
     add("registry", _registry, "write the registry to stdout as JSON")
     schema = add("schema", _schema, "write a profile's JSON Schema to stdout")
-    schema.add_argument("profile", choices=list(uai.DEFAULT_REGISTRY.profiles))
+    for command in draft, schema:
+        command.add_argument("profile", choices=list(uai.DEFAULT_REGISTRY.profiles))
     for command in convert, seal, sign:
         command.add_argument("file", metavar="FILE", help=_FILE)
     for command in validate, verify:
@@ -65,6 +67,35 @@ def run(args: argparse.Namespace) -> int:
     except uai.InvalidPacket as error:
         complain(f"{args.file}: {error}")
         return 1
+
+
+def _draft(args: argparse.Namespace) -> int:
+    drafts = {packet.profile: packet for packet in _drafts(time.time())}
+    return _write(uai.encode(drafts[args.profile], "keyed"), "keyed")
+
+
+def _drafts(now: float) -> list[uai.Packet[Any]]:
+    """A packet of each profile. None expires, since editing one takes time."""
+    agent = uai.Author(uai.Party("agent", "your-agent"))
+    service = uai.Author(uai.Party("service", "your-service"))
+    body = uai.IntentRequest(intent="your-intent", subject="your-subject", parameters={})
+    request = agent.packet(service.party, body, now, mode="async")
+    statement = uai.CapabilityStatement(
+        operations=[body.intent],
+        profiles=list(service.registry.profiles),
+        endpoints=[uai.Address("http-keyed", "https://service.example/uai")],
+        bindings=["http-keyed"],
+        channels=["public-web"],
+    )
+    verdict = uai.validate(request, now).as_result(uai.Artifact(request.message_id))
+    return [
+        request,
+        service.result(request, {"answer": "your-answer"}, now),
+        service.status(service.accept(request, now), "running", now, progress=50),
+        service.error(request, "task_failed", "what went wrong", now),
+        service.packet(agent.party, statement, now),
+        service.packet(agent.party, verdict, now),
+    ]
 
 
 def _validate(args: argparse.Namespace) -> int:
