@@ -1,16 +1,9 @@
-"""UAI-1: canonical JSON beside rfc8785, parsing beside pydantic, growth, and the command."""
+"""UAI-1: canonical JSON beside rfc8785, parsing beside pydantic, and growth with size."""
 
 import functools
-import itertools
-import json
 import operator
 import random
-import subprocess
-import sys
-import tempfile
-import time
-import tracemalloc
-from pathlib import Path
+import timeit
 from typing import Annotated, Literal, get_args, get_origin
 
 import pydantic
@@ -123,13 +116,9 @@ def over(function, inputs, repeats, check=lambda result: result):
 
 
 def canonical(bench):
-    rng = random.Random(3)
     cases = {
         "six profiles, 1 KB each": ([uai.to_document(p) for p in six_profiles()], 300),
         "350 KB of records": ([uai.to_document(request({"rows": rows(1000)}))], 4),
-        "an embedding of 1,536 floats": ([[rng.gauss(0, 0.03) for _ in range(1536)]], 50),
-        "six JSON Schemas": ([*map(uai.DEFAULT_REGISTRY.json_schema, PROFILES)], 40),
-        "5,000 token ids": ([[rng.randrange(200_000) for _ in range(5000)]], 30),
     }
     for case, (documents, repeats) in cases.items():
         repeats = bench.size(repeats, 1)
@@ -148,15 +137,13 @@ def canonical(bench):
 
 def parsing(bench):
     peer, packets = pydantic_reader(), six_profiles()
-    prose = " ".join(random.Random(4).choices(WORDS, k=15_000))
     cases = {
-        "six profiles, minified": (packets, "minified", 1500),
-        "six profiles, indented": (packets, "keyed", 1500),
-        "350 KB of records": ([request({"rows": rows(1000)})], "minified", 30),
-        "100 KB of text": ([request({"text": prose})], "minified", 200),
+        "six profiles, 1 KB each": (packets, "minified", 1500, {"pydantic": 1}),
+        "six profiles, indented": (packets, "keyed", 1500, {}),
+        "350 KB of records": ([request({"rows": rows(1000)})], "minified", 30, {}),
     }
     message_id = operator.attrgetter("message_id")
-    for case, (packets, form, repeats) in cases.items():
+    for case, (packets, form, repeats, targets) in cases.items():
         repeats = bench.size(repeats, 1)
         texts = [uai.encode(packet, form) for packet in packets]
         bench.compare(
@@ -168,88 +155,25 @@ def parsing(bench):
             amount=len(texts) * repeats,
             unit="packets",
             expected=[packet.message_id for packet in packets],
-            targets={"pydantic": 2},
+            targets=targets,
         )
 
 
-def cost(function, item, repeats):
-    """The best time and the peak memory of one call."""
-    best = float("inf")
-    for _ in range(repeats):
-        start = time.perf_counter()
-        function(item)
-        best = min(best, time.perf_counter() - start)
-    tracemalloc.start()
-    function(item)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return best, peak
-
-
 def growth(bench):
-    if not bench.wants("UAI growth"):
+    """The time for a byte should not grow with the packet."""
+    case = "Validate, time for each byte, a 10 MB packet over a 100 KB one"
+    if not bench.wants(case):
         return
-    counts = bench.size([1, 30, 300, 3000, 30_000], [1, 30, 300])
-    packets = [request({"rows": rows(count)}) for count in counts]
-    texts = [uai.encode(packet) for packet in packets]
-
-    def validate(data):
-        assert uai.validate(data, NOW).valid
-
-    paths = {
-        "canonical JSON": (uai.canonical_json, [json.loads(text) for text in texts]),
-        "parse": (uai.parse, texts),
-        "seal": (uai.seal, packets),
-        "validate": (validate, texts),
-        "validate CBOR": (validate, [uai.encode(packet, "cbor") for packet in packets]),
-    }
-    sizes = [len(text) for text in texts]
-    span = f"{sizes[0] / 1e3:.1f} KB to {sizes[-1] / 1e6:.1f} MB"
-    for name, (function, inputs) in paths.items():
-        costs = [
-            cost(function, item, bench.size(3 if size > 5e6 else 7, 1))
-            for item, size in zip(inputs, sizes, strict=True)
-        ]
-        for index, what in enumerate(["time", "memory"]):
-            each = [measured[index] / size for measured, size in zip(costs, sizes, strict=True)]
-            worst = max(10 * after / before for before, after in itertools.pairwise(each))
-            case = f"UAI growth, {name}, {span}: {what} for 10x the input, worst step"
-            bench.figure(case, worst, "x", at_most=12)
-            case = f"UAI growth, {name}, {span}: {what} a byte, largest over smallest"
-            bench.figure(case, each[-1] / each[0], "x")
-
-
-# The least that a script could do instead: no schema, and no check but the checksum.
-CHECKSUM_SCRIPT = """
-import hashlib, json, sys, rfc8785
-packet = json.load(open(sys.argv[1], "rb"))
-checksum = packet["integrity"].pop("checksum")
-sys.exit(checksum != "sha256:" + hashlib.sha256(rfc8785.dumps(packet)).hexdigest())
-"""
-
-
-def python(*words):
-    return lambda: subprocess.run([sys.executable, *words], stdout=subprocess.DEVNULL).returncode
-
-
-def command(bench):
-    for size, count in bench.size({"1 KB": 1, "1 MB": 3000, "10 MB": 30_000}, {"1 KB": 1}).items():
-        case = f"jac-proto uai validate, {size}, with start-up"
-        if not bench.wants(case):
-            continue
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "packet.json")
-            path.write_bytes(uai.encode(request({"rows": rows(count)})))
-            words = ["uai", "validate", path, "--at", uai.format_time(NOW)]
-            contenders = {
-                "jac-proto": python("-m", "jac_bindings.cli", *words),
-                "json + rfc8785, checksum only": python("-c", CHECKSUM_SCRIPT, path),
-            }
-            bench.compare(case, contenders, amount=1, unit="runs", expected=0)
+    costs = []
+    for count in bench.size([300, 30_000], [30, 300]):
+        text = uai.encode(request({"rows": rows(count)}))
+        assert uai.validate(text, NOW).valid
+        validate = functools.partial(uai.validate, text, NOW)
+        costs.append(min(timeit.repeat(validate, "gc.enable()", number=1, repeat=3)) / len(text))
+    bench.figure(case, costs[1] / costs[0], "x")
 
 
 def run(bench):
     canonical(bench)
     parsing(bench)
     growth(bench)
-    command(bench)

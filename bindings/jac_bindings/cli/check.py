@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments."""
     parser.description = (
         "Test a JAC server rule by rule, in under 30 seconds. It runs six short turns and leaves"
-        " three tiny files. Only a broken rule of the JAC guide makes the exit status 1."
+        " three tiny files. It exits 1 if it cannot connect, or a rule of the JAC guide is broken."
     )
     add_client_arguments(parser, "the server, such as wss://host")
     parser.add_argument("--model", help="the model to declare")
