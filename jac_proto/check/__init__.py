@@ -3,5 +3,6 @@
 from jac_proto.check.plan import Check
 from jac_proto.check.probe import Probe
 from jac_proto.check.rules import RULES, Result, Rule
+from jac_proto.http.url import Url, parse_url
 
-__all__ = ["RULES", "Check", "Probe", "Result", "Rule"]
+__all__ = ["RULES", "Check", "Probe", "Result", "Rule", "Url", "parse_url"]

@@ -19,7 +19,7 @@ COMMANDS = {
     "send": "upload files; running it again resumes",
     "check": "test a JAC server rule by rule",
     "trace": "show or replay a recorded session",
-    "uai": "validate, convert, seal and sign UAI-1 packets",
+    "uai": "draft, validate, convert, seal and sign UAI-1 packets",
 }
 _WITH_ACTIONS = ("trace", "uai")
 
