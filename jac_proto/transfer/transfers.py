@@ -54,6 +54,8 @@ class Transfers:
         self._queued: OrderedDict[Transfer, Side] = OrderedDict()
         self._never_started: list[Transfer] = []
         self._peer_id = -1
+        self._moved_at = 0.0
+        self._due = False  # Output has been taken since then, so a file may be read further.
 
     # Commands
 
@@ -171,12 +173,14 @@ class Transfers:
                 senders.append(pair)
                 self._on_wire[transfer_id] = self._on_wire.pop(transfer_id)  # To the back.
                 budget -= len(chunk[1]) + _CHUNK_OVERHEAD
+                self._due = True
                 yield transfer_id, *chunk
 
     # Jobs and timers
 
     def next_job(self, now: float) -> Job | None:
         """Let each routine go on, until one of them wants a job."""
+        self._moved_at = now
         stopped, self._never_started = self._never_started, []
         for transfer in stopped:
             self._retire(transfer)
@@ -189,6 +193,7 @@ class Transfers:
             if transfer.ended:  # It may have made room for another, before or after it.
                 self._retire(transfer)
                 waiting = deque(self.started)
+        self._due = False
         return None
 
     def finish_job(self, job: Job, now: float) -> None:
@@ -199,11 +204,14 @@ class Transfers:
 
     def handle_timer(self, now: float) -> None:
         """Act on the deadlines that have passed."""
+        self._due = False
         for side in self.started.values():
             side.handle_timer(now)
 
     def next_deadline(self) -> float | None:
-        """When `handle_timer` is next needed."""
+        """When `handle_timer` and `next_job` are next needed. That may be in the past."""
+        if self._due:
+            return self._moved_at
         return earliest(*[side.next_deadline() for side in self.started.values()])
 
     def _open_sink(self, offer: Offer) -> Sink:

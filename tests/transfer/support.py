@@ -93,9 +93,10 @@ class Raw:
         """Wakes the session only when it asks to be woken."""
         end, sent = self.now + seconds, []
         while (due := self.session.next_deadline()) is not None and due <= end:
-            assert due > self.now, "a deadline was left in the past"
-            self.now = due
-            self.session.handle_timer(due)
+            self.now = max(self.now, due)
+            self.session.handle_timer(self.now)
+            later = self.session.next_deadline()
+            assert later is None or later > self.now, "a deadline was left in the past"
             sent += self.take()
         self.now = end
         return sent

@@ -1,4 +1,5 @@
 import base64
+import json
 
 import pytest
 
@@ -258,3 +259,18 @@ def test_long_local_work_sends_empty_chunks_and_is_no_stall(raw):
     peer.accept(offset=600)
     assert peer.wait(300) == [(peer.id, 600, b"")] * 100
     assert peer.release() == [(peer.id, 600, DATA[600:])]
+
+
+def test_the_documented_loop_fills_the_window_in_one_round_trip(raw):
+    peer = raw()
+    peer.start(File(bytes(20 * 2**20)))
+    session, sent = peer.session, 0
+    session.receive_message(json.dumps(message("accept", peer.id, credit=16 * 2**20)), 0)
+    while True:
+        session.handle_timer(0)
+        session.run_jobs(0)
+        while messages := session.messages_to_send():
+            sent += sum(len(each) - 16 for each in messages)
+        if session.next_deadline() > 0:  # Here a loop would sleep.
+            break
+    assert sent == 16 * 2**20
