@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from operator import index
 from typing import cast
 
 from jac_proto.errors import LocalProtocolError
@@ -9,11 +10,12 @@ from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.options import SessionOptions
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.jobs import Job
+from jac_proto.transfer.side import as_bytes
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.transfer.transfers import Transfers
 from jac_proto.transfer.window import AdaptiveWindow
-from jac_proto.wire.codec import encode
+from jac_proto.wire.codec import Malformed, encode
 from jac_proto.wire.frames import FrameCodec
 from jac_proto.wire.messages import FileData, FileMessage, FileOffer
 
@@ -43,6 +45,8 @@ class Files:
         """Hears of each event."""
         self._channel = channel
         self._frames = options.get("frames", _FRAMES)
+        if not isinstance(header := self._frames.header(1, 0, 0), bytes | bytearray):
+            raise LocalProtocolError(f"a frame's header must be bytes, not {type(header).__name__}")
 
     def add(self, source: Source, now: float) -> Transfer:
         """Queue a file."""
@@ -74,8 +78,14 @@ class Files:
 
     def decode(self, message: bytes | bytearray) -> FileData:
         """Read a binary message. Raises Malformed."""
-        transfer_id, offset, data = self._frames.decode(message)
-        return FileData(transfer_id, offset, cast(bytes, data))  # A view, to spare a copy.
+        try:
+            transfer_id, offset, data = self._frames.decode(message)
+            # A view, to spare a copy.
+            return FileData(index(transfer_id), index(offset), cast(bytes, as_bytes(data)))
+        except Malformed:
+            raise
+        except Exception as error:  # A user's codec has not foreseen these bytes.
+            raise Malformed(f"a binary message cannot be read: {type(error).__name__}") from error
 
     def add_output(self, texts: list[bytes], budget: int) -> list[tuple[bytes, memoryview]]:
         """Add what is due as text to `texts`, and give binary messages as header and bytes."""

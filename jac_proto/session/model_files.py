@@ -15,7 +15,7 @@ from jac_proto.wire.messages import ErrorMessage, UnsentFile
 
 MakeSource: TypeAlias = Callable[[str, SendFile], Source]
 
-_CLIENTS_REASONS = ("refused", "too_large", "no_space", "cancelled")
+_CLIENTS_REASONS = ("refused", "too_large", "no_space")
 
 
 def memory_source(user: str, file: SendFile) -> Source:
@@ -56,7 +56,8 @@ class ModelFiles:
 
     def on_failed(self, transfer: Transfer, error: TransferError) -> None:
         """Tell the client of a file that it may know nothing about."""
-        if transfer in self._waiting and error.reason not in _CLIENTS_REASONS:
+        rejected = transfer.transfer_id is not None and error.reason in _CLIENTS_REASONS
+        if transfer in self._waiting and not rejected:
             self._report(transfer.name, transfer.transfer_id, error)
 
     def stop(self) -> None:

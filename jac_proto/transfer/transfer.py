@@ -87,7 +87,6 @@ class Transfer:
     declined: bool = False
     """Whether we chose not to take this incoming file, by refusing or cancelling it."""
     _offer_stands: bool = False  # Only until the session asks `Transfers.offer_stands`.
-    _now: float = 0.0  # Likewise.
 
     @property
     def credit(self) -> int:

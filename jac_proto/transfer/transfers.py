@@ -14,7 +14,7 @@ from jac_proto.transfer.names import safe_name
 from jac_proto.transfer.receiver import Incoming
 from jac_proto.transfer.sender import Outgoing
 from jac_proto.transfer.side import Shared, Side
-from jac_proto.transfer.storage import Data, Inbox, Offer, Sink, Source
+from jac_proto.transfer.storage import Inbox, Offer, Sink, Source
 from jac_proto.transfer.transfer import FAILED, OFFERED, QUEUED, Transfer, explained
 from jac_proto.transfer.window import Window
 from jac_proto.wire.codec import Malformed
@@ -131,7 +131,6 @@ class Transfers:
             return None
         transfer = Transfer(safe_name(offer.name), False, self.user, offer.size, offer.transfer_id)
         self._owned.add(transfer)
-        transfer._now = now
         self._on_wire[offer.transfer_id] = transfer
         side = Incoming(self._shared, transfer, offer, self._open_sink, self._share, now)
         if offer.meta and offer.meta.resume.token:
@@ -148,14 +147,6 @@ class Transfers:
         """Pass on any other file message. One for a transfer that has ended is dropped."""
         if transfer := self._on_wire.get(message.transfer_id):
             self.started[transfer].receive(message, now)
-
-    def receive_data(self, transfer_id: int, offset: int, data: Data, now: float) -> None:
-        """Pass on the bytes of a binary message."""
-        if transfer := self._on_wire.get(transfer_id):
-            if isinstance(side := self.started[transfer], Incoming):
-                side.on_data(offset, data, now)
-            else:
-                side.violate("data for a file that we send")
 
     # Output
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from jac_bindings.threads import serve
-from jac_proto import Finish, Image, Message, ModelError, Thinking
+from jac_proto import Finish, Image, MemorySource, Message, ModelError, SendFile, Thinking
 from tests.cli.terminals import terminal
 from tests.commands import KEY, command
 
@@ -120,3 +120,18 @@ def test_ctrl_c_at_the_prompt_drops_the_line_and_keeps_the_conversation(scripted
 def test_a_refused_key_names_its_variable(server, scheme, key, hint):
     run = command("ask", getattr(server, scheme), "hi", JAC_API_KEY=key)
     assert run.status == 1 and run.err.endswith(f"{hint}\n")
+
+
+def test_a_failed_download_fails_the_command_and_the_others_are_named(tmp_path):
+    class Edited(MemorySource):
+        def changed(self):
+            return True
+
+    def model(request):
+        yield from [SendFile(Edited("bad.txt", b"x")), SendFile(b"y", "good.txt"), "Here."]
+
+    with serve(model, keys=KEY) as server:
+        run = command("ask", server.ws_url, "go", "--files", tmp_path)
+    assert (run.status, run.out) == (1, "Here.\n")
+    assert f"saved {tmp_path / 'good.txt'}" in run.err
+    assert "jac-proto: the file bad.txt did not arrive" in run.err

@@ -1,4 +1,4 @@
-"""Any mix of offers, crossing offers, cancels, delays, cuts and chat."""
+"""Any mix of offers, crossing offers, cancels, delays, cuts, chat, and turns that yield files."""
 
 import collections
 import json
@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from jac_proto import FileDone, FileFailed, FixedWindow, Limits, MemoryInbox
+from jac_proto import FileDone, FileFailed, FixedWindow, Limits, MemoryInbox, SendFile
 from jac_proto.testing import Link, Pair
 from tests.transfer.support import File, sha
 
@@ -71,9 +71,9 @@ class Transfers(RuleBasedStateMachine):
             for side, box in self.inboxes.items()
         }
         link = Link(rate=200_000, delay=0.01, jitter=0.01, split=split, buffer=6000)
-        self.pair = Pair(link=link, job_time=job_time, seed=seed, **options)
+        self.pair = Pair(self.model, link=link, job_time=job_time, seed=seed, **options)
         self.files, self.transfers, self.turn = [], [], None
-        self.ends = []
+        self.ends, self.gifts, self.giving, self.plans = [], {}, [], {}
         self.audit()
 
     def audit(self):
@@ -81,6 +81,14 @@ class Transfers(RuleBasedStateMachine):
         for end in (self.pair.client, self.pair.server):
             self.ends.append(end.session)
             Audit(end.session)
+
+    def model(self, request):
+        """Repeats the message, after the files that are planned for it."""
+        planned, yielded = self.plans.get(request.message.text, ([], []))
+        for gift in planned:
+            yielded.append(gift)
+            yield SendFile(gift)
+        yield request.message.text
 
     def send(self, side, source):
         end = getattr(self.pair, side)
@@ -114,7 +122,8 @@ class Transfers(RuleBasedStateMachine):
         end = getattr(self.pair, side)
         if running := [*end.session.transfers, *end.session._transfers._queued]:
             transfer = running[index % len(running)]
-            self.files[int(transfer.name)][1].cancelled |= not keep
+            if transfer.name not in self.gifts:
+                self.files[int(transfer.name)][1].cancelled |= not keep
             end.cancel_transfer(transfer, self.pair.now, keep=keep)
 
     @precondition(is_open)
@@ -122,6 +131,38 @@ class Transfers(RuleBasedStateMachine):
     def chat(self):
         if self.turn is None or self.turn.ended:
             self.turn = self.pair.client.send_message("你好", self.pair.now)
+
+    @precondition(is_open)
+    @rule(
+        sizes=st.lists(st.sampled_from([0, 1500, 30_000, None]), min_size=1, max_size=6),
+        uploads=st.integers(0, 8),
+        again=st.booleans(),
+        edit=st.booleans(),
+    )
+    def ask_for_files(self, sizes, uploads, again, edit):
+        """A size of None is a file that cannot be opened. Those sent `again` may resume."""
+        number, gifts = str(len(self.giving)), []
+        if again and all(turn.ended and not self.busy(turn) for _, turn in self.giving):
+            for old in list(self.gifts.values())[-6:]:
+                gifts.append(File(old.data[::-1] if edit else old.data, old.token))
+                gifts[-1].name = old.name
+        for index, size in enumerate(sizes):
+            data = random.Random(index).randbytes(size or 0)
+            gifts.append(File(data, **({"open": OSError()} if size is None else {})))
+            gifts[-1].name = f"gift {number}.{index}"
+        self.gifts |= {gift.name: gift for gift in gifts}
+        self.plans[number] = gifts, (yielded := [])
+        self.giving.append((yielded, self.pair.client.send_message(number, self.pair.now)))
+        self.offer(["client"] * uploads, 1500)
+
+    def busy(self, turn):
+        return not all(transfer.ended for transfer in turn.transfers)
+
+    @precondition(is_open)
+    @rule()
+    def cancel_turn(self):
+        if self.giving:
+            self.pair.client.cancel_turn(self.pair.now, self.giving[-1][1])
 
     @rule(seconds=st.sampled_from([0, 0.005, 0.02, 0.06, 0.3, 3]))
     def wait(self, seconds):
@@ -145,6 +186,24 @@ class Transfers(RuleBasedStateMachine):
             states = [transfer.state.value for transfer in end.transfers]
             assert states.count("flowing") + states.count("completed") <= 4
 
+    def check_turns(self):
+        """Each file that a model yielded is in its own turn's result, arrived or failed."""
+        self.pair.run_until(lambda: all(t.ended and not self.busy(t) for _, t in self.giving))
+        self.pair.run(1)
+        for gifts, turn in self.giving:
+            if not turn.done:
+                continue
+            ours = [each for each in turn.transfers if each.name in self.gifts]
+            assert sorted(each.name for each in ours) == sorted(gift.name for gift in gifts)
+            data = {gift.name: gift.data for gift in gifts}
+            assert all(each.file.data == data[each.name] for each in ours if each.file)
+            lost = [each for each in turn.transfers if not (each.file or each.declined)]
+            assert bool(turn.error) == bool(lost) or turn.cancelled
+        in_turns = {transfer for _, turn in self.giving for transfer in turn.transfers}
+        for event in self.pair.client_events:
+            if isinstance(event, FileDone) and event.transfer.name in self.gifts:
+                assert event.transfer in in_turns
+
     def teardown(self):
         if not hasattr(self, "pair"):
             return
@@ -158,6 +217,7 @@ class Transfers(RuleBasedStateMachine):
         self.chat()
         pair.run_until(lambda: not any(end.transferring for end in self.ends) and self.turn.ended)
         pair.run(1)
+        self.check_turns()
         assert [source.transfer.error for _, source in self.files] == [None] * len(self.files)
         assert self.turn.text == "你好"
 
@@ -165,7 +225,11 @@ class Transfers(RuleBasedStateMachine):
         endings = [e for e in events if isinstance(e, FileDone | FileFailed)]
         everyone = {*self.transfers, *[event.transfer for event in events]}
         assert collections.Counter(e.transfer for e in endings) == dict.fromkeys(everyone, 1)
-        reasons = {e.error.reason for e in endings if isinstance(e, FileFailed)}
+        reasons = {
+            e.error.reason
+            for e in endings
+            if isinstance(e, FileFailed) and e.transfer.name not in self.gifts
+        }
         assert reasons <= {"cancelled", "interrupted", "timeout", "refused"}
         for side, source in self.files:
             inbox = self.inboxes["server" if side == "client" else "client"]

@@ -7,6 +7,7 @@ import pytest
 
 from jac_proto import FixedWindow, LocalProtocolError, MemorySource, Sink, Source, TransferError
 from jac_proto.model import StoredFile
+from jac_proto.wire.frames import FrameCodec
 from tests.transfer.support import DATA, File, Spy, cancel, reject
 
 
@@ -111,3 +112,17 @@ def test_a_reason_that_is_not_text_is_sent_as_text(raw):
     peer = raw(inbox=Spy(write=TransferError(507)))
     peer.offer()
     assert peer.send((peer.id, 0, b"x")) == [cancel(peer.id, "507")]
+
+
+def test_a_codec_whose_header_is_not_bytes_is_refused(raw):
+    with pytest.raises(LocalProtocolError, match="header must be bytes, not str"):
+        raw(frames=changed(FrameCodec(), header=lambda *_: "header"))
+
+
+@pytest.mark.parametrize(
+    "decode", [lambda _: (1, 0.0, b"x"), lambda _: (1, 0, "x"), lambda _: 1 / 0]
+)
+def test_a_codec_that_cannot_read_a_message_does_not_raise_into_the_loop(raw, decode):
+    peer = raw(frames=changed(FrameCodec(), decode=decode))
+    (error,) = peer.send((1, 0, b"x"))
+    assert error["code"] == 4900

@@ -22,7 +22,7 @@ from jac_bindings.cli.terminal import UsageError, complain
 from jac_bindings.images import image_file
 from jac_bindings.store import state_folder
 from jac_bindings.threads import Responses, connect
-from jac_proto.errors import JacError, LocalProtocolError
+from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS
 from jac_proto.model import DEPTHS
 from jac_proto.responses import ReasoningDelta, ResponseError, TextDelta, message
@@ -101,12 +101,8 @@ def _converse(text: str | None, ask: Callable[[str], None]) -> None:
                 ask(line)
         except KeyboardInterrupt:
             say("[cancelled]")
-        except (TurnError, ResponseError, _FileMissing) as error:
+        except (TurnError, ResponseError) as error:
             complain(str(error))
-
-
-class _FileMissing(JacError):
-    """A file that the user wanted did not arrive."""
 
 
 def _over_jac(args: argparse.Namespace) -> None:
@@ -126,6 +122,13 @@ def _over_jac(args: argparse.Namespace) -> None:
         attachments = session.send_files(args.attach) if args.attach else []
 
         def ask(text: str) -> None:
+            try:
+                _show_files(show_turn(text))
+            except TurnError as error:
+                _show_files(error.partial)
+                raise
+
+        def show_turn(text: str) -> TurnResult:
             turn = session.ask(text, attachments)
             attachments.clear()
             with contextlib.ExitStack() as stack:
@@ -140,21 +143,17 @@ def _over_jac(args: argparse.Namespace) -> None:
             result = turn.result()
             reason = result.finish_reason
             show_ending(result.usage, None if reason == "stop" else reason)
-            _show_files(result, wanted=bool(args.files))
+            return result
 
         _converse(args.text, ask)
 
 
-def _show_files(result: TurnResult, wanted: bool) -> None:
-    for file in result.files:
-        say(f"saved {file.path}")
-    # An attempt that the server made again under a new id is no loss.
-    arrived = {transfer.name for transfer in result.transfers if transfer.file}
-    missing = {each.name: each.error for each in result.transfers if each.name not in arrived}
-    if missing and wanted:
-        raise _FileMissing("; ".join(f"{name}: {error}" for name, error in missing.items()))
-    for name in missing:
-        say(f"the server offered {name}; pass --files DIR to keep it")
+def _show_files(result: TurnResult) -> None:
+    for transfer in result.transfers:
+        if transfer.file:
+            say(f"saved {transfer.file.path}")
+        elif transfer.declined:
+            say(f"the server offered {transfer.name}; pass --files DIR to keep it")
 
 
 def _over_responses(args: argparse.Namespace) -> None:

@@ -2,12 +2,24 @@
 
 import errno
 import os
+from functools import partial
 
 import pytest
 
+from jac_bindings import threads
+from jac_bindings._driver.runtime.base import run_sync
+from jac_bindings.models import echo
 from jac_bindings.store import disk
-from jac_proto import FileStarted, MemoryInbox, SendFile, TransferError
-from tests.bindings.support import talk
+from jac_proto import (
+    FileDone,
+    FileStarted,
+    Limits,
+    LocalProtocolError,
+    MemoryInbox,
+    SendFile,
+    TransferError,
+)
+from tests.bindings.support import KEY, talk
 from tests.store.support import failing
 
 
@@ -83,3 +95,63 @@ async def test_a_disk_that_fails_at_the_offer_is_an_io_error_and_is_logged(
             await session.send_file(b"up", "up.txt")
     assert f"could not receive 'up.txt': {os.strerror(code)}" in caplog.text
     assert os.strerror(code) not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["files", "accept_file", "on_transfer"])
+@pytest.mark.parametrize("role", ["client", "server"])
+def test_threads_refuse_an_async_function_at_set_up(name, role):
+    async def function(_): ...
+
+    start = (
+        partial(threads.connect, "ws://127.0.0.1")
+        if role == "client"
+        else partial(threads.serve, echo)
+    )
+    with pytest.raises(LocalProtocolError, match=f"an async {name} needs the asyncio or trio"):
+        start(**{name: function})
+
+
+@pytest.mark.parametrize("options", [{"accept_file": True}, {"on_transfer": []}])
+def test_what_is_no_function_is_refused_at_set_up(options):
+    with pytest.raises(LocalProtocolError, match="must be a function"):
+        threads.connect("ws://127.0.0.1", **options)
+
+
+@pytest.mark.parametrize("role", ["upload", "session", "server"])
+async def test_every_callback_is_delivered_before_the_end(rt, role):
+    done, files = [], [SendFile(b"", str(number)) for number in range(8)]
+
+    async def slow(event):
+        if isinstance(event, FileDone):
+            await rt.sleep(0.05)
+            done.append(event.file.name)
+
+    options = {
+        "on_transfer": (lambda event: run_sync(slow(event))) if rt.blocking else slow,
+        "limits": Limits(close_timeout=0.05),
+    }
+    ours, theirs = ({}, options) if role == "server" else (options, {})
+    async with rt.serve(echo, keys=KEY, files=MemoryInbox(), **theirs) as server:
+        if role == "upload":
+            await rt.upload(server.ws_url, files, api_key=KEY, **ours)
+        else:
+            async with rt.connect(server.ws_url, api_key=KEY, **ours) as session:
+                await session.send_files(files)
+        assert role == "server" or len(done) == 8
+    assert len(done) == 8
+
+
+async def test_a_callback_may_close_its_own_session(rt):
+    closed = []
+
+    async def close(event):
+        if isinstance(event, FileDone):
+            await session.close()
+            closed.append(session.closed)
+
+    callback = (lambda event: run_sync(close(event))) if rt.blocking else close
+    options = {"on_transfer": callback, "limits": Limits(close_timeout=0.2)}
+    async with talk(rt, server={"files": MemoryInbox()}, **options) as session:
+        await session.send_file(b"", "a")
+        await rt.until(lambda: closed)
+    assert closed == [True]

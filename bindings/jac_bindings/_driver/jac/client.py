@@ -9,7 +9,8 @@ from typing import Any
 from jac_bindings._driver.jac.turns import Deliver, SessionFeed, TurnFeed
 from jac_bindings._driver.jac.waits import Waits
 from jac_bindings._driver.net.link import Link
-from jac_bindings._driver.work.files import FileJobs, OnTransfer
+from jac_bindings._driver.work.callbacks import OnTransfer, delivered
+from jac_bindings._driver.work.files import FileJobs
 from jac_bindings._driver.work.tools import ToolRunner
 from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError, TransferError
 from jac_proto.session.channel import Closed
@@ -96,6 +97,7 @@ class Client:
                 with link.lock:
                     link.abort(monotonic())
                 await self.rt.join(deadline + self.limits.close_timeout / 5)
+            await delivered(self.rt)
 
     def end(self, wait: bool) -> None:
         """Begin to close."""

@@ -13,7 +13,13 @@ from typing import TYPE_CHECKING, BinaryIO, ClassVar, Self, TypeAlias, Unpack, c
 from jac_bindings._driver.jac.client import Client, check_sent
 from jac_bindings._driver.net.dial import dial
 from jac_bindings._driver.runtime.base import Runtime, log
-from jac_bindings._driver.work.files import AcceptFile, OnTransfer, guarded
+from jac_bindings._driver.work.callbacks import (
+    AcceptFile,
+    AsyncInbox,
+    OnTransfer,
+    check_callbacks,
+    guarded,
+)
 from jac_bindings._driver.work.hashing import ThreadedHash
 from jac_bindings._driver.work.tools import check_tools
 from jac_proto.errors import JacError, LocalProtocolError
@@ -47,10 +53,10 @@ class ConnectOptions(Context, total=False):
     """Send the key without TLS to a host that is not loopback."""
     ssl: SSLContext | None
     tools: Iterable[ToolLike]
-    files: str | os.PathLike[str] | Inbox | None
+    files: str | os.PathLike[str] | Inbox | AsyncInbox | None
     """The folder for incoming files, or your own inbox. Without it, none is taken."""
     accept_file: AcceptFile | None
-    """Decides on each offer, in a worker thread."""
+    """Decides on each offer, and only True accepts. A plain function runs in a worker thread."""
     on_transfer: OnTransfer | None
     """Called on the runtime with each file event, progress included."""
     tokens: str | os.PathLike[str] | None
@@ -98,6 +104,7 @@ class BaseSession:
         self._address = url
         self._url = parse_url(url)
         bearer_headers(self._url, options.get("api_key"), options.get("allow_cleartext", False))
+        check_callbacks(options, self.runtime.blocking)
         self._options = options
         self._toolbox = check_tools(Toolbox(options.get("tools", ())), self.runtime.blocking)
         self._source = _Uploads(self._url, options.get("tokens"), self.limits)

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
 from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
+from jac_bindings._driver.work.callbacks import delivered
 from jac_bindings._driver.work.models import BuiltinModel
 from jac_proto.errors import LocalProtocolError
 from jac_proto.http.lobby import Lobby
@@ -137,6 +138,11 @@ class BaseServer:
             await event.wait(deadline)
 
     async def _close(self) -> None:
+        await self._shut_down()
+        if self._rt:
+            await delivered(self._rt)
+
+    async def _shut_down(self) -> None:
         with self._lock:
             rt, closing, self._closing = self._rt, self._closing, True
         if closing or not rt or not self._stop_accepting:

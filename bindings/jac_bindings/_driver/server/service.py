@@ -9,7 +9,13 @@ from typing import TypedDict, Unpack
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.server.keys import FixedKeys, KeyFunction, Keyring
 from jac_bindings._driver.server.records import Records
-from jac_bindings._driver.work.files import AcceptFile, OnTransfer, guarded
+from jac_bindings._driver.work.callbacks import (
+    AcceptFile,
+    AsyncInbox,
+    OnTransfer,
+    check_callbacks,
+    guarded,
+)
 from jac_bindings._driver.work.models import BuiltinModel, check_model
 from jac_bindings._driver.work.tracing import TraceFolder
 from jac_bindings.store import Store
@@ -32,10 +38,10 @@ class ServiceOptions(TypedDict, total=False):
     """The origins whose web pages may use the server, such as `https://app.example`."""
     on_record: OnRecord | None
     """Called on the runtime with the record of each turn, response, transfer and refusal."""
-    files: str | os.PathLike[str] | Inbox | None
+    files: str | os.PathLike[str] | Inbox | AsyncInbox | None
     """The folder that holds each user's uploads, or your own inbox. Without it, none is taken."""
     accept_file: AcceptFile | None
-    """Decides on each offer, in a worker thread."""
+    """Decides on each offer, and only True accepts. A plain function runs in a worker thread."""
     on_transfer: OnTransfer | None
     """Called on the runtime with each file event. `event.transfer.user` says whose it is."""
     window: Callable[[], Window] | None
@@ -58,6 +64,7 @@ class Service:
         if unknown := options.keys() - ServiceOptions.__optional_keys__:
             raise TypeError(f"unknown option {', '.join(sorted(unknown))}")
         check_model(model, blocking)
+        check_callbacks(options, blocking)
         self.model = model
         self.model_name: str | Sequence[str] = (
             options.get("model_name")

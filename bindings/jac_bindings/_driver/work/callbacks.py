@@ -1,6 +1,7 @@
 """Users' functions about files, plain or async: the inbox, `accept_file` and `on_transfer`."""
 
 import inspect
+import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
@@ -123,6 +124,8 @@ class Reports:
 
 async def delivered(rt: Runtime) -> None:
     """Wait until every `on_transfer` call has returned, unless the caller is one of them."""
+    if not isinstance(sys.exception(), Exception | None):
+        return  # A cancellation or Ctrl-C is on its way through, and should not be held up.
     while _called_back.get() is not rt:
         with _lock:
             waiters = next((each for reports, each in _busy.items() if reports.rt is rt), None)

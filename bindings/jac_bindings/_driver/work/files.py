@@ -8,10 +8,8 @@ from typing import Any
 from jac_bindings._driver.runtime.base import LARGE_READ, SMALL_READ, log
 from jac_bindings._driver.runtime.monitor import Monitor
 from jac_bindings._driver.work.callbacks import (
-    AcceptFile,
     OnTransfer,
     Reports,
-    guarded,
     job_runtime,
 )
 from jac_proto.limits import MIB
@@ -19,8 +17,6 @@ from jac_proto.session.base import Session
 from jac_proto.transfer.events import FileEvent, FileFailed
 from jac_proto.transfer.jobs import Job
 from jac_proto.websocket.masking import load_numpy
-
-__all__ = ["AcceptFile", "FileJobs", "OnTransfer", "guarded"]
 
 
 class FileJobs:
