@@ -1,9 +1,11 @@
 """What a server tells its operator: who used it, for what, and how that ended."""
 
 from collections.abc import Callable
-from typing import Literal, TypeAlias
+from typing import Literal, Self, TypeAlias
 
 import attrs
+
+_LONGEST = 200
 
 
 @attrs.define(weakref_slot=False)
@@ -23,6 +25,19 @@ class AccessRecord:
     output_tokens: int = 0
     size: int = 0
     """The bytes of a file that moved in this transfer."""
+
+    @classmethod
+    def of_model(
+        cls,
+        kind: Literal["turn", "response"],
+        user: str,
+        outcome: str,
+        seconds: float,
+        model: str | None,
+        tokens: tuple[int, int],
+    ) -> Self:
+        """The record of a model's work. Peers chose its texts, so they are cut short."""
+        return cls(kind, user, outcome[:_LONGEST], seconds, model and model[:_LONGEST], *tokens)
 
 
 OnRecord: TypeAlias = Callable[[AccessRecord], object]

@@ -5,9 +5,16 @@ from typing import Any, Literal
 
 import attrs
 
-from jac_proto.errors import JacError, LocalProtocolError, RemoteProtocolError, SessionError
+from jac_proto.errors import (
+    JacError,
+    LimitExceeded,
+    LocalProtocolError,
+    RemoteProtocolError,
+    SessionError,
+)
 from jac_proto.limits import Limits
 from jac_proto.pacing import RateMeter
+from jac_proto.session.account import NO_ACCOUNT, outcome_of
 from jac_proto.session.recorder import Recorder
 from jac_proto.wire.codec import encode
 from jac_proto.wire.codes import Code
@@ -33,6 +40,8 @@ class Channel:
         self.outbox: list[bytes] = []
         self.events: list[Any] = []
         self.trace: Recorder | None = None
+        self.account = NO_ACCOUNT
+        """A server's, which charges its user and records what happens."""
         self.waiting_since = now
         """When the present wait for the peer began."""
         self.ending: SessionEnd | None = None
@@ -66,21 +75,24 @@ class Channel:
             self.exceed("max_control_rate", now)
         return not self.closed
 
-    def refuse(self, code: Code, text: str, scope: str, now: float) -> None:
+    def refuse(self, code: Code, why: str | LimitExceeded, scope: str, now: float) -> None:
         """Turn one message down, and go on."""
         if self.within_rate(now):
-            self.send(ErrorMessage(code.value, text, scope))
+            self.send(ErrorMessage(code.value, str(why), scope))
+            self.account.refused(outcome_of(code, why))
 
     # Closing
 
     def exceed(self, limit: str, now: float) -> None:
         """The peer has gone past a limit."""
-        self.fail(Code.LIMIT, str(self.limits.exceeded(limit)), now)
+        self.fail(Code.LIMIT, self.limits.exceeded(limit), now)
 
-    def fail(self, code: Code, text: str, now: float) -> None:
+    def fail(self, code: Code, why: str | LimitExceeded, now: float) -> None:
         """The peer has broken a rule: tell it, and close."""
         if not self.closed:
+            text = str(why)
             self.send(ErrorMessage(code.value, text, "session"))
+            self.account.refused(outcome_of(code, why))
             self.close_code = code.value
             self.close(Closed(RemoteProtocolError(code.value, text)), now)
 

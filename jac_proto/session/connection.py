@@ -198,6 +198,7 @@ class ServerConnection(Connection[ServerEvent]):
     """A server over bytes. `authenticate` maps the client's key to its user, or to None."""
 
     session: ServerSession
+    _socket: ServerWebSocket
 
     def __init__(
         self, authenticate: Authenticate, now: float, **options: Unpack[ServerOptions]
@@ -209,8 +210,16 @@ class ServerConnection(Connection[ServerEvent]):
             subprotocol=SUBPROTOCOL,
             authenticate=authenticate,
             limits=session.limits,
+            budget=options.get("budget"),
+            on_record=options.get("on_record"),
         )
         super().__init__(session, socket, lambda now: session.open(now, socket.user))
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> bool:
+        """Take bytes from the peer. Never raises because of them, and keeps no reference."""
+        super().receive_data(data, now)
+        self._socket.digested()
+        return False
 
     @property
     def user(self) -> str:

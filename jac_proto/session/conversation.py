@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
+from jac_proto.budget import SMALL, Hold
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Item, Message, ToolResult, ToolSpec, weigh
+from jac_proto.session.account import NO_ACCOUNT, Account
 from jac_proto.wire.messages import ToolEntry
 
 _WITHDRAWN = "The tool ran, but its output was withdrawn because the model could not take it."
@@ -17,7 +19,19 @@ class BadUpdate(JacError):
 class Conversation:
     """The items, tools and call ids of one session."""
 
-    def __init__(self, limits: Limits) -> None:
+    __slots__ = (
+        "_account",
+        "_hold",
+        "_limits",
+        "_paid_to",
+        "call_ids",
+        "items",
+        "room",
+        "tools",
+        "total_tokens",
+    )
+
+    def __init__(self, limits: Limits, account: Account = NO_ACCOUNT) -> None:
         self.items: list[Item] = []
         self.tools: dict[str, ToolSpec] = {}
         self.call_ids: dict[str, bool] = {}
@@ -25,12 +39,26 @@ class Conversation:
         self.total_tokens = 0
         self.room = limits.max_conversation_size
         self._limits = limits
+        self._account = account
+        self._hold: Hold | None = None
+        self._paid_to = max(0, self.room - SMALL)  # `room` may fall this far without asking.
 
     def reserve(self, size: int) -> None:
         """Take room for something that is about to be kept. Raises LimitExceeded."""
-        if size > self.room:
+        room = self.room - size
+        if room < self._paid_to:
+            self._pay(room)
+        self.room = room
+
+    def _pay(self, room: int) -> None:
+        """Charge the budget some way ahead, so that a token need not."""
+        if room < 0:
             raise self._limits.exceeded("max_conversation_size")
-        self.room -= size
+        paid_to = max(0, room - SMALL)
+        self._hold = self._hold or self._account.hold()
+        if self._hold:
+            self._hold.resize(self._limits.max_conversation_size - paid_to)
+        self._paid_to = paid_to
 
     def withdraw(self) -> None:
         """Take back the input that no reply has followed. A note stands in for a tool's output."""
@@ -48,6 +76,8 @@ class Conversation:
     def clear(self) -> None:
         """Let go of everything now. A session is a cycle, and may wait long for the collector."""
         self.items, self.tools, self.call_ids = [], {}, {}
+        if self._hold:
+            self._hold.release()
 
     def update_tools(self, add: Iterable[ToolEntry], remove: Iterable[str]) -> None:
         """Apply all of the change or none. Raises BadUpdate or LimitExceeded."""

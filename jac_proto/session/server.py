@@ -4,6 +4,9 @@ import os
 from collections.abc import Callable
 from typing import TypeAlias, Unpack
 
+from jac_proto.access import OnRecord
+from jac_proto.budget import Budget
+from jac_proto.session.account import Account
 from jac_proto.session.base import Session
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.files import Files
@@ -24,6 +27,10 @@ class ServerOptions(SessionOptions, total=False):
     """Gives a user's `ModelRequest.folder`."""
     make_source: MakeSource
     """Turns a user and a model's `SendFile` into a source. By default only bytes are known."""
+    budget: Budget | None
+    """The memory that this session shares with a server's others."""
+    on_record: OnRecord | None
+    """Called with the record of each turn, transfer and refusal."""
     random: Callable[[int], bytes]
 
 
@@ -43,8 +50,10 @@ class ServerSession(Session[ServerEvent]):
     ) -> None:
         folder, make_source = options.pop("folder", None), options.pop("make_source", memory_source)
         self._session_id = options.pop("random", os.urandom)(12).hex()
+        account = Account(options.pop("budget", None), options.pop("on_record", None))
 
         def make_turns(channel: Channel, files: Files) -> ServerTurns:
+            channel.account = account
             return ServerTurns(channel, files, self._session_id, folder, make_source)
 
         super().__init__("server", make_turns, now, options)
@@ -53,7 +62,7 @@ class ServerSession(Session[ServerEvent]):
 
     def open(self, now: float, user: str) -> None:
         """The WebSocket has opened, for `user`."""
-        self._transfers.user = user
+        self._transfers.user = self._channel.account.user = user
         self._open(now, session_id=self._session_id)
 
     @property

@@ -2,6 +2,7 @@
 
 import re
 from http import HTTPStatus
+from sys import getsizeof
 from typing import NamedTuple
 
 import h11
@@ -81,21 +82,24 @@ class ServerWebSocket(WebSocket):
         self._opening = Opening(h11.SERVER, limits)
 
     def receive_data(self, data: bytes | memoryview, now: float) -> list[Message]:
-        """The messages that these bytes complete, which the caller may keep. Never raises."""
+        """The messages that these bytes complete. Call `digested` after them. Never raises."""
         messages = super().receive_data(data, now)
-        size = self._reader.unfinished + len(self._writer.urgent)
-        if size <= SMALL or self.closed:
-            self._release()
-        elif self._budget:
+        arriving = self._reader.unfinished + len(self._writer.urgent)
+        if self._budget and (arriving > SMALL or self._hold) and not self.closed:
             self._hold = self._hold or Hold(self._budget, self.user)
-            try:
-                # While it is decoded, a message is there more than once.
-                self._hold.resize(2 * size)
+            try:  # Decoding and parsing make copies, and text may be wider than its bytes.
+                self._hold.resize(3 * max(arriving, sum(map(getsizeof, messages))))
             except OverBudget as error:
                 fault = RemoteProtocolError(OVER_BUDGET, str(error))
                 super()._end(fault, OVER_BUDGET, fault.message)
                 self._record(error.limit)
+                return []
         return messages
+
+    def digested(self) -> None:
+        """The caller has acted on the messages, and pays for whatever it keeps of them."""
+        if self._hold and self._reader.unfinished + len(self._writer.urgent) <= SMALL:
+            self._release()
 
     def _move(self, trigger: str) -> bool:
         self._release()  # If the message still matters, the next read counts it again.

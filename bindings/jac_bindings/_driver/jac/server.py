@@ -26,6 +26,8 @@ def session_options(service: Service, trace: Recorder | None = None) -> ServerOp
         "folder": service.folder,
         "make_source": _Sources(service),
         "trace": trace,
+        "budget": service.budget,
+        "on_record": service.records.add,
     }
 
 
@@ -77,9 +79,11 @@ class JacHandler:
                 self.done = True
                 log.debug("a session has closed: %s", event.cause)
 
-    def drain(self, now: float, *, wait: bool = True) -> None:
+    def drain(
+        self, now: float, *, wait: bool = True, why: str = "the server is shutting down"
+    ) -> None:
         """End the session: once its turn and files are finished, or without `wait` at once."""
-        self._session.end(now, "the server is shutting down", wait=wait)
+        self._session.end(now, why, wait=wait)
         self._monitor.advance(now)
 
     def _file_jobs(self) -> FileJobs:
