@@ -26,12 +26,12 @@ from jac_proto.responses.events import (
     ToolRan,
 )
 from jac_proto.responses.operation import Operation
+from jac_proto.responses.parsed import BadAnswer, ParsedResponse
 from jac_proto.responses.reader import ResponseReader
 from jac_proto.responses.request import (
     Input,
     build_request,
     encode_request,
-    file_bytes,
     image_bytes,
     json_format,
     message,
@@ -41,9 +41,11 @@ from jac_proto.responses.retry import RetryPolicy
 from jac_proto.responses.stream import EventReader
 from jac_proto.responses.tool_loop import ToolLoop
 from jac_proto.responses.websocket import ResponsesWebSocket
+from jac_proto.tools.output import file_bytes
 
 __all__ = [
     "ArgumentsDelta",
+    "BadAnswer",
     "BadResponse",
     "Delta",
     "Event",
@@ -57,6 +59,7 @@ __all__ = [
     "ItemDone",
     "Operation",
     "OtherEvent",
+    "ParsedResponse",
     "ReasoningDelta",
     "RefusalDelta",
     "Response",

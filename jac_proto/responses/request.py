@@ -1,6 +1,5 @@
 """Building a request and the items of its input."""
 
-import hashlib
 from binascii import b2a_base64
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -80,11 +79,6 @@ def image_bytes(data: bytes, mime: str | None = None, detail: str | None = None)
     if not (mime := mime or image_type(data)):
         raise LocalProtocolError("not a PNG, JPEG, GIF or WebP image")
     return Image(_data_url(data, mime), detail)
-
-
-def file_bytes(data: bytes, name: str, mime: str | None = None) -> StoredFile:
-    """A file, such as a PDF, that travels in the request."""
-    return StoredFile(name, len(data), hashlib.sha256(data).hexdigest(), mime, data=data)
 
 
 def json_format(schema: Mapping[str, Any], name: str = "answer", strict: bool = True) -> JSONObject:

@@ -55,8 +55,8 @@ def tool_result(call_id: str, output: Any, is_error: bool = False) -> ToolResult
         return ToolResult(call_id, f"the output cannot be sent: {error}", True)
 
 
-def file_in_memory(name: str, data: bytes, mime: str | None = None) -> StoredFile:
-    """These bytes as a file."""
+def file_bytes(data: bytes, name: str, mime: str | None = None) -> StoredFile:
+    """A file, such as a PDF, that travels in a request or in a tool's output."""
     return StoredFile(name, len(data), hashlib.sha256(data).hexdigest(), mime, data=data)
 
 
@@ -100,5 +100,5 @@ def _attachment(part: Image | StoredFile | SendFile) -> Image | StoredFile:
         case StoredFile(name=str(), mime=str() | None, data=bytes()):
             return part
         case SendFile(bytes() as data, str() as name):
-            return file_in_memory(name, data)
+            return file_bytes(data, name)
     raise ValueError("a file must be in memory here, with a name")

@@ -1,11 +1,14 @@
 """The Responses client for asyncio and trio."""
 
 from collections.abc import Iterable
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 from jac_bindings._driver.responses.client import AnyTool, BaseResponses, BaseStream, CallOptions
 from jac_bindings._driver.runtime.loops import current_loop
-from jac_proto.responses import Event, Input, Operation, Response
+from jac_proto.responses import Event, Input, Operation, ParsedResponse, Response
+from jac_proto.tools import Approve
+
+T = TypeVar("T")
 
 
 class AsyncResponseStream(BaseStream):
@@ -73,10 +76,19 @@ class AsyncResponses(BaseResponses):
         model: str | None = None,
         input: Input | None = None,
         tools: Iterable[AnyTool] = (),
+        approve: Approve | None = None,
         **fields: Any,
     ) -> AsyncResponseStream:
         """Like `stream`, but runs the tools that the model calls and asks again, until it stops."""
-        return AsyncResponseStream(self._client.start(model, input, tools, fields, run=True))
+        return AsyncResponseStream(
+            self._client.start(model, input, tools, fields, run=True, approve=approve)
+        )
+
+    async def parse(
+        self, type: type[T], *, model: str | None = None, input: Input | None = None, **fields: Any
+    ) -> ParsedResponse[T]:
+        """Like `create`, but asks for an answer of this type, as `parsed`. Raises BadAnswer."""
+        return await self._client.parse(type, model, input, fields)
 
     def resume(
         self, response_id: str, starting_after: int | None = None, **options: Unpack[CallOptions]

@@ -91,7 +91,7 @@ class Call:
         if self._toolbox is None or (calls := loop.receive(last)) is None:
             self._finish(exchange, last)
             return ()
-        tools = AwaitedRound(pool.rt, self._toolbox)
+        tools = AwaitedRound(pool.rt, self._toolbox, pool.remote.limits)
         try:
             with exchange.scope.ended_by(tools.close):
                 ran = loop.answer(await tools.run(calls))

@@ -32,8 +32,10 @@ from jac_proto.responses import (
     encode_request,
 )
 from jac_proto.responses.operation import ItemPages
+from jac_proto.responses.parsed import ParsedResponse, asking_for, parsed
 from jac_proto.responses.response import JSONObject
-from jac_proto.tools import Toolbox, ToolLike
+from jac_proto.tools import Approve, Toolbox, ToolLike
+from jac_proto.tools.answer import AnswerType
 
 AnyTool: TypeAlias = ToolLike | ToolSpec | Mapping[str, Any]
 """A function or `Tool`; or only the description of one, as a `ToolSpec` or the API's own JSON."""
@@ -81,6 +83,7 @@ class _Options:
 _MISTAKES = {
     "stream": "call create() or stream()",
     "headers": "use extra_headers",
+    "approve": "only run() runs tools",
     "api_key": "give it to the client",
     "extra_query": "put the query in the client's URL",
 }
@@ -118,13 +121,14 @@ class Client:
         *,
         stream: bool = True,
         run: bool = False,
+        approve: Approve | None = None,
     ) -> Call:
         """A call that asks for a response, and with `run` answers its tool calls."""
         options = _Options(self._remote, fields)
         if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
             raise LocalProtocolError("tools must be a list")
         tools = list(tools)
-        toolbox = Toolbox(tool for tool in tools if not isinstance(tool, ToolSpec | Mapping))
+        toolbox = Toolbox((t for t in tools if not isinstance(t, ToolSpec | Mapping)), approve)
         specs = [*toolbox.specs, *(tool for tool in tools if isinstance(tool, ToolSpec | Mapping))]
         request = build_request(
             model=model, input=input, tools=specs, stream=stream or None, **fields
@@ -136,6 +140,16 @@ class Client:
             request = loop.request
         first = options.applied(Operation.create(request, self._remote.websocket))
         return Call(self._current_pool, loop, first, options.timeout, toolbox if run else None)
+
+    async def parse(
+        self, hint: Any, model: str | None, input: Input | None, fields: JSONObject
+    ) -> ParsedResponse[Any]:
+        """A whole response, read as the type `hint`."""
+        if fields.pop("tools", None):
+            raise LocalProtocolError("parse() runs no tools; call run(), and parse its history")
+        answer = AnswerType(hint)
+        call = self.start(model, input, (), asking_for(answer, fields), stream=False)
+        return parsed(answer, await call.result(), self._remote.limits)
 
     def resume(self, response_id: str, starting_after: int | None, given: CallOptions) -> Call:
         """A call that reads a background response's events."""

@@ -13,7 +13,7 @@ from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Image, SendFile, StoredFile, ToolCall, ToolResult
 from jac_proto.tools import Approve, Toolbox, ToolError
 from jac_proto.tools.callables import is_async
-from jac_proto.tools.output import SCALARS, Returned, file_in_memory, take_apart, tool_result
+from jac_proto.tools.output import SCALARS, Returned, file_bytes, take_apart, tool_result
 from jac_proto.tools.round import ToolRound, ToolRun, failure_text
 
 Upload: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]
@@ -50,7 +50,7 @@ def _read(part: Image | StoredFile | SendFile, limits: Limits) -> Image | Stored
             raise ToolError(f"{source.name} changed while it was read")
     finally:
         source.close()
-    return file_in_memory(source.name, data, source.mime)
+    return file_bytes(data, source.name, source.mime)
 
 
 async def _no_files(*args: Any, **kwargs: Any) -> None:
@@ -176,7 +176,7 @@ class ToolRunner:
 class AwaitedRound:
     """One round whose calls are all known, and whose results are wanted together."""
 
-    def __init__(self, rt: Runtime, toolbox: Toolbox, limits: Limits = DEFAULT_LIMITS) -> None:
+    def __init__(self, rt: Runtime, toolbox: Toolbox, limits: Limits) -> None:
         self._runner = ToolRunner(rt, toolbox, self._deliver, limits=limits)
         self._results: dict[int, ToolResult] = {}
         self._calls: Sequence[ToolCall] = ()
@@ -205,8 +205,3 @@ class AwaitedRound:
         self._results[id(call)] = tool_result(call.call_id, output, is_error)
         if len(self._results) == len(self._calls):
             self._done.set()
-
-
-async def run_round(rt: Runtime, toolbox: Toolbox, calls: Sequence[ToolCall]) -> list[ToolResult]:
-    """Run these calls and return their results, in the same order."""
-    return await AwaitedRound(rt, toolbox).run(calls)
