@@ -8,7 +8,7 @@ import jiter
 
 from jac_proto.mending import Mender
 from jac_proto.model import ToolCall, ToolCallDelta
-from jac_proto.responses.events import ArgumentsDelta, Finished, ItemAdded
+from jac_proto.responses.events import ArgumentsDelta, Finished, ItemAdded, ItemDone
 from jac_proto.responses.response import member, whole_number
 from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage
 
@@ -67,23 +67,26 @@ class Previews:
         ):
             self._calls.clear()  # The next reply counts its calls from the start.
         changed = {}
-        for delta in _fragments(event):
+        for delta in self._fragments(event):
             changed[delta.index] = call = self._calls.setdefault(delta.index, CallPreview())
             call.extend(delta)
         return list(changed.values())
 
-
-def _fragments(event: object) -> Iterator[ToolCallDelta]:
-    match event:
-        case AssistantChunk(tool_calls=list() as parts):
-            for part in parts:
-                function = member(part, "function", dict)
-                text, name = member(function, "arguments", str), member(function, "name", str)
-                yield ToolCallDelta(
-                    whole_number(part, "index"), text, name, member(part, "id", str)
-                )
-        case ItemAdded(item={"type": "function_call"} as item):
-            name, call_id = member(item, "name", str), member(item, "call_id", str)
-            yield ToolCallDelta(event.output_index, "", name, call_id)
-        case ArgumentsDelta():
-            yield ToolCallDelta(event.output_index, event.delta)
+    def _fragments(self, event: object) -> Iterator[ToolCallDelta]:
+        match event:
+            case AssistantChunk(tool_calls=list() as parts):
+                for part in parts:
+                    function = member(part, "function", dict)
+                    text, name = member(function, "arguments", str), member(function, "name", str)
+                    yield ToolCallDelta(
+                        whole_number(part, "index"), text, name, member(part, "id", str)
+                    )
+            case ItemAdded(item={"type": "function_call"} as item):
+                name, call_id = member(item, "name", str), member(item, "call_id", str)
+                yield ToolCallDelta(event.output_index, "", name, call_id)
+            case ArgumentsDelta():
+                yield ToolCallDelta(event.output_index, event.delta)
+            case ItemDone(item={"type": "function_call", "arguments": str() as text}):
+                # Some servers send no fragments.
+                if (call := self._calls.get(event.output_index)) and not call.text:
+                    yield ToolCallDelta(event.output_index, text)
