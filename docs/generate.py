@@ -27,6 +27,7 @@ def schema():
     shapes = msgspec.json.schema_components(classes)[1]
     shapes["ToolCall"]["required"].append("call_id")  # Optional only where a model yields it.
     shapes["ToolCall"]["properties"]["call_id"] = {"type": "string", "minLength": 1}
+    shapes["ToolCall"]["properties"]["more"] = {"type": "boolean"}
     shapes = {name: _as_read(shape) for name, shape in sorted(shapes.items())}
     messages = {}
     for cls, (name, sender, *_) in zip(classes, MESSAGES.values(), strict=True):

@@ -14,14 +14,17 @@ from jac_proto.session.client_turns import ClientTurns
 from jac_proto.session.options import SessionOptions
 from jac_proto.session.reasoning import resolve
 from jac_proto.session.result import Mailbox, TurnResult
+from jac_proto.session.tool_messages import attach
+from jac_proto.tools.output import SCALARS, take_apart, unsendable
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.chunk import ChunkReader
 from jac_proto.wire.codec import Malformed, decode, encode
-from jac_proto.wire.codes import CAP_FILES, VERSION
+from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_FILES, VERSION
 from jac_proto.wire.messages import (
     AssistantChunk,
     AssistantDone,
+    Attachment,
     ErrorMessage,
     Message,
     Reasoning,
@@ -32,6 +35,7 @@ from jac_proto.wire.messages import (
     ToolUpdate,
     Unknown,
     UserMessage,
+    has_cap,
 )
 from jac_proto.wire.states import DECLARED
 
@@ -148,11 +152,27 @@ class ClientSession(Session[ClientEvent]):
     def send_tool_output(
         self, call_id: str, output: Any, now: float, *, is_error: bool = False
     ) -> None:
-        """Answer a `ToolCall`. An answer that comes after the end of its turn is dropped."""
+        """Answer a `ToolCall`. An answer that comes after the end of its turn is dropped.
+
+        `output` is whatever a tool may return, with any file in memory.
+        """
         if self._turns.awaits(call_id):
-            message = ToolOutput(call_id, output, bool(is_error) or None)
-            self._command(message, output, now)
+            value, parts = (output, None) if type(output) in SCALARS else self._split(output)
+            message = ToolOutput(call_id, value, bool(is_error) or None, parts)
+            self._command(message, value, now)
             self._turns.answered(message, now)
+
+    def send_tool_outcome(self, call_id: str, output: Any, is_error: bool, now: float) -> None:
+        """Like `send_tool_output`, but the model is told if `output` cannot be sent."""
+        try:
+            self.send_tool_output(call_id, output, now, is_error=is_error)
+        except LocalProtocolError as error:
+            self.send_tool_output(call_id, unsendable(error), now, is_error=True)
+
+    @property
+    def update_unseen(self) -> bool:
+        """Whether the calls that come now were made with the tools from before `update_tools`."""
+        return self._turns.update_unseen
 
     def update_tools(
         self, now: float, add: Iterable[ToolSpec] = (), remove: Iterable[str] = ()
@@ -162,6 +182,7 @@ class ClientSession(Session[ClientEvent]):
         if isinstance(remove, str):
             raise LocalProtocolError("`remove` takes a list of names, not one name")
         self._command(ToolUpdate(_entries(add), tuple(remove)), None, now)
+        self._turns.update_unseen = True
 
     def cancel_turn(self, now: float, turn: TurnResult | None = None) -> bool:
         """Give up `turn`, or the open one. Its tool calls then need no answer from you.
@@ -179,6 +200,16 @@ class ClientSession(Session[ClientEvent]):
         self._channel.note("hold", now, bool(held))
         self._turns.held, self._channel.waiting_since = held, now
         self._transfers.hold(held, now)
+
+    def _split(self, output: Any) -> tuple[Any, tuple[Attachment, ...] | None]:
+        try:
+            parts = tuple(map(attach, (returned := take_apart(output)).attachments()))
+        except ValueError as error:
+            raise LocalProtocolError(str(error)) from None
+        if parts and not (self.ready and has_cap(self.ready.server_caps, CAP_ATTACHMENTS)):
+            text = f"it holds an image or a file, and the server does not list {CAP_ATTACHMENTS}"
+            raise LocalProtocolError(text)
+        return returned.value, parts or None
 
     def _command(self, message: Message, value: Any, now: float) -> None:
         text = self._checked(message, value)

@@ -14,6 +14,7 @@ from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.client_turn import ClientTurn
 from jac_proto.session.files import Files
 from jac_proto.session.result import TurnError, TurnResult
+from jac_proto.session.tool_messages import has_more
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codec import Malformed
@@ -40,6 +41,8 @@ class ClientTurns:
         self.open: ClientTurn | None = None
         """The turn that events land in. One that we have failed may still be on the wire."""
         self.held = False
+        self.update_unseen = False
+        """A `tool.update` has gone out since the model was last asked."""
         self._channel = channel
         self._files = files
         self._queued: OrderedDict[TurnResult, ClientTurn] = OrderedDict()
@@ -90,6 +93,9 @@ class ClientTurns:
     def answered(self, output: ToolOutput, now: float) -> None:
         """A call's output has been sent."""
         self._calls.remove(output.call_id)
+        if self.update_unseen and self.open and not self._calls:
+            # The server asks the model again on a round's last output, and reads in order.
+            self.update_unseen = has_more(self.open.result.tool_calls[-1])
         self._channel.waiting_since = now
 
     def settle(self, now: float) -> None:
@@ -98,7 +104,7 @@ class ClientTurns:
         while self._queued and not channel.ending:
             if channel.state is IDLE:
                 self.open = turn = self._queued.popitem(last=False)[1]
-                self._given_up, channel.waiting_since = False, now
+                self._given_up, self.update_unseen, channel.waiting_since = False, False, now
                 channel.note("send", now, turn.json)
                 channel.send(turn.message, turn.json)
             elif self.open and self.open.abandoned and not self._given_up:

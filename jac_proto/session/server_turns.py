@@ -16,7 +16,7 @@ from jac_proto.session.reasoning import resolve
 from jac_proto.session.turn import ServerTurn
 from jac_proto.transfer.events import FileDone, FileEvent, FileFailed
 from jac_proto.wire.codec import Malformed
-from jac_proto.wire.codes import CAP_CANCEL, CAP_FILES, Code
+from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_CANCEL, CAP_FILES, Code
 from jac_proto.wire.messages import (
     ErrorMessage,
     Reasoning,
@@ -96,7 +96,9 @@ class ServerTurns:
         self._channel.events.append(declare)
         tools = tuple(conversation.tools)
         self._channel.send(
-            SessionReady(self._session_id, tools, reasoning, [CAP_FILES, CAP_CANCEL])
+            SessionReady(
+                self._session_id, tools, reasoning, [CAP_FILES, CAP_CANCEL, CAP_ATTACHMENTS]
+            )
         )
 
     def on_message(self, message: UserMessage, now: float) -> None:

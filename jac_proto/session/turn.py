@@ -10,6 +10,7 @@ from jac_proto.session.chunks import ChunkWriter
 from jac_proto.session.conversation import Conversation
 from jac_proto.session.model_files import ModelFiles
 from jac_proto.session.reply import JacReply
+from jac_proto.session.tool_messages import attached, encode_call
 from jac_proto.wire.codes import Code
 from jac_proto.wire.messages import AssistantDone, ErrorMessage, SessionUsage, ToolOutput
 
@@ -59,12 +60,13 @@ class ServerTurn:
         for call in calls:
             self.round[call.call_id] = None
             self.conversation.call_ids[call.call_id] = True
-            channel.send(call)
+            channel.send(call, encode_call(call, more=call is not calls[-1]))
         self.settle(now)
 
     def answer(self, output: ToolOutput, now: float) -> None:
         """Take the output of a call that waits for one. Raises LimitExceeded."""
-        result = ToolResult(output.call_id, as_text(output.output), bool(output.is_error))
+        text, is_error = as_text(output.output), bool(output.is_error)
+        result = ToolResult(output.call_id, text, is_error, attached(output))
         self.conversation.reserve(weigh(result))
         self.round[output.call_id] = result
         self._channel.waiting_since = now

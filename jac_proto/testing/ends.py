@@ -43,9 +43,9 @@ class ClientWork:
 
     def _answer(self, calls: list[ToolCall], now: float) -> None:
         client = self._client
-        tools = ToolRound(self._toolbox, lambda source: client.send_file(source, now))
+        tools = ToolRound(lambda source: client.send_file(source, now))
         for call in calls:
-            tools.add(call)
+            tools.add(call, self._toolbox)
         while run := tools.take():
             try:
                 output, is_error = run.bind()(), False
@@ -56,11 +56,7 @@ class ClientWork:
             if inspect.iscoroutine(output):  # A lambda or a decorator hid it at set-up.
                 output.close()
                 raise LocalProtocolError("the simulator has no event loop for an async tool")
-            try:
-                client.send_tool_output(run.call.call_id, output, now, is_error=is_error)
-            except LocalProtocolError as error:
-                text = f"the output cannot be sent: {error}"
-                client.send_tool_output(run.call.call_id, text, now, is_error=True)
+            client.session.send_tool_outcome(run.call.call_id, output, is_error, now)
             tools.finish(run)
 
 

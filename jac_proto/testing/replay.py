@@ -16,8 +16,10 @@ from jac_proto.session.client import ClientOptions, ClientSession
 from jac_proto.session.options import SessionOptions
 from jac_proto.session.recorder import YIELDS, Recorder
 from jac_proto.session.server import ServerSession
+from jac_proto.session.tool_messages import attached
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.testing.stand_ins import StandIns
+from jac_proto.tools.output import Returned
 from jac_proto.trace import START, Binary, Record, Setup, TraceReader
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Source
@@ -37,6 +39,7 @@ from jac_proto.wire.messages import (
 T = TypeVar("T")
 _FRAMES = FrameCodec()
 _Failure = tuple[str, int | None, str | None]
+_GROWING = ("client_caps", "server_caps", "more")
 _MOST_FILE_BYTES = 256 * MIB  # In one record. A size costs a trace nothing, but us the memory.
 
 
@@ -198,11 +201,13 @@ class _Engine:
         match message := decode(text, client.limits):
             case UserMessage():
                 uploads = {transfer.transfer_id: transfer for transfer in self._sent.transfers}
-                attached = [_found(uploads.get(n), "upload") for n in message.attachments or ()]
-                client.send_message(message.content, now, attached)
+                parts = [_found(uploads.get(n), "upload") for n in message.attachments or ()]
+                client.send_message(message.content, now, parts)
             case ToolOutput():
-                is_error = bool(message.is_error)
-                client.send_tool_output(message.call_id, message.output, now, is_error=is_error)
+                output = Returned(message.output, attached(message))
+                client.send_tool_output(
+                    message.call_id, output, now, is_error=bool(message.is_error)
+                )
             case ToolUpdate():
                 client.update_tools(now, _specs(message.add), message.remove)
             case _:
@@ -305,9 +310,11 @@ def _closing(code: int, cause: str | None) -> str:
 
 
 def _same_json(one: str, other: str) -> bool:
+    """Whether two messages agree, but for what a later release may add to an earlier one's."""
     try:
-        return len({json.dumps(json.loads(text), sort_keys=True) for text in (one, other)}) == 1
-    except (ValueError, RecursionError):
+        both = [json.loads(text) | dict.fromkeys(_GROWING) for text in (one, other)]
+        return len({json.dumps(fields, sort_keys=True) for fields in both}) == 1
+    except (ValueError, TypeError, RecursionError):
         return False
 
 

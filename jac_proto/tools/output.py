@@ -52,7 +52,12 @@ def tool_result(call_id: str, output: Any, is_error: bool = False) -> ToolResult
         text = value if isinstance(value, str) else dumps_exact(value).decode()
         return ToolResult(call_id, text, is_error, returned.attachments())
     except ValueError as error:
-        return ToolResult(call_id, f"the output cannot be sent: {error}", True)
+        return ToolResult(call_id, unsendable(error), True)
+
+
+def unsendable(error: Exception) -> str:
+    """What a model is told in place of an output that cannot reach it."""
+    return f"the output cannot be sent: {error}"
 
 
 def file_bytes(data: bytes, name: str, mime: str | None = None) -> StoredFile:

@@ -7,15 +7,16 @@ from typing import Any
 import attrs
 
 from jac_proto.model import ToolCall
-from jac_proto.tools.tool import Tool, Toolbox, ToolContext, ToolError
+from jac_proto.tools.tool import Approve, Tool, Toolbox, ToolContext, ToolError
 
 
 @attrs.define(eq=False)
 class ToolRun:
-    """A call, and the tool that had its name when it came."""
+    """A call, with the tool that the model meant."""
 
     call: ToolCall
     tool: Tool | None
+    approve: Approve | None
     context: ToolContext
 
     def bind(self) -> Callable[[], Any]:
@@ -45,19 +46,18 @@ class ToolRound:
     Approval may be asked of a person, so the next call also waits until this one has `started`.
     """
 
-    def __init__(self, toolbox: Toolbox, send_file: Callable[..., Any]) -> None:
+    def __init__(self, send_file: Callable[..., Any]) -> None:
         self.cancelled = False
-        self._toolbox = toolbox
         self._send_file = send_file
         self._waiting: deque[ToolRun] = deque()
         self._running: set[ToolRun] = set()
         self._shared = False
         self._asking: ToolRun | None = None
 
-    def add(self, call: ToolCall) -> None:
-        """Queue a call."""
+    def add(self, call: ToolCall, toolbox: Toolbox) -> None:
+        """Queue a call. `toolbox` has the tools that the model was shown."""
         context = ToolContext(call.call_id, self._send_file)
-        self._waiting.append(ToolRun(call, self._toolbox.tools.get(call.name), context))
+        self._waiting.append(ToolRun(call, toolbox.tools.get(call.name), toolbox.approve, context))
 
     def take(self) -> ToolRun | None:
         """The next call, if it may start now."""
@@ -69,7 +69,7 @@ class ToolRound:
             return None
         self._shared = shared
         self._running.add(run := self._waiting.popleft())
-        if self._toolbox.approve:
+        if run.approve:
             self._asking = run
         return run
 

@@ -175,6 +175,10 @@ class Toolbox:
             if isinstance(tool, Tool):
                 self.tools[spec.name] = tool
 
+    def is_callers(self, name: str) -> bool:
+        """Whether calls of this name are left for the caller to answer."""
+        return name not in self.tools and name in self.names
+
     def updated(self, add: "Toolbox", remove: Iterable[str]) -> "Toolbox":
         """Another toolbox. A round that has begun keeps this one."""
         gone = set(remove)

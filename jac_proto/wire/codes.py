@@ -8,6 +8,7 @@ VERSION = "1.1"
 
 CAP_FILES = "file.transfer"
 CAP_CANCEL = "turn.cancel"
+CAP_ATTACHMENTS = "tool.attachments"
 
 DISCARDING_REASONS = frozenset(
     {"cancelled", "checksum_mismatch", "source_changed", "bad_partial", "flow_violation"}

@@ -1,6 +1,6 @@
 """Every JAC message and its rule. A field is required only where nothing works without it."""
 
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import attrs
 from msgspec import Meta
@@ -94,12 +94,25 @@ class AssistantChunk:
 
 
 @attrs.frozen
+class Attachment:
+    """In a tool's output: an `image` by its `url`, or a `file` with its `data` as base64."""
+
+    type: Literal["image", "file"]
+    url: str | None = attrs.field(default=None, repr=False)
+    detail: str | None = None
+    name: str | None = None
+    mime: str | None = None
+    data: bytes | None = attrs.field(default=None, repr=False)
+
+
+@attrs.frozen
 class ToolOutput(FromJson):
     """The one answer to a `tool.call`."""
 
     call_id: str
     output: Any = None
     is_error: bool | None = None
+    attachments: tuple[Attachment, ...] | None = None
 
 
 @attrs.frozen

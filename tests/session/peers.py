@@ -19,7 +19,7 @@ from jac_proto import (
     ToolCall,
 )
 
-CAPS = ["file.transfer", "turn.cancel"]
+CAPS = ["file.transfer", "turn.cancel", "tool.attachments"]
 KEY = "jac-the-key-of-ann"
 
 

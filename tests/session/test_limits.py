@@ -232,7 +232,7 @@ def test_thinking_that_is_kept_for_the_end():
 @pytest.mark.parametrize("type", ["tool.update", "turn.cancel", "tool.output", "user.message"])
 def test_a_flood_of_idle_or_refused_requests_ends_the_session(client, type):
     raw = client({"max_control_rate": 5}).declare()
-    fields = {"call_id": "a", "content": "a", "attachments": [1]}
+    fields = {"content": "a", "attachments": [1]} if type == "user.message" else {"call_id": "a"}
     for _ in range(2):
         raw.wait(1)
         for _ in range(5):

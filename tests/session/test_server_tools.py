@@ -13,7 +13,8 @@ def results(reply):
 def test_the_turn_goes_on_once_all_calls_are_answered_in_any_order(client):
     raw = client().declare()
     sent = raw.model(raw.ask(), "so", ToolCall("dig", {"m": 3}, "a"), ToolCall("dig", {}, "b"))
-    assert sent[1] == {"type": "tool.call", "call_id": "a", "name": "dig", "arguments": {"m": 3}}
+    call = {"type": "tool.call", "call_id": "a", "name": "dig", "arguments": {"m": 3}}
+    assert sent[1] == call | {"more": True}
     assert raw.send("tool.output", call_id="b", output="no", is_error=True) == raw.events() == []
     raw.send("tool.output", call_id="a", output={"count": 3})
     reply = raw.reply()

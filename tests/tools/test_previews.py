@@ -45,7 +45,8 @@ def test_the_last_preview_of_each_recorded_call_is_that_call(shared_data):
         last = {c.call_id: c for each in events for c in previews.add(each)}
         for made in events[-1].response.calls if isinstance(events[-1], Finished) else ():
             preview = last[made.call_id]
-            assert (preview.name, preview.arguments) == (made.name, made.parse().arguments), path
+            assert preview.name == made.name
+            assert not made.complete or preview.arguments == made.parse().arguments, path
             compared += 1
     assert compared
 

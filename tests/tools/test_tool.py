@@ -141,11 +141,10 @@ def test_a_toolbox_finds_tools_by_their_one_name():
 
 
 def test_calls_run_in_order_and_only_concurrent_neighbours_together():
-    queue = ToolRound(
-        Toolbox([Tool(search, name="r", concurrent=True), Tool(search, name="w")]), print
-    )
+    toolbox = Toolbox([Tool(search, name="r", concurrent=True), Tool(search, name="w")])
+    queue = ToolRound(print)
     for name in "rrww?r":
-        queue.add(ToolCall(name))
+        queue.add(ToolCall(name), toolbox)
     groups = []
     while group := list(iter(queue.take, None)):
         groups.append("".join(run.call.name for run in group))

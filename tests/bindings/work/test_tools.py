@@ -13,6 +13,7 @@ from jac_proto import (
     ToolCall,
     ToolContext,
     ToolResult,
+    ToolSpec,
 )
 from tests.bindings.support import answer, talk
 
@@ -138,3 +139,79 @@ async def test_an_async_function_behind_a_plain_wrapper_is_awaited_or_named_on_t
     async with talk(rt, echo, {"files": MemoryInbox()}, tools=[wrapper]) as session:
         text = await answer(session, "/call wrapper")
     assert ("needs the asyncio or trio binding" if rt.blocking else "made.txt") in text
+
+
+@pytest.mark.parametrize("moment", ["while the model replies", "in the round"])
+async def test_a_call_is_run_by_the_tool_that_the_model_was_shown(rt, moment):
+    asked, ran, go = threading.Event(), threading.Event(), threading.Event()
+
+    def version(name):
+        def tool():
+            ran.set()
+            go.wait(20)
+            return name
+
+        return Tool(tool, name="which", description=name)
+
+    def model(request):
+        results = [item.output for item in request.conversation if isinstance(item, ToolResult)]
+        asked.set()
+        if moment == "while the model replies":
+            go.wait(20)
+        yield request.tools[0].description + " "
+        yield from [ToolCall("which"), ToolCall("which")] if len(results) < 4 else results
+
+    async with talk(rt, model, tools=[version("old")]) as session:
+        turn = session.ask("hi")
+        await rt.until((ran if moment == "in the round" else asked).is_set)
+        session.update_tools([version("new")])
+        go.set()
+        assert (await turn.result()).text == "old new new oldoldnewnew"
+
+
+async def test_the_caller_answers_the_calls_to_a_spec_beside_tools_that_run(rt):
+    go = threading.Event()
+    tools = [ToolSpec("ask"), Tool(lambda: go.wait(20), name="wait")]
+    model = calling(ToolCall("wait"), ToolCall("ask"), ToolCall("ask"))
+    async with talk(rt, model, tools=tools) as session:
+        turn, failed = session.ask("hi"), False
+        async for event in turn:
+            if isinstance(event, ToolCall) and event.name == "wait":
+                with pytest.raises(LocalProtocolError, match="answers calls to wait itself"):
+                    session.send_tool_output(event.call_id, "forged")
+            elif isinstance(event, ToolCall):
+                session.send_tool_output(event.call_id, {"era": 1}, is_error=failed)
+                failed = True
+                go.set()
+        assert (await turn.result()).text == 'true;{"era":1};!{"era":1};'
+
+
+@pytest.mark.parametrize("pause", [0, 0.05])
+async def test_a_result_that_skips_the_callers_call_raises_and_the_session_goes_on(rt, pause):
+    async with talk(rt, echo, tools=[ToolSpec("ask")]) as session:
+        turn = session.ask("/call ask")
+        await rt.sleep(pause)
+        with pytest.raises(LocalProtocolError, match="skipped a call to ask"):
+            await turn.result()
+        assert await answer(session, "hi") == "hi"
+
+
+async def test_a_call_that_is_approved_after_its_turn_was_cancelled_does_not_run(rt):
+    asked, release, answered, ran = threading.Event(), threading.Event(), threading.Event(), []
+
+    def approve(call):
+        asked.set()
+        release.wait(20)
+        answered.set()
+        return True
+
+    tools = [Tool(lambda: ran.append(1), name="pay")]
+    async with talk(rt, echo, tools=tools, approve=approve) as session:
+        turn = session.ask("/call pay")
+        await rt.until(asked.is_set)
+        turn.cancel()
+        await turn.result()
+        release.set()
+        await rt.until(answered.is_set)
+        assert await answer(session, "hi") == "hi"
+    assert not ran

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
-from jac_bindings._driver.jac.turns import Deliver, SessionFeed, TurnFeed
+from jac_bindings._driver.jac.tools import SessionTools
+from jac_bindings._driver.jac.turns import SessionFeed, TurnFeed
 from jac_bindings._driver.jac.waits import Waits
 from jac_bindings._driver.net.link import Link
 from jac_bindings._driver.work.callbacks import OnTransfer, delivered
 from jac_bindings._driver.work.files import FileJobs
-from jac_bindings._driver.work.tools import ToolRunner
 from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError, TransferError
 from jac_proto.session.channel import Closed
 from jac_proto.session.connection import ClientConnection
@@ -38,7 +38,7 @@ class Client:
         self.connection = connection
         self.session = connection.session
         self.limits = connection.limits
-        self._toolbox = toolbox
+        self.tools = SessionTools(link, self.session, toolbox, self.send_file)
         self._as_source = as_source
         self._waits = Waits(link, self.limits)
         self.feed = SessionFeed(self._waits)
@@ -52,7 +52,7 @@ class Client:
         """Start a turn, after any earlier ones."""
         with self.link.lock:
             self.check_open()
-            turn = TurnFeed(self._waits, self.session, self._new_runner, content, attachments)
+            turn = TurnFeed(self._waits, self.session, self.tools, content, attachments)
             self._turns.append(turn)
             self.link.advance(monotonic())
         return turn
@@ -157,9 +157,6 @@ class Client:
             self.feed.closed = event
         elif not isinstance(event, SessionReady):
             self.feed.put(event)
-
-    def _new_runner(self, deliver: Deliver) -> ToolRunner:
-        return ToolRunner(self.rt, self._toolbox, deliver, self.send_file)
 
 
 def check_sent(transfers: list[Transfer]) -> list[Transfer]:

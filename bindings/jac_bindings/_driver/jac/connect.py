@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from functools import partial
 from ssl import SSLContext
 from time import monotonic
-from typing import TYPE_CHECKING, BinaryIO, ClassVar, Self, TypeAlias, Unpack, cast
+from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self, TypeAlias, Unpack, cast
 
 from jac_bindings._driver.jac.client import Client, check_sent
 from jac_bindings._driver.net.dial import dial
@@ -26,10 +26,10 @@ from jac_proto.errors import JacError, LocalProtocolError
 from jac_proto.http.auth import bearer_headers
 from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, Limits
-from jac_proto.model import SendFile, StoredFile
+from jac_proto.model import SendFile, StoredFile, ToolSpec
 from jac_proto.session.client import ClientOptions, Context
 from jac_proto.session.connection import ClientConnection
-from jac_proto.tools import Toolbox, ToolLike
+from jac_proto.tools import Approve, Toolbox, ToolLike
 from jac_proto.transfer.reconnect import Reconnects
 from jac_proto.transfer.storage import Inbox, Source
 from jac_proto.transfer.transfer import Transfer
@@ -52,7 +52,10 @@ class ConnectOptions(Context, total=False):
     allow_cleartext: bool
     """Send the key without TLS to a host that is not loopback."""
     ssl: SSLContext | None
-    tools: Iterable[ToolLike]
+    tools: Iterable[ToolLike | ToolSpec]
+    """The session runs functions. Answer a `ToolSpec`'s calls with `send_tool_output`."""
+    approve: Approve | None
+    """Asked before each tool runs. Only `True` lets it."""
     files: str | os.PathLike[str] | Inbox | AsyncInbox | None
     """The folder for incoming files, or your own inbox. Without it, none is taken."""
     accept_file: AcceptFile | None
@@ -106,7 +109,8 @@ class BaseSession:
         bearer_headers(self._url, options.get("api_key"), options.get("allow_cleartext", False))
         check_callbacks(options, self.runtime.blocking)
         self._options = options
-        self._toolbox = check_tools(Toolbox(options.get("tools", ())), self.runtime.blocking)
+        toolbox = Toolbox(options.get("tools", ()), options.get("approve"))
+        self._toolbox = check_tools(toolbox, self.runtime.blocking)
         self._source = _Uploads(self._url, options.get("tokens"), self.limits)
         self._trace: TraceFile | None = None
 
@@ -128,18 +132,22 @@ class BaseSession:
         """Whether the session is over, for whatever reason."""
         return self._client.connection.closed is not None
 
-    def update_tools(self, add: Iterable[ToolLike] = (), remove: Iterable[str] = ()) -> None:
+    def update_tools(
+        self, add: Iterable[ToolLike | ToolSpec] = (), remove: Iterable[str] = ()
+    ) -> None:
         """Change the tools from the next round on. Adding a known name replaces it."""
         added, removed = check_tools(Toolbox(add), self.runtime.blocking), list(remove)
-        client, tools = self._client, self._toolbox.tools
+        client = self._client
         with client.link.lock:
             client.check_open()
-            if unknown := [name for name in removed if name not in tools]:
-                raise LocalProtocolError(f"there is no tool {unknown[0]!r} to remove")
-            client.connection.update_tools(monotonic(), added.specs, removed)
-            for name in removed:
-                tools.pop(name, None)
-            tools.update(added.tools)
+            client.tools.update(added, removed)
+            client.link.soon()
+
+    def send_tool_output(self, call_id: str, output: Any, *, is_error: bool = False) -> None:
+        """Answer a call to a `ToolSpec`. An answer that comes after its turn's end is dropped."""
+        client = self._client
+        with client.link.lock:
+            client.tools.answer(call_id, output, is_error)
             client.link.soon()
 
     def cancel_transfer(self, transfer: Transfer) -> None:

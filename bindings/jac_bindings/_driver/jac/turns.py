@@ -1,13 +1,13 @@
 """The two feeds of a client session: a turn, and what happens outside turns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+from jac_bindings._driver.jac.tools import SessionTools
 from jac_bindings._driver.jac.waits import Waits
 from jac_bindings._driver.runtime.feed import Feed
-from jac_bindings._driver.work.tools import ToolRunner
 from jac_proto.errors import LocalProtocolError
 from jac_proto.model import ToolCall
 from jac_proto.session.channel import Closed
@@ -17,7 +17,6 @@ from jac_proto.transfer.events import FileEvent, FileProgress
 from jac_proto.transfer.transfer import Transfer
 
 SessionEvent: TypeAlias = FileEvent | TurnEvent
-Deliver: TypeAlias = Callable[[ToolCall, Any, bool], None]
 
 
 class TurnFeed(Feed[TurnEvent]):
@@ -27,7 +26,7 @@ class TurnFeed(Feed[TurnEvent]):
         self,
         waits: Waits,
         session: ClientSession,
-        new_runner: Callable[[Deliver], ToolRunner],
+        tools: SessionTools,
         content: str,
         attachments: Sequence[Transfer],
     ) -> None:
@@ -37,8 +36,9 @@ class TurnFeed(Feed[TurnEvent]):
         self._waits = waits
         self._link = waits.link
         self._session = session
-        self._new_runner = new_runner
-        self._tools: ToolRunner | None = None
+        self._tools = tools
+        self._for_caller: list[ToolCall] = []
+        self._misuse: LocalProtocolError | None = None
         self._submitted = 0
         self._abandoned = self._was_abandoned = False
         self._in_slow_wait = 0
@@ -52,12 +52,14 @@ class TurnFeed(Feed[TurnEvent]):
             self._was_abandoned = self._abandoned
             self._session.abandon_turn(result, now, self._abandoned)
         if result.ended or result.cancelled:
-            self._stop_tools()
+            self._tools.stop()
         elif calls := result.tool_calls[self._submitted :]:
             self._submitted += len(calls)
-            self._tools = self._tools or self._new_runner(self._answer)
             for call in calls:
-                self._tools.submit(call)
+                if not self._tools.run(call):
+                    self._for_caller.append(call)
+                    if not self.mailbox.wanted:
+                        self._skipped(call)
         self.calm = not (result.ended or paused or self._in_slow_wait or len(self.readers) > 1)
         if self.events or not self.calm:
             self.bell.ring()
@@ -108,6 +110,9 @@ class TurnFeed(Feed[TurnEvent]):
         self._link.rt.check_process()
         with self._link.lock:
             self._abandoned = False
+            for call in self._for_caller:
+                if call in self.events:
+                    self._skipped(call)
             self._discard_events()
         try:
             await self._waits.until(lambda: self.result.ended, self.result)
@@ -119,8 +124,15 @@ class TurnFeed(Feed[TurnEvent]):
     async def _conclude(self) -> None:
         if self.result.done:
             await self._waits.for_transfers(self.result.transfers)
-        if self.result.error:
-            raise self.result.error
+        if error := self._misuse or self.result.error:
+            raise error
+
+    def _skipped(self, call: ToolCall) -> None:
+        """Nobody has seen this call or ever will, so the turn would wait for it in vain."""
+        if not (self.result.ended or self.result.cancelled):
+            text = f"result() skipped a call to {call.name}; read the turn's events and answer it"
+            self._misuse = LocalProtocolError(text)
+            self.cancel()
 
     def _discard_events(self) -> None:
         self.mailbox.wanted = False
@@ -131,23 +143,6 @@ class TurnFeed(Feed[TurnEvent]):
             if discard:
                 self._discard_events()
             self.stop(now := monotonic())
-            self._link.advance(now)
-
-    def _stop_tools(self) -> None:
-        if self._tools:
-            self._tools.close()
-            self._tools = None
-
-    def _answer(self, call: ToolCall, output: Any, is_error: bool) -> None:
-        send = self._session.send_tool_output
-        with self._link.lock:
-            if self._tools is None:  # Too late; the same id may by now mean another call.
-                return
-            now = monotonic()
-            try:
-                send(call.call_id, output, now, is_error=is_error)
-            except LocalProtocolError as error:
-                send(call.call_id, f"the output cannot be sent: {error}", now, is_error=True)
             self._link.advance(now)
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from time import monotonic
@@ -52,6 +53,11 @@ class AsyncioRuntime(Runtime):
                 self._loop.call_soon(callback)
             else:
                 self._loop.call_soon_threadsafe(callback)
+
+    def shield(self) -> contextlib.AbstractContextManager[object]:
+        # Unlike asyncio, a scope of anyio's cancels every wait inside it, clean-up included.
+        anyio = sys.modules.get("anyio")
+        return anyio.CancelScope(shield=True) if anyio else super().shield()
 
     def is_failure(self, error: BaseException) -> bool:
         # Awaiting something that was cancelled raises this too, though our own task goes on.

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from jac_bindings._driver.runtime.base import Cancel, Event, Runtime, log
 from jac_bindings._driver.runtime.workers import Worker, run_from_thread
 from jac_proto.errors import LocalProtocolError
-from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.limits import Limits
 from jac_proto.model import Image, SendFile, StoredFile, ToolCall, ToolResult
 from jac_proto.tools import Approve, Toolbox, ToolError
 from jac_proto.tools.callables import is_async
@@ -66,25 +66,23 @@ class ToolRunner:
     def __init__(
         self,
         rt: Runtime,
-        toolbox: Toolbox,
+        limits: Limits,
         deliver: Callable[[ToolCall, Any, bool], None],
         send_file: Upload = _no_files,
-        limits: Limits = DEFAULT_LIMITS,
     ) -> None:
-        self._approve = toolbox.approve
         self._limits = limits
         self._rt = rt
         self._deliver = deliver
         self._send_file = send_file
         self._lock = threading.Lock()
-        self._round = ToolRound(toolbox, send_file)
+        self._round = ToolRound(send_file)
         self._tasks: list[Cancel] = []
         self._idle: list[tuple[Event, list[ToolRun]]] = []
 
-    def submit(self, call: ToolCall) -> None:
-        """Queue a call."""
+    def submit(self, call: ToolCall, toolbox: Toolbox) -> None:
+        """Queue a call to one of these tools."""
         with self._lock:
-            self._round.add(call)
+            self._round.add(call, toolbox)
             self._dispatch()
 
     def close(self) -> None:
@@ -127,8 +125,8 @@ class ToolRunner:
 
     async def _run(self, run: ToolRun, worker: Worker) -> Any:
         function = run.bind()
-        if self._approve:
-            await self._ask(self._approve, run, worker)
+        if run.approve:
+            await self._ask(run.approve, run, worker)
         if run.tool and run.tool.is_async:
             output = await function()
         else:
@@ -141,7 +139,7 @@ class ToolRunner:
         if returned.media:
             media = await worker.run(lambda: [_read(part, self._limits) for part in returned.media])
             return Returned(returned.value, tuple(media))
-        return returned.value
+        return returned
 
     async def _ask(self, approve: Approve, run: ToolRun, worker: Worker) -> None:
         ask = partial(approve, run.question())
@@ -177,7 +175,8 @@ class AwaitedRound:
     """One round whose calls are all known, and whose results are wanted together."""
 
     def __init__(self, rt: Runtime, toolbox: Toolbox, limits: Limits) -> None:
-        self._runner = ToolRunner(rt, toolbox, self._deliver, limits=limits)
+        self._runner = ToolRunner(rt, limits, self._deliver)
+        self._toolbox = toolbox
         self._results: dict[int, ToolResult] = {}
         self._calls: Sequence[ToolCall] = ()
         self._done = rt.event()
@@ -187,7 +186,7 @@ class AwaitedRound:
         self._calls = calls
         try:
             for call in calls:
-                self._runner.submit(call)
+                self._runner.submit(call, self._toolbox)
             if calls:
                 await self._done.wait()
         finally:

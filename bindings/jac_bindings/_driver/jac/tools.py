@@ -1,0 +1,68 @@
+"""A JAC session's tools, which may change while a model is replying."""
+
+from time import monotonic
+from typing import Any
+
+from jac_bindings._driver.net.link import Link
+from jac_bindings._driver.work.tools import ToolRunner, Upload
+from jac_proto.errors import LocalProtocolError
+from jac_proto.model import ToolCall
+from jac_proto.session.client import ClientSession
+from jac_proto.tools import Toolbox
+
+
+class SessionTools:
+    """Runs the open turn's calls, or keeps them for the caller. Use it under the link's lock."""
+
+    def __init__(
+        self, link: Link, session: ClientSession, toolbox: Toolbox, upload: Upload
+    ) -> None:
+        self._link = link
+        self._session = session
+        self._upload = upload
+        self._latest = self._shown = toolbox
+        self._runner: ToolRunner | None = None
+        self._running: dict[str, ToolCall] = {}
+
+    def update(self, add: Toolbox, remove: list[str]) -> None:
+        """Change the tools from the model's next reply on."""
+        self._catch_up()
+        changed = self._latest.updated(add, remove)
+        self._session.update_tools(monotonic(), add.specs, remove)
+        self._latest = changed
+
+    def run(self, call: ToolCall) -> bool:
+        """Have a call answered. False if that is for the caller to do."""
+        self._catch_up()
+        if self._shown.is_callers(call.name):
+            return False
+        if self._runner is None:
+            limits = self._session.limits
+            self._runner = ToolRunner(self._link.rt, limits, self._deliver, self._upload)
+        self._running[call.call_id] = call
+        self._runner.submit(call, self._shown)
+        return True
+
+    def answer(self, call_id: str, output: Any, is_error: bool) -> None:
+        """Send the caller's answer."""
+        if call := self._running.get(call_id):
+            raise LocalProtocolError(f"the session answers calls to {call.name} itself")
+        self._session.send_tool_output(call_id, output, monotonic(), is_error=is_error)
+
+    def stop(self) -> None:
+        """The turn is over."""
+        if self._runner:
+            self._runner.close()
+            self._runner = None
+            self._running.clear()
+
+    def _catch_up(self) -> None:
+        if not self._session.update_unseen:
+            self._shown = self._latest
+
+    def _deliver(self, call: ToolCall, output: Any, is_error: bool) -> None:
+        with self._link.lock:
+            if self._running.get(call.call_id) is call:  # If not, the id may mean a later call.
+                del self._running[call.call_id]
+                self._session.send_tool_outcome(call.call_id, output, is_error, now := monotonic())
+                self._link.advance(now)
