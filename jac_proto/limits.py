@@ -84,6 +84,10 @@ class Limits:
     """A server's memory for one conversation and its context. Non-ASCII text counts fourfold."""
     max_output_size: int = 64 * MIB
     """What a client assembles of one turn or response."""
+    max_user_abandoned_runs: int = 32
+    """One user's cancelled runs of the model that have yet to end. Past it, none is started."""
+    max_abandoned_runs: int = 256
+    """The same for all users. Past it, only those who have none can start a run."""
     max_stored_size: int = 32 * MIB
     """What a server keeps for one user's `previous_response_id`; a UAI-1 exchange's tasks."""
     stored_lifetime: float = 3600.0
