@@ -9,7 +9,7 @@ from typing import Unpack
 
 from jac_bindings._driver.asgi.call import Receive, Scope, Send
 from jac_bindings._driver.asgi.http import serve_request
-from jac_bindings._driver.asgi.jac import serve_websocket
+from jac_bindings._driver.asgi.websocket import serve_websocket
 from jac_bindings._driver.responses.server import HttpSite
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.loops import current_loop

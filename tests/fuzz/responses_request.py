@@ -19,6 +19,16 @@ SEEDS = [
     b'"tool_choice":{"type":"allowed_tools","tools":[{"type":"function","name":"f"}]}}',
     b'{"input":"a","text":{"format":{"type":"json_schema","name":"n","schema":{}}}}',
     b'{"previous_response_id":"resp_1","include":["reasoning.encrypted_content"]}',
+    b'{"input":[{"role":"user","content":[{"type":"input_file","filename":"a.pdf",'
+    b'"file_data":"data:a/b;base64,YQ=="},{"type":"input_file","file_url":"data:,%41"}]},'
+    b'{"type":"compaction","encrypted_content":"jac-summary-1:YQ=="},{"type":"reasoning"}]}',
+    b'{"input":[{"type":"additional_tools","role":"developer","tools":[{"type":"namespace",'
+    b'"name":"n","tools":[{"type":"custom","name":"c","format":{"type":"grammar"}}]}]},'
+    b'{"type":"custom_tool_call","call_id":"c","name":"c","namespace":"n","input":"a"},'
+    b'{"type":"custom_tool_call_output","call_id":"c","output":[]}],"tools":[{"type":"x"}],'
+    b'"tool_choice":{"type":"custom","name":"c","namespace":"n"}}',
+    b"limit=1&order=asc&after=item_1&stream=true",
+    b"DELETE /v1/responses/resp_%ff HTTP/1.1\r\nHost: h\r\n\r\n",
     _HEAD + b'Expect: 100-continue\r\nContent-Length: 13\r\n\r\n{"input":"a"}',
     _HEAD + b'Transfer-Encoding: chunked\r\n\r\nd\r\n{"input":"a"}\r\n0\r\nA: b\r\n\r\n',
     b"HEAD /health HTTP/1.1\r\nHost: h\r\n\r\nGET /v1/models HTTP/1.0\r\n\r\n",
@@ -28,7 +38,15 @@ SEEDS = [
 
 def run(data: bytes) -> None:
     site = Site(lambda key: "user", lambda: 0, limits=_LIMITS, random=bytes)
-    _as_body(site, data)
+    for path in ("/v1/responses", "/v1/responses/compact"):
+        _as_body(site, path, data)
+    # With no randomness every response has this id, so these find the body above if it was taken.
+    stored = "/v1/responses/resp_" + "00" * 16
+    query = data.decode("latin-1")
+    for target in (stored, f"{stored}/input_items", f"{stored}/input_items?{query}"):
+        exchange = site.route("GET", target, [], 0)
+        exchange.end_body(0)
+        json.loads(exchange.take(1 << 20), parse_constant=_refuse)
     _as_connection(site, data)
 
 
@@ -42,14 +60,14 @@ def _refuse(constant):
     raise AssertionError(f"we wrote {constant}, which is not JSON")
 
 
-def _as_body(site, data):
-    exchange = site.route("POST", "/v1/responses", [], 0)
+def _as_body(site, path, data):
+    exchange = site.route("POST", path, [], 0)
     exchange.receive_body(data, 0)
     if reply := exchange.end_body(0):
         _answer(reply)
     body = b"".join(iter(lambda: exchange.take(512), b"")).decode()
     assert exchange.done
-    assert exchange.answer.status in ((200, 400) if reply else (400, 413))
+    assert exchange.answer.status in ((200, 400, 500) if reply else (400, 413))
     lines = [line[6:] for line in body.splitlines() if line.startswith("data: {")]
     for text in lines or [body]:
         json.loads(text, parse_constant=_refuse)

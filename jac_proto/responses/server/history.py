@@ -130,6 +130,8 @@ class History:
         size = stored.conversation_size()
         if size > self._limits.max_stored_size:
             return False
+        with self._lock:
+            self._forget_absent_users(now)
         spare = self._budget.take_spare(user, size)  # Not under the lock, which may be its too.
         with self._lock:
             shelf = self._shelves.get(user) or _Shelf(user, self._budget)
@@ -146,7 +148,6 @@ class History:
                 used.expires = now + self._limits.stored_lifetime
             self._budget.drop(user, paid_for - shelf.size)
             shelf.trim(min(paid_for, self._limits.max_stored_size), now)
-            self._forget_absent_users(now)
         return True
 
     def delete(self, user: str, stored: StoredResponse) -> None:
@@ -162,7 +163,7 @@ class History:
                 shelf.remove(unused)
 
     def _forget_absent_users(self, now: float) -> None:
-        while True:  # It ends at the user who has just stored a response, if not before.
+        while self._shelves:
             user, shelf = next(iter(self._shelves.items()))
             shelf.trim(self._limits.max_stored_size, now)
             if shelf.responses:

@@ -30,6 +30,8 @@ class Order:
     """What is to be remembered, if anything is."""
     kept: bool = False
     """Whether the response ended well, so that `record` is whole."""
+    stored: bool = False
+    """Whether its user can fetch it."""
 
     def keep(
         self, response: dict[str, Any], output: Iterable[dict[str, Any] | Memo], now: float
@@ -39,4 +41,5 @@ class Order:
             return False
         self.record.end(response if self.store else None, output)
         self.kept = True
-        return self.store and self.shared.history.keep(self.request.user, self.record, now)
+        self.stored = self.store and self.shared.history.keep(self.request.user, self.record, now)
+        return self.stored

@@ -1,7 +1,7 @@
 """Which path and method lead where, once a request's key has been checked."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl, unquote
 
@@ -9,9 +9,11 @@ from jac_proto import jsontext
 from jac_proto.budget import Hold
 from jac_proto.errors import ModelError
 from jac_proto.http.exchange import Answer, Exchange, Headers
+from jac_proto.responses.server import compaction
 from jac_proto.responses.server import stored as stored_routes
 from jac_proto.responses.server.exchange import ResponseExchange
 from jac_proto.responses.server.history import StoredResponse
+from jac_proto.responses.server.order import Order
 from jac_proto.responses.server.outlet import EventStream, WholeResponse
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.request import charge_history, find_previous, parse_body, read_order
@@ -102,14 +104,13 @@ class _Asked:
         self._now = now
 
     def create(self, data: bytes) -> _Steps:
-        shared, user, now = self._shared, self._user, self._now
-        parsing = parse_body(data, self._hold, shared.limits)
-        del data  # It can be large, and parts of it are about to be encoded again.
-        body = yield from parsing
-        parent = find_previous(body, user, shared, now)
-        order = yield from read_order(body, parent, user, shared, self._hold, now)
+        order = yield from self._order(data, {})
         outlet = (EventStream if order.stream else WholeResponse)(self._answer)
-        return ResponseReply(order, outlet, now)
+        return ResponseReply(order, outlet, self._now)
+
+    def compact(self, data: bytes) -> _Steps:
+        order = yield from self._order(data, compaction.FIXED)
+        return compaction.compaction_reply(order, self._answer, self._now)
 
     def list_input(self, data: bytes) -> _Steps:
         stored = self._stored()
@@ -137,6 +138,13 @@ class _Asked:
             case _:
                 stored_routes.retrieve(self._stored(), dict(parse_qsl(self._query)), self._answer)
 
+    def _order(self, data: bytes, fixed: Mapping[str, Any]) -> Steps[Order]:
+        shared, user, now = self._shared, self._user, self._now
+        body = yield from parse_body(data, self._hold, shared.limits)
+        body.update(fixed)
+        parent = find_previous(body, user, shared, now)
+        return (yield from read_order(body, parent, user, shared, self._hold, now))
+
     def _stored(self) -> StoredResponse:
         if stored := self._shared.history.find(self._user, self._key, self._now):
             return stored
@@ -152,5 +160,6 @@ class _Asked:
 
 _HANDLERS: dict[str, Callable[[_Asked, bytes], _Steps]] = {
     "responses": _Asked.create,
+    "compact": _Asked.compact,
     "input_items": _Asked.list_input,
 }

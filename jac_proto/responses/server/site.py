@@ -10,12 +10,15 @@ from jac_proto.budget import Budget
 from jac_proto.http.auth import Authenticate
 from jac_proto.http.exchange import Exchange, Headers
 from jac_proto.http.gate import Gate
-from jac_proto.http.server import HttpServer
+from jac_proto.http.server import HttpServer, Upgrade
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses.server.history import History
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.routes import route
+from jac_proto.responses.server.session import SocketSession
 from jac_proto.responses.server.shared import Shared
+from jac_proto.responses.server.socket import SUBPROTOCOL, SocketServer, is_its_path
+from jac_proto.websocket import ServerWebSocket
 
 
 class Site:
@@ -47,6 +50,7 @@ class Site:
         self._shared = Shared(
             limits, history, self.budget, names, int(wall_time()), wall_time, random
         )
+        self._on_record = on_record
         routes = partial(route, self._shared)
         self.gate = Gate(authenticate, routes, self.budget, origins, on_record)
 
@@ -60,3 +64,25 @@ class Site:
         """Begin one request, from its head alone. Header names must be in lower case."""
         verdict = self.gate.check(method, target, headers)
         return self.gate.open(method, target, headers, verdict, now)[0]
+
+    def websocket(self, upgrade: Upgrade, now: float) -> SocketServer | None:
+        """The byte-level machine that takes over a connection, if it asks for WebSocket mode."""
+        if not is_its_path(upgrade.path):
+            return None
+        socket = ServerWebSocket(
+            now,
+            path=None,
+            subprotocol=SUBPROTOCOL,
+            optional=True,
+            authenticate=lambda key: upgrade.user,
+            limits=self.limits,
+            budget=self.budget,
+            on_record=self._on_record,
+        )
+        server = SocketServer(socket, self.session(upgrade.user, now))
+        server.receive_data(upgrade.data, now)
+        return server
+
+    def session(self, user: str, now: float) -> SocketSession:
+        """WebSocket mode for a connection of `user` that your own server has upgraded."""
+        return SocketSession(self._shared, user, partial(self.gate.refused, user), now)

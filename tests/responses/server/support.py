@@ -22,12 +22,19 @@ def key_of(user):
     return [(b"authorization", f"Bearer key-{user}".encode())]
 
 
+def fetch(site, method, target, user="ann", now=0.0):
+    """The status and JSON of a request with no body."""
+    exchange = site.route(method, target, key_of(user), now)
+    exchange.end_body(now)
+    return exchange.answer.status, json.loads(exchange.take(10**9))
+
+
 class Call:
     """One POST. `reply` is None if it was refused."""
 
-    def __init__(self, body, site=None, user="ann", now=0.0):
+    def __init__(self, body, site=None, user="ann", now=0.0, path="/v1/responses"):
         self.now = now
-        self.exchange = (site or make_site()).route("POST", "/v1/responses", key_of(user), now)
+        self.exchange = (site or make_site()).route("POST", path, key_of(user), now)
         data = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.exchange.receive_body(data, now)
         self.reply = self.exchange.end_body(now)
@@ -99,10 +106,19 @@ def _validators(folder):
         kind: jsonschema.Draft202012Validator(
             {"$ref": f"#/components/schemas/{name}", "components": components}
         )
-        for kind, name in {**names, None: "ResponseResource"}.items()
+        for kind, name in {
+            **{name: name for name in schemas},
+            **names,
+            None: "ResponseResource",
+        }.items()
     }
 
 
 def validate(shared_data, value):
     """Check an event or a response against the Open Responses schema."""
     _validators(shared_data)[value.get("type")].validate(value)
+
+
+def validate_as(shared_data, name, value):
+    """Check a value against the Open Responses schema of that name."""
+    _validators(shared_data)[name].validate(value)

@@ -1,8 +1,9 @@
+import hashlib
 import json
 
 import pytest
 
-from jac_proto.model import Image, Message, ToolCall, ToolResult, ToolSpec
+from jac_proto.model import Image, Message, StoredFile, ToolCall, ToolResult, ToolSpec
 from tests.responses.server.support import WEATHER, Call, make_site
 
 CALL = {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": '{"at": "北京"}'}
@@ -19,6 +20,10 @@ def said(*parts):
 
 def image(**fields):
     return {"type": "input_image", **fields}
+
+
+def file(**fields):
+    return {"type": "input_file", **fields}
 
 
 def test_a_string_is_the_users_message():
@@ -60,6 +65,68 @@ def test_an_earlier_output_can_be_sent_back_as_input():
     )
 
 
+@pytest.mark.parametrize(
+    ("fields", "mime"),
+    [
+        ({"file_data": "data:application/pdf;base64,JVBERi0x"}, "application/pdf"),
+        ({"file_data": "JVBE\r\nRi0x\n"}, None),
+        ({"file_url": "DATA:text/plain;charset=utf-8,%25PDF-1"}, "text/plain"),
+    ],
+)
+def test_a_file_reaches_the_model_as_an_upload_does(fields, mime):
+    digest = hashlib.sha256(b"%PDF-1").hexdigest()
+    request = asked(**said(file(filename="../化石.pdf", **fields)))
+    assert request.attachments == [StoredFile("化石.pdf", 6, digest, mime, data=b"%PDF-1")]
+
+
+def test_a_tools_output_may_hold_images_and_files():
+    text = {"type": "input_text", "text": "here"}
+    output = [image(image_url="data:,"), text, file(file_data="YQ==")]
+    result = asked(input=[CALL, {**OUTPUT, "output": output}]).conversation[1]
+    picture, document = result.attachments
+    assert (result.output, picture, document.data) == ("here", Image("data:,"), b"a")
+
+
+@pytest.mark.parametrize("arguments", ['{"cut', '{"port":"Cork"} done', "[]"])
+def test_a_past_call_with_broken_arguments_does_not_block_the_conversation(arguments):
+    call = Call({"input": [{**CALL, "arguments": arguments}, OUTPUT]})
+    assert call.reply.request.conversation[0] == ToolCall("weather", {}, "c1")
+    assert call.reply.request.raw["input"][0]["arguments"] == arguments
+    assert call.answer("sorry").status == 200
+
+
+def test_records_of_another_models_work_do_not_block_it_either():
+    items = [{"type": "web_search_call", "id": "ws_1"}, {"role": "user", "content": "and?"}]
+    assert Call({"input": items, "include": ["web_search_call.results"]}).answer("so").status == 200
+
+
+@pytest.mark.parametrize(
+    "input",
+    [
+        "hi",
+        [
+            {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "sealed"},
+            {"role": "assistant", "content": [{"type": "vendor:part"}], "phase": "commentary"},
+            {"type": "vendor:item", "n": None},
+        ],
+    ],
+)
+def test_raw_is_the_request_as_it_came(input):
+    body = {"input": input, "top_logprobs": 2, "store": None, "reasoning": {"context": "all"}}
+    assert Call(body).reply.request.raw == body
+
+
+def test_raw_has_its_history_and_references_expanded_into_whole_items():
+    site = make_site()
+    earlier = [
+        {"type": "reasoning", "summary": [], "x": 1},
+        {"role": "user", "content": "a", "y": 2},
+    ]
+    first = Call({"input": earlier}, site).answer("b").json
+    body = {"previous_response_id": first["id"], "input": [{"id": first["output"][0]["id"]}]}
+    assert Call(body, site).reply.request.raw == {"input": earlier + first["output"] * 2}
+
+
 def test_tools_reach_the_model():
     full = {"type": "function", "name": "b", "description": "d", "parameters": {"type": "object"}}
     assert asked(tools=[WEATHER, full]).tools == (
@@ -69,7 +136,8 @@ def test_tools_reach_the_model():
 
 
 @pytest.mark.parametrize(
-    ("effort", "depth"), [("none", 0), ("minimal", 0), ("low", 2), ("high", 8), ("xhigh", 8)]
+    ("effort", "depth"),
+    [("none", 0), ("minimal", 0), ("low", 2), ("high", 8), ("xhigh", 8), ("max", 8), ("new", 5)],
 )
 def test_effort_sets_the_depth(effort, depth):
     request = asked(reasoning={"effort": effort})
@@ -103,6 +171,12 @@ def test_a_wish_not_to_be_stored_reaches_the_model_and_so_an_upstream():
         (said("text"), "input[0].content[0]"),
         (said({"type": "input_text"}), "input[0].content[0].text"),
         (said({"type": "input_file", "file_data": "A!"}), "input[0].content[0].file_data"),
+        (said(file(file_data="data:text/plain")), "input[0].content[0].file_data"),
+        (said(file(file_id="file-1")), "input[0].content[0].file_id"),
+        (said(file(file_url="https://example.com/a.pdf")), "input[0].content[0].file_url"),
+        (said(file(file_url="file:///a.pdf")), "input[0].content[0].file_url"),
+        (said({"type": "input_audio"}), "input[0].content[0].type"),
+        ({"truncation": "middle"}, "truncation"),
         (said(image(file_id="f")), "input[0].content[0].file_id"),
         (said(image(image_url="file:///fossil.png")), "input[0].content[0].image_url"),
         ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools[0].name"),

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from jac_proto.responses.server import Site
-from tests.responses.server.support import key_of, make_site
+from tests.responses.server.support import fetch, key_of, make_site
 
 ANN = key_of("ann")
 
@@ -42,6 +42,19 @@ def test_health_needs_no_key():
 def test_models_are_listed():
     model = {"id": "echo", "object": "model", "created": 1_700_000_000, "owned_by": "jac-proto"}
     assert answered("GET", "/v1/models")[2] == {"object": "list", "data": [model]}
+
+
+def test_each_of_several_models_is_listed_and_found_by_its_name():
+    site = Site(lambda key: "ann", lambda: 0, model_name=["fast", "org/化石 2"])
+    listed = fetch(site, "GET", "/v1/models")[1]["data"]
+    assert [model["id"] for model in listed] == ["fast", "org/化石 2"]
+    for slash in ("/", "%2F"):
+        assert fetch(site, "GET", f"/v1/models/org{slash}%E5%8C%96%E7%9F%B3%202") == (
+            200,
+            listed[1],
+        )
+    status, body = fetch(site, "GET", "/v1/models/slow")
+    assert (status, body["error"]["code"]) == (404, "model_not_found")
 
 
 def test_a_wrong_path_or_method_says_what_would_work():

@@ -163,3 +163,12 @@ class Call(Monitor):
             if self._guest:
                 self._guest.leave()
             self.advance(now)
+
+
+class SocketCall(Call):
+    """A call that is a WebSocket."""
+
+    async def _write(self, send: Send) -> None:
+        await super()._write(send)
+        # Read on until the client's Close: hypercorn hangs on messages that nobody takes.
+        await self.wait(lambda: self.stopped, monotonic() + self._limits.close_timeout)

@@ -1,8 +1,8 @@
-"""Serves HTTP on a link: the Responses API, until a client asks for a WebSocket."""
+"""Serves the Responses API on a link, over HTTP or a WebSocket."""
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import cast
 
 import attrs
@@ -14,7 +14,7 @@ from jac_bindings._driver.server.keys import look_up
 from jac_bindings._driver.server.service import Service
 from jac_bindings._driver.work.models import start_model
 from jac_proto.http.auth import Authenticate
-from jac_proto.responses.server import ResponseReply, Site, Upgrade
+from jac_proto.responses.server import ResponseReply, Site, SocketServer, Upgrade
 
 
 class HttpSite:
@@ -40,6 +40,42 @@ class HttpSite:
         return start_model(monitor, self.service.model, reply)
 
 
+class Running:
+    """The model that runs for a connection's one reply in flight."""
+
+    def __init__(self, monitor: Monitor, site: HttpSite) -> None:
+        self._monitor = monitor
+        self._site = site
+        self._running: tuple[ResponseReply, Cancel] | None = None
+
+    def follow(self, replies: Iterable[ResponseReply]) -> None:
+        """Stop a model whose reply has ended, and start one for a new reply. Under the lock."""
+        if self._running and not self._running[0].active:
+            self._running[1]()
+            self._running = None
+        for reply in replies:
+            if reply.active:
+                self._running = reply, self._site.start(self._monitor, reply)
+
+
+class SocketHandler:
+    """Runs the model for each request on one WebSocket. It is called under the lock."""
+
+    def __init__(self, link: Link, site: HttpSite, socket: SocketServer) -> None:
+        self._link = link
+        self._socket = socket
+        self._running = Running(link, site)
+
+    def drain(self, now: float) -> None:
+        """Finish the reply in hand, then close."""
+        self._socket.drain(now)
+        self._link.advance(now)
+
+    def react(self, now: float) -> None:
+        """Start and stop what the connection wants. Make it part of the link's `react`."""
+        self._running.follow(self._socket.events())
+
+
 class HttpHandler:
     """Runs the model for each request on one link. It is called under the lock."""
 
@@ -47,10 +83,9 @@ class HttpHandler:
         self, link: Link, site: HttpSite, upgrade: Callable[[Upgrade, float], None]
     ) -> None:
         self._link = link
-        self._site = site
         self._upgrade = upgrade
         self.http = site.core.connection(time.monotonic())
-        self._running: tuple[ResponseReply, Cancel] | None = None
+        self._running = Running(link, site)
         self._stop_lookup: Cancel | None = None
 
     def drain(self, now: float) -> None:
@@ -67,9 +102,7 @@ class HttpHandler:
 
     def react(self, now: float) -> None:
         """Start and stop what the connection wants. Make it part of the link's `react`."""
-        if self._running and not self._running[0].active:
-            self._running[1]()
-            self._running = None
+        self._running.follow(())
         if self._stop_lookup and self.http.state != "key":
             self._stop_lookup()
             self._stop_lookup = None
@@ -81,7 +114,7 @@ class HttpHandler:
         for event in self.http.events():
             if isinstance(event, Upgrade):
                 self._upgrade(event, now)
-            elif event.active:
-                self._running = event, self._site.start(self._link, event)
+            else:
+                self._running.follow([event])
         if self.http.state == "closed":
             self._link.close(now)

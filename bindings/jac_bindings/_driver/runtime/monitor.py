@@ -61,8 +61,8 @@ class Monitor(ABC):
         while self._send(now):
             self.react(now)
         deadline = self.machine.next_deadline()
-        if deadline is not None and deadline < self._alarm_at and not self._excused:
-            self._set_alarm(deadline)
+        if deadline is not None and max(deadline, now) < self._alarm_at and not self._excused:
+            self._set_alarm(max(deadline, now))  # A time long past does not make the alarm late.
         for event, ready in self._waiters.items():
             if ready():
                 event.set()

@@ -9,19 +9,20 @@ from time import monotonic
 from jac_bindings._driver.jac.server import JacHandler, session_options
 from jac_bindings._driver.net.link import Link
 from jac_bindings._driver.net.tls import Tls
-from jac_bindings._driver.responses.server import HttpHandler, HttpSite
+from jac_bindings._driver.responses.server import HttpHandler, HttpSite, SocketHandler
 from jac_bindings._driver.runtime.base import Runtime
 from jac_proto.budget import OverBudget
 from jac_proto.http.gate import Guest
 from jac_proto.http.server import Upgrade
 from jac_proto.limits import KIB
+from jac_proto.responses.server import SocketServer
 from jac_proto.session.connection import ServerConnection
 
 _WRITE = 512 * KIB  # About the most that waits for a peer before its model and files are paused.
 
 
 class Accepted:
-    """It speaks HTTP, and JAC once it has upgraded."""
+    """It speaks HTTP, and once it has upgraded, JAC or the Responses API's WebSocket mode."""
 
     __slots__ = (
         "_draining",
@@ -39,9 +40,9 @@ class Accepted:
         self._site = site
         self._on_close = on_close
         self._draining = self._stalled = False
-        self._upgraded: ServerConnection | None = None
+        self._upgraded: ServerConnection | SocketServer | None = None
         self._guest: Guest | None = None
-        self._handler: HttpHandler | JacHandler | None = None
+        self._handler: HttpHandler | JacHandler | SocketHandler | None = None
 
     @property
     def guest(self) -> Guest | None:
@@ -111,9 +112,12 @@ class Accepted:
     def _upgrade(self, upgrade: Upgrade, now: float) -> None:
         service, link, self._guest = self._site.service, self.link, self.guest
         assert self._guest
-        options = session_options(service, service.recorder(link.rt, self._guest))
-        self._upgraded = connection = ServerConnection(lambda key: upgrade.user, now, **options)
-        self._handler = JacHandler(link, connection.session, service)
-        connection.receive_data(upgrade.data, now)
-        link.install(connection, self._react)
+        if server := self._site.core.websocket(upgrade, now):
+            self._upgraded, self._handler = server, SocketHandler(link, self._site, server)
+        else:
+            options = session_options(service, service.recorder(link.rt, self._guest))
+            self._upgraded = connection = ServerConnection(lambda key: upgrade.user, now, **options)
+            self._handler = JacHandler(link, connection.session, service)
+            connection.receive_data(upgrade.data, now)
+        link.install(self._upgraded, self._react)
         self._react(now)

@@ -1,0 +1,116 @@
+"""How long one large Responses request keeps an asyncio server from its other sessions.
+
+The server measures the CPU time between two turns of its loop, so other load does not count.
+"""
+
+import asyncio
+import base64
+import http.client
+import json
+import random
+import statistics
+import time
+
+from websockets.sync.client import connect
+
+from benchmarks.hosting import KEY, hosted
+from jac_bindings.asyncio import serve
+from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
+
+AUTHORIZATION = {"Authorization": f"Bearer {KEY}"}
+# The default `max_conversation_size` refuses 160,000 messages, which ends the work early.
+LIMITS = {"default": DEFAULT_LIMITS, "roomy": Limits(max_conversation_size=64 * MIB)}
+
+
+def host(name):
+    longest = 0.0
+
+    def tick(last):
+        nonlocal longest
+        now = time.thread_time()
+        longest = max(longest, now - last)
+        asyncio.get_running_loop().call_later(0.0005, tick, now)
+
+    async def model(request):
+        nonlocal longest
+        if request.model == "stall":
+            await asyncio.sleep(0.01)  # Freeing the last request counts too.
+            yield str(longest)
+            longest = 0.0
+
+    async def main():
+        async with serve(model, port=0, keys=KEY, limits=LIMITS[name]) as server:
+            print(server.port, flush=True)
+            tick(time.thread_time())
+            await asyncio.Event().wait()
+
+    asyncio.run(main())
+
+
+def over_http(port, fields):
+    body = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
+    connection = http.client.HTTPConnection("127.0.0.1", port)
+    connection.request("POST", "/v1/responses", body, AUTHORIZATION)
+    answer = json.load(connection.getresponse())
+    connection.close()
+    return answer
+
+
+def over_websocket(port, fields):
+    url = f"ws://127.0.0.1:{port}/v1/responses"
+    with connect(url, additional_headers=AUTHORIZATION, proxy=None) as socket:
+        socket.send(json.dumps({"type": "response.create", **fields}, separators=(",", ":")))
+        events = map(json.loads, socket)
+        return next(e["response"] for e in events if e["type"] == "response.completed")
+
+
+def longest_stall(port):
+    """In milliseconds, since it was last asked."""
+    answer = over_http(port, {"model": "stall", "input": "?", "store": False})
+    return 1000 * float(answer["output"][0]["content"][0]["text"])
+
+
+def messages(count, text):
+    return {"input": [{"role": "user", "content": text}] * count}
+
+
+def file(size):
+    data = base64.b64encode(random.Random(0).randbytes(size)).decode()
+    return messages(1, [{"type": "input_file", "file_data": data}])
+
+
+def run(bench):
+    many, large = bench.size(160_000, 100), bench.size(31 * MIB, 1000)
+    part = {"type": "input_text", "text": "a"}
+    refusal = bench.size("max_conversation_size", None)
+    cases = [
+        ("160,000 messages, refused", "default", over_http, messages(many, "ab"), refusal, 50),
+        ("160,000 messages, taken", "roomy", over_http, messages(many, "ab"), None, 50),
+        (
+            "160,000 messages, over WebSocket",
+            "roomy",
+            over_websocket,
+            messages(many, "ab"),
+            None,
+            50,
+        ),
+    ]
+    for shape, fields in {
+        "messages": messages(large // 800, "a" * 390 + '"quoted", ' * 2),
+        "parts of one message": messages(1, [part] * many),
+        "Chinese text": messages(1, "化" * (large // 3)),
+        "one file": file(large * 3 // 4),
+    }.items():
+        cases.append((f"the largest request of {shape}", "default", over_http, fields, None, None))
+    with hosted(__name__, LIMITS) as ports:
+        for case, server, send, fields, code, target in cases:
+            if not bench.wants(case):
+                continue
+            stalls = []
+            longest_stall(ports[server])
+            for _ in range(bench.rounds):
+                error = send(ports[server], fields)["error"]
+                assert (error and error["code"]) == code, error
+                stalls.append(longest_stall(ports[server]))
+            stall = statistics.median(stalls)
+            bench.figure(f"longest stall from {case}", stall, "ms", at_most=target)

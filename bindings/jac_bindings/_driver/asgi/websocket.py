@@ -1,0 +1,53 @@
+"""A WebSocket upgrade under an ASGI server, for either protocol."""
+
+import contextlib
+
+from jac_bindings._driver.asgi.call import Receive, Scope, Send, awaited, headers_of
+from jac_bindings._driver.asgi.jac import JacCall
+from jac_bindings._driver.asgi.responses import ResponsesCall
+from jac_bindings._driver.responses.server import HttpSite
+from jac_bindings._driver.runtime.base import Runtime
+from jac_proto.errors import HandshakeError
+from jac_proto.http.admission import check_path, choose_subprotocol
+from jac_proto.http.exchange import Answer
+from jac_proto.http.gate import Guest
+from jac_proto.responses.server import socket
+from jac_proto.wire.codes import PATH, SUBPROTOCOL
+
+_PROTOCOLS = b"sec-websocket-protocol"
+
+
+async def serve_websocket(
+    rt: Runtime, site: HttpSite, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Refuse the upgrade, or accept it and serve the session to its end."""
+    if (await receive())["type"] != "websocket.connect":
+        return
+    service, gate, offered = site.service, site.core.gate, scope.get("subprotocols", ())
+    # A server may keep the subprotocols, and with them a page's key, out of the headers.
+    headers = [pair for pair in headers_of(scope) if pair[0] != _PROTOCOLS]
+    headers += [(_PROTOCOLS, name.encode(errors="replace")) for name in offered]
+    verdict = await awaited(rt, gate.check("GET", PATH, headers), service.limits)
+    with contextlib.suppress(OSError):  # How `send` reports a client that has left.
+        if not isinstance(guest := gate.upgrade(headers, verdict), Guest):
+            return await _refuse(guest, scope, send)
+        responses = socket.is_its_path(scope["path"])
+        try:
+            if responses:
+                subprotocol = choose_subprotocol(offered, socket.SUBPROTOCOL, optional=True)
+            else:
+                check_path(scope["path"], PATH)
+                subprotocol = choose_subprotocol(offered, SUBPROTOCOL)
+        except HandshakeError as error:
+            return await _refuse(gate.refuse(guest.user, error), scope, send)
+        await send({"type": "websocket.accept", "subprotocol": subprotocol})
+        call = ResponsesCall(rt, site, guest) if responses else JacCall(rt, service, guest)
+        await call.run(receive, send)
+
+
+async def _refuse(answer: Answer, scope: Scope, send: Send) -> None:
+    if "websocket.http.response" not in (scope.get("extensions") or ()):
+        return await send({"type": "websocket.close"})  # The server makes a bare 403 of it.
+    head = {"status": answer.status, "headers": [*answer.headers]}
+    await send({"type": "websocket.http.response.start", **head})
+    await send({"type": "websocket.http.response.body", "body": answer.take(answer.size)})

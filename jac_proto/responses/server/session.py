@@ -1,0 +1,223 @@
+"""WebSocket mode, a whole message at a time: requests in, events out, one response in flight."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from jac_proto import jsontext
+from jac_proto.budget import Hold, OverBudget
+from jac_proto.errors import ModelError
+from jac_proto.http.exchange import Headers
+from jac_proto.responses.server.fields import BadField, none_of, optional, required
+from jac_proto.responses.server.history import StoredResponse
+from jac_proto.responses.server.order import Order
+from jac_proto.responses.server.reply import ResponseReply
+from jac_proto.responses.server.request import find_previous, parse_body, read_order
+from jac_proto.responses.server.shared import Shared
+from jac_proto.responses.server.steps import Paced, Steps, over_limit
+from jac_proto.websocket.connection import GOING_AWAY, NORMAL
+
+_POLICY_VIOLATION = 1008
+_CREATE = "response.create"
+_TRANSPORT_FIELDS = ("type", "generate", "stream_options")
+
+
+class _Messages:
+    """The outlet that makes one message of each event."""
+
+    def __init__(self) -> None:
+        self.waiting: list[bytes] = []
+
+    def event(self, name: bytes, *pieces: bytes) -> None:
+        self.waiting.append(b"".join(pieces))
+
+    def events(self, name: bytes, texts: list[bytes]) -> None:
+        self.waiting += texts
+
+    def heartbeat(self) -> None: ...
+
+    def end(self, *response: bytes) -> None: ...
+
+    def refuse(self, status: int, error: dict[str, Any], headers: Headers) -> None:
+        event = {"type": "error", "sequence_number": 0, "status": status, "error": error}
+        if headers:
+            event["headers"] = {name.decode(): value.decode("latin-1") for name, value in headers}
+        self.waiting.append(jsontext.dumps(event))
+
+
+class SocketSession:
+    """Serves the WebSocket of `user`. Whoever drives it does the upgrade, framing and pings.
+
+    Its events are replies to run a model for. Once `close_code` is set, send what
+    `messages_to_send` still gives and close with that code.
+    """
+
+    def __init__(
+        self, shared: Shared, user: str, on_refusal: Callable[[str], object], now: float
+    ) -> None:
+        self.close_code: int | None = None
+        self._shared = shared
+        self._limits = shared.limits
+        self._user = user
+        self._on_refusal = on_refusal
+        self._out = _Messages()
+        self._events: list[ResponseReply] = []
+        self._queue: deque[bytes | ModelError] = deque()
+        self._reading: Paced[tuple[Order, bool]] | None = None
+        self._answering: tuple[Order, ResponseReply] | None = None
+        self._latest: StoredResponse | None = None
+        self._continues_latest = False
+        self._draining = False
+        self._now = now
+        self._ends_at = now + shared.limits.stored_lifetime
+        self._queue_hold = Hold(shared.budget, user)
+        self._request_hold = Hold(shared.budget, user)
+        self._latest_hold = Hold(shared.budget, user)
+
+    def events(self) -> list[ResponseReply]:
+        """The replies that have come due since the last call."""
+        events, self._events = self._events, []
+        return events
+
+    def receive_message(self, message: str | bytes | bytearray, now: float) -> None:
+        """Take a request, which waits its turn. Never raises because of it."""
+        if self.close_code:
+            return
+        if len(self._queue) >= self._limits.max_unread_replies:
+            return self._close(_POLICY_VIOLATION)
+        self._queue.append(self._admit(message))
+        self.handle_timer(now)
+
+    def receive_close(self, now: float) -> None:
+        """The client has left, so the model should stop."""
+        self._close(NORMAL)
+        self._out.waiting = []
+
+    def drain(self, now: float) -> None:
+        """Finish the response in hand, if there is one, and then close."""
+        self._draining = True
+        self.handle_timer(now)
+
+    def messages_to_send(self) -> list[bytes]:
+        """The UTF-8 of each text message that waits. Hold the model back until they are sent."""
+        if self._answering and self._answering[1].unwritten:
+            self._answering[1].flush()
+        messages, self._out.waiting = self._out.waiting, []
+        return messages
+
+    def next_deadline(self) -> float | None:
+        """When `handle_timer` is next needed. A time that has passed means at once."""
+        if self._answering:
+            return None if self._answering[1].active else self._now
+        if self.close_code:
+            return None
+        if self._reading or self._draining or (self._queue and not self._out.waiting):
+            return self._now
+        return self._ends_at
+
+    def handle_timer(self, now: float) -> None:
+        """Go on to the next request if it is due. Harmless when early or repeated."""
+        self._now = now
+        if self._answering and not self._answering[1].active:
+            self._end_request(self._answering[0])
+        if self._answering or self.close_code:
+            return
+        if self._reading:
+            self._read_on(self._reading, now)
+        elif self._draining:
+            self._close(GOING_AWAY)
+        elif now >= self._ends_at:
+            message = f"open a new connection: {self._limits.exceeded('stored_lifetime')}"
+            self._refuse(ModelError(message, code="websocket_connection_limit_reached"))
+            self._close(NORMAL)
+        elif self._queue and not self._out.waiting:  # A client that does not read gets no more.
+            self._reading = Paced(self._read(now))
+            self._read_on(self._reading, now)
+
+    def _admit(self, message: str | bytes | bytearray) -> bytes | ModelError:
+        """What stands in the queue for `message`. Even a refusal waits its turn."""
+        if not isinstance(message, str):
+            return ModelError("a request must be a text message", code="invalid_json")
+        data = jsontext.utf8(message)
+        if len(data) > self._limits.max_message_size:
+            return over_limit(self._limits.exceeded("max_message_size"), 413)
+        size = self._queue_hold.size + len(data)
+        if size > self._limits.max_body_size:
+            return over_limit(self._limits.exceeded("max_body_size"), 413)
+        try:
+            self._queue_hold.resize(size)
+        except OverBudget as error:
+            return over_limit(error)
+        return data
+
+    def _read(self, now: float) -> Steps[tuple[Order, bool]]:
+        """The next request, and whether a model is to run for it."""
+        data = self._queue.popleft()
+        if isinstance(data, ModelError):
+            raise data
+        self._queue_hold.resize(self._queue_hold.size - len(data))
+        body = yield from parse_body(data, self._request_hold, self._limits)
+        latest = self._latest
+        self._continues_latest = bool(latest and body.get("previous_response_id") == latest.id)
+        if required(body, "type", str) != _CREATE:
+            raise none_of("type", [_CREATE])
+        if body.get("stream_id") is not None:
+            raise BadField("stream_id", "is not supported by this server", "unsupported_parameter")
+        generate = optional(body, "generate", bool) is not False
+        for name in _TRANSPORT_FIELDS:
+            body.pop(name, None)
+        shared, user, hold = self._shared, self._user, self._request_hold
+        parent = latest if self._continues_latest else find_previous(body, user, shared, now)
+        order = yield from read_order(
+            body, parent, user, shared, hold, now, remember=True, may_be_empty=not generate
+        )
+        order.stream = True
+        return order, generate
+
+    def _read_on(self, reading: Paced[tuple[Order, bool]], now: float) -> None:
+        reading.advance()
+        if reading.refusal:
+            self._refuse(reading.refusal)
+            self._end_request(None)
+        elif reading.result:
+            order, generate = reading.result
+            reply = ResponseReply(order, self._out, now)
+            self._reading, self._answering = None, (order, reply)
+            if generate:
+                self._events.append(reply)
+            else:  # The model will meet any objection when this response is continued.
+                order.objection = None
+                reply.finish(now)
+
+    def _end_request(self, order: Order | None) -> None:
+        if order and order.kept:
+            # A stored response is found as on any connection, and so obeys DELETE.
+            self._remember(None if order.stored else order.record)
+        elif self._continues_latest:
+            self._remember(None)
+        self._reading = self._answering = None
+        self._continues_latest = False
+        self._request_hold.release()
+
+    def _remember(self, latest: StoredResponse | None) -> None:
+        size = latest.conversation_size() if latest else 0
+        if size > self._limits.max_stored_size or self._latest_hold.stretch(size) < size:
+            latest = None
+            self._latest_hold.release()
+        self._latest = latest
+
+    def _refuse(self, error: ModelError) -> None:
+        status = error.status or 400
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        detail = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+        self._out.refuse(status, detail, ())
+        self._on_refusal(error.code or "")
+
+    def _close(self, code: int) -> None:
+        self.close_code = self.close_code or code
+        if self._answering:
+            self._answering[1].abandon()
+        self._end_request(None)
+        self._remember(None)
+        self._queue.clear()
+        self._queue_hold.release()

@@ -1,0 +1,153 @@
+"""WebSocket mode, stored responses and compaction, as the `openai` package sees them."""
+
+import json
+import threading
+
+import openai
+import pytest
+from openai.types.responses import ResponsesServerEvent
+from pydantic import TypeAdapter
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
+
+from jac_bindings.threads import Responses, serve
+from jac_proto.limits import Limits
+from tests.bindings.http_support import ANN, every_server, post
+
+LOOK = {"type": "function", "name": "look", "parameters": {"type": "object"}, "strict": False}
+EVENT = TypeAdapter(ResponsesServerEvent)
+
+
+def sdk(port, key="key-ann"):
+    return openai.OpenAI(
+        base_url=f"http://127.0.0.1:{port}/v1",
+        api_key=key,
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(verify=False),  # Loading certificates is slow.
+        _strict_response_validation=True,
+    )
+
+
+def dial(port, headers=ANN):
+    return connect(f"ws://127.0.0.1:{port}/v1/responses", additional_headers=headers, proxy=None)
+
+
+def create(**fields):
+    return json.dumps({"type": "response.create", **fields})
+
+
+def last_event(connection):
+    """The package builds a WebSocket's events unchecked, so its own types check them here."""
+    while True:
+        event = EVENT.validate_json(connection.recv_bytes())
+        if event.type in ("response.completed", "error"):
+            return event
+
+
+@every_server
+def test_openai_runs_a_tool_over_one_websocket_and_survives_a_refusal(visit):
+    def client(port):
+        with sdk(port) as ann, ann.responses.connect() as connection:
+            connection.response.create(model="m", input="hi", background=True)
+            connection.response.create(model="m", input="hi", tools=[LOOK], store=False)
+            refusal = last_event(connection)
+            assert (refusal.status, refusal.error.param) == (400, "background")
+            first = last_event(connection).response
+            call_id = first.output[0].call_id
+            result = {"type": "function_call_output", "call_id": call_id, "output": "a bone"}
+            connection.response.create(model="m", input=[result], previous_response_id=first.id)
+            assert last_event(connection).response.output_text == "a bone"
+
+    visit(client)
+
+
+@every_server
+def test_openai_retrieves_lists_compacts_and_deletes(visit):
+    def client(port):
+        with sdk(port) as ann, sdk(port, "key-bob") as bob:
+            first = ann.responses.create(model="m", input="one")
+            made = ann.responses.create(model="m", input="two", previous_response_id=first.id)
+            assert ann.responses.retrieve(made.id) == made
+            listed = ann.responses.input_items.list(made.id, limit=2, order="asc")
+            assert [(item.role, item.content[0].text) for item in listed] == [
+                ("user", "one"),
+                ("assistant", "one"),
+                ("user", "two"),
+            ]
+            short = ann.responses.compact(model="m", previous_response_id=first.id)
+            assert "oneone" in ann.responses.create(model="m", input=short.output).output_text
+            assert ann.models.retrieve("describe").id == "describe"
+            with pytest.raises(openai.NotFoundError):
+                bob.responses.delete(made.id)
+            ann.responses.delete(made.id)
+            with pytest.raises(openai.NotFoundError):
+                ann.responses.retrieve(made.id)
+
+    visit(client)
+
+
+@every_server
+def test_a_websocket_needs_a_key(visit):
+    def client(port):
+        with pytest.raises(InvalidStatus) as caught:
+            dial(port, {"Authorization": "Bearer wrong"}).__enter__()
+        assert caught.value.response.status_code == 401
+
+    visit(client)
+
+
+@every_server
+def test_a_client_that_closes_its_websocket_stops_the_model(visit):
+    stopped = threading.Event()
+
+    def endless(request):
+        try:
+            while True:
+                yield "more "
+                stopped.wait(0.01)
+        finally:
+            stopped.set()
+
+    def client(port):
+        with dial(port) as socket:
+            socket.send(create(input="hi"))
+            while "delta" not in json.loads(socket.recv(20)):
+                pass
+        assert stopped.wait(20)
+
+    visit(client, endless)
+
+
+@every_server
+def test_a_websocket_is_closed_at_the_end_of_its_life(visit):
+    def client(port):
+        with dial(port) as socket:
+            assert "websocket_connection_limit_reached" in socket.recv(20)
+            with pytest.raises(ConnectionClosed) as caught:
+                socket.recv(20)
+            assert caught.value.rcvd.code == 1000
+
+    visit(client, limits=Limits(stored_lifetime=0.05))
+
+
+@every_server
+def test_a_request_that_is_read_in_slices_is_answered_on_either_transport(visit):
+    def count(request):
+        yield str(len(request.conversation))
+
+    def client(port):
+        items = [{"role": "user", "content": "a"}] * 3000
+        assert post(port, input=items).json()["output"][0]["content"][0]["text"] == "3000"
+        with Responses(f"http://127.0.0.1:{port}", api_key="key-ann", websocket=True) as ours:
+            assert ours.create(input=items).text == "3000"
+
+    visit(client, count)
+
+
+def test_a_server_that_shuts_down_says_so_on_an_idle_websocket():
+    server = serve(lambda request: iter(()), port=0, keys="key-ann")
+    with server as running, dial(running.port) as socket:
+        running.close()
+        with pytest.raises(ConnectionClosed) as caught:
+            socket.recv(20)
+        assert caught.value.rcvd.code == 1001

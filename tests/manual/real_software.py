@@ -1,0 +1,285 @@
+"""Runs other people's clients and servers against ours, on loopback, and prints a table.
+
+It needs a Unix, and a folder in which they have been installed:
+
+    npm install --prefix codex @openai/codex@0.177
+    python -m venv agents && agents/bin/pip install openai-agents "pydantic-ai-slim[openai]"
+    micromamba create -y -p ./llama -c conda-forge "llama.cpp=9222=cpu*"
+    micromamba create -y -p ./ollama -c conda-forge "ollama=0.24.0=cpu*"
+    # Put the *.json files and model.safetensors of HuggingFaceTB/SmolLM2-135M-Instruct in smol/.
+
+    python -m tests.manual.real_software FOLDER [codex] [frameworks] [servers]
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+from jac_bindings.models import Upstream
+from jac_bindings.threads import Responses, connect, serve
+from jac_proto import JacError, ModelError
+from jac_proto.model import Image, Message, ToolCall, ToolResult
+from jac_proto.responses import TextDelta
+from tests.manual.real_sdks import PDF
+
+KEY = "a-key-for-this-run"
+# Nothing of the user's environment reaches these programs: no real key, proxy or setting.
+ENVIRONMENT = {"PATH": os.environ["PATH"], "JAC_API_KEY": KEY, "OMP_NUM_THREADS": "1"}
+
+CODEX_CONFIG = """\
+model = "{model}"
+model_provider = "jac"
+check_for_update_on_startup = false
+analytics.enabled = false
+feedback.enabled = false
+otel = {{ exporter = "none", metrics_exporter = "none" }}
+
+[features]
+apps = false
+plugins = false
+remote_plugin = false
+daemon_auto_start = false
+daemon_updates = false
+in_app_updates = false
+unbounded_connection_retries = false
+
+[model_providers.jac]
+name = "jac"
+base_url = "http://127.0.0.1:{port}/v1"
+env_key = "JAC_API_KEY"
+wire_api = "responses"
+supports_websockets = {websocket}
+"""
+MODELFILE = '''\
+FROM {folder}
+TEMPLATE """{{{{ range .Messages }}}}<|im_start|>{{{{ .Role }}}}
+{{{{ .Content }}}}<|im_end|>
+{{{{ end }}}}<|im_start|>assistant
+"""
+PARAMETER stop <|im_end|>
+PARAMETER temperature 0
+PARAMETER num_thread 1
+'''
+QUESTION = "What is the capital of France?"
+COMMAND = "echo fossil-$((6*7))"  # Its output is nowhere in the prompt.
+
+
+class Scripted:
+    """A plain model that calls a tool when told to, and says what it was given."""
+
+    name = "scripted"
+
+    def __init__(self):
+        self.requests = []
+
+    def __call__(self, request):
+        self.requests.append(request)
+        last, names = request.conversation[-1], [tool.name for tool in request.tools]
+        if isinstance(last, ToolResult) or request.attachments:
+            parts = last.content if isinstance(last, Message) else (last.output, *last.attachments)
+            yield "I got " + " ".join(map(describe, parts))
+        elif last.text == "overflow":
+            raise ModelError("too much input", status=400, code="context_length_exceeded")
+        elif last.text.startswith("/call"):
+            yield ToolCall(last.text.split()[1])
+        elif shell := [name for name in names if name.endswith("exec_command")]:
+            yield ToolCall(shell[0], {"cmd": COMMAND})
+        else:  # Codex gives its newest models one tool, which runs JavaScript.
+            (script,) = [name for name in names if name.endswith("exec")]
+            code = f"text(await tools.exec_command({json.dumps({'cmd': COMMAND})}))"
+            yield ToolCall(script, {"input": code})
+
+
+def describe(part):
+    if isinstance(part, str):
+        return part
+    return f"[{part.url[:14]}]" if isinstance(part, Image) else f"[{part.mime}, {part.size} bytes]"
+
+
+@contextlib.contextmanager
+def ours(model, through_gateway):
+    """Gives the port of a server for `model`, or of a gateway in front of that."""
+    with serve(model, port=0, keys=KEY) as server:
+        if not through_gateway:
+            yield server.port
+            return
+        upstream = Upstream(f"http://127.0.0.1:{server.port}", model.name, KEY)
+        with serve(upstream, port=0, keys=KEY) as gateway:
+            yield gateway.port
+
+
+def place(through_gateway):
+    return "through the gateway" if through_gateway else "against `serve`"
+
+
+def run(command, **options):
+    options.setdefault("env", ENVIRONMENT)
+    pipes = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+    return subprocess.run(command, timeout=300, check=False, **pipes, **options)
+
+
+def codex(folder):
+    def ask(prompt, name, websocket, through_gateway):
+        model = Scripted()
+        with ours(model, through_gateway) as port, tempfile.TemporaryDirectory(dir=folder) as home:
+            config = CODEX_CONFIG.format(model=name, port=port, websocket=json.dumps(websocket))
+            Path(home, "config.toml").write_text(config)
+            Path(home, "work").mkdir()
+            command = [folder / "codex/node_modules/.bin/codex", "exec", "--skip-git-repo-check"]
+            env = ENVIRONMENT | {"HOME": home, "CODEX_HOME": home}
+            done = run([*command, prompt], cwd=Path(home, "work"), env=env)
+        # Codex falls back to HTTP by itself. Over a WebSocket it continues a response by its id,
+        # so the gateway's upstream cannot tell; but Codex says when it tries again or falls back.
+        smooth = not re.search("reconnecting|falling back|websocket", done.stderr, re.IGNORECASE)
+        return done, smooth, len(model.requests)
+
+    cases = [
+        ("local-model", False),
+        *[(m, True) for m in ("local-model", "gpt-5.5", "gpt-6.3-astra")],
+    ]
+    for websocket in (False, True):
+        transport = "WebSocket" if websocket else "HTTP"
+        for name, through_gateway in cases:
+            done, smooth, _ = ask("Run it.", name, websocket, through_gateway)
+            what = (
+                f"A turn with a tool call as `{name}`, over {transport}, {place(through_gateway)}"
+            )
+            yield "Codex CLI", what, smooth and "fossil-42" in done.stdout, done.stderr
+        for through_gateway in (False, True):
+            done, smooth, asked = ask("overflow", "local-model", websocket, through_gateway)
+            said = re.search("too much input|context window", done.stderr)
+            what = f"An overflow is reported at once, over {transport}, {place(through_gateway)}"
+            yield "Codex CLI", what, bool(smooth and said and asked == 1), done.stderr
+
+
+def frameworks(folder):
+    script = Path(__file__).with_name("real_sdks.py")
+    for name in ("openai-agents", "pydantic-ai"):
+        for through_gateway in (False, True):
+            with ours(Scripted(), through_gateway) as port:
+                url = f"http://127.0.0.1:{port}/v1"
+                done = run([folder / "agents/bin/python", "-I", script, name, url])
+            image, file = json.loads(done.stdout or '["", ""]')
+            log, where = done.stdout + done.stderr, place(through_gateway)
+            yield name, f"A tool returns an image, {where}", "[data:image/png]" in image, log
+            yield (
+                name,
+                f"A file is sent, {where}",
+                f"[application/pdf, {len(PDF)} bytes]" in file,
+                log,
+            )
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command, ready_url, env):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, env=env, stdout=log, stderr=log) as process,
+    ):
+        try:
+            while process.poll() is None:
+                with contextlib.suppress(OSError), direct.open(ready_url):
+                    break
+                time.sleep(0.3)
+            else:
+                log.seek(0)
+                sys.exit(f"{command[0]} did not start:\n{log.read()}")
+            yield
+        finally:
+            process.terminate()
+
+
+def servers(folder):
+    host = f"127.0.0.1:{free_port()}"
+    env = ENVIRONMENT | {"HOME": str(folder / "home"), "OLLAMA_HOST": host}
+    env |= {"OLLAMA_NO_CLOUD": "1", "OLLAMA_CONTEXT_LENGTH": "1024"}
+    (folder / "home").mkdir(exist_ok=True)
+    ollama = folder / "ollama/bin/ollama"
+    with running([ollama, "serve"], f"http://{host}", env):
+        if run([ollama, "show", "smol"], env=env).returncode:
+            (folder / "Modelfile").write_text(MODELFILE.format(folder=folder / "smol"))
+            run([ollama, "create", "smol", "-f", folder / "Modelfile"], env=env).check_returncode()
+        shown = run([ollama, "show", "smol", "--modelfile"], env=env).stdout
+        yield from converse("Ollama", f"http://{host}", refuses_overflow=False)
+    weights = re.search(r"^FROM (.*)", shown, re.MULTILINE)[1]
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [folder / "llama/bin/llama-server", "-m", weights, "--port", str(port), "--offline"]
+    command += ["-c", "1024", "-np", "1", "-t", "1", "--temp", "0", "--jinja"]
+    with running(command, f"{url}/health", env):
+        yield from converse("llama.cpp", url, refuses_overflow=True)
+
+
+def converse(name, url, refuses_overflow):
+    def answers(base, **options):
+        with Responses(base, **options) as client:
+            stream = client.stream(model="smol", input=QUESTION, max_output_tokens=20)
+            return "".join(event.delta for event in stream if isinstance(event, TextDelta))
+
+    def after_overflow(base):
+        with connect(base, api_key=KEY) as session:
+            try:
+                session.ask("Bones and more bones. " * 400).result()
+            except JacError as error:
+                print(f"  {name} on too much input: {error}", file=sys.stderr)
+            else:
+                assert not refuses_overflow, "the overflow was not reported"
+            return session.ask(QUESTION).result().text
+
+    def over_jac(base):
+        with connect(base, api_key=KEY) as session:
+            return session.ask(QUESTION).result().text
+
+    upstream = Upstream(url, "smol", options={"max_output_tokens": 20})
+    with serve(upstream, port=0, keys=KEY) as gateway:
+        http, ws = (f"{scheme}://127.0.0.1:{gateway.port}" for scheme in ("http", "ws"))
+        checks = {
+            "Answers our client": lambda: answers(url),
+            "Answers through the gateway, over HTTP": lambda: answers(http, api_key=KEY),
+            "Answers through the gateway, over WebSocket": lambda: answers(
+                http, api_key=KEY, websocket=True
+            ),
+            "Answers through the gateway, over JAC": lambda: over_jac(ws),
+            "A JAC session goes on after an overflow": lambda: after_overflow(ws),
+        }
+        for what, check in checks.items():
+            try:
+                text = check()
+            except (JacError, AssertionError) as error:
+                text = repr(error)
+            yield name, what, "Paris" in text, text
+
+
+def main():
+    groups = {group.__name__: group for group in (codex, frameworks, servers)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("groups", nargs="*", help=f"any of: {', '.join(groups)}")
+    args = parser.parse_args()
+    print("| Program | Check | Result |\n|---|---|---|")
+    failed = False
+    for name in args.groups or groups:
+        for program, what, passed, log in groups[name](args.folder.resolve()):
+            print(f"| {program} | {what} | {'Passes' if passed else 'FAILS'} |", flush=True)
+            if not passed:
+                failed = True
+                print(log[-2000:], file=sys.stderr)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
