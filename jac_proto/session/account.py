@@ -1,5 +1,6 @@
 """A session's dealings with its server: what it takes of the budget, and what it records."""
 
+import re
 from collections.abc import Collection
 
 from jac_proto.access import AccessRecord, OnRecord
@@ -14,6 +15,7 @@ from jac_proto.wire.codes import Code
 _UPLOAD = 256 * KIB  # Its threads, and the least credit that it gets.
 _DOWNLOAD = _UPLOAD + 2 * BLOCK  # It reads ahead.
 _SMALL_THING = 512  # A remembered upload, or a message that waits to be sent.
+_REASON = re.compile("[a-z_]{1,30}")
 _FEW = 16  # So many of those are part of what a connection counts for.
 
 
@@ -47,8 +49,9 @@ class Account:
 
     def make_room(self, started: Collection[Transfer], sending: bool) -> None:
         """Pay for one more transfer. Raises OverBudget."""
-        if hold := self._at_work().hold:
-            hold.resize(max(hold.size, _cost(started) + (_DOWNLOAD if sending else _UPLOAD)))
+        work = self._at_work()
+        if work.hold:
+            work.hold.resize(work.kept + _cost(started) + (_DOWNLOAD if sending else _UPLOAD))
 
     def credit(self, wanted: int) -> int:
         """How much of `wanted` the session's uploads may have on the way. It slows them at most."""
@@ -66,7 +69,8 @@ class Account:
             transfer = work.ended.pop(0)
             self._transfer_ended(transfer, now - work.since.pop(transfer, now))
         if work.hold and work.window:
-            work.hold.force(_cost(started) + _SMALL_THING * max(0, things - _FEW))
+            work.kept = _SMALL_THING * max(0, things - _FEW)
+            work.hold.force(work.kept + _cost(started))
             if not started:
                 work.window.release()
         if not started and things <= _FEW:
@@ -83,6 +87,8 @@ class Account:
     def _transfer_ended(self, transfer: Transfer, seconds: float) -> None:
         if self._on_record:
             outcome = transfer.error.reason if transfer.error else "completed"
+            if not _REASON.fullmatch(outcome):
+                outcome = "failed"  # A peer may give any text as its reason.
             size = (transfer.size if transfer.file else transfer.offset) - transfer.resumed_at
             record = AccessRecord("upload", self.user, outcome, seconds, size=size)
             if transfer.sending:
@@ -107,6 +113,7 @@ class _Work:
     def __init__(self, hold: Hold | None, window: Hold | None) -> None:
         self.hold = hold
         self.window = window
+        self.kept = 0
         self.since: dict[Transfer, float] = {}
         self.ended: list[Transfer] = []
 

@@ -6,7 +6,7 @@ from jac_proto.budget import SMALL, Hold
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Item, Message, ToolResult, ToolSpec, weigh
-from jac_proto.session.account import NO_ACCOUNT, Account
+from jac_proto.session.account import Account
 from jac_proto.wire.messages import ToolEntry
 
 _WITHDRAWN = "The tool ran, but its output was withdrawn because the model could not take it."
@@ -31,7 +31,7 @@ class Conversation:
         "total_tokens",
     )
 
-    def __init__(self, limits: Limits, account: Account = NO_ACCOUNT) -> None:
+    def __init__(self, limits: Limits, account: Account) -> None:
         self.items: list[Item] = []
         self.tools: dict[str, ToolSpec] = {}
         self.call_ids: dict[str, bool] = {}

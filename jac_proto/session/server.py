@@ -53,7 +53,7 @@ class ServerSession(Session[ServerEvent]):
         account = Account(options.pop("budget", None), options.pop("on_record", None))
 
         def make_turns(channel: Channel, files: Files) -> ServerTurns:
-            channel.account = account
+            channel.account = files.transfers.account = account
             return ServerTurns(channel, files, self._session_id, folder, make_source)
 
         super().__init__("server", make_turns, now, options)

@@ -53,7 +53,7 @@ class ServerTurns:
         self._session_id = session_id
         self._folder = folder
         self._make_source = make_source
-        self._conversation = Conversation(channel.limits)
+        self._conversation = Conversation(channel.limits, channel.account)
         self._context: ModelRequest | None = None
         self._expose: str | None = None
         self._uploads: dict[int | None, StoredFile] = {}
@@ -148,7 +148,7 @@ class ServerTurns:
         if self._turn or error.scope != "turn":
             self._channel.events.append(error)
         if self._turn:
-            self._turn.stop()
+            self._turn.stop("cancelled", now)
 
     def on_notice(self, notice: ErrorMessage | Unknown, now: float) -> None:
         """A message that ends nothing."""
@@ -161,11 +161,11 @@ class ServerTurns:
         if name == "tool.output" and turn and turn.round:
             turn.fail(Code.LIMIT, error, now)
         elif name == "user.message" and ready and not turn:
-            channel.refuse(Code.LIMIT, str(error), "turn", now)
+            channel.refuse(Code.LIMIT, error, "turn", now)
         elif name in ("tool.output", "tool.update") and ready:
-            channel.refuse(Code.LIMIT, str(error), "message", now)
+            channel.refuse(Code.LIMIT, error, "message", now)
         else:
-            channel.fail(Code.LIMIT, str(error), now)
+            channel.fail(Code.LIMIT, error, now)
 
     def _on_file_event(self, event: FileEvent) -> None:
         transfer = event.transfer
@@ -179,9 +179,11 @@ class ServerTurns:
     # Waiting and closing
 
     def settle(self, now: float) -> None:
-        """End a turn that was only waiting for its files."""
+        """End a turn that was only waiting for its files, and bring the account up to date."""
         if turn := self._turn:
             turn.settle(now)
+        kept = 0 if self._channel.closed else len(self._uploads) + len(self._channel.outbox)
+        self._channel.account.settle(self._files.transfers.started, kept, now)
 
     def deadline(self) -> float | None:
         """When the wait for the client runs out, or the next sign of life is due."""
@@ -210,6 +212,8 @@ class ServerTurns:
 
     def _on_close(self, closed: Closed, now: float) -> None:
         if self._turn:
-            self._turn.stop()
+            self._turn.stop("cancelled", now)
         self._conversation.clear()
+        self._uploads.clear()
+        self._channel.account.settle(self._files.transfers.started, 0, now)
         self._context = self._latest = None

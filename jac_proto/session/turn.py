@@ -5,6 +5,7 @@ import attrs
 from jac_proto.errors import ModelError
 from jac_proto.jsontext import as_text
 from jac_proto.model import Item, ModelRequest, Reply, ToolCall, ToolResult, Usage, weigh
+from jac_proto.session.account import outcome_of
 from jac_proto.session.channel import Channel
 from jac_proto.session.chunks import ChunkWriter
 from jac_proto.session.conversation import Conversation
@@ -13,6 +14,8 @@ from jac_proto.session.reply import JacReply
 from jac_proto.session.tool_messages import attached, encode_call
 from jac_proto.wire.codes import Code
 from jac_proto.wire.messages import AssistantDone, ErrorMessage, SessionUsage, ToolOutput
+
+_OUTCOMES = {"stop": "completed", "cancelled": "cancelled"}
 
 
 @attrs.frozen
@@ -90,7 +93,7 @@ class ServerTurn:
             "chunks": self.chunks.count,
             "tool_rounds": self._rounds,
         }
-        self.stop()
+        self.stop(_OUTCOMES.get(reason, "incomplete"), now)
         total = SessionUsage(self.conversation.total_tokens)
         self._channel.send(AssistantDone(self.usage, stats, total, reason))
         self._channel.end_if_idle(now)
@@ -105,17 +108,19 @@ class ServerTurn:
             model_code = None if error.code is None else str(error.code)[:200]
             withdrawn = error.rejects_input or None
             message = attrs.evolve(message, model_code=model_code, withdrawn=withdrawn)
-        self.stop()
+        self.stop(outcome_of(code, error), now)
         self._channel.send(message)
         self._channel.end_if_idle(now)
 
-    def stop(self) -> None:
+    def stop(self, outcome: str, now: float) -> None:
         """Keep the finished part, and drop the rest."""
         self.ended = True
         self.conversation.items += self._close_reply(with_calls=False)
         self.conversation.total_tokens += self.usage.input_tokens + self.usage.output_tokens
         self._close_round()
         self.files.stop()
+        seconds = now - self._started_at
+        self._channel.account.turn_ended(outcome, seconds, self._context.model, self.usage)
 
     def _ask_model(self, now: float) -> None:
         items, tools = tuple(self.conversation.items), tuple(self.conversation.tools.values())

@@ -1,10 +1,12 @@
 """All of one session's transfers: ids, the limit of four, the shared window, and turn-taking."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from inspect import iscoroutinefunction
+from typing import Protocol
 from weakref import WeakSet
 
+from jac_proto.budget import OverBudget
 from jac_proto.errors import LocalProtocolError, TransferError
 from jac_proto.limits import KIB, Limits
 from jac_proto.pacing import earliest
@@ -22,6 +24,23 @@ from jac_proto.wire.messages import FileAck, FileMessage, FileOffer, FileReject
 
 _CHUNK_OVERHEAD = 128  # So that a budget also bounds the number of tiny chunks.
 _TRICKLE = 16 * KIB
+_FRUGAL = 128 * KIB  # An upload's credit when the server has no memory to spare.
+
+
+class Payer(Protocol):
+    """On a server, what charges a session's user for its transfers and records them."""
+
+    def make_room(self, started: Collection[Transfer], sending: bool) -> None:
+        """Pay for one more transfer. Raises OverBudget."""
+
+    def credit(self, wanted: int) -> int:
+        """How much of `wanted` may be on its way to us."""
+
+    def refused(self, outcome: str) -> None:
+        """An offer found no room."""
+
+    def on_end(self, transfer: Transfer) -> None:
+        """A transfer has ended."""
 
 
 class Transfers:
@@ -43,6 +62,7 @@ class Transfers:
                 raise LocalProtocolError(f"a window policy needs a plain method {name}")
         self.window = window
         self.user: str | None = None
+        self.account: Payer | None = None
         self.started: dict[Transfer, Side] = {}
         """Those whose routines run, in the order of their next jobs. One stays for its clean-up."""
         self._shared = Shared(limits, window, new_hash, send, emit, next_id=1 if is_client else 2)
@@ -63,6 +83,8 @@ class Transfers:
         """Queue a file."""
         if not isinstance(name := getattr(source, "name", None), str):
             raise LocalProtocolError(f"a file's name must be a str, not {type(name).__name__}")
+        if self.account and not self._queued:
+            self.account.make_room(self.started, sending=True)
         self._owned.add(transfer := Transfer(name, True, self.user))
         side = self._queued[transfer] = Outgoing(self._shared, transfer, source, now)
         side.after = self._winding_up(transfer)
@@ -126,7 +148,7 @@ class Transfers:
         )
         most = self._limits.max_transfers
         # Ended transfers may still be cleaning up, and each of those holds a thread.
-        if taken >= most or len(self.started) >= 4 * most:
+        if taken >= most or len(self.started) >= 4 * most or not self._can_receive():
             self._shared.send(FileReject(offer.transfer_id, "too_many"))
             return None
         transfer = Transfer(safe_name(offer.name), False, self.user, offer.size, offer.transfer_id)
@@ -217,6 +239,15 @@ class Transfers:
             if (old.name, old.sending) == (new.name, new.sending) and side.winding_up()
         ]
 
+    def _can_receive(self) -> bool:
+        if self.account:
+            try:
+                self.account.make_room(self.started, sending=False)
+            except OverBudget as error:
+                self.account.refused(error.limit)
+                return False
+        return True
+
     def _incoming(self) -> list[Incoming]:
         sides = [self.started[transfer] for transfer in self._on_wire.values()]
         return [side for side in sides if isinstance(side, Incoming)]
@@ -226,7 +257,12 @@ class Transfers:
         others = [side for side in self._incoming() if side.transfer is not transfer]
         most = self._limits.max_window_size
         share = int(min(window, most)) // (1 + sum(side.wants_credit(now) for side in others))
-        free = most - sum(side.transfer.credit for side in others)
+        taken = sum(side.transfer.credit for side in others)
+        if self.account:
+            needed = max(min(share, transfer.size - transfer.offset), transfer.credit)
+            if (spared := self.account.credit(taken + needed)) < taken + needed:
+                most = min(most, max(spared, taken + _FRUGAL))
+        free = most - taken
         # Credit cannot be taken back, so a newcomer may find none free. It still gets a trickle.
         return max(1, min(share, max(free, _TRICKLE)))
 
@@ -234,6 +270,8 @@ class Transfers:
         transfer.ended = True
         self.started.pop(transfer, None)
         self._start_queued()
+        if self.account:
+            self.account.on_end(transfer)
         if transfer.file:
             self._shared.emit(FileDone(transfer, transfer.file))
         else:
