@@ -47,7 +47,7 @@ def test_tls_and_a_key_file(tmp_path):
 )
 def test_a_key_file_reads_the_same_however_it_was_saved(data, tmp_path):
     (path := tmp_path / "keys").write_bytes(data.encode())
-    assert read_keys(path) == {"ann": "a=1", "小明": "b:2"}
+    assert read_keys(path) == {"ann": ["a=1"], "小明": ["b:2"]}
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,8 @@ def test_a_key_file_reads_the_same_however_it_was_saved(data, tmp_path):
     [
         (b"\nhush-hush==\n", "line 2: expected a user's name, a space"),
         (b"ann: hush-hush\n", "line 1: expected"),
-        (b"ann hush\nann hush-hush\n", "line 2: this user already"),
+        (b"ann hush\nbob hush\n", "line 2: another user has the same key"),
+        (b"User Key\nann hush\n", "line 1: this looks like a heading"),
         (b"# none yet\n", "has no keys"),
         ("ann hush".encode("utf-16"), "not UTF-8"),
     ],
