@@ -48,6 +48,8 @@ class Limits:
     """A request's whole body."""
     keepalive_timeout: float = 75.0
     """An HTTP connection between requests."""
+    websocket_lifetime: float = 3600.0
+    """A server's Responses WebSocket. Open Responses fixes this default."""
     ping_interval: float = 20.0
     """Silence before a ping, or before a heartbeat in an event stream."""
     ping_timeout: float = 20.0

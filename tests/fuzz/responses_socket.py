@@ -36,5 +36,6 @@ def run(data: bytes) -> None:
         assert not any(event["type"] in _ENDINGS for event in before)
         if response := last.get("response"):
             known["LAST"] = response["id"]
-            known |= {"ITEM": item["id"] for item in response["output"]}
+            for item in response["output"]:
+                known["ITEM"] = item["id"]
     assert session.close_code is None

@@ -69,7 +69,7 @@ class SocketSession:
         self._continues_latest = False
         self._draining = False
         self._now = now
-        self._ends_at = now + shared.limits.stored_lifetime
+        self._ends_at = now + shared.limits.websocket_lifetime
         self._queue_hold = Hold(shared.budget, user)
         self._request_hold = Hold(shared.budget, user)
         self._latest_hold = Hold(shared.budget, user)
@@ -127,7 +127,7 @@ class SocketSession:
         elif self._draining:
             self._close(GOING_AWAY)
         elif now >= self._ends_at:
-            message = f"open a new connection: {self._limits.exceeded('stored_lifetime')}"
+            message = f"open a new connection: {self._limits.exceeded('websocket_lifetime')}"
             self._refuse(ModelError(message, code="websocket_connection_limit_reached"))
             self._close(NORMAL)
         elif self._queue and not self._out.waiting:  # A client that does not read gets no more.
@@ -156,6 +156,7 @@ class SocketSession:
         if isinstance(data, ModelError):
             raise data
         self._queue_hold.resize(self._queue_hold.size - len(data))
+        yield len(data)  # Receiving it was a step of its own.
         body = yield from parse_body(data, self._request_hold, self._limits)
         latest = self._latest
         self._continues_latest = bool(latest and body.get("previous_response_id") == latest.id)

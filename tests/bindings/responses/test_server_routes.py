@@ -127,7 +127,7 @@ def test_a_websocket_is_closed_at_the_end_of_its_life(visit):
                 socket.recv(20)
             assert caught.value.rcvd.code == 1000
 
-    visit(client, limits=Limits(stored_lifetime=0.05))
+    visit(client, limits=Limits(websocket_lifetime=0.05))
 
 
 @every_server

@@ -69,7 +69,7 @@ def test_the_end_of_the_connection_stops_the_model(how):
 
 
 def test_the_notice_of_the_hours_end_comes_before_the_close():
-    peer = Peer(stored_lifetime=5)
+    peer = Peer(websocket_lifetime=5)
     peer.server.handle_timer(peer.server.next_deadline())
     notice, close = peer.read()
     assert json.loads(notice.data)["error"]["code"] == "websocket_connection_limit_reached"
