@@ -27,8 +27,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the disk model 
 
 STEPS = ["open", "write", "fsync", "replace", "link", "unlink", "truncate", "mkdir"]
 OLD = {"a.bin": b"was here first"}
-LARGE = Limits(max_chunk_size=10, max_partials=1)  # DATA is then a file of many chunks.
-SMALL = Limits(max_partials=1)
+LIMITS = Limits(max_partials=1)
 
 
 @dataclass
@@ -40,10 +39,10 @@ class Told:
     confirmed: bool = False
 
 
-def transfer(path, limits, told):
+def transfer(path, told):
     """A transfer that is interrupted once, with bytes past its checkpoint, and then finishes."""
     for end in (30, 70, None):
-        sink = Folder(path, limits)(offer(told.token))
+        sink = Folder(path, LIMITS)(offer(told.token))
         told.token = sink.token
         try:
             sink.write(DATA[sink.offset : end])
@@ -59,21 +58,20 @@ def transfer(path, limits, told):
             sink.close(keep=True)
 
 
-def check_promise(path, limits, told, *, one_copy=True):
+def check_promise(path, told):
     before = visible(path)
     assert before.pop("a.bin") == OLD["a.bin"]
     assert list(before.values()) in ([[DATA]] if told.confirmed else [[], [DATA]])
 
-    folder = Folder(path, limits)
+    folder = Folder(path, LIMITS)
     if not told.token:
         folder.sweep()
     sink = folder(offer(told.token))
-    if one_copy or not before:
-        assert sink.offset >= told.durable
+    assert sink.offset >= told.durable
     stored = finish(sink)
     folder.sweep()
     assert visible(path) == OLD | before | {stored.name: DATA}
-    assert stored.name == "a (1).bin" or not one_copy
+    assert stored.name == "a (1).bin"
     assert private(path) == private(path, "lock") == private(path, "draft") == []
     finish(folder(offer(name="the quota is free again")))
 
@@ -162,7 +160,7 @@ def before_each_step(action):
         yield
 
 
-def watch(path, limits):
+def watch(path):
     told = Told()
     model = Disk(occupied(path), told)
 
@@ -172,7 +170,7 @@ def watch(path, limits):
             model.on_fsync(target)
 
     with before_each_step(observe):
-        transfer(path, limits, told)
+        transfer(path, told)
     model.observe()
     for file in model.files.values():
         file.close()
@@ -184,23 +182,19 @@ def no_real_fsync(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda fd: None)
 
 
-@pytest.mark.parametrize("limits", [LARGE, SMALL], ids=["large", "small"])
-def test_a_kill_at_any_step_keeps_the_promise(tmp_path, limits):
-    kills = watch(tmp_path / "watched", limits).kills
+def test_a_kill_at_any_step_keeps_the_promise(tmp_path):
+    kills = watch(tmp_path / "watched").kills
     assert len(kills) > 25
     for number, (state, told) in enumerate(kills.items()):
-        check_promise(restore(state, tmp_path / str(number)), limits, told)
+        check_promise(restore(state, tmp_path / str(number)), told)
 
 
-@pytest.mark.parametrize("limits", [LARGE, SMALL], ids=["large", "small"])
-def test_a_power_cut_at_any_step_keeps_the_promise(tmp_path, limits):
-    cuts = watch(tmp_path / "watched", limits).power_cuts
+def test_a_power_cut_at_any_step_keeps_the_promise(tmp_path):
+    cuts = watch(tmp_path / "watched").power_cuts
     assert len(cuts) > 60
     for number, (state, told) in enumerate(cuts.items()):
         path = restore(state, tmp_path / str(number))
-        if limits is SMALL:  # Its last record is not synced, so it may have to be sent again.
-            told = replace(told, durable=0)
-        check_promise(path, limits, told, one_copy=limits is LARGE)
+        check_promise(path, told)
 
 
 @pytest.mark.parametrize("code", [errno.EIO, errno.ENOSPC])
@@ -214,28 +208,35 @@ def test_an_error_at_any_step_keeps_the_promise(tmp_path, code):
                 failing(code)()
 
         with before_each_step(fail_once), contextlib.suppress(OSError):
-            transfer(path, LARGE, told)
-        check_promise(path, LARGE, told)
+            transfer(path, told)
+        check_promise(path, told)
         if next(steps) <= number:
             break
     assert number > 60
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 
-def test_without_hard_links_a_kill_leaves_at_worst_an_empty_file(tmp_path, monkeypatch):
+def test_without_hard_links_a_kill_keeps_the_promise(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    for number, (state, told) in enumerate(watch(tmp_path / "watched").kills.items()):
+        check_promise(restore(state, tmp_path / str(number)), told)
+
+
+def test_with_no_safe_rename_either_a_kill_leaves_at_worst_an_empty_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    monkeypatch.setattr(disk, "_rename_new", lambda old, new: False)
     outcomes = set()
-    for number, (state, told) in enumerate(watch(tmp_path / "watched", LARGE).kills.items()):
+    for number, (state, told) in enumerate(watch(tmp_path / "watched").kills.items()):
         path = restore(state, tmp_path / str(number))
         Folder(path).sweep()
-        finish(Folder(path, LARGE)(offer(told.token)))
+        finish(Folder(path, LIMITS)(offer(told.token)))
         outcomes.add(tuple(sorted(visible(path).values())))
     assert outcomes == {(DATA, OLD["a.bin"]), (b"", DATA, OLD["a.bin"])}
 
 
-def test_a_small_file_costs_two_fsyncs(tmp_path, monkeypatch):
+def test_a_small_file_costs_four_fsyncs(tmp_path, monkeypatch):
     folder, synced = Folder(tmp_path), []
     finish(folder(offer()))
     monkeypatch.setattr(disk, "sync", synced.append)
     finish(folder(offer()))
-    assert len(synced) == 2
+    assert len(synced) == 4

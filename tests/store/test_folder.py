@@ -28,10 +28,12 @@ from tests.store.support import (
 )
 
 
-@pytest.fixture(params=["links", "no links"])
+@pytest.fixture(params=["links", "no links", "no links or safe rename"])
 def any_filesystem(request, monkeypatch):
-    if request.param == "no links":
+    if request.param != "links":
         monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    if "rename" in request.param:
+        monkeypatch.setattr(disk, "_rename_new", lambda old, new: False)
 
 
 @pytest.mark.parametrize("data", [b"", b"x", b"\r\n\x1a" * 2**19], ids=len)

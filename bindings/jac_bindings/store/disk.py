@@ -23,6 +23,7 @@ else:
     _ALWAYS, NO_FOLLOW = os.O_NONBLOCK | os.O_NOCTTY, os.O_NOFOLLOW
 
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_HERE, _NEW = -100, 1  # Linux's AT_FDCWD and RENAME_NOREPLACE.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
 
 
@@ -158,12 +159,24 @@ def publish(partial: str, path: str) -> None:
         raise
     except (OSError, AttributeError):
         # A system without hard links may give any error, and a real fault will show again here.
-        os.close(open_file(path, CREATE))
-        try:
-            os.replace(partial, path)
-        except OSError:
-            remove(path)
-            raise
+        if not _rename_new(partial, path):
+            os.close(open_file(path, CREATE))
+            try:
+                os.replace(partial, path)
+            except OSError:
+                remove(path)
+                raise
+
+
+def _rename_new(old: str, new: str) -> bool:
+    """Rename in one step that never replaces a file. False if that cannot be done here."""
+    if sys.platform == "win32":
+        os.rename(old, new)
+        return True
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return bool(rename and rename(_HERE, os.fsencode(old), _HERE, os.fsencode(new), _NEW) == 0)
 
 
 def try_lock(path: str) -> int | None:

@@ -128,8 +128,7 @@ class FileSink(Sink):
         while True:
             name = free_name(self._record.name, lambda name: os.path.lexists(self._folder / name))
             self._record = self._advanced(size, sha256, name)
-            # If a power cut takes a small file's record, the worst outcome is a second copy.
-            slot.save(self._record, durable=size > ledger.limits.max_chunk_size)
+            slot.save(self._record, durable=True)
             with contextlib.suppress(FileExistsError):
                 disk.publish(slot.partial, os.path.join(self._folder, name))
                 break
