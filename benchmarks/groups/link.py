@@ -5,12 +5,14 @@ of the window, the last fsync and the confirmation.
 """
 
 import contextlib
+import os
 import statistics
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from benchmarks import files
 from benchmarks.files import MIB
@@ -21,6 +23,7 @@ from jac_proto import FileDone, SendFile
 
 FAST = 12_500_000  # 100 Mbit/s
 SLOW = 4 * MIB
+TWISTED = Path(__file__).parents[2] / "docs" / "examples" / "twisted_files.py"
 
 
 def batch(count, mebibytes):
@@ -45,16 +48,24 @@ def server():
 
 
 @contextlib.contextmanager
-def linked(port, rate, round_trip, **options):
-    """A session through a new relay."""
+def relayed(port, rate, round_trip):
+    """The URL of a new relay."""
     files.clear()
     command = [sys.executable, "-m", "benchmarks.relay", str(port)]
     command += ["--rate", str(rate), "--delay", str(round_trip / 2)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as relay:
-        url = f"ws://127.0.0.1:{int(relay.stdout.readline())}"
-        with connect(url, api_key=KEY, files=files.here() / "received", **options) as session:
-            yield session
+        yield f"ws://127.0.0.1:{int(relay.stdout.readline())}"
         relay.communicate()
+
+
+@contextlib.contextmanager
+def linked(port, rate, round_trip, **options):
+    """A session through a new relay."""
+    with (
+        relayed(port, rate, round_trip) as url,
+        connect(url, api_key=KEY, files=files.here() / "received", **options) as session,
+    ):
+        yield session
 
 
 def move(session, direction, count, mebibytes):
@@ -83,6 +94,35 @@ def fill(bench, port, direction):
         with linked(port, FAST, bench.size(0.1, 0.01)) as session:
             rate = move(session, direction, 1, mebibytes)
         bench.figure(case, 100 * rate / FAST, "% of the link", at_least=90)
+
+
+def fill_with_twisted(bench):
+    """The manual's example, which drives the bare core at both ends."""
+    mebibytes = bench.size(256, 1)
+    case = f"up, by the Twisted example: {mebibytes} MiB at 100 Mbit/s, 100 ms round trip"
+    if not bench.wants(case):
+        return
+    env = {**os.environ, "JAC_API_KEY": KEY, "XDG_STATE_HOME": str(files.here() / "received")}
+
+    def example(*words):
+        words = [sys.executable, "-u", TWISTED, *words]
+        return subprocess.Popen(words, env=env, stdout=subprocess.PIPE, text=True)
+
+    round_trip = bench.size(0.1, 0.01)
+    with example("serve", "0", files.here() / "twisted") as server:
+        try:
+            port = int(server.stdout.readline().rpartition(":")[2])
+            with (
+                relayed(port, FAST, round_trip) as url,
+                example("send", url, files.source(mebibytes)) as client,
+            ):
+                assert client.stdout.readline() == "starting at 0\n"
+                offered_at = time.perf_counter() - round_trip
+                assert client.stdout.readline().startswith(files.digest(mebibytes))
+                rate = mebibytes * MIB / (time.perf_counter() - offered_at)
+        finally:
+            server.terminate()
+    bench.figure(case, 100 * rate / FAST, "% of the link", at_least=90)
 
 
 def share(bench, port, direction, round_trip):
@@ -118,6 +158,7 @@ def share(bench, port, direction, round_trip):
 
 def run(bench):
     with server() as port:
+        fill_with_twisted(bench)
         for direction in "up", "down":
             fill(bench, port, direction)
             for round_trip in bench.size((0.02, 0.1), (0.02,)):

@@ -223,7 +223,7 @@ class FileAccept(FromJson):
 
 @attrs.frozen
 class FileReject(FromJson):
-    """Declines an offer: too_many, too_large, no_space, refused or busy."""
+    """Declines an offer: too_many, too_large, no_space, io_error, refused or busy."""
 
     transfer_id: TransferId
     reason: str = "refused"
