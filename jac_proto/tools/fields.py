@@ -78,6 +78,8 @@ def _by_msgspec(name: str, hint: Any, definitions: Schema) -> Field:
         return _first_of([_by_msgspec(name, each, definitions) for each in hints])
 
     def read(value: Any) -> Any:
+        if type(value) is hint:  # A bare `int`, `str` or the like has nothing more to check.
+            return value
         held = msgspec.convert({name: value}, holder, str_keys=True, dec_hook=_read_path)
         return getattr(held, _HELD)
 

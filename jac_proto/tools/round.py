@@ -32,6 +32,8 @@ class ToolRun:
 
     def decide(self, verdict: object) -> None:
         """Take what `approve` returned or raised. Raises ToolError unless that is True."""
+        if self.context.cancelled:  # While a person was thinking.
+            raise ToolError("the tool's turn has ended")
         if isinstance(verdict, ToolError):
             raise verdict
         if isinstance(verdict, BaseException):  # Its text is the application's own business.

@@ -61,8 +61,14 @@ class SessionTools:
             self._shown = self._latest
 
     def _deliver(self, call: ToolCall, output: Any, is_error: bool) -> None:
-        with self._link.lock:
-            if self._running.get(call.call_id) is call:  # If not, the id may mean a later call.
-                del self._running[call.call_id]
-                self._session.send_tool_outcome(call.call_id, output, is_error, now := monotonic())
-                self._link.advance(now)
+        link, session = self._link, self._session
+        with link.lock:
+            if self._running.get(call.call_id) is not call:  # Its id may mean a later call by now.
+                return
+            del self._running[call.call_id]
+            session.send_tool_outcome(call.call_id, output, is_error, now := monotonic())
+            if session.transferring:
+                return link.advance(now)
+            link.flush(now)  # There is nothing to react to, but the wait for the server resumes.
+            if (deadline := session.next_deadline()) is not None:
+                link.advance_by(deadline)

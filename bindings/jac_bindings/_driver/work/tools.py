@@ -4,9 +4,9 @@ import inspect
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
-from jac_bindings._driver.runtime.base import Cancel, Event, Runtime, log
+from jac_bindings._driver.runtime.base import Cancel, Runtime, log, run_sync
 from jac_bindings._driver.runtime.workers import Worker, run_from_thread
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import Limits
@@ -16,6 +16,7 @@ from jac_proto.tools.callables import is_async
 from jac_proto.tools.output import SCALARS, Returned, file_bytes, take_apart, tool_result
 from jac_proto.tools.round import ToolRound, ToolRun, failure_text
 
+T = TypeVar("T")
 Upload: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]
 
 
@@ -57,6 +58,20 @@ async def _no_files(*args: Any, **kwargs: Any) -> None:
     raise ToolError("files can be sent only in a JAC session")
 
 
+class _Lane:
+    """A task that runs one call after another, since waking one costs less than starting one."""
+
+    def __init__(self, rt: Runtime, run: ToolRun) -> None:
+        self.run: ToolRun | None = run
+        self.woken = rt.event()
+        self.cancel: Cancel = lambda: None
+        self.worker = None if rt.blocking else Worker(rt)
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Call a function that may block. On the threads runtime the lane is a thread itself."""
+        return await self.worker.run(function) if self.worker else function()
+
+
 class ToolRunner:
     """Runs one turn's calls as they come, and gives each outcome to `deliver`.
 
@@ -70,14 +85,14 @@ class ToolRunner:
         deliver: Callable[[ToolCall, Any, bool], None],
         send_file: Upload = _no_files,
     ) -> None:
-        self._limits = limits
         self._rt = rt
+        self._limits = limits
         self._deliver = deliver
         self._send_file = send_file
         self._lock = threading.Lock()
         self._round = ToolRound(send_file)
-        self._tasks: list[Cancel] = []
-        self._idle: list[tuple[Event, list[ToolRun]]] = []
+        self._lanes: list[_Lane] = []
+        self._idle: list[_Lane] = []
 
     def submit(self, call: ToolCall, toolbox: Toolbox) -> None:
         """Queue a call to one of these tools."""
@@ -89,69 +104,79 @@ class ToolRunner:
         """Cancel what runs and drop what waits. A plain tool is flagged and abandoned."""
         with self._lock:
             self._round.cancel()
-            for cancel in self._tasks:
-                cancel()
+            for lane in self._lanes:
+                lane.woken.set()
+                if lane.run:
+                    lane.cancel()
 
     def _dispatch(self) -> None:
+        rt = self._rt
         while run := self._round.take():
-            if self._idle:  # Waking a task costs less than starting one.
-                event, slot = self._idle.pop()
-                slot.append(run)
-                event.set()
+            if self._idle:
+                lane = self._idle.pop()
+                lane.run = run
+                lane.woken.set()
             else:
-                self._tasks.append(self._rt.spawn(partial(self._serve, [run])))
+                self._lanes.append(lane := _Lane(rt, run))
+                if rt.blocking:  # Unlike a task, a thread can be abandoned.
+                    lane.cancel = rt.start_thread(partial(run_sync, self._serve(lane)))
+                else:
+                    lane.cancel = rt.spawn(partial(self._serve, lane))
 
-    async def _serve(self, slot: list[ToolRun]) -> None:
-        worker = Worker(self._rt)
+    async def _serve(self, lane: _Lane) -> None:
+        rt, round = self._rt, self._round
         try:
-            while not self._round.cancelled:
-                run = slot.pop()
+            while (run := lane.run) and not round.cancelled:
                 try:
-                    output, is_error = await self._run(run, worker), False
+                    output, is_error = await self._run(run, lane), False
                 except BaseException as error:
-                    if not self._rt.is_failure(error):
+                    if not (rt.blocking or rt.is_failure(error)):
                         raise
                     log.info("the tool %r failed", run.call.name, exc_info=True)
                     output, is_error = failure_text(error), True
-                self._deliver(run.call, output, is_error)
-                event = self._rt.event()
+                lane.run = None
+                if not round.cancelled:
+                    self._deliver(run.call, output, is_error)
                 with self._lock:
-                    self._round.finish(run)
-                    self._idle.append((event, slot))
+                    if round.cancelled:
+                        return
+                    round.finish(run)
+                    lane.woken = rt.event()
+                    self._idle.append(lane)
                     self._dispatch()
-                await event.wait()
+                await lane.woken.wait()
         finally:
-            worker.close()
+            if lane.worker:
+                lane.worker.close()
 
-    async def _run(self, run: ToolRun, worker: Worker) -> Any:
+    async def _run(self, run: ToolRun, lane: _Lane) -> Any:
         function = run.bind()
         if run.approve:
-            await self._ask(run.approve, run, worker)
+            await self._ask(run.approve, run, lane)
         if run.tool and run.tool.is_async:
             output = await function()
         else:
             run.context.send_file = self._send_from_thread
-            output = await worker.run(function)
+            output = await lane.call(function)
         if type(output) in SCALARS:
             return output
         run.context.send_file = self._send_file
         returned = take_apart(await self._settle(output, f"tool {run.call.name}"))
         if returned.media:
-            media = await worker.run(lambda: [_read(part, self._limits) for part in returned.media])
+            media = await lane.call(lambda: [_read(part, self._limits) for part in returned.media])
             return Returned(returned.value, tuple(media))
         return returned
 
-    async def _ask(self, approve: Approve, run: ToolRun, worker: Worker) -> None:
+    async def _ask(self, approve: Approve, run: ToolRun, lane: _Lane) -> None:
         ask = partial(approve, run.question())
         try:
-            verdict: object = ask() if is_async(approve) else await worker.run(ask)
+            verdict: object = ask() if is_async(approve) else await lane.call(ask)
             verdict = await self._settle(verdict, "`approve`")
         except Exception as error:
             if not isinstance(verdict := error, ToolError):
                 log.exception("`approve` failed, so the tool %r was not run", run.call.name)
-        run.decide(verdict)
-        await self._rt.checkpoint()  # The turn may have been cancelled while a person thought.
         with self._lock:
+            run.decide(verdict)
             self._round.started(run)
             self._dispatch()
 
