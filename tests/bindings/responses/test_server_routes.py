@@ -10,7 +10,9 @@ from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from jac_bindings import threads
 from jac_bindings.threads import Responses, serve
+from jac_proto import JacError
 from jac_proto.limits import Limits
 from tests.bindings.http_support import ANN, every_server, post
 
@@ -151,3 +153,18 @@ def test_a_server_that_shuts_down_says_so_on_an_idle_websocket():
         with pytest.raises(ConnectionClosed) as caught:
             socket.recv(20)
         assert caught.value.rcvd.code == 1001
+
+
+@pytest.mark.parametrize(("character", "size"), [("a", 1), ("化", 2), ("🦖", 4)])
+@pytest.mark.parametrize("fits", [True, False])
+def test_a_conversation_passes_or_fails_its_limit_alike_on_both_protocols(character, size, fits):
+    limits = Limits(max_conversation_size=size * 100_000 + (1000 if fits else 0))
+    text = character * 100_000
+    with serve(lambda request: iter(["ok"]), port=0, keys="key-ann", limits=limits) as server:
+        over_http = post(server.port, input=text).text
+        try:
+            with threads.connect(f"ws://127.0.0.1:{server.port}", api_key="key-ann") as session:
+                over_jac = session.ask(text).result().text
+        except JacError as error:
+            over_jac = str(error)
+    assert ["max_conversation_size" not in text for text in (over_http, over_jac)] == [fits, fits]
