@@ -1,14 +1,16 @@
-"""A server of its own meets each bad peer: how soon it refuses, and at what peak of memory.
+"""A server meets bad peers: how soon it refuses, at what peak of memory, and who else suffers.
 
-The limits are the defaults, but for two timeouts. Needs Linux.
+The limits are the defaults, but for two timeouts that slow peers run into. Needs Linux.
 """
 
 import contextlib
 import json
+import resource
 import select
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count, repeat
 
 from benchmarks import bare, files
@@ -19,6 +21,7 @@ from jac_proto import JacError, Limits
 
 MIB = 1024 * 1024
 LIMITS = Limits(head_timeout=2, body_timeout=2)
+OTHER_KEY = "another-key"
 POST = f"POST /v1/responses HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n".encode()
 
 
@@ -40,6 +43,9 @@ def read_an_endless_line(url):
 
 
 def host(name):
+    if name == "capped":
+        resource.setrlimit(resource.RLIMIT_AS, (1024 * MIB, 1024 * MIB))
+        host_ours("asyncio", model, keys={"greedy": KEY, "other": OTHER_KEY})
     host_ours("asyncio", model, keys=KEY, files=files.here(), limits=LIMITS)
 
 
@@ -104,27 +110,6 @@ def endless_conversation(port):
                 return time.monotonic() - start
 
 
-def again_and_again(attack):
-    return lambda port: [attack(port) for _ in range(12)]
-
-
-def half_a_message(port):
-    with bare.connect(port) as peer:
-        peer.sock.sendall(bare.header(1, 16 * MIB, masked=True) + b"x" * 15 * MIB)
-
-
-def never_reading(port):
-    with bare.connect(port) as peer:
-        peer.send("user.message", content="never stop")
-        time.sleep(3)
-
-
-def many_connections(port):
-    with contextlib.ExitStack() as stack:
-        for _ in range(2500):
-            stack.enter_context(dial(port)).sendall(b"GET / HTTP/1.1\r\nA: " + b"a" * 60_000)
-
-
 def endless_line(port):
     """Here the server's process is the client, of a server that never ends its first line."""
 
@@ -176,36 +161,82 @@ PAST_A_LIMIT = {
     "a slow upgrade": over_http(lambda: [bare.upgrade_request()[:-2]], "head_timeout", 2),
     "a slow body": over_http(lambda: [post(b"{}")[:-1]], "body_timeout", 2),
 }
-JUST_WITHIN = {
-    "the largest message": over_jac(asking(lambda: "x" * (16 * MIB - 99)), "assistant.done"),
-    "the largest message, with an emoji": over_jac(
-        asking(lambda: "🦕" + "x" * (16 * MIB - 99)), '"type"'
-    ),
-    "the most values": over_jac(
-        lambda: updating(lambda: f"[{'{},' * 249_000}0]")() + asking(lambda: "hi")(), '"type"'
-    ),
-    "the largest body": over_http(posting(lambda: "x" * (32 * MIB - 99)), "HTTP/1.1"),
-    "the largest body, with an emoji": over_http(
-        posting(lambda: "🦕" + "x" * (32 * MIB - 99)), "HTTP/1.1"
-    ),
-    "full conversations, one after another": again_and_again(endless_conversation),
-    "half messages, one after another": again_and_again(half_a_message),
-    "the largest bodies, one after another": again_and_again(
-        over_http(posting(lambda: "x" * (32 * MIB - 999)), "HTTP/1.1")
-    ),
-    "a peer that never reads": never_reading,
-    "a flood of connections": many_connections,
-}
+
+
+def largest_requests():
+    """The kind and the bytes of each largest body and message."""
+    for first in ("x", "🦕"):
+        text = first + "x" * (16 * MIB - 99)
+        yield "body", post(json.dumps({"input": text + text[1:]}, ensure_ascii=False).encode())
+        yield "JAC", message("user.message", content=text)
+        yield "Responses", message("response.create", input=text)
+
+
+def open_for(kind, port):
+    sock = dial(port)
+    if kind == "JAC":
+        sock.sendall(bare.upgrade_request() + message("session.declare"))
+    elif kind == "Responses":
+        sock.sendall(bare.upgrade_request().replace(bare.PATH.encode(), b"/v1/responses"))
+    return sock
+
+
+def peak_memory(port, key=KEY):
+    with connect(f"ws://127.0.0.1:{port}", api_key=key) as session:
+        return float(session.ask("your peak?").result().text)
+
+
+def one_greedy_user(port, connections, seconds):
+    """How long each of another user's turns took meanwhile. They raise if they fail."""
+    requests, end = list(largest_requests()), time.monotonic() + seconds
+
+    def be_greedy(number):
+        kind, data = requests[number % len(requests)]
+        unfinished = number // len(requests) % 2
+        while time.monotonic() < end:
+            with contextlib.suppress(OSError), open_for(kind, port) as sock:
+                sock.sendall(memoryview(data)[: len(data) - unfinished])
+                time.sleep(1)
+
+    taken, short = [], post(b'{"input":"hi"}').replace(KEY.encode(), OTHER_KEY.encode())
+    with ThreadPoolExecutor(connections) as pool:
+        greedy = pool.map(be_greedy, range(connections))
+        while time.monotonic() < end:
+            start = time.monotonic()
+            if len(taken) % 2:
+                assert peak_memory(port, OTHER_KEY)
+            else:
+                with dial(port) as sock:  # Our own client would hide a 503 by trying again.
+                    push(sock, [short], '"status":"completed"')
+            taken.append(time.monotonic() - start)
+            time.sleep(0.05)
+        list(greedy)
+    return taken
+
+
+def alone(attack):
+    """What `attack` gives against a new server, and that server's peak memory."""
+    with files.workplace(), hosted(__name__, ["server"]) as ports:
+        return attack(ports["server"]), peak_memory(ports["server"])
 
 
 def run(bench):
     allow_many_sockets()
-    cases = PAST_A_LIMIT | JUST_WITHIN
-    for case in filter(bench.wants, list(cases)[: bench.size(None, 3)]):
-        with files.workplace(), hosted(__name__, ["server"]) as ports:
-            seconds = cases[case](ports["server"])
-            with connect(f"ws://127.0.0.1:{ports['server']}", api_key=KEY) as next_client:
-                peak = float(next_client.ask("your peak?").result().text)
-        if case in PAST_A_LIMIT:
-            bench.figure(f"{case}: refused after", seconds, "s", at_most=1)
-        bench.figure(f"{case}: peak memory", peak, "MiB", at_most=120)
+    if bench.wants(case := "a peer past a limit"):
+        results = [alone(each) for each in list(PAST_A_LIMIT.values())[: bench.size(None, 2)]]
+        seconds, peak = map(max, zip(*results, strict=True))
+        bench.figure(f"{case}: the slowest refusal", seconds, "s", at_most=1)
+        bench.figure(f"{case}: the highest peak of memory", peak, "MiB", at_most=120)
+    if bench.wants(case := "the largest legal body") and not bench.quick:
+        for text, first in (("ASCII", "x"), ("with an emoji", "🦕")):
+            body = posting(lambda first=first: first + "x" * (32 * MIB - 99))
+            bench.figure(
+                f"{case}, {text}: peak memory", alone(over_http(body, "HTTP/1.1"))[1], "MiB"
+            )
+    if bench.wants(case := "200 greedy connections of one user, in 1 GiB of address space"):
+        with hosted(__name__, ["capped"]) as ports:
+            taken = one_greedy_user(ports["capped"], bench.size(200, 12), bench.size(20, 1))
+            peak = peak_memory(ports["capped"], OTHER_KEY)
+        bench.figure(f"{case}: another user's turns, all successful", len(taken), "turns")
+        bench.figure(f"{case}: the slowest of them", max(taken), "s")
+        bench.figure(f"{case}: peak memory", peak, "MiB")

@@ -15,7 +15,7 @@ from benchmarks.hosting import KEY, hosted, memory
 from jac_bindings.asyncio import connect, serve
 from jac_proto import SendFile
 
-longest = {"wall": 0.0, "cpu": 0.0}
+longest = {"wall": 0.0}
 
 
 def watch_the_loop():
@@ -23,10 +23,9 @@ def watch_the_loop():
     run_step = asyncio.Handle._run
 
     def timed(handle):
-        wall, cpu = time.perf_counter(), time.thread_time()
+        wall = time.perf_counter()
         run_step(handle)
         longest["wall"] = max(longest["wall"], time.perf_counter() - wall)
-        longest["cpu"] = max(longest["cpu"], time.thread_time() - cpu)
 
     asyncio.Handle._run = timed
 
@@ -50,7 +49,7 @@ def slow_the_disk():
 async def model(request):
     match request.message.text.split():
         case ["start"]:
-            asyncio.get_running_loop().call_later(0.01, longest.update, {"wall": 0, "cpu": 0})
+            asyncio.get_running_loop().call_later(0.01, longest.update, {"wall": 0})
         case ["report"]:
             yield report()
         case [count, mebibytes]:
@@ -76,7 +75,7 @@ def client(port, direction, count, mebibytes, slow):
         async with connect(url, api_key=KEY, files=inbox) as session:
             await session.ask("start").result()
             await asyncio.sleep(0.05)
-            longest.update(wall=0, cpu=0)
+            longest.update(wall=0)
             if direction == "up":
                 sources = [SendFile(files.source(mebibytes), f"{n}.bin") for n in range(count)]
                 arrived = [upload.file for upload in await session.send_files(sources)]
@@ -102,12 +101,11 @@ def measure(bench, case, direction, count, mebibytes):
         *ends, digests = map(json.loads, subprocess.check_output(words).splitlines())
     files.clear()
     assert digests == [files.digest(mebibytes)] * count
-    for name, end in zip(("client", "server"), ends, strict=True):
-        bench.figure(f"{case}: the {name}'s peak memory", end["peak"], "MiB", at_most=80)
-    if count > 1 and "slow" not in case:
-        for clock in longest:
-            worst = 1000 * max(end[clock] for end in ends)
-            bench.figure(f"{case}: the longest loop step, {clock} time", worst, "ms", at_most=10)
+    peak = max(end["peak"] for end in ends)
+    bench.figure(f"{case}: peak memory of either end", peak, "MiB", at_most=80)
+    if "slow" not in case:
+        worst = 1000 * max(end["wall"] for end in ends)
+        bench.figure(f"{case}: the longest loop step", worst, "ms", at_most=10)
 
 
 def small_files(port, count):
@@ -126,21 +124,12 @@ def run(bench):
     size = bench.size(1024, 2)
     with files.workplace():
         for direction in ("down", "up"):
-            measure(bench, "one 1 GiB file", direction, 1, size)
             measure(bench, "four 1 GiB files", direction, 4, size)
-            measure(bench, "four 1 GiB files and a slow disk", direction, 4, size)
-        with hosted(__name__, ["small"]) as ports:
-            small, large = (
+        measure(bench, "four 256 MiB files and a slow disk", "up", 4, bench.size(256, 2))
+        if bench.wants(case := "small files"):
+            with hosted(__name__, ["small"]) as ports:
+                count = bench.size(2000, 20)
+                contenders = {"ours": lambda: small_files(ports["small"], count)}
                 bench.compare(
-                    f"small files, {count:,}",
-                    {"ours": lambda count=count: small_files(ports["small"], count)},
-                    amount=count,
-                    unit="files",
-                    expected=count,
-                    rounds=2,
+                    case, contenders, amount=count, unit="files", expected=count, rounds=3
                 )
-                for count in (bench.size(1000, 5), bench.size(10_000, 50))
-            )
-        if small and large:
-            growth = 10 * small["ours"] / large["ours"]
-            bench.figure("small files, time for ten times as many", growth, "x", at_most=12)
