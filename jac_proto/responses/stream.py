@@ -26,6 +26,7 @@ from jac_proto.responses.response import JSONObject, Response, member, whole_num
 
 MAX_ERROR_BODY = 64 * 1024
 NOT_FOUND = "previous_response_not_found"
+TOO_OLD = "websocket_connection_limit_reached"
 _ENDINGS = {"response.completed", "response.incomplete", "response.failed"}
 
 
@@ -207,7 +208,8 @@ class EventReader:
     ) -> None:
         detail = member(error, "error", dict) or error
         why = member(detail, "message", str) or member(error, "error", str) or "no reason given"
-        self._end_in_error(ResponseFailed, f"the response failed: {why}", detail, said, partial)
+        kind = ResponseCut if detail.get("code") == TOO_OLD else ResponseFailed
+        self._end_in_error(kind, f"the response failed: {why}", detail, said, partial)
 
     def _end_in_error(
         self,

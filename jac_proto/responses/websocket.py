@@ -18,13 +18,12 @@ from jac_proto.responses.errors import (
     ResponseCut,
     ResponseError,
     ResponseFailed,
-    StatusError,
 )
 from jac_proto.responses.events import Event, Failed, Finished
 from jac_proto.responses.inbox import Inbox
 from jac_proto.responses.operation import Operation
 from jac_proto.responses.response import JSONObject, member, whole_number
-from jac_proto.responses.stream import NOT_FOUND, header_dict
+from jac_proto.responses.stream import NOT_FOUND, TOO_OLD, header_dict
 from jac_proto.websocket import ClientWebSocket
 from jac_proto.websocket.connection import NORMAL
 
@@ -38,7 +37,6 @@ WEBSOCKET_CLIENT = Table(
         **{(state, "close"): "closed" for state in ("idle", "waiting", "reading")},
     },
 )
-_TOO_OLD = "websocket_connection_limit_reached"
 _NO_MODE = " (the URL may be wrong, or the server may have no WebSocket mode)"
 # Close codes that blame what we sent (RFC 6455 section 7.4.1), so that asking again is of no use.
 _OUR_FAULT = (1003, 1007, 1008, 1009)
@@ -175,7 +173,7 @@ class ResponsesWebSocket:
         data = {} if self.state == "reading" else reader.parse(text) or {}
         kind, code = member(data, "type", str), member(data.get("error"), "code", str)
         stale = self._failed and member(data.get("response"), "id", str) == self._failed
-        if code == _TOO_OLD:
+        if code == TOO_OLD:
             self._close(ResponseCut, "the server has ended the connection for its age", code)
         elif self.state in ("idle", "closed") or (stale and kind == "response.failed"):
             return
@@ -198,8 +196,8 @@ class ResponsesWebSocket:
             self._latest, self._failed = outcome.response.id, None
         elif isinstance(outcome, Failed):
             self._latest, self._failed = None, outcome.error.partial.id
-            if not outcome.error.data and not isinstance(outcome.error, StatusError):
-                # It was we who gave up, so the rest of this reply is still on its way.
+            # Where it was we who gave up, the rest of this reply is still on its way.
+            if isinstance(outcome.error, BadResponse | ResponseCut):
                 self._close(ResponseCut, "")
         if outcome:
             self._move("last event")

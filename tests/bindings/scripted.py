@@ -71,6 +71,7 @@ class Scripted(_Server):
         super().__init__()
         self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.port}"
         self.requests = []
+        self.lines = []
         self.headers = []
         self._steps = list(steps)
         self._tls = tls
@@ -80,12 +81,13 @@ class Scripted(_Server):
         sock = self._tls.wrap_socket(sock.dup(), server_side=True) if self._tls else sock
         with sock, sock.makefile("rb") as file:
             while head := read_head(file):
-                size = int(head[1]["content-length"])
+                size = int(head[1].get("content-length", 0))
                 if len(body := file.read(size)) < size:
                     return
                 step = self._steps.pop(0) if self._steps[1:] else self._steps[0]
+                self.lines.append(head[0].removesuffix(" HTTP/1.1"))
                 self.headers.append(head[1])
-                self.requests.append(request := json.loads(body))
+                self.requests.append(request := json.loads(body or "null"))
                 step(sock, request) if callable(step) else sock.sendall(step)
 
 

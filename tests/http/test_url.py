@@ -93,3 +93,26 @@ def test_an_ipv6_zone_stays_on_this_machine():
     url = parse_url("http://[fe80::1%eth0]:81")
     assert (url.host, url.authority) == ("fe80::1%eth0", "[fe80::1]:81")
     assert url.origin == "http://[fe80::1%eth0]:81"
+
+
+@pytest.mark.parametrize(
+    ("given", "target"),
+    [
+        ("", "/v1/responses"),
+        ("/api/v1x", "/api/v1x/v1/responses"),
+        ("/v1/", "/v1/responses"),
+        ("/api/v3", "/api/v3/responses"),
+        ("/v1beta", "/v1beta/responses"),
+        ("/responses", "/responses"),
+        ("/openai/responses?api-version=2025-04-01", "/openai/responses?api-version=2025-04-01"),
+    ],
+)
+def test_the_responses_endpoint_gets_a_version_only_where_the_url_has_none(given, target):
+    assert parse_url(f"https://h{given}").responses_target() == target
+
+
+def test_a_path_below_the_endpoint_keeps_the_urls_query():
+    url = parse_url("https://h/openai/responses?api-version=1")
+    assert (
+        url.responses_target("/r", "stream=true") == "/openai/responses/r?api-version=1&stream=true"
+    )

@@ -92,3 +92,22 @@ def comparable(events):
 
 def joined(events, kind):
     return "".join(e.delta for e in events if isinstance(e, kind))
+
+
+# The messages of WebSocket mode.
+
+
+def started(response_id):
+    return {"type": "response.created", "response": {"id": response_id}}
+
+
+def piece(text):
+    return {"type": "response.output_text.delta", "delta": text}
+
+
+def ended(response_id, *output):
+    return {"type": "response.completed", "response": {"id": response_id, "output": list(output)}}
+
+
+def failure(status, code, message="no"):
+    return {"type": "error", "status": status, "error": {"code": code, "message": message}}

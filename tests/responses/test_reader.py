@@ -5,9 +5,11 @@ import pytest
 from jac_proto.errors import LocalProtocolError
 from jac_proto.model import Usage
 from jac_proto.responses import (
+    ArgumentsDelta,
     FunctionCall,
     ItemAdded,
     ItemDone,
+    Operation,
     OtherEvent,
     ReasoningDelta,
     ResponseCut,
@@ -211,3 +213,72 @@ def test_result_gives_the_response_or_raises_its_error():
     reader.receive_eof()
     with pytest.raises(ResponseCut):
         reader.result()
+
+
+@pytest.mark.parametrize("size", [1, 5, 9999])
+@pytest.mark.parametrize("start", [b"", b"\xef\xbb\xbf", b"\r\n: hello\n\n"])
+def test_an_event_stream_with_no_content_type_is_read(start, size):
+    wire = start + delta("hi") + completed()
+    pieces = [wire[at : at + size] for at in range(0, len(wire), size)]
+    assert response_of(*pieces, headers={}).text == "hi"
+
+
+def test_calls_with_no_index_keep_their_deltas_apart_by_id():
+    events = read(
+        event("output_item.added", item=call("f", "", "a")),
+        event("output_item.added", item=call("f", "", "b", id="item")),
+        *(
+            event("function_call_arguments.delta", item_id=name, delta=text)
+            for name, text in [("a", "[1"), ("item", "[2"), ("a", "]"), ("item", "]")]
+        ),
+        event("output_item.done", item=call("f", "[1]", "a")),
+    )
+    assert [e.output_index for e in events[:-1]] == [0, 1, 0, 1, 0, 1, 0]
+    assert joined([e for e in events[:-1] if e.output_index], ArgumentsDelta) == "[2]"
+    assert [each.arguments for each in events[-1].error.partial.calls] == ["[1]", "[2]"]
+
+
+def test_an_unannounced_item_with_no_index_is_replaced_by_its_ending():
+    thought = event("reasoning_text.delta", delta="hm")
+    response = response_of(
+        thought, delta("h"), event("output_item.done", item=said("hi")), completed()
+    )
+    assert (response.reasoning, response.text, len(response.output)) == ("hm", "hi", 2)
+
+
+def test_commentary_is_not_part_of_the_answer():
+    looking = said("I will look.") | {"phase": "commentary"}
+    response = response_of(completed(looking, said("Three.") | {"phase": "final_answer"}))
+    assert (response.text, response.commentary) == ("Three.", "I will look.")
+
+
+@pytest.mark.parametrize(("allowed", "status"), [(356, "incomplete"), (357, "completed")])
+def test_a_reply_that_used_all_its_tokens_was_cut_short_whatever_the_server_says(allowed, status):
+    operation = Operation.create({"max_output_tokens": allowed})
+    reader = ResponseReader(200, SSE, operation=operation)
+    reader.receive_data(completed(said("a"), status="completed", usage=USAGE))
+    echoed = response_of(completed(said("a"), usage=USAGE, max_output_tokens=allowed))
+    for response in (reader.result(), echoed):
+        assert response.status == status
+        assert response.incomplete_reason == (None if allowed > 356 else "max_output_tokens")
+    assert reader.result().data["status"] == "completed"
+
+
+def test_a_response_has_its_headers_and_cached_tokens():
+    ending = completed(usage=USAGE | {"input_tokens_details": {"cached_tokens": 8}})
+    response = response_of(ending, headers=SSE | {"X-Request-Id": "req_1"})
+    assert (response.headers["x-request-id"], response.cached_tokens) == ("req_1", 8)
+
+
+def test_every_event_keeps_its_json_as_it_came():
+    wire = [event("created"), done(0, said("")), delta("a\ud83e"), delta("\udd96"), completed()]
+    assert [e.raw for e in read(*wire)] == [each.split(b"data: ")[1][:-2] for each in wire]
+
+
+@pytest.mark.parametrize(
+    ("error", "advised"),
+    [({"code": 404}, True), ({"code": "model_not_found"}, False), ({"param": "model"}, False)],
+)
+def test_a_404_that_blames_nothing_says_that_the_api_may_be_missing(error, advised):
+    failure = error_of(json.dumps({"error": error}).encode(), status=404)
+    assert ("Chat Completions" in str(failure), failure.data) == (advised, {"error": error})

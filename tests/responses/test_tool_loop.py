@@ -97,3 +97,53 @@ def test_steps_out_of_order_are_refused_and_change_nothing():
         loop.answer([ToolResult("other", "")])
     loop.answer([ToolResult("call_1", "2")])
     assert loop.history == [call("f", "{}"), output("2")]
+
+
+@pytest.mark.parametrize("arguments", ['{"port":"Cork"} done', "[1]", "", None])
+def test_arguments_that_a_strict_server_could_not_parse_are_not_sent_back(arguments):
+    loop = ToolLoop({})
+    calls = loop.receive(reply(call("f", arguments)))
+    loop.answer([ToolResult(each.call_id, "") for each in calls])
+    sent, answer = loop.request["input"]
+    assert sent == call("f", "{}") and (arguments or "") in answer["output"]
+
+
+BARE = {"type": "reasoning", "id": "rs", "summary": []}
+
+
+@pytest.mark.parametrize(("asked", "echoed"), [({"store": False}, {}), ({}, {"store": False})])
+def test_reasoning_that_was_not_stored_never_goes_back_as_a_bare_id(asked, echoed):
+    loop = ToolLoop(asked | {"include": ["other"]})
+    assert len(loop.request["include"]) == (2 if asked else 1)
+    sealed = BARE | {"encrypted_content": "opaque"}
+    raw = BARE | {"content": [{"type": "reasoning_text", "text": "hm"}]}
+    second = call("f", "{}", "b", id="fc_b")
+    items = [BARE, call("f", "{}", "a", id="fc_a"), sealed, raw, second]
+    loop.receive(Response("completed", items, echoed))
+    loop.answer([ToolResult("a", ""), ToolResult("b", "")])
+    assert loop.request["input"][:4] == [call("f", "{}", "a"), sealed, raw, second]
+    assert loop.request["include"] == ["other", "reasoning.encrypted_content"]
+
+
+def test_reasoning_that_was_stored_goes_back_by_its_id():
+    loop = ToolLoop({})
+    loop.receive(reply(BARE, said("hi")))
+    assert (loop.history, loop.request) == ([BARE, said("hi")], {})
+
+
+@pytest.mark.parametrize(("arguments", "short"), [("{}", True), ("{", False)])
+def test_the_continuation_has_only_the_new_items_unless_the_servers_copy_is_broken(
+    arguments, short
+):
+    loop = ToolLoop({"model": "m", "input": "q"})
+    calls = loop.receive(Response("completed", [call("f", arguments)], {"id": "r"}))
+    loop.answer([ToolResult("call_1", "2") for _ in calls])
+    expected = {"model": "m", "previous_response_id": "r", "input": [output("2")]}
+    assert loop.continuation == (expected if short else None)
+
+
+def test_a_cancelled_round_leaves_a_history_in_which_every_call_has_an_output():
+    loop = ToolLoop({})
+    loop.receive(reply(call("f", "{}")))
+    loop.cancel()
+    assert loop.history[1]["call_id"] == "call_1" and "cancelled" in loop.history[1]["output"]

@@ -5,7 +5,7 @@ from typing import TextIO
 
 from jac_bindings.cli.progress import say
 from jac_bindings.cli.terminal import printable
-from jac_proto.jsontext import join_text
+from jac_proto.mending import Mender
 from jac_proto.model import Usage
 
 
@@ -15,18 +15,18 @@ class _Text:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
         self._terminal = stream.isatty()
+        self._mender = Mender()
         self._held = ""
         self._in_line = False
 
     def write(self, piece: str) -> None:
-        text, self._held = join_text([self._held, piece]), ""
-        # Half an emoji or half a CRLF waits for its other half.
-        if text[-1:] == "\r" or "\ud800" <= text[-1:] <= "\udbff":
+        text, self._held = self._held + self._mender.mend(piece), ""
+        if text[-1:] == "\r":  # Half a CRLF waits for its other half.
             text, self._held = text[:-1], text[-1]
         self._put(text)
 
     def end_line(self) -> None:
-        self._put(self._held)
+        self._put(self._held + self._mender.rest())
         self._held = ""
         if self._in_line:
             self._put("\n")

@@ -1,0 +1,207 @@
+"""The client's machine for WebSocket mode, against the `websockets` package's own protocol."""
+
+import json
+
+import attrs
+import pytest
+from websockets.frames import Opcode
+from websockets.server import ServerProtocol
+
+from jac_proto.errors import LocalProtocolError
+from jac_proto.limits import Limits
+from jac_proto.responses import (
+    BadResponse,
+    Operation,
+    ResponseCut,
+    ResponseFailed,
+    ResponsesWebSocket,
+    RetryPolicy,
+    StatusError,
+)
+from tests.responses.support import ended, failure, piece, plain, started
+
+LIMITS = Limits(silence_timeout=30, ping_interval=10, max_message_size=1000)
+ASK = Operation.create({"input": "q", "stream": True}, websocket=True)
+NEXT = ASK.next_round({"input": "all"}, {"input": "new", "previous_response_id": "r1"})
+
+
+class Pair:
+    def __init__(self, operation=ASK, limits=LIMITS):
+        self.client = ResponsesWebSocket("http://127.0.0.1", 0, api_key="sk-secret", limits=limits)
+        self.server = ServerProtocol()
+        self.client.send_request(operation, 0)
+        self.server.receive_data(self.client.data_to_send())
+        [self.upgrade] = self.server.events_received()
+        self.server.send_response(self.server.accept(self.upgrade))
+        self.say()
+
+    def say(self, *events, now=0):
+        for each in events:
+            self.server.send_text(json.dumps(each).encode())
+        return self.client.receive_data(b"".join(self.server.data_to_send()), now)
+
+    def heard(self):
+        self.server.receive_data(self.client.data_to_send())
+        frames = self.server.events_received()
+        return [json.loads(f.data) if f.opcode is Opcode.TEXT else f.opcode for f in frames]
+
+    def ask(self, operation):
+        self.heard()
+        self.client.send_request(operation, 0)
+        return self.heard()
+
+    @property
+    def last(self):
+        return self.client.events()[-1]
+
+
+def test_the_upgrade_has_the_key_and_no_subprotocol_and_the_request_no_stream_field():
+    pair = Pair()
+    headers = pair.upgrade.headers
+    assert (pair.upgrade.path, headers["Authorization"]) == ("/v1/responses", "Bearer sk-secret")
+    assert "Sec-WebSocket-Protocol" not in headers
+    assert pair.heard() == [{"type": "response.create", "input": "q"}]
+    assert [pair.say(each) for each in (started("r1"), piece("hi"), ended("r1"))] == [
+        False,
+        True,
+        False,
+    ]
+    response = pair.last.response
+    assert (response.text, response.headers["upgrade"]) == ("hi", "websocket")
+    assert pair.client.state == "idle"
+
+
+@pytest.mark.parametrize("name", ["background", "stream_options", "type"])
+def test_what_the_mode_cannot_honour_is_refused_by_name(name):
+    with pytest.raises(LocalProtocolError, match=name):
+        Operation.create({name: True}, websocket=True)
+
+
+@pytest.mark.parametrize(
+    ("operation", "words"),
+    [
+        (Operation.retrieve("r"), "for HTTP"),
+        (attrs.evolve(ASK, headers={"a": "b"}), "headers"),
+        (Operation.create({"input": "x" * 1000}, websocket=True), "max_message_size"),
+    ],
+)
+def test_a_request_that_cannot_be_sent_changes_nothing(operation, words):
+    pair = Pair()
+    with pytest.raises(LocalProtocolError, match="waiting"):
+        pair.ask(ASK)
+    pair.say(ended("r1"))
+    with pytest.raises(LocalProtocolError, match=words):
+        pair.ask(operation)
+    assert len(pair.ask(ASK)) == 1
+
+
+@pytest.mark.parametrize(("latest", "sent"), [("r1", "new"), ("other", "all")])
+def test_only_the_new_items_go_where_the_server_remembers_the_rest(latest, sent):
+    pair = Pair()
+    pair.say(ended(latest))
+    assert pair.ask(NEXT)[0]["input"] == sent
+
+
+def test_the_whole_history_goes_once_if_the_server_has_forgotten_after_all():
+    pair, lost = Pair(), failure(400, "previous_response_not_found")
+    pair.say(ended("r1"))
+    pair.client.events()
+    pair.ask(NEXT)
+    pair.say(lost)
+    assert (pair.heard()[0]["input"], pair.client.events()) == ("all", [])
+    pair.say(lost)
+    assert pair.last.error.code == "previous_response_not_found"
+
+
+def test_a_refused_request_is_a_status_error_and_leaves_the_connection_usable():
+    pair = Pair()
+    pair.say(failure(429, "slow", "not sk-secret") | {"headers": {"Retry-After": 3}})
+    error = pair.last.error
+    assert (type(error), error.status, str(error)) == (StatusError, 429, "HTTP 429: not [key]")
+    assert RetryPolicy().wait(error, 0) == 3
+    pair.ask(ASK)
+    pair.say({"type": "rate_limits"}, piece("hi"), ended("r2"), {"type": "rate_limits"})
+    assert pair.last.response.text == "hi"
+
+
+def test_a_late_response_failed_is_not_taken_for_the_next_requests():
+    pair = Pair()
+    pair.say(started("r1"), failure(500, "broke"))
+    assert type(pair.last.error) is ResponseFailed
+    assert pair.ask(NEXT)[0]["input"] == "all"
+    pair.say(ended("r1") | {"type": "response.failed"}, piece("hi"), ended("r2"))
+    assert pair.last.response.text == "hi"
+
+
+@pytest.mark.parametrize(
+    ("end", "kind"),
+    [
+        (lambda pair: pair.client.receive_eof(0), ResponseCut),
+        (lambda pair: pair.client.close(0), ResponseCut),
+        (lambda pair: pair.server.send_close(1001), ResponseCut),
+        (lambda pair: pair.server.send_close(1012), ResponseCut),
+        (lambda pair: pair.server.send_close(1009), ResponseFailed),
+        (lambda pair: pair.server.send_binary(b"\xff"), BadResponse),
+        (lambda pair: pair.server.send_text(b"x" * 1001), BadResponse),
+    ],
+)
+def test_a_reply_that_breaks_off_fails_with_its_text_and_ends_the_connection(end, kind):
+    pair = Pair()
+    pair.say(piece("so far"))
+    end(pair)
+    pair.say()
+    error = pair.last.error
+    assert (type(error), error.partial.text) == (kind, "so far")
+    assert pair.client.finished and pair.client.next_deadline() is None
+
+
+@pytest.mark.parametrize("before", [[], [started("r1")], [ended("r1")]])
+def test_a_connection_that_is_too_old_is_given_up_like_a_lost_one(before):
+    pair = Pair()
+    pair.say(*before)
+    pair.say(failure(400, "websocket_connection_limit_reached"))
+    assert pair.client.finished and pair.heard()[-1] is Opcode.CLOSE
+    if before != [ended("r1")]:
+        assert RetryPolicy().wait(pair.last.error, 0)
+
+
+@pytest.mark.parametrize(("status", "words"), [(401, "401: no"), (404, "no WebSocket mode")])
+def test_a_refused_upgrade_is_a_status_error(status, words):
+    client = ResponsesWebSocket("ws://127.0.0.1", 0)
+    client.send_request(ASK, 0)
+    client.receive_data(plain(status, b"no", "Retry-After: 2"), 0)
+    error = client.events()[-1].error
+    assert (type(error), error.status, error.headers["retry-after"]) == (StatusError, status, "2")
+    assert words in str(error)
+
+
+def run_until_closed(pair):
+    while (now := pair.client.next_deadline()) is not None:
+        pair.client.handle_timer(now)
+        pair.heard()
+        pair.say(now=(last := now))  # Pongs.
+    return last
+
+
+@pytest.mark.parametrize(("fields", "wait"), [({"stream": True}, 30), ({}, 600)])
+def test_pongs_do_not_end_a_silence_and_silence_is_not_retried(fields, wait):
+    pair = Pair(Operation.create(fields, websocket=True))
+    assert run_until_closed(pair) == wait
+    assert RetryPolicy().wait(pair.last.error, 0) is None
+
+
+@pytest.mark.parametrize(("last", "kept"), [(ended("r1"), 3600), (failure(400, "no"), 75)])
+def test_an_idle_connection_is_kept_longer_if_it_holds_a_response(last, kept):
+    pair = Pair()
+    pair.say(last)
+    assert run_until_closed(pair) == kept
+
+
+def test_a_caller_that_does_not_read_is_not_the_servers_silence():
+    pair = Pair(limits=attrs.evolve(LIMITS, event_queue_size=100))
+    pair.say(started("r1"))
+    assert not pair.say(piece("x" * 100)) and pair.client.inbox.full
+    pair.client.hold(True, 0)
+    for now in (10, 1000):
+        pair.client.handle_timer(now)
+    assert not pair.client.finished
