@@ -14,7 +14,6 @@ from jac_bindings._driver.responses.server import HttpSite
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.loops import current_loop
 from jac_bindings._driver.server.service import Service, ServiceOptions
-from jac_bindings._driver.work.models import BuiltinModel
 from jac_proto.model import Model
 
 __all__ = ["App"]
@@ -23,7 +22,7 @@ __all__ = ["App"]
 class App:
     """Serves `model` as `serve` does, with the same options, under any path prefix."""
 
-    def __init__(self, model: Model | BuiltinModel, **options: Unpack[ServiceOptions]) -> None:
+    def __init__(self, model: Model, **options: Unpack[ServiceOptions]) -> None:
         self._service = Service(model, False, **options)
         self._http = HttpSite(self._service)
         self._local = threading.local()
@@ -55,8 +54,7 @@ class App:
         try:
             yield
         finally:
-            if isinstance(model, BuiltinModel):
-                model.close(rt)
+            model.close(rt)
             await rt.join(monotonic() + self._service.limits.close_timeout)
 
     async def _serve_lifespan(self, receive: Receive, send: Send) -> None:

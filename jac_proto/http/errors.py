@@ -12,7 +12,7 @@ _LONGEST_LINE = 300
 _PAGE_START = 4096
 _TITLE = re.compile(r"<title[^<>]*>([^<]+)", re.IGNORECASE)
 _TAG = re.compile(r"<[^<>]*>")
-_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
 def error_body(
@@ -26,7 +26,7 @@ def error_body(
 def error_message(status: int, body: bytes | bytearray) -> str:
     """One short line, such as `HTTP 401: wrong key`, from a JSON, HTML or other body."""
     text = body.decode("utf-8-sig", "replace")
-    detail = one_line(_from_json(text) or _from_page(text[:_PAGE_START])) or _PHRASES.get(status)
+    detail = one_line(_from_json(text) or _from_page(text[:_PAGE_START])) or PHRASES.get(status)
     return f"HTTP {status}: {detail}" if detail else f"HTTP {status}"
 
 

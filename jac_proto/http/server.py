@@ -5,13 +5,13 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import lru_cache
-from http import HTTPStatus
 from typing import Generic, Literal, TypeAlias
 
 import attrs
 import h11
 
 from jac_proto.http.admission import path_of
+from jac_proto.http.errors import PHRASES
 from jac_proto.http.exchange import Exchange, Work
 from jac_proto.http.gate import Gate, Guest, KeyLookup
 from jac_proto.http.opening import has_valid_host, oversize_status
@@ -336,7 +336,7 @@ class HttpServer(Generic[Work]):
             self._framing = "plain"
         else:
             self._framing = "chunks"
-        reason = HTTPStatus(status).phrase
+        reason = PHRASES.get(status, "")  # An upstream may have a status of its own, like 529.
         return self._h11.send(h11.Response(status_code=status, headers=headers, reason=reason))
 
     def _end_answer(self) -> None:

@@ -1,6 +1,6 @@
 """What a model is given and what it yields. One model serves JAC and Responses alike."""
 
-from jac_proto.model.check import checked, checked_error
+from jac_proto.model.check import checked, checked_error, checked_json
 from jac_proto.model.conversation import (
     Image,
     Item,
@@ -12,7 +12,15 @@ from jac_proto.model.conversation import (
     ToolResult,
     ToolSpec,
 )
-from jac_proto.model.output import Finish, Output, SendFile, Thinking, ToolCallDelta, Usage
+from jac_proto.model.output import (
+    Finish,
+    Output,
+    ResponseEvent,
+    SendFile,
+    Thinking,
+    ToolCallDelta,
+    Usage,
+)
 from jac_proto.model.request import DEPTHS, Effort, Model, ModelRequest, Reply
 from jac_proto.model.weight import ITEM_SIZE, weigh
 
@@ -30,6 +38,7 @@ __all__ = [
     "Module",
     "Output",
     "Reply",
+    "ResponseEvent",
     "SendFile",
     "StoredFile",
     "Thinking",
@@ -40,5 +49,6 @@ __all__ = [
     "Usage",
     "checked",
     "checked_error",
+    "checked_json",
     "weigh",
 ]

@@ -1,5 +1,8 @@
 """The one check of what a model yields, before either protocol acts on it."""
 
+import re
+from typing import Any
+
 import attrs
 
 from jac_proto.errors import LocalProtocolError, ModelError
@@ -12,6 +15,7 @@ from jac_proto.model.weight import ITEM_SIZE
 
 _LARGEST_COUNT = 2**53  # Past this, JavaScript reads another number.
 _LONGEST_NAME = 1000
+_is_type = re.compile(r"[!-~]{1,200}").fullmatch  # It becomes a line of an event stream.
 _LONGEST_MESSAGE = 10_000
 _LONGEST_WAIT = 366 * 86_400
 
@@ -44,6 +48,15 @@ def checked(output: object, limits: Limits) -> Output:
         case Finish("length" | "content_filter") | SendFile(_, str() | None):
             return output
     raise LocalProtocolError(f"a model cannot yield {output!r:.200}")
+
+
+def checked_json(value: dict[str, Any], limits: Limits) -> dict[str, Any]:
+    """A copy of a Responses event or item. Raises LocalProtocolError or LimitExceeded."""
+    kind = value.get("type")
+    if not (isinstance(kind, str) and _is_type(kind)):
+        raise LocalProtocolError(f"a Responses event or item cannot have the type {kind!r:.200}")
+    copy: dict[str, Any] = loads(_exact(value, kind), limits)
+    return copy
 
 
 def checked_error(error: str | ModelError) -> ModelError:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import attrs
 
@@ -57,5 +57,28 @@ class Finish:
     reason: Literal["stop", "tool_calls", "length", "content_filter"]
 
 
-Output: TypeAlias = str | Thinking | ToolCallDelta | ToolCall | SendFile | Memo | Usage | Finish
-"""What a model yields. A `str` is a piece of the answer; several `Usage` values add up."""
+class ResponseEvent(Protocol):
+    """An event of `jac_proto.responses`, as `Upstream` and the Responses client give them."""
+
+    @property
+    def type(self) -> str:
+        """Its type on the wire."""
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """Its JSON."""
+
+
+Output: TypeAlias = (
+    str
+    | Thinking
+    | ToolCallDelta
+    | ToolCall
+    | SendFile
+    | Memo
+    | Usage
+    | Finish
+    | ResponseEvent
+    | dict[str, Any]
+)
+"""What a model yields. A `str` is a piece of the answer, and a `dict` a Responses event or item."""

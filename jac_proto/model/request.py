@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import attrs
@@ -48,6 +48,18 @@ class ModelRequest:
 
     `conversation` then ends with a request for a summary, which `raw` does not hold.
     """
+    as_read: Mapping[str, Any] = attrs.field(repr=False, eq=False)
+    """What was read from `raw`. `attrs.evolve` keeps it, so `Upstream` sees what has changed."""
+
+    @as_read.default
+    def _fields_as_read(self) -> Mapping[str, Any]:
+        return {
+            "conversation": self.conversation[:-1] if self.compact else self.conversation,
+            "instructions": self.instructions,
+            "tools": self.tools,
+            "effort": self.effort,
+            "options": dict(self.options),
+        }
 
     @property
     def message(self) -> Message:
@@ -63,8 +75,8 @@ class ModelRequest:
         return [part for part in self.message.content if not isinstance(part, str)]
 
 
-Model: TypeAlias = Callable[[ModelRequest], Iterator[Output] | AsyncIterator[Output]]
-"""A generator function, plain or async."""
+Model: TypeAlias = Callable[[ModelRequest], Iterable[Output] | AsyncIterable[Output]]
+"""A generator function, plain or async, or a function that returns another model's reply."""
 
 
 class Reply(Protocol):

@@ -1,6 +1,7 @@
 """The items of one response, with every event that a strict client needs for each of them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from jac_proto.limits import Limits
@@ -66,7 +67,7 @@ class Part:
 
 
 class Lifecycle:
-    """Opens and closes items and parts. Past `max_output_size` it raises LimitExceeded.
+    """Opens and closes items and parts. Past the limits on size it raises LimitExceeded.
 
     Where a method takes an `event`, that is the one to pass on, in place of one made here.
     """
@@ -75,10 +76,14 @@ class Lifecycle:
         self, response_id: str, limits: Limits, emit: Callable[[JSONObject], None]
     ) -> None:
         self.items: list[Item] = []
+        """By their `output_index`."""
+        self.output: list[Item] = []
         self.emit = emit
         self._id = response_id.removeprefix("resp_")
         self._limits = limits
-        self._room = limits.max_output_size
+        # The output becomes part of a conversation, as it does over JAC.
+        self._limit = min("max_output_size", "max_conversation_size", key=partial(getattr, limits))
+        self._room: int = getattr(limits, self._limit)
 
     def open(self, data: JSONObject, event: JSONObject | None = None) -> Item:
         """Announce an item."""
@@ -87,6 +92,7 @@ class Lifecycle:
         item = Item(index, _filled_item(data | {"id": item_id}, "in_progress"))
         self.spend(weigh(data), item)
         self.items.append(item)
+        self.output.append(item)
         self._emit("response.output_item.added", event, output_index=index, item=item.data)
         return item
 
@@ -105,7 +111,7 @@ class Lifecycle:
     def add_text(self, part: Part, text: str) -> None:
         """Note text whose deltas the caller sends."""
         data = text.encode("utf-8", "surrogatepass")
-        self.spend(len(data), part.item)
+        self.spend(len(data) if len(data) == len(text) else weigh(text), part.item)
         part.text += data
 
     def delta(self, part: Part, text: str, event: JSONObject | None = None) -> JSONObject:
@@ -151,10 +157,16 @@ class Lifecycle:
         index = item.address["output_index"]
         self._emit("response.output_item.done", event, output_index=index, item=item.data)
 
-    def close_all(self, status: str) -> None:
-        """End the items that are open. Only its maker can say that a call is whole."""
-        for item in self.items:
+    def close_all(self, items: list[Item], status: str) -> None:
+        """End those that are open. Only its maker can say that a call is whole."""
+        for item in items:
             self.close(item, "incomplete" if "call_id" in item.data else status)
+
+    def reorder(self, ordered: list[Item]) -> list[Item]:
+        """Put these items, which are done, in this order in the response's `output`."""
+        moved, new = set(ordered), iter(ordered)
+        self.output = [next(new) if item in moved else item for item in self.output]
+        return ordered
 
     def replace(self, item: Item, data: JSONObject, status: str) -> None:
         """Take a later form of an item. It keeps the id by which the client knows it."""
@@ -177,7 +189,7 @@ class Lifecycle:
     def spend(self, size: int, item: Item | None = None) -> None:
         """Count `size` more bytes, which `item` holds."""
         if size > self._room:
-            raise self._limits.exceeded("max_output_size")
+            raise self._limits.exceeded(self._limit)
         self._room -= size
         if item:
             item.size += size
@@ -217,7 +229,8 @@ def _filled_item(data: JSONObject, status: str) -> JSONObject:
     gaps: JSONObject
     match data.get("type"):
         case "message":
-            data = data | {"content": list(map(_filled_part, member(data, "content", list)))}
+            if not isinstance(data.get("content"), str):  # As in a compaction's output.
+                data = data | {"content": list(map(_filled_part, member(data, "content", list)))}
             gaps = {"status": status, "role": "assistant"}
         case "function_call":
             gaps = {"status": status, "call_id": data["id"], "name": "", "arguments": ""}

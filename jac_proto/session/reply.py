@@ -1,5 +1,6 @@
 """One run of the model: what it yields becomes chunks, calls and conversation items."""
 
+from collections.abc import Iterable
 from io import StringIO
 from typing import Protocol
 
@@ -19,8 +20,11 @@ from jac_proto.model import (
     ToolCallDelta,
     Usage,
     checked,
+    checked_error,
     weigh,
 )
+from jac_proto.responses.gateway.translator import END, Translator, owes_answers
+from jac_proto.responses.relay import RELAYED
 from jac_proto.session.channel import Channel
 from jac_proto.session.chunks import ChunkWriter
 from jac_proto.session.conversation import Conversation
@@ -59,6 +63,13 @@ class JacReply:
         self._calls: list[ToolCall] = []
         self._previewed: dict[str, str] = {}
         self._reason = "stop"
+        self._least_room = turn.conversation.room - channel.limits.max_output_size
+        self._translator: Translator | None = None
+
+    @property
+    def again(self) -> bool:
+        """Whether the model made only calls that cannot be read, and so is owed another try."""
+        return self._reason == "stop" and not self._calls and owes_answers(self._items)
 
     def add(self, output: Output, now: float) -> None:
         """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
@@ -66,18 +77,25 @@ class JacReply:
             return
         try:
             if type(output) is not str:
-                self._add_other(checked(output, self._limits), now)
+                for plain in self._translated(output):
+                    self._add_other(plain, now)
             elif output:
                 if self._trace:
                     self._trace.extend("text", now, output)
                 self._conversation.reserve(len(output))
                 self._text.write(output)
                 self._chunks.text(output, now)
+            if self._conversation.room < self._least_room and self.active:
+                raise self._limits.exceeded("max_output_size")
         except LimitExceeded as error:
             self._turn.fail(Code.LIMIT, error, now)
+        except ModelError as error:
+            self.fail(error, now)
 
     def finish(self, now: float) -> None:
         """The model has ended. Its tool calls go out now, as one round."""
+        if self._translator:
+            self.add(END, now)
         if self.active:
             if self._trace:
                 self._trace.add("finish", now)
@@ -87,7 +105,7 @@ class JacReply:
     def fail(self, error: str | ModelError, now: float) -> None:
         """The model has failed. The client sees `error`."""
         if self.active:
-            error = error if isinstance(error, ModelError) else ModelError(error)
+            error = checked_error(error)
             if self._trace:
                 self._trace.failed(error, now)
             self._turn.fail(Code.MODEL_FAILED, error, now)
@@ -98,8 +116,17 @@ class JacReply:
         self._end_text()
         return [item for item in self._items if with_calls or not isinstance(item, ToolCall)]
 
+    def _translated(self, output: Output) -> Iterable[Output]:
+        if not self._translator:
+            if not isinstance(output, RELAYED):
+                return [output]
+            self._translator = Translator(self.request, self._limits)
+        return self._translator.outputs(output)
+
     def _add_other(self, output: Output, now: float) -> None:
-        conversation = self._conversation
+        if type(output) is str or not self.active:
+            return self.add(output, now)
+        conversation, output = self._conversation, checked(output, self._limits)
         if self._trace:
             self._trace.yielded(output, now)
         match output:

@@ -92,6 +92,7 @@ class ServerTurns:
             depth=reasoning.depth or 0,
             folder=self._folder(user) if self._folder else None,
             takes_files=files.wanted,
+            shows_thinking=reasoning.expose != "never",
         )
         self._channel.events.append(declare)
         tools = tuple(conversation.tools)

@@ -55,10 +55,13 @@ class ServerTurn:
     def on_reply(self, calls: list[ToolCall], reason: str, now: float) -> None:
         """The model has ended: start a round of tools, or head for the end."""
         channel, self._reason = self._channel, reason
-        if calls and self._rounds >= (most := channel.limits.max_tool_rounds):
+        again = bool(self._reply and self._reply.again)
+        if (calls or again) and self._rounds >= (most := channel.limits.max_tool_rounds):
             return self.fail(Code.TOOL_LOOP_TOO_DEEP, f"the tool loop went past {most} rounds", now)
         self.conversation.items += self._close_reply(with_calls=bool(calls))
-        self._rounds += bool(calls)
+        self._rounds += bool(calls) or again
+        if again:
+            return self._ask_model(now)
         self._unanswered, channel.waiting_since = len(calls), now
         for call in calls:
             self.round[call.call_id] = None

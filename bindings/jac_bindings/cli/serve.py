@@ -8,7 +8,6 @@ import signal
 import ssl
 import sys
 
-from jac_bindings._driver.work.models import BuiltinModel
 from jac_bindings.asyncio import Server, serve
 from jac_bindings.cli.keyfile import read_keys
 from jac_bindings.cli.options import (
@@ -16,11 +15,10 @@ from jac_bindings.cli.options import (
     add_trace_arguments,
     api_key,
     check_files,
-    checked_url,
     trace_path,
 )
 from jac_bindings.cli.terminal import UsageError, printable
-from jac_bindings.models import Upstream, echo
+from jac_bindings.cli.upstream import add_upstream_arguments, chosen_model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--key-file", metavar="FILE", help="a user's name, a space and a key on each line")
     add("--cert", metavar="FILE", help="serve TLS with this PEM certificate chain")
     add("--cert-key", metavar="FILE", help="its private key, if that is in a file of its own")
-    add("--upstream", metavar="URL", help="pass requests on to this Responses server")
-    add("--model", metavar="M", help="the model to ask the upstream for")
+    add_upstream_arguments(parser)
     add_cleartext_argument(parser)
     add_trace_arguments(parser, "DIR", "record each JAC session in a file of its own here")
 
@@ -51,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if args.cert_key and not args.cert:
         raise UsageError("--cert-key needs --cert")
     server = serve(
-        _model(args),
+        chosen_model(args),
         args.host,
         args.port,
         ssl=_tls(args.cert, args.cert_key) if args.cert else None,
@@ -93,16 +90,6 @@ def _port(text: str) -> int:
     if not (text.isdecimal() and int(text) < 65536):
         raise argparse.ArgumentTypeError("must be a number from 0 to 65535")
     return int(text)
-
-
-def _model(args: argparse.Namespace) -> BuiltinModel:
-    if bool(args.upstream) != bool(args.model):
-        raise UsageError("--upstream and --model go together")
-    if not args.upstream:
-        return echo
-    if not checked_url(args.upstream).scheme.startswith("http"):
-        raise UsageError("--upstream needs an http:// or https:// URL")
-    return Upstream(args.upstream, args.model, api_key("JAC_UPSTREAM_KEY"), args.allow_cleartext)
 
 
 def _tls(cert: str, key: str | None) -> ssl.SSLContext:

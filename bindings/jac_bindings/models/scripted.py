@@ -1,12 +1,12 @@
 """`echo`, a scripted stand-in for a model."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
+from functools import partial
 from itertools import takewhile
 
-from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.workers import run_blocking
-from jac_bindings._driver.work.models import BuiltinModel
+from jac_bindings._driver.work.outputs import Outputs, RunScope
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.jsontext import loads
 from jac_proto.limits import DEFAULT_LIMITS
@@ -30,7 +30,7 @@ _SEND = re.compile(r"/send\s+(\S.*)")
 _THOUGHT = "The script says to repeat this.\n"
 
 
-class Echo(BuiltinModel):
+class Echo:
     """Streams the user's text back. `/call`, `/loop` and `/send` use tools and files.
 
     It counts a word as a token.
@@ -38,34 +38,39 @@ class Echo(BuiltinModel):
 
     name = "echo"
 
-    async def reply(self, rt: Runtime, request: ModelRequest) -> AsyncIterator[Output]:
-        """The next step of the script."""
-        text, results = request.message.text, _results(request)
-        yield Usage(sum(1 for _ in _WORD.finditer(text)))
-        if request.depth and not results:
-            yield Thinking(_THOUGHT)
-            yield Usage(0, len(_THOUGHT.split()), len(_THOUGHT.split()))
-        if found := _LOOP.fullmatch(text) or _CALL.fullmatch(text):
-            *rounds, name, arguments = found.groups()
-            if len(results) < int(rounds[0] if rounds else 1):
-                arguments = arguments.strip() or "{}"
-                call = ToolCall(name, _object(arguments))
-                yield ToolCallDelta(0, arguments, name)
-                yield call
-                yield Usage(0, 1)
-                return
-            text = results[0].output if results else ""
-        elif found := _SEND.fullmatch(text.strip()):
-            name = found[1]
-            path = request.folder / name if request.folder and name == safe_name(name) else None
-            if path is None or not await run_blocking(rt, path.is_file):
-                raise ModelError(f"you have uploaded no file named {name[:200]!r}")
-            yield SendFile(path)
-            text = f"Here is {name}."
-        words = 0
-        for words, word in enumerate(_WORD.finditer(text), 1):  # noqa: B007
-            yield word[0]
-        yield Usage(0, words)
+    def __call__(self, request: ModelRequest) -> Outputs:
+        """The next step of the script, for `yield from` or `async for`."""
+        return Outputs(partial(_script, request))
+
+
+async def _script(request: ModelRequest, scope: RunScope) -> AsyncGenerator[Iterable[Output], None]:
+    text, results = request.message.text, _results(request)
+    yield [Usage(sum(1 for _ in _WORD.finditer(text)))]
+    if request.depth and not results:
+        yield [Thinking(_THOUGHT), Usage(0, len(_THOUGHT.split()), len(_THOUGHT.split()))]
+    if found := _LOOP.fullmatch(text) or _CALL.fullmatch(text):
+        *rounds, name, arguments = found.groups()
+        if len(results) < int(rounds[0] if rounds else 1):
+            arguments = arguments.strip() or "{}"
+            call = ToolCall(name, _object(arguments))
+            yield [ToolCallDelta(0, arguments, name), call, Usage(0, 1)]
+            return
+        text = results[0].output if results else ""
+    elif found := _SEND.fullmatch(text.strip()):
+        name = found[1]
+        path = request.folder / name if request.folder and name == safe_name(name) else None
+        if path is None or not await run_blocking(scope.rt, path.is_file):
+            raise ModelError(f"you have uploaded no file named {name[:200]!r}")
+        yield [SendFile(path)]
+        text = f"Here is {name}."
+    yield _words(text)
+
+
+def _words(text: str) -> Iterator[Output]:
+    words = 0
+    for words, word in enumerate(_WORD.finditer(text), 1):  # noqa: B007
+        yield word[0]
+    yield Usage(0, words)
 
 
 def _results(request: ModelRequest) -> list[ToolResult]:

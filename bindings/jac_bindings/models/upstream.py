@@ -1,81 +1,153 @@
 """The gateway's model: any Responses server."""
 
 import hashlib
-from collections.abc import AsyncIterator, Mapping
+import ipaddress
+import socket
+import weakref
+from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from ssl import SSLContext
 from typing import Any
 
+from jac_bindings._driver.net.keys import ApiKey
 from jac_bindings._driver.responses.exchange import Exchange
 from jac_bindings._driver.responses.pool import Pool
 from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime, log
 from jac_bindings._driver.runtime.workers import run_blocking
-from jac_bindings._driver.work.models import BuiltinModel
-from jac_proto.errors import JacError
+from jac_bindings._driver.work.outputs import Outputs, RunScope
+from jac_proto.errors import JacError, ModelError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
 from jac_proto.responses import Operation, RetryPolicy
-from jac_proto.responses.gateway import Translator, has_files, upstream_request
+from jac_proto.responses.gateway.outputs import Passage, as_model_error
+from jac_proto.responses.gateway.request import Plan, Policy, is_slow
+from jac_proto.responses.response import JSONObject, Response, member
+
+_NO_RETRIES = RetryPolicy(retries=0)
+_NO_COMPACTION = (404, 405, 501)
 
 
-class Upstream(BuiltinModel):
-    """Passes each request on to `model` at the Responses server `url`.
+class Upstream:
+    """A model that passes each request on to `model` at the Responses server `url`.
 
+    `model` may be several names, or a mapping from the names that clients use to the upstream's.
     `options` are fields for every upstream request. They win over a client's, and None drops one.
+    `allow` names the fields that clients may send although the gateway would refuse them.
     """
 
     def __init__(
         self,
         url: str,
-        model: str,
-        api_key: str | None = None,
+        model: str | Sequence[str] | Mapping[str, str],
+        api_key: ApiKey = None,
         allow_cleartext: bool = False,
         *,
         options: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        allow: Collection[str] = (),
         ssl: SSLContext | None = None,
         retry: RetryPolicy | None = None,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
-        self.name = model
-        self._fixed = {**(options or {}), "model": model}
-        self._limits = limits
+        self._policy = Policy(model, options or {}, allow, limits)
+        self.names = tuple(self._policy.models)
+        self.name = self.names[0]
+        self._retry = retry
         self._remote = Remote(
             url,
             api_key=api_key,
+            headers=headers,
             allow_cleartext=allow_cleartext,
             ssl=ssl,
-            retry=retry,
             limits=limits,
         )
         self._pools: dict[Runtime, Pool] = {}
+        weakref.finalize(self, _close_soon, self._pools).atexit = False
 
-    async def reply(self, rt: Runtime, request: ModelRequest) -> AsyncIterator[Output]:
-        """The upstream's reply. Closing the generator closes its connection, which stops it."""
+    def __call__(self, request: ModelRequest) -> Outputs:
+        """The upstream's reply, for `yield from` or `async for`. A failure raises ModelError."""
+        return Outputs(partial(self._reply, request))
 
-        def encode() -> Operation:
-            return Operation.create(upstream_request(request, self._fixed, _read, self._limits))
+    def close(self, rt: Runtime) -> None:
+        """Close the connections that were opened on `rt`. A server does this as it stops."""
+        if pool := self._pools.pop(rt, None):
+            pool.close()
 
-        operation = await run_blocking(rt, encode) if has_files(request) else encode()
+    async def _reply(
+        self, request: ModelRequest, scope: RunScope
+    ) -> AsyncGenerator[Iterable[Output], None]:
+        rt, prepare = scope.rt, partial(self._prepare, request)
+        plan, operation = await run_blocking(rt, prepare) if is_slow(request) else prepare()
+        if plan.fetch:
+            private = await run_blocking(rt, partial(_is_private, self._remote.url.host))
+            if private:
+                raise plan.fetch.error()
+        scope.hold(self)
         pool = self._pools.get(rt) or self._pools.setdefault(rt, Pool(rt, self._remote))
-        exchange, translator = Exchange(pool, operation), Translator(self._limits)
+        # A Responses client retries by itself, and a JAC client cannot.
+        retry = self._retry or (RetryPolicy() if request.raw is None else _NO_RETRIES)
+        body: JSONObject | None = plan.body
+        passage = Passage(plan.body["model"], self._policy.options)
+        exchange = Exchange(pool, operation, retry=retry)
         try:
-            while exchange.response is None:
+            if plan.compact and (compacted := await _compacted(exchange, plan.compact, operation)):
+                yield [*member(compacted.data, "output", list), *filter(None, [compacted.usage])]
+                return
+            while body and exchange.response is None:
                 try:
-                    outputs = translator.outputs(await exchange.receive())
+                    events = await exchange.receive()
                 except JacError as error:
-                    log.warning("the upstream request failed: %s", error)
-                    for output in translator.failure(error):
-                        yield output
-                    return
-                for output in outputs:
-                    yield output
+                    body = self._policy.simpler(body, as_model_error(error))
+                    if passage.began or not body:
+                        raise
+                    exchange.start(Operation.create(body))
+                else:
+                    yield passage.outputs(events)
+        except JacError as error:
+            outputs, failure = passage.after(error)
+            yield outputs
+            if failure:
+                log.warning("the upstream request failed: %s", error)
+                raise _final(failure) if retry.retries else failure from None
         finally:
             exchange.close()
 
-    def close(self, rt: Runtime) -> None:
-        """Close the connections that were opened on `rt`."""
-        if pool := self._pools.pop(rt, None):
-            pool.close()
+    def _prepare(self, request: ModelRequest) -> tuple[Plan, Operation]:
+        plan = self._policy.plan(request, _read)
+        return plan, Operation.create(plan.body)
+
+
+async def _compacted(exchange: Exchange, body: JSONObject, instead: Operation) -> Response | None:
+    """The upstream's own compaction. If it has none, `exchange` goes on with `instead`."""
+    exchange.start(Operation.compact(body))
+    try:
+        return await exchange.result()
+    except JacError as error:
+        if as_model_error(error).status not in _NO_COMPACTION:
+            raise
+    exchange.start(instead)
+    return None
+
+
+def _final(error: ModelError) -> ModelError:
+    """We have retried, so the client must not."""
+    error.should_retry = False
+    return error
+
+
+def _close_soon(pools: dict[Runtime, Pool]) -> None:
+    for rt, pool in pools.items():
+        rt.call_soon(pool.close)
+
+
+def _is_private(host: str) -> bool:
+    """Whether the host is, or may be, in the operator's own network."""
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except OSError:
+        return True
+    return not all(ipaddress.ip_address(each[4][0]).is_global for each in found)
 
 
 def _read(file: StoredFile) -> bytes | None:

@@ -2,6 +2,8 @@
 
 import math
 
+import msgspec
+
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.http.exchange import Headers
 from jac_proto.limits import KIB
@@ -19,14 +21,32 @@ from jac_proto.model import (
     checked_error,
     weigh,
 )
+from jac_proto.responses.events import Delta
 from jac_proto.responses.lifecycle import ANSWER, SUMMARY, Lifecycle, Part, TextKind
-from jac_proto.responses.response import JSONObject
+from jac_proto.responses.relay import RELAYED, Relay, Relayed
+from jac_proto.responses.response import JSONObject, Response, member, whole_number
 from jac_proto.responses.server.order import Order
 from jac_proto.responses.server.outlet import Outlet
 from jac_proto.responses.server.writer import Writer
 
 _EVENT_SIZE = 200  # About what an event adds to its text.
 _BATCH_SIZE = 128 * KIB
+_CUTS = {
+    "stop": None,
+    "length": {"reason": "max_output_tokens"},
+    "content_filter": {"reason": "content_filter"},
+}
+
+
+class _Stamp(msgspec.Struct, gc=False):
+    """The fields of a relayed delta that may have to change from one to the next."""
+
+    item_id: str
+    sequence_number: int
+    delta: str
+
+
+_read_stamp = msgspec.json.Decoder(_Stamp).decode
 
 
 class ResponseReply:
@@ -48,6 +68,8 @@ class ResponseReply:
         head = {"id": order.id, "object": "response", **order.settings}
         self._writer = Writer(outlet, head, order.stream, order.store)
         self._items = Lifecycle(order.id, self._limits, self._writer.event)
+        self._relay: Relay | None = None
+        self._passing: Part | None = None  # Where relayed deltas go that need no change.
         self._part: Part | None = None  # Where the model's text is going.
         self._answering = False
         self._deltas: list[str] = []
@@ -55,7 +77,7 @@ class ResponseReply:
         self._memos: list[tuple[int, Memo]] = []
         self._calls = 0
         self._call_ids: set[str] | None = None
-        self._cut_by: str | None = None
+        self._cut: JSONObject | None = None  # The `incomplete_details` of a reply cut short.
 
     def add(self, output: Output, now: float) -> None:
         """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
@@ -64,7 +86,12 @@ class ResponseReply:
         elif self.active:
             before = self._writer.sequence
             try:
-                self._add(checked(output, self._limits), now)
+                if isinstance(output, Delta) and self._relay and self._add_relayed_delta(output):
+                    pass
+                elif isinstance(output, RELAYED):
+                    self._add_relayed(output, now)
+                else:
+                    self._add(checked(output, self._limits), now)
             except LimitExceeded as error:
                 self._exceed(error)
             if self._writer.sequence != before:
@@ -72,22 +99,25 @@ class ResponseReply:
 
     def finish(self, now: float) -> None:
         """The model has ended."""
-        if self._order.objection:
+        if self._order.objection and not self._relay:
             return self.fail(self._order.objection, now)
-        status = "incomplete" if self._cut_by else "completed"
-        self._end_text(status)
-        if not self.active:
+        status = "completed" if self._cut is None else "incomplete"
+        if not self._end_text(status):
             return
-        outcome = self._outcome(status)
-        if self._cut_by:
-            outcome["incomplete_details"] = {"reason": self._cut_by}
+        self._items.close_all(self._items.items, status)
+        outcome, ending = self._outcome(status), self._relay.ending if self._relay else {}
+        if self._cut is None:
+            when = member(ending, "response", dict).get("completed_at")
+            when = when if isinstance(when, int | float) else self._order.shared.wall_time()
+            outcome["completed_at"] = int(when)
         else:
-            outcome["completed_at"] = int(self._order.shared.wall_time())
+            outcome["incomplete_details"] = self._cut or None
         kept: list[JSONObject | Memo] = list(outcome["output"])
         for index, memo in reversed(self._memos):
             kept.insert(index, memo)
         outcome["store"] = self._order.keep(self._writer.whole(outcome), kept, now)
-        self._writer.end({"type": f"response.{status}"}, outcome)
+        event = {name: value for name, value in ending.items() if name != "response"}
+        self._writer.end(event | {"type": f"response.{status}"}, outcome)
         self.written_at = now
         self.abandon()
 
@@ -145,7 +175,11 @@ class ResponseReply:
         # A `ToolCallDelta` gives nothing: clients run the call that they are shown, and a preview
         # may never come true.
         match output:
-            case _ if self._order.objection:
+            case Usage():
+                self.usage += output
+                if self._relay:
+                    self._relay.counted = True
+            case _ if self._order.objection and not self._relay:
                 self.fail(self._order.objection, now)
             case str():
                 self._add_text(ANSWER, output, now)
@@ -156,13 +190,46 @@ class ResponseReply:
             case Memo() if self._end_text():
                 self._items.spend(weigh(output.data))
                 self._memos.append((len(self._items.items), output))
-            case Usage():
-                self.usage += output
             case Finish(reason):
-                self._cut_by = {"stop": None, "length": "max_output_tokens"}.get(reason, reason)
+                self._cut = _CUTS[reason]
             case SendFile():
                 message = "the model sent a file, which needs a JAC session"
                 self.fail(ModelError(message, code="unsupported_output", should_retry=False), now)
+
+    def _add_relayed(self, output: Relayed, now: float) -> None:
+        if not self._end_text():
+            return
+        relay = self._relay = self._relay or Relay(self._items, self._limits, self._writer.progress)
+        try:
+            response = relay.add(output)
+        except ModelError as error:
+            return self.fail(error, now)
+        self._passing = relay.unchanged
+        if response:
+            self._writer.adopt(response.data)
+            self.usage += relay.uncounted(response)
+            details = member(response.data, "incomplete_details", dict)
+            self._cut = details if response.status == "incomplete" else None
+
+    def _add_relayed_delta(self, delta: Delta) -> bool:
+        """The short path: write the bytes as they came, if they say just what we would."""
+        part, raw = self._passing, delta.raw
+        try:
+            stamp = _read_stamp(raw)
+        except (ValueError, RecursionError):
+            return False
+        if (
+            part
+            and stamp.sequence_number == self._writer.sequence
+            and stamp.item_id == part.address["item_id"]
+            and stamp.delta == delta.delta
+            and not (10 in raw or 13 in raw or self._part)
+            and self._relay
+            and self._relay.continued(delta)
+        ):
+            self._writer.pass_on(delta.type, raw)
+            return True
+        return False
 
     def _add_text(self, kind: TextKind, text: str, now: float) -> None:
         if text and not (self._part and self._part.kind is kind):
@@ -198,8 +265,10 @@ class ResponseReply:
         return self.active
 
     def _outcome(self, status: str) -> JSONObject:
-        output = [item.data for item in self._items.items]
-        return {"status": status, "output": output, "usage": _usage(self.usage), "store": False}
+        output = [item.data for item in self._items.output]
+        theirs = member(self._relay and self._relay.ending.get("response"), "usage", dict)
+        usage = _usage(self.usage, theirs)
+        return {"status": status, "output": output, "usage": usage, "store": False}
 
     def _exceed(self, error: LimitExceeded) -> None:
         self.flush()
@@ -208,15 +277,15 @@ class ResponseReply:
 
     def _fail(self, error: ModelError) -> None:
         self.abandon()
-        status, code = error.status or 500, error.code or "model_error"
+        status, code = error.status or 500, error.code or (None if error.type else "model_error")
         kind = error.type or ("invalid_request_error" if status < 500 else "server_error")
         detail = {"message": str(error), "type": kind, "param": error.param, "code": code}
         # Clients repeat a request after a 500, so a stream has one only if the model asks for it.
         if not self._writer.sequence and (error.status or not self._order.stream):
             return self._outlet.refuse(status, detail, _retry_headers(error))
-        self._items.close_all("incomplete")
+        self._items.close_all(self._items.items, "incomplete")
         self._writer.event({"type": "error", "error": detail})
-        failed = self._outcome("failed") | {"error": {"code": code, "message": str(error)}}
+        failed = self._outcome("failed") | {"error": {"code": code or kind, "message": str(error)}}
         self._writer.end({"type": "response.failed"}, failed)
 
 
@@ -238,11 +307,16 @@ def _retry_headers(error: ModelError) -> Headers:
     return headers
 
 
-def _usage(usage: Usage) -> JSONObject:
-    return {
+def _usage(usage: Usage, theirs: JSONObject) -> JSONObject:
+    """Our counts, with whatever else a relayed response said of its own."""
+    total = usage.input_tokens + usage.output_tokens
+    same = Response(data={"usage": theirs}).usage == usage
+    cached = {"cached_tokens": 0, "cache_write_tokens": 0}
+    reasoning = {"reasoning_tokens": usage.thinking_tokens}
+    return theirs | {
         "input_tokens": usage.input_tokens,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "input_tokens_details": cached | member(theirs, "input_tokens_details", dict),
         "output_tokens": usage.output_tokens,
-        "output_tokens_details": {"reasoning_tokens": usage.thinking_tokens},
-        "total_tokens": usage.input_tokens + usage.output_tokens,
+        "output_tokens_details": member(theirs, "output_tokens_details", dict) | reasoning,
+        "total_tokens": (same and whole_number(theirs, "total_tokens")) or total,
     }

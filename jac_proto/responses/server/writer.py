@@ -5,10 +5,12 @@ from typing import Any
 import msgspec
 
 from jac_proto import jsontext
-from jac_proto.responses.response import JSONObject
+from jac_proto.responses.response import JSONObject, member
 from jac_proto.responses.server.outlet import Outlet
 
 _UNKNOWN = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))
+# How the response ends, and what only this server can say of it.
+_NOT_ADOPTED = {*_UNKNOWN, "status", "output", "id", "object", "store", "previous_response_id"}
 _encode = msgspec.json.Encoder().encode
 _encode_lines = msgspec.json.Encoder().encode_lines
 
@@ -40,18 +42,39 @@ class Writer:
         self._store = store
         self._fixed = b""  # `head` can be large, and three events repeat it, so they share this.
         self._delta_name = self._delta = b""
+        self._announced: set[str] = set()
 
     def start(self) -> None:
         """Begin the stream, unless it has begun."""
         if self._stream and not self.sequence:
-            for name in ("response.created", "response.in_progress"):
-                self.progress({"type": name}, "in_progress")
+            self._progress({"type": "response.created"}, "in_progress")
+            self._progress({"type": "response.in_progress"}, "in_progress")
 
-    def progress(self, event: JSONObject, status: str) -> None:
-        """Write an event that holds the response before it has any output."""
+    def progress(self, event: JSONObject) -> None:
+        """Pass on another server's event that holds a response with no output yet."""
+        self.adopt(response := member(event, "response", dict))
+        if event["type"] != "response.created":
+            self._progress({"type": "response.created"}, "in_progress")
+        rest = {name: value for name, value in event.items() if name != "response"}
+        self._progress(rest, member(response, "status", str) or "in_progress")
+
+    def adopt(self, response: JSONObject) -> None:
+        """Take the keys of another server's response. Ours fill its gaps."""
+        head = self.head | {
+            name: value
+            for name, value in response.items()
+            if name not in _NOT_ADOPTED and (value is not None or name not in self.head)
+        }
+        if isinstance(head.get("created_at"), float):
+            head["created_at"] = int(head["created_at"])
+        if head != self.head:
+            self.head, self._fixed = head, b""
+
+    def pass_on(self, name: str, raw: bytes) -> None:
+        """Write an event that already has the next number, and is one line."""
         if self._stream:
-            outcome: JSONObject = {**_UNKNOWN, "status": status, "store": self._store, "output": []}
-            self._with_response(event, self._response(outcome))
+            self._outlet.events(name.encode(), [raw if raw.isascii() else _one_line(raw)])
+            self.sequence += 1
 
     def event(self, event: JSONObject) -> None:
         """Write any other event but the last."""
@@ -90,6 +113,12 @@ class Writer:
             self.start()
             self._with_response(event, response)
         self._outlet.end(*response)
+
+    def _progress(self, event: JSONObject, status: str) -> None:
+        if self._stream and event["type"] not in self._announced:
+            self._announced.add(event["type"])
+            outcome: JSONObject = {**_UNKNOWN, "status": status, "store": self._store, "output": []}
+            self._with_response(event, self._response(outcome))
 
     def _response(self, outcome: JSONObject) -> tuple[bytes, ...]:
         self._fixed = self._fixed or encode(self.head)[:-1] + b","

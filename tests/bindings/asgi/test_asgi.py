@@ -15,7 +15,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect as websocket
 
 from benchmarks.relay import Relay
-from jac_bindings._driver.work.models import BuiltinModel
+from jac_bindings._driver.work.outputs import current_scope
 from jac_bindings.asgi import App
 from jac_bindings.models import echo
 from jac_bindings.threads import Responses, connect, serve
@@ -151,11 +151,10 @@ def test_an_upload_that_a_shutdown_interrupts_resumes(host, tmp_path):
 def test_the_lifespan_closes_the_model_on_the_runtime_that_ran_it(host):
     seen = []
 
-    class Model(BuiltinModel):
-        name = "model"
-
-        async def reply(self, rt, request):
-            seen.append(rt)
+    class Model:
+        async def __call__(self, request):
+            current_scope.get().hold(self)
+            seen.append(current_scope.get().rt)
             yield "ok"
 
         def close(self, rt):
@@ -229,16 +228,19 @@ def test_headers_may_come_as_any_iterable_and_in_any_case():
 
 
 def test_a_failed_cleanup_is_reported_to_the_server():
-    class Model(BuiltinModel):
-        name = "model"
-
-        async def reply(self, rt, request):
+    class Model:
+        async def __call__(self, request):
+            current_scope.get().hold(self)
             yield "ok"
 
         def close(self, rt):
             raise RuntimeError("stuck")
 
     sent = []
+
+    app = App(Model(), keys=KEYS)
+    scope = {"type": "http", "method": "POST", "path": "/v1/responses", "headers": HEADERS}
+    call(app, scope, [{"type": "http.request", "body": b'{"input": "hi"}'}])
 
     async def receive():
         return {"type": "lifespan.shutdown" if sent else "lifespan.startup"}
@@ -247,5 +249,5 @@ def test_a_failed_cleanup_is_reported_to_the_server():
         sent.append(message["type"])
 
     with pytest.raises(RuntimeError, match="stuck"):
-        asyncio.run(App(Model(), keys=KEYS)({"type": "lifespan"}, receive, send))
+        asyncio.run(app({"type": "lifespan"}, receive, send))
     assert sent == ["lifespan.startup.complete", "lifespan.shutdown.failed"]

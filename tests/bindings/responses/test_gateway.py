@@ -1,22 +1,42 @@
 import base64
 import contextlib
+import re
 
+import openai
 import pytest
 
 from jac_bindings.models import Upstream, echo
-from jac_proto.model import Module, Usage
-from jac_proto.responses import ResponseFailed, RetryPolicy
+from jac_bindings.models.upstream import _is_private
+from jac_bindings.threads import serve
+from jac_proto.model import Image, Module, Usage
+from jac_proto.responses import ResponseFailed, RetryPolicy, StatusError
 from jac_proto.session.result import TurnError
+from tests.bindings import support
 from tests.bindings.scripted import Scripted, then_close
 from tests.bindings.support import talk
-from tests.responses.support import SSE_HEAD, answer, chunk, delta, event, plain, streamed
+from tests.responses.gateway.support import THOUGHT
+from tests.responses.support import (
+    SSE_HEAD,
+    USAGE,
+    answer,
+    call,
+    chunk,
+    completed,
+    delta,
+    event,
+    plain,
+    read,
+    said,
+    streamed,
+)
 
 UPSTREAM_KEY = "sk-upstream-secret"
+QUICKLY = RetryPolicy(first_wait=0.001)
 PNG = b"\x89PNG\r\n\x1a\n\0"
 
 
 def upstream(server, **options):
-    return Upstream(server.url, "m", UPSTREAM_KEY, retry=RetryPolicy(first_wait=0.001), **options)
+    return Upstream(server.url, "m", UPSTREAM_KEY, retry=QUICKLY, **options)
 
 
 @contextlib.asynccontextmanager
@@ -42,9 +62,8 @@ async def test_two_turns_carry_the_context_and_the_history_on_one_connection(rt)
         assert (first.text, first.usage) == ("one", Usage(12, 356))
         assert (await session.ask("2?").result()).text == "two"
     request = behind.requests[1]
-    assert [(item["role"], item["content"]) for item in request["input"]] == [
-        *(("user", "1?"), ("assistant", "one"), ("user", "2?"))
-    ]
+    asked, answered, again = (item["content"] for item in request["input"])
+    assert (asked, answered[0]["text"], again) == ("1?", "one", "2?")
     assert (request["model"], request["reasoning"]["effort"]) == ("m", "low")
     assert "linux" in request["instructions"] and "x = 1" in request["instructions"]
     assert behind.headers[1]["authorization"] == f"Bearer {UPSTREAM_KEY}"
@@ -130,3 +149,188 @@ async def test_the_gateway_also_answers_the_responses_api(rt, tls):
         assert (await run.result()).text == "42"
         with pytest.raises(ResponseFailed, match="no file named"):
             await client.stream(input="/send absent").result()
+
+
+@contextlib.asynccontextmanager
+async def responses_gateway(rt, *steps, retry=None, **options):
+    with Scripted(*steps) as behind:
+        model = Upstream(behind.url, "m", UPSTREAM_KEY, retry=retry, **options)
+        async with (
+            rt.serve(model) as front,
+            rt.Responses(front.url, api_key=front.key, retry=QUICKLY) as client,
+        ):
+            yield client, behind
+
+
+TOO_LONG = {"message": "too long", "code": "context_length_exceeded", "param": "input"}
+
+
+@pytest.mark.parametrize(
+    "rejection",
+    [
+        *(plain(status, {"error": TOO_LONG}) for status in (400, 413, 422)),
+        streamed(event("created", response={}), event("error", error=TOO_LONG)),
+    ],
+    ids=["400", "413", "422", "in the stream"],
+)
+async def test_a_message_that_the_upstream_rejects_is_withdrawn(rt, rejection):
+    async with gateway(rt, answer("one"), rejection, answer("two")) as (session, behind):
+        await session.ask("1?").result()
+        with pytest.raises(TurnError, match="too long") as caught:
+            await session.ask("huge").result()
+        assert caught.value.model_code == "context_length_exceeded"
+        assert (await session.ask("2?").result()).text == "two"
+    said = [item["content"] for item in behind.requests[2]["input"] if item["role"] == "user"]
+    assert said == ["1?", "2?"]
+
+
+@pytest.mark.parametrize("status", [429, 503])
+async def test_a_message_stays_when_the_upstream_is_at_fault(rt, status):
+    async with gateway(rt, *[plain(status, b"later")] * 3, answer("ok")) as (session, behind):
+        with pytest.raises(TurnError, match="later"):
+            await session.ask("1?").result()
+        await session.ask("2?").result()
+    assert [item["content"] for item in behind.requests[3]["input"]] == ["1?", "2?"]
+
+
+async def test_a_tools_output_that_the_upstream_rejects_becomes_a_note(rt):
+    calling = streamed(completed(call("multiply", '{"a": 111, "b": 111}')))
+    steps = calling, plain(400, {"error": TOO_LONG}), answer("ok")
+    async with gateway(rt, *steps, tools=[multiply]) as (session, behind):
+        with pytest.raises(TurnError):
+            await session.ask("1?").result()
+        await session.ask("2?").result()
+    _, called, note, _ = behind.requests[2]["input"]
+    assert called["call_id"] == note["call_id"]
+    assert "ran" in note["output"] and "12321" not in note["output"]
+
+
+async def test_broken_arguments_give_the_model_an_error_and_another_try(rt):
+    broken = streamed(completed(call("multiply", '{"a":6,"b":7} done')))
+    sound = streamed(completed(call("multiply", '{"a":6,"b":7}', "call_2")))
+    async with gateway(rt, broken, sound, answer("42"), tools=[multiply]) as (session, behind):
+        assert (await session.ask("q").result()).text == "42"
+    _, first, error, _, output = behind.requests[2]["input"]
+    assert (first["arguments"], error["call_id"], output["output"]) == ("{}", "call_1", "42")
+    assert "not valid" in error["output"]
+
+
+async def test_a_model_that_never_mends_its_arguments_runs_out_of_rounds(rt):
+    async with gateway(rt, streamed(completed(call("multiply", "[")))) as (session, behind):
+        with pytest.raises(TurnError, match="8 rounds"):
+            await session.ask("q").result()
+    assert len(behind.requests) == 9
+
+
+async def test_a_tool_with_a_chinese_name_works_with_a_strict_upstream(rt):
+    def 查询化石() -> str:
+        return "三叶虫"
+
+    def calling(sock, request):
+        name = request["tools"][0]["name"]
+        assert name.isascii()
+        sock.sendall(streamed(completed(call(name, "{}"))))
+
+    async with gateway(rt, calling, answer("ok"), tools=[查询化石]) as (session, behind):
+        await session.ask("q").result()
+    assert behind.requests[1]["input"][2]["output"] == "三叶虫"
+
+
+@pytest.mark.parametrize(("expose", "summary"), [("never", None), ("always", "auto")])
+async def test_a_summary_is_asked_for_only_if_it_will_be_shown(rt, expose, summary):
+    async with gateway(rt, answer("ok"), effort="high", expose=expose) as (session, behind):
+        await session.ask("q").result()
+    assert behind.requests[0]["reasoning"].get("summary") == summary
+
+
+async def test_a_reply_that_used_all_of_max_output_tokens_is_cut_short(rt):
+    with Scripted(answer("so far")) as behind:
+        async with talk(rt, upstream(behind, options={"max_output_tokens": 356})) as session:
+            assert (await session.ask("q").result()).finish_reason == "length"
+
+
+async def test_an_upstream_that_cannot_seal_its_reasoning_still_answers(rt):
+    refusal = plain(400, {"error": {"message": "not supported", "param": "include"}})
+    async with gateway(rt, refusal, answer("ok")) as (session, behind):
+        assert [await support.answer(session, "q") for _ in range(2)] == ["ok", "ok"]
+    assert ["include" in request for request in behind.requests] == [True, False, False]
+
+
+@pytest.mark.parametrize("retry", [None, QUICKLY], ids=["by the client", "by the gateway"])
+async def test_retries_never_multiply(rt, retry):
+    busy = plain(429, {"error": {"message": "slow", "code": "rate"}}, "retry-after-ms: 1")
+    async with responses_gateway(rt, busy, retry=retry) as (client, behind):
+        with pytest.raises(StatusError) as caught:
+            await client.stream(input="hi").result()
+    assert (caught.value.status, caught.value.code, len(behind.requests)) == (429, "rate", 3)
+
+
+async def test_a_status_that_has_no_name_passes(rt):
+    async with responses_gateway(rt, plain(529, b"overloaded")) as (client, _):
+        with pytest.raises(StatusError, match="529"):
+            await client.create(input="hi")
+
+
+async def test_a_stored_history_goes_upstream_whole_under_the_operators_headers(rt):
+    first = streamed(completed(THOUGHT, said("one") | {"id": "msg_1"}, model="m-2027"))
+    headers = {"api-key": "secret"}
+    async with responses_gateway(rt, first, answer("two"), headers=headers) as (client, behind):
+        one = await client.create(model="any", input="1?")
+        await client.create(input="2?", previous_response_id=one.id)
+    request = behind.requests[1]
+    assert (one.data["model"], request["input"][1:3]) == ("m-2027", one.output)
+    assert ("previous_response_id" in request, request["store"]) == (False, False)
+    assert behind.headers[1]["api-key"] == "secret"
+
+
+@pytest.mark.parametrize("allow", [(), ["image_url"]])
+async def test_an_upstream_on_loopback_is_given_no_url_unless_allowed(rt, allow):
+    async with responses_gateway(rt, answer("ok"), allow=allow) as (client, behind):
+        with contextlib.nullcontext() if allow else pytest.raises(StatusError, match="image_url"):
+            await client.create(input=[Image("https://a.example/a.png")])
+    assert len(behind.requests) == len(allow)
+
+
+@pytest.mark.parametrize(
+    ("host", "private"),
+    [("localhost", True), ("10.1.2.3", True), ("fd00::1", True), ("8.8.8.8", False)],
+)
+def test_which_addresses_count_as_private(host, private):
+    assert _is_private(host) is private  # This only parses the address.
+
+
+async def test_compaction_is_the_upstreams_own_when_it_has_one(rt):
+    output = [
+        {"type": "message", "role": "user", "content": "1?", "id": "m", "status": "completed"}
+    ]
+    output.append({"type": "compaction", "id": "cmp_1", "encrypted_content": "theirs"})
+    compacted = plain(200, {"object": "response.compaction", "output": output, "usage": USAGE})
+    async with responses_gateway(rt, compacted, answer("ok")) as (client, behind):
+        shorter = await client.compact(model="any", input="1?")
+        await client.create(input=shorter.output)
+    assert (shorter.output, shorter.usage) == (output, Usage(12, 356))
+    assert behind.requests[0] == {"input": "1?", "model": "m"}
+    assert behind.requests[1]["input"] == output
+
+
+async def test_an_upstream_with_no_compaction_is_asked_for_a_summary(rt):
+    async with responses_gateway(rt, plain(404, b""), answer("gist")) as (client, behind):
+        shorter = await client.compact(model="any", input="1?")
+        await client.create(input=shorter.output)
+    assert "summary" in behind.requests[1]["input"][-1]["content"]
+    assert behind.requests[2]["input"][-1]["content"].endswith("gist")
+
+
+def test_the_openai_package_reads_every_recording_through_the_gateway(shared_data):
+    paths = [p for p in sorted(shared_data.glob("*/*.sse")) if not re.search("error|incom", p.name)]
+    with (
+        Scripted(*(streamed(path.read_bytes()) for path in paths)) as behind,
+        serve(upstream(behind), port=0) as front,
+        openai.OpenAI(base_url=f"{front.url}/v1", api_key=front.key) as client,
+    ):
+        for path in paths:
+            with client.responses.stream(model="m", input="hi") as stream:
+                output = stream.get_final_response().output
+            theirs = read(path.read_bytes())[-1]
+            whole = theirs.error.partial if "refusal" in path.name else theirs.response
+            assert [item.type for item in output] == [item["type"] for item in whole.output]

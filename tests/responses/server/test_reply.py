@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jac_proto.errors import LocalProtocolError
+from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.model import Finish, Memo, SendFile, Thinking, ToolCall, ToolCallDelta, Usage
 from tests.responses.server.support import WEATHER, Call, make_site, validate
 
@@ -190,12 +190,11 @@ def test_each_piece_is_one_delta_whenever_the_bytes_are_taken(steps):
 
 
 @pytest.mark.parametrize("body", [PLAIN, STREAM])
-@pytest.mark.xfail(reason="the measure of output is changing")
 def test_output_is_bounded(body):
-    site = make_site(max_output_size=1200)
-    assert b'"completed"' in Call(body, site).answer("é" * 500).body
+    site = make_site(max_output_size=10_000)
+    assert b'"completed"' in Call(body, site).answer("é" * 4500).body
     for last in ([], [ToolCall("f")], [SendFile(b"")], [Memo({})]):
-        call = Call(body, site).answer("é" * 500, "!", *last)
+        call = Call(body, site).answer("é" * 4500, "!" * 1000, *last)
         error = call.events[-2]["error"] if body is STREAM else call.error
         assert error["code"] == "max_output_size"
 
@@ -235,3 +234,35 @@ def test_a_client_that_leaves_makes_the_reply_inactive_and_the_rest_is_dropped()
     assert not call.reply.active
     call.answer("b", ToolCall("f")).reply.fail("late", 0)
     assert call.body == before
+
+
+@pytest.mark.parametrize("body", [PLAIN, STREAM])
+def test_an_error_before_any_output_sets_the_status_and_the_retry_headers(body):
+    call = Call(body).add(Usage(1))
+    fields = {"code": "slow_down", "param": "input", "type": "tokens"}
+    call.reply.fail(ModelError("wait", status=429, retry_after=1.5, should_retry=True, **fields), 0)
+    assert (call.status, call.error) == (429, {"message": "wait", **fields})
+    headers = dict(call.exchange.answer.headers)
+    assert (headers[b"retry-after"], headers[b"retry-after-ms"]) == (b"2", b"1500")
+    assert headers[b"x-should-retry"] == b"true"
+
+
+def test_an_error_with_no_status_is_no_reason_to_repeat_a_stream():
+    call = Call(STREAM)
+    call.reply.fail("no", 0)
+    assert (call.status, call.types) == (200, ["created", "in_progress", "error", "failed"])
+
+
+def test_a_stream_that_is_silent_from_the_start_begins_with_its_first_heartbeat():
+    call = Call(STREAM)
+    assert call.status is None
+    call.exchange.handle_timer(20)
+    assert (call.status, call.types) == (200, ["created", "in_progress"])
+    call.reply.fail(ModelError("wait", status=429, code="slow_down"), 21)
+    assert call.events[-1]["response"]["error"]["code"] == "slow_down"
+
+
+def test_half_an_emoji_that_ends_a_text_is_replaced():
+    call = Call(STREAM).add("a", "\ud83e")
+    assert deltas(call) == ["a"]
+    assert deltas(call.add("\udd96", "\ud83e").answer()) == ["a", "🦖", "\ufffd"]

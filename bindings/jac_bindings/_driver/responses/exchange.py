@@ -17,6 +17,7 @@ from jac_proto.responses import (
     Operation,
     Response,
     ResponseTimedOut,
+    RetryPolicy,
 )
 from jac_proto.responses.retry import Attempts, Shown
 
@@ -24,13 +25,20 @@ from jac_proto.responses.retry import Attempts, Shown
 class Exchange:
     """The requests of one call, one after another. `timeout` is for them all. Always `close` it."""
 
-    def __init__(self, pool: Pool, operation: Operation, timeout: float | None = None) -> None:
+    def __init__(
+        self,
+        pool: Pool,
+        operation: Operation,
+        timeout: float | None = None,
+        retry: RetryPolicy | None = None,
+    ) -> None:
         self.scope = Scope(pool)
         self.shown: Shown = "events" if operation.streamed else "nothing"
         self.keeps_line = False
         """More requests may follow, and the connection is kept for them until `close`."""
         self.line: Line | None = None
         self._pool = pool
+        self._retry = retry or pool.remote.retry
         self._lock = threading.Lock()  # So that a line is not closed after it has been given back.
         self._cancel_timer: Cancel | None = None
         self.start(operation)
@@ -42,7 +50,7 @@ class Exchange:
     def start(self, operation: Operation) -> None:
         """Go on to another operation. It is sent by the next `receive`."""
         self.response: Response | None = None
-        self._attempts = Attempts(operation, self._pool.remote.retry)
+        self._attempts = Attempts(operation, self._retry)
         self._reader: EventReader | None = None
         self._error: JacError | None = None
 

@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
 from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
 from jac_bindings._driver.work.callbacks import delivered
-from jac_bindings._driver.work.models import BuiltinModel
 from jac_proto.errors import LocalProtocolError
 from jac_proto.http.lobby import Lobby
 from jac_proto.http.url import Url
@@ -36,7 +35,7 @@ class BaseServer:
 
     def __init__(
         self,
-        model: Model | BuiltinModel,
+        model: Model,
         host: str = "127.0.0.1",
         port: int = 0,
         *,
@@ -160,8 +159,7 @@ class BaseServer:
         finally:
             for client in self._snapshot():
                 client.abort()
-            if isinstance(self.service.model, BuiltinModel):
-                self.service.model.close(rt)
+            self.service.model.close(rt)
             try:
                 await rt.join(monotonic() + timeout)
             finally:

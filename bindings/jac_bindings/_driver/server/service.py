@@ -16,7 +16,7 @@ from jac_bindings._driver.work.callbacks import (
     check_callbacks,
     guarded,
 )
-from jac_bindings._driver.work.models import BuiltinModel, check_model
+from jac_bindings._driver.work.models import ServedModel
 from jac_bindings._driver.work.tracing import TraceFolder
 from jac_bindings.store import Store
 from jac_proto.access import OnRecord
@@ -58,14 +58,11 @@ class ServiceOptions(TypedDict, total=False):
 class Service:
     """A server's settings, checked."""
 
-    def __init__(
-        self, model: Model | BuiltinModel, blocking: bool, **options: Unpack[ServiceOptions]
-    ) -> None:
+    def __init__(self, model: Model, blocking: bool, **options: Unpack[ServiceOptions]) -> None:
         if unknown := options.keys() - ServiceOptions.__optional_keys__:
             raise TypeError(f"unknown option {', '.join(sorted(unknown))}")
-        check_model(model, blocking)
         check_callbacks(options, blocking)
-        self.model = model
+        self.model = ServedModel(model, blocking, options.get("limits", DEFAULT_LIMITS))
         self.model_name: str | Sequence[str] = (
             options.get("model_name")
             or getattr(model, "names", None)

@@ -1,78 +1,91 @@
 """Runs a model and feeds what it yields to a server machine, for either protocol."""
 
 import inspect
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+import weakref
+from collections.abc import AsyncIterable, Iterable
 from time import monotonic
 
 from jac_bindings._driver.runtime.base import Cancel, Runtime, log
 from jac_bindings._driver.runtime.monitor import Monitor
 from jac_bindings._driver.runtime.workers import run_blocking, run_from_thread
+from jac_bindings._driver.work.abandoned import Abandoned, Occupancy
+from jac_bindings._driver.work.outputs import Holder, RunScope, current_scope
 from jac_proto.errors import LocalProtocolError, ModelError
-from jac_proto.model import Model, ModelRequest, Output, Reply, Thinking
+from jac_proto.limits import Limits
+from jac_proto.model import Model, Output, Reply, Thinking, ToolCallDelta, checked_error
+from jac_proto.responses.events import ArgumentsDelta, ReasoningDelta, TextDelta
 
 # A model that never waits is paused after about this many bytes, to let them and others through.
 _SLICE = 64 * 1024
 # A write costs several times what a piece does, so pieces this close together share one.
 _GATHER = 0.001
+# These add nothing but output, so a write is all that has to follow.
+_TOKENS = frozenset({str, Thinking, ToolCallDelta, TextDelta, ReasoningDelta, ArgumentsDelta})
 
 
-class BuiltinModel(ABC):
-    """A model that waits only through a `Runtime`, and so works on all of them."""
+class ServedModel:
+    """A model, and what its runs on one server share. Refuses one that could only fail later."""
 
-    name: str
+    def __init__(self, model: Model, blocking: bool, limits: Limits) -> None:
+        if not callable(model) or inspect.iscoroutinefunction(model):
+            raise LocalProtocolError("a model must be a generator function that takes one request")
+        if blocking and any(map(inspect.isasyncgenfunction, (model, type(model).__call__))):
+            raise LocalProtocolError("an async model needs the asyncio or trio binding")
+        self.function = model
+        self.abandoned = Abandoned(limits)
+        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 
-    @abstractmethod
-    def reply(self, rt: Runtime, request: ModelRequest) -> AsyncIterator[Output]:
-        """An async generator of the reply."""
+    def close(self, rt: Runtime) -> None:
+        """The server that owns `rt` is shutting down: close what its runs have kept open."""
+        with self.abandoned.lock:
+            holders = list(self.holders)
+        for holder in holders:
+            holder.close(rt)
 
-    def close(self, rt: Runtime) -> None:  # noqa: B027
-        """The server that owns `rt` is shutting down: let go of what was opened on it."""
-
-
-def check_model(model: Model | BuiltinModel, blocking: bool) -> None:
-    """Refuse at set-up a model that could only fail later."""
-    if isinstance(model, BuiltinModel):
-        return
-    if not callable(model) or inspect.iscoroutinefunction(model):
-        raise LocalProtocolError("a model must be a generator function that takes one request")
-    if blocking and any(map(inspect.isasyncgenfunction, (model, type(model).__call__))):
-        raise LocalProtocolError("an async model needs the asyncio or trio binding")
+    def hold(self, holder: Holder) -> None:
+        """Have `holder` closed with the server."""
+        with self.abandoned.lock:
+            self.holders.add(holder)
 
 
-def start_model(monitor: Monitor, model: Model | BuiltinModel, reply: Reply) -> Cancel:
+def start_model(monitor: Monitor, model: ServedModel, reply: Reply) -> Cancel:
     """Run `model` in the background. Call the result once `reply` is no longer active."""
-    return monitor.rt.spawn(_Run(monitor, model, reply).run)
+    occupancy = Occupancy(model.abandoned, reply.request.user)
+    cancel = monitor.rt.spawn(_Run(monitor, model, reply, occupancy).run)
+
+    def stop() -> None:
+        occupancy.abandon()
+        cancel()
+
+    return stop
 
 
 class _Run:
-    def __init__(self, monitor: Monitor, model: Model | BuiltinModel, reply: Reply) -> None:
+    def __init__(
+        self, monitor: Monitor, model: ServedModel, reply: Reply, occupancy: Occupancy
+    ) -> None:
         self._monitor = monitor
         self._model = model
         self._reply = reply
+        self._occupancy = occupancy
         self._fed = 0
         self._gather = 0.0  # A thread's pieces gather by themselves, while it holds the GIL.
         self._next_write = 0.0
         self._came_alone = False
 
     async def run(self) -> None:
-        rt, model, request = self._monitor.rt, self._model, self._reply.request
-        failure = None
+        rt, failure = self._monitor.rt, None
         try:
-            outputs = (
-                model.reply(rt, request) if isinstance(model, BuiltinModel) else model(request)
-            )
-            if isinstance(outputs, AsyncIterator):
-                await self._consume(outputs)
-            else:
-                await run_blocking(rt, lambda: self._consume_plain(outputs))
+            await self._model.abandoned.admit(rt, self._reply.request.user)
+            if self._occupancy.enter():
+                await self._call_model(RunScope(rt, self._model.hold))
         except ModelError as error:
-            failure = str(error)
+            failure = checked_error(error)
         except BaseException as error:
             if not rt.is_failure(error):
                 raise
             log.exception("the model failed")
-            failure = "the model failed"
+            failure = ModelError("the model failed")
         with self._monitor.lock:
             now = monotonic()
             if failure is None:
@@ -81,7 +94,19 @@ class _Run:
                 self._reply.fail(failure, now)
             self._monitor.advance(now)
 
-    async def _consume(self, outputs: AsyncIterator[Output]) -> None:
+    async def _call_model(self, scope: RunScope) -> None:
+        try:
+            current_scope.set(scope)
+            outputs = self._model.function(self._reply.request)
+            if isinstance(outputs, AsyncIterable):
+                await self._consume(outputs)
+            else:
+                await run_blocking(scope.rt, lambda: self._consume_plain(outputs))
+        finally:
+            self._occupancy.leave()
+            await scope.close()
+
+    async def _consume(self, outputs: AsyncIterable[Output]) -> None:
         feed = self._feed
         if not self._monitor.rt.blocking:
             self._gather = _GATHER
@@ -90,11 +115,13 @@ class _Run:
                 if feed(output) and not await self._pause():
                     break
         finally:
-            if isinstance(outputs, AsyncGenerator):
-                await outputs.aclose()
+            if aclose := getattr(outputs, "aclose", None):
+                await aclose()
 
-    def _consume_plain(self, outputs: Iterator[Output]) -> None:
+    def _consume_plain(self, outputs: Iterable[Output]) -> None:
         feed, reply = self._feed, self._reply
+        if not self._occupancy.enter():
+            return
         try:
             for output in outputs:
                 if feed(output) and not (
@@ -102,27 +129,30 @@ class _Run:
                 ):
                     break
         finally:
-            if isinstance(outputs, Generator):
-                outputs.close()
+            try:
+                if close := getattr(outputs, "close", None):
+                    close()
+            finally:
+                self._occupancy.leave()
 
     def _feed(self, output: Output) -> bool:
         """Pass `output` on, and tell whether it is time to pause."""
-        monitor = self._monitor
+        monitor, reply = self._monitor, self._reply
         with monitor.lock:
             now = monotonic()
-            self._reply.add(output, now)
+            reply.add(output, now)
             if now < self._next_write:
                 self._came_alone = False
                 monitor.advance_by(self._next_write)
             else:
                 self._next_write = now + self._gather
-                if self._came_alone and type(output) in (str, Thinking):
+                if self._came_alone and type(output) in _TOKENS:
                     monitor.flush(now)  # This one is likely to be alone too, so why wait?
                 else:
                     monitor.soon()
                 self._came_alone = bool(self._gather)
         self._fed += len(output) + 64 if type(output) is str else 256
-        return self._fed >= _SLICE or not self._reply.active
+        return self._fed >= _SLICE or not reply.active
 
     async def _pause(self) -> bool:
         """Wait for the client to catch up, and tell whether it still wants more."""

@@ -1,0 +1,58 @@
+"""A Responses server's failure as the failure of a model that relays it."""
+
+from collections.abc import Mapping
+
+from jac_proto.errors import ModelError
+from jac_proto.responses.response import JSONObject, member
+from jac_proto.responses.retry import retry_after
+
+# An error in a stream has no status of its own. These are the codes and types that imply one.
+_STATUSES = {
+    "insufficient_quota": 429,
+    "rate_limit_exceeded": 429,
+    "too_many_requests": 429,
+    "server_error": 500,
+    "context_length_exceeded": 400,
+    "exceed_context_size_error": 400,
+    "invalid_base64_image": 400,
+    "invalid_image": 400,
+    "invalid_image_format": 400,
+    "invalid_image_url": 400,
+    "invalid_prompt": 400,
+    "invalid_request": 400,
+    "invalid_request_error": 400,
+    "image_file_too_large": 400,
+    "image_parse_error": 400,
+    "image_too_large": 400,
+    "image_too_small": 400,
+    "string_above_max_length": 400,
+    "unsupported_image_media_type": 400,
+}
+
+
+def reported_error(
+    data: JSONObject, status: int | None, headers: Mapping[str, str], otherwise: str = ""
+) -> ModelError:
+    """The error in `data`, which is a body or an event. `otherwise` stands in for its message."""
+    holder = member(data, "response", dict) or data
+    detail = member(holder, "error", dict) or {**holder, "type": None}
+    code, kind = detail.get("code"), member(detail, "type", str)
+    message = member(detail, "message", str) or member(holder, "error", str) or otherwise
+    return ModelError(
+        message or "the response failed",
+        status=status or _implied_status(data.get("status"), code, kind),
+        code=str(code) if isinstance(code, str | int) else None,
+        param=member(detail, "param", str) or None,
+        type=kind or None,
+        retry_after=retry_after(headers),
+        should_retry={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
+    )
+
+
+def _implied_status(*words: object) -> int | None:
+    for word in map(str, words):
+        if word in _STATUSES:
+            return _STATUSES[word]
+        if len(word) == 3 and word.isdecimal() and word[0] in "45":
+            return int(word)
+    return None

@@ -1,0 +1,88 @@
+"""What a client may not ask of the upstream, which the gateway reaches with the operator's key."""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from jac_proto.errors import ModelError
+from jac_proto.responses.response import JSONObject
+
+_CHOICE = "would choose another model or price"
+_OBJECT = "would name an object in the operator's account"
+FETCH = "would have the upstream fetch from inside its own network"
+
+_FIELDS = {
+    **dict.fromkeys(("models", "provider", "service_tier", "route", "preset"), _CHOICE),
+    **dict.fromkeys(("plugins", "fallbacks", "api_base", "base_url", "api_key"), _CHOICE),
+    **dict.fromkeys(("conversation", "prompt", "previous_response_id", "background"), _OBJECT),
+}
+_NESTED = {
+    "model": _CHOICE,
+    **dict.fromkeys(("file_id", "file_ids", "vector_store_ids", "skill_id"), _OBJECT),
+    **dict.fromkeys(("container_id", "connector_id", "memory_store_id"), _OBJECT),
+}
+# The user's own data, and records of what a hosted tool did. No server acts on a name in them.
+_INERT = frozenset(
+    {"parameters", "schema", "input_schema", "output_schema", "arguments", "format"}
+    | {"metadata", "client_metadata", "annotations", "action", "results"}
+)
+
+
+class Breach(NamedTuple):
+    """A field that goes past a wall. `name` is what the operator would allow."""
+
+    param: str
+    name: str
+    reason: str
+
+    def error(self) -> ModelError:
+        """The refusal."""
+        message = f"{self.param} {self.reason}, and this gateway does not allow {self.name}"
+        return ModelError(message, status=400, code="not_allowed", param=self.param)
+
+
+def breaches(fields: JSONObject, allow: Collection[str]) -> Iterator[Breach]:
+    """Every breach among a client's fields. `FETCH` matters only for a private upstream."""
+    for key, value in fields.items():
+        name = key.casefold()  # Servers written in Go read `Models` as `models`.
+        if name in allow or key in _INERT:
+            continue
+        if name not in _FIELDS:
+            yield from _inside(name, value, key, allow)
+        elif value and not (name == "service_tier" and value in ("auto", "default")):
+            yield Breach(key, name, _FIELDS[name])
+
+
+def _inside(name: str, value: Any, param: str, allow: Collection[str]) -> Iterator[Breach]:
+    if isinstance(value, list):
+        for index, each in enumerate(value):
+            yield from _inside(name, each, f"{param}[{index}]", allow)
+    elif isinstance(value, dict):
+        if name == "input" and _is_reference(value) and "id" not in allow:
+            yield Breach(f"{param}.id", "id", _OBJECT)
+        for key, each in value.items():
+            inner = key.casefold()
+            if not each or inner in allow or key in _INERT:
+                continue
+            if inner in _NESTED:
+                yield Breach(f"{param}.{key}", inner, _NESTED[inner])
+            else:
+                yield from _inside(inner, each, f"{param}.{key}", allow)
+    elif isinstance(value, str):
+        if name == "container":
+            yield Breach(param, name, _OBJECT)
+        elif _is_address(name, value):
+            yield Breach(param, name, FETCH)
+
+
+def _is_reference(item: JSONObject) -> bool:
+    """An item with nothing but its id stands for one that the server has stored."""
+    filled = {key.casefold() for key, value in item.items() if value is not None}
+    kinds = [value for key, value in item.items() if key.casefold() == "type"]
+    return "item_reference" in kinds or ("id" in filled and filled <= {"id", "type", "status"})
+
+
+def _is_address(name: str, value: str) -> bool:
+    if value[:5].lower() == "data:":
+        return False
+    # `file_data` may be bare base64, which has no colon.
+    return name.endswith(("url", "urls")) or (name == "file_data" and ":" in value)
