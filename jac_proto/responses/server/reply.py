@@ -126,7 +126,10 @@ class ResponseReply:
         self.flush()
         if self.active:
             self.written_at = now
-            self._fail(checked_error(error))
+            error = checked_error(error)
+            # A plain model may have failed on a conversation from which items were left out.
+            blameless = error.status or self._relay
+            self._fail(error if blameless else self._order.objection or error)
 
     def abandon(self) -> None:
         """Take no more, as when the client has left."""

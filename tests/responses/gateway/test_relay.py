@@ -131,6 +131,8 @@ def test_what_only_a_plain_model_cannot_honour_is_not_refused_when_it_relays():
     body = {"input": [{"type": "acme:note"}]}
     assert Call(body).answer(Usage(1), "hi").status == 400
     assert Call(body).answer(Usage(1), said("hi"), "!").status == 200
+    (crashed := Call(body)).reply.fail("the model failed", 0)
+    assert (crashed.status, crashed.error["param"]) == (400, "input[0].type")
 
 
 def test_an_upstreams_status_code_param_and_retry_headers_reach_the_client():
