@@ -5,9 +5,13 @@ import hashlib
 import os
 import random
 import shutil
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest import mock
+
+from jac_proto.websocket import masking
 
 MIB = 1024 * 1024
 BLOCK = random.Random(0).randbytes(MIB)
@@ -29,6 +33,16 @@ def workplace(on_disk=False):
     with tempfile.TemporaryDirectory(dir=memory) as name:
         os.environ["BENCHMARK_FOLDER"] = name
         yield Path(name)
+
+
+@contextlib.contextmanager
+def no_numpy():
+    """Mask as an install without the `speedups` extra does."""
+    masking.load_numpy.cache_clear()
+    with mock.patch.dict(sys.modules):
+        sys.modules["numpy"] = None
+        yield
+    masking.load_numpy.cache_clear()
 
 
 def here():

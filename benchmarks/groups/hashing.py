@@ -1,24 +1,15 @@
-"""SHA-256 as transfers use it, beside bare hashlib: by chunk size, on a thread, and on resume."""
+"""SHA-256 as transfers use it, beside bare hashlib: while a file is read, and on resume."""
 
 import hashlib
 import time
 from functools import partial
 
 from benchmarks import files
-from benchmarks.files import BLOCK, MIB
+from benchmarks.files import MIB
 from benchmarks.harness import Timed
 from jac_bindings._driver.work.hashing import ThreadedHash
 from jac_bindings.models import echo
 from jac_bindings.threads import connect, serve
-
-
-def in_chunks(new_hash, mebibytes, size):
-    running, block = new_hash(), memoryview(BLOCK)
-    chunks = [block[at : at + size] for at in range(0, MIB, size)]
-    for _ in range(mebibytes):
-        for chunk in chunks:
-            running.update(chunk)
-    return running.hexdigest()
 
 
 def from_file(new_hash, mebibytes):
@@ -40,11 +31,6 @@ def run(bench):
     size = bench.size(256, 4)
     compare = partial(bench.compare, amount=size, unit="MiB", expected=files.digest(size))
     hashes = {"on a thread": ThreadedHash, "inline hashlib": hashlib.sha256}
-    for kibibytes in (1, 16, 256, 1024):
-        compare(
-            f"{kibibytes} KiB chunks",
-            {name: partial(in_chunks, new, size, kibibytes * 1024) for name, new in hashes.items()},
-        )
     with files.workplace() as folder:
         path = files.source(size)
         compare("reading a file", {n: partial(from_file, new, size) for n, new in hashes.items()})

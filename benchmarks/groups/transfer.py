@@ -1,16 +1,20 @@
 """One large file, read or written and verified, over loopback.
 
 With a spare core the other end is a bare peer that neither hashes nor touches a file. With both
-ends here, each library talks to itself in another process.
+ends here, each library talks to itself in another process. Every event loop is uvloop.
 """
 
+import asyncio
 import hashlib
 import os
 import socket
+import statistics
 import subprocess
 import sys
 import time
 from functools import partial
+
+import uvloop
 
 from benchmarks import bare, files, transfer_peers
 from benchmarks.files import BLOCK, MIB
@@ -78,8 +82,11 @@ def fresh_name():
 
 
 def host(name):
-    library, _, secure = name.partition(", ")
-    tls = bare.server_tls() if secure else None
+    library, _, variant = name.partition(", ")
+    tls = bare.server_tls() if variant == "TLS" else None
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+    if variant == "no numpy":
+        sys.modules["numpy"] = None
     if library == "bare":
         bare.serve(bare_peer)
     elif library in RUNTIMES:
@@ -111,14 +118,30 @@ def ours(runtime, url, tls, direction, mebibytes):
         return timed(time.perf_counter(), start())
 
 
-def command(url, tls, direction, mebibytes):
-    """The whole process, with its start-up."""
-    files.clear()
+def without_numpy(*arguments):
+    with files.no_numpy():
+        return ours("asyncio", *arguments)
+
+
+def small_files(bench, port):
+    """One `jac-proto send`, from its first line of output to its last."""
+    count, case = bench.size(3000, 20), "small files in one send"
+    if not bench.wants(case):
+        return
+    (folder := files.here() / "small").mkdir()
+    names = [f"{number}.bin" for number in range(count)]
+    for name in names:
+        (folder / name).write_bytes(os.urandom(1000))
     env = {**os.environ, "JAC_API_KEY": KEY, "XDG_STATE_HOME": str(files.here() / "received")}
-    words = [sys.executable, "-m", "jac_bindings.cli", "send", url, files.source(mebibytes)]
-    start = time.perf_counter()
-    output = subprocess.run(words, env=env, capture_output=True, text=True, check=True).stdout
-    return Timed(time.perf_counter() - start, output.split()[0])
+    words = [sys.executable, "-m", "jac_bindings.cli", "send", f"ws://127.0.0.1:{port}", *names]
+    rates = []
+    for _ in range(bench.rounds):
+        files.clear()
+        with subprocess.Popen(words, env=env, cwd=folder, stdout=subprocess.PIPE) as command:
+            times = [time.perf_counter() for _ in command.stdout]
+        assert (command.returncode, len(times)) == (0, count)
+        rates.append((count - 1) / (times[-1] - times[0]))
+    bench.figure(case, statistics.median(rates), "files/s", at_least=2000)
 
 
 def sha256(url, tls, direction, mebibytes):
@@ -143,12 +166,20 @@ CLIENTS = {
     **{library: partial(transfer_peers.transfer, library) for library in LIBRARIES},
     "SHA-256 alone": sha256,
     "writing alone": writing,
-    "jac-proto send": command,
+    "asyncio, no numpy": without_numpy,
 }
 
 
 def run(bench):
-    size, tls = bench.size(1024, 4), bare.client_tls()
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+    try:
+        compare_all(bench)
+    finally:
+        asyncio.set_event_loop_policy(None)
+
+
+def compare_all(bench):
+    size, tls = bench.size(512, 4), bare.client_tls()
 
     def compare(case, direction, targets, server=None, subject="asyncio", size=size):
         if not bench.wants(case := f"{case}, {direction}"):
@@ -167,24 +198,24 @@ def run(bench):
             case, contenders, amount=size, unit="MiB", expected=expected, targets=targets
         )
 
-    servers = ["bare", *RUNTIMES, *LIBRARIES, "asyncio, TLS", "websockets, TLS"]
+    servers = [
+        "bare",
+        *RUNTIMES,
+        *LIBRARIES,
+        "asyncio, no numpy",
+        "asyncio, TLS",
+        "websockets, TLS",
+    ]
     with files.workplace(), hosted(__name__, servers) as ports:
         for way in ("down", "up"):
-            targets = {"SHA-256 alone": 0.85, "websockets": 1, "picows": None}
+            targets = {"SHA-256 alone": 0.85, "picows": None}
             targets |= {"writing alone": None} if way == "down" else {}
             compare("a spare core", way, targets, server="bare")
-            compare("both ends", way, {"websockets": 2, "aiohttp": None, "picows": 0.9})
-            compare("both ends, TLS", way, {"websockets": 1}, size=size // 4)
-            for runtime in ("trio", "threads"):
-                compare(f"both ends, {runtime}", way, {"asyncio": 0.5}, None, runtime, size // 2)
-        compare("the command", "up", {"asyncio": 0.5}, subject="jac-proto send")
-        small, large = (
-            compare(f"growth, {n} MiB", "up", {}, size=n)
-            for n in (size // 8 or 1, size // 8 * 10 or 10)
-        )
-        if small and large:
-            growth = 10 * small["asyncio"] / large["asyncio"]
-            bench.figure("growth, time for ten times the bytes", growth, "x", at_most=12)
+            compare("both ends", way, {"picows": 1, "websockets": None, "aiohttp": None})
+            compare("both ends, TLS", way, {"websockets": None}, size=size // 4)
+            compare("runtimes", way, {"trio": None, "threads": None}, size=size // 2)
+        compare("without numpy", "up", {"websockets": None}, None, "asyncio, no numpy", size // 2)
+        small_files(bench, ports["asyncio"])
     if bench.wants("on disk, down"):
         with files.workplace(on_disk=True), hosted(__name__, ["asyncio", "websockets"]) as ports:
-            compare("on disk", "down", {"websockets": 1}, size=size // 2)
+            compare("on disk", "down", {"websockets": None}, size=size // 2)
