@@ -59,7 +59,9 @@ def labels(function: Callable[..., Any]) -> tuple[str, str]:
         # Wrapping a partial copies no name, and the docstring of the class `partial`.
         if isinstance(wrapped, partial) and function.__doc__ == partial.__doc__:
             return labels(wrapped)
-        return name, inspect.getdoc(function) or ""
+        # A class would inherit a docstring, such as the manual of pydantic's `BaseModel`.
+        text = function.__doc__ if isinstance(function, type) else inspect.getdoc(function)
+        return name, inspect.cleandoc(text or "")
     kind = type(function)
     return kind.__name__, inspect.cleandoc(function.__doc__ or kind.__call__.__doc__ or "")
 

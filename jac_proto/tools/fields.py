@@ -59,7 +59,8 @@ def describe(name: str, hint: Any, default: Any, definitions: Schema) -> Field:
 
 
 def union_members(hint: Any) -> tuple[Any, ...]:
-    """The types that a union joins, or else only `hint`."""
+    """The types that a union joins, or else only `hint`. `Annotated` is taken off."""
+    hint = typing.get_args(hint)[0] if typing.get_origin(hint) is Annotated else hint
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return typing.get_args(hint) if is_union else (hint,)
 
@@ -70,8 +71,7 @@ def _by_msgspec(name: str, hint: Any, definitions: Schema) -> Field:
         _, found = msgspec.json.schema_components([holder], schema_hook=_path_schema)
     except TypeError:
         # msgspec takes only unions whose members differ in their JSON type.
-        bare = typing.get_args(hint)[0] if typing.get_origin(hint) is Annotated else hint
-        if len(members := union_members(bare)) == 1:
+        if len(members := union_members(hint)) == 1:
             raise
         notes = getattr(hint, "__metadata__", ())
         hints = [Annotated[member, *notes] if notes else member for member in members]
@@ -115,7 +115,7 @@ def _by_pydantic(name: str, hint: Any, default: Any, definitions: Schema) -> Fie
     try:
         import pydantic
 
-        given: Any = {_HELD: (hint, default if _is_field_info(default) else ...)}
+        given: Any = {_HELD: (hint, default if _is_field_info(default) else pydantic.Field())}
         holder = pydantic.create_model(_HOLDER, **given)
         whole = holder.model_json_schema()
     except Exception as error:  # Its errors share no base, and it may be missing or too old.

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 import attrs
+import msgspec
 
 from jac_proto.jsontext import dumps_exact
 from jac_proto.model import Image, SendFile, StoredFile, ToolResult
@@ -84,7 +85,7 @@ def _plain(value: Any, media: list[Any]) -> Any:
         media.append(value)
         return f"[attachment {len(media)}]"
     if isinstance(value, dict):
-        return {key: _plain(member, media) for key, member in value.items()}
+        return {_key(key): _plain(member, media) for key, member in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [_plain(item, media) for item in value]
     if isinstance(value, os.PathLike):
@@ -92,8 +93,17 @@ def _plain(value: Any, media: list[Any]) -> Any:
     if hasattr(type(value), "model_dump"):
         return value.model_dump(mode="json")
     if dataclasses.is_dataclass(type(value)):
-        return {f.name: _plain(getattr(value, f.name), media) for f in dataclasses.fields(value)}
-    return value
+        names = [field.name for field in dataclasses.fields(value)]
+    elif attrs.has(type(value)):  # msgspec leaves private fields out here, but not above.
+        names = [name for name in attrs.fields_dict(type(value)) if not name.startswith("_")]
+    else:
+        return value
+    members = {name: getattr(value, name) for name in names}
+    return _plain({k: v for k, v in members.items() if v is not msgspec.UNSET}, media)
+
+
+def _key(key: Any) -> Any:
+    return os.fspath(key) if isinstance(key, os.PathLike) else key
 
 
 def _attachment(part: Image | StoredFile | SendFile) -> Image | StoredFile:

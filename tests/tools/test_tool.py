@@ -91,7 +91,7 @@ def test_a_model_cannot_change_what_a_partial_has_bound(parameters):
 
 
 def test_the_context_is_given_to_the_tool_and_hidden_from_the_model():
-    def whose(context: ToolContext):
+    def whose(context: Annotated[ToolContext | None, "Ours"]):
         return context.call_id
 
     assert (Tool(whose).spec.parameters["properties"], run(Tool(whose))) == ({}, "call_1")
@@ -138,6 +138,8 @@ def test_a_toolbox_finds_tools_by_their_one_name():
     assert [spec.name for spec in box.specs] == ["search", "find"] == list(box.tools)
     with pytest.raises(LocalProtocolError, match="two tools"):
         Toolbox([search, search])
+    with pytest.raises(LocalProtocolError, match="`approve` must be a function"):
+        Toolbox([search], approve=True)
 
 
 def test_calls_run_in_order_and_only_concurrent_neighbours_together():
@@ -258,6 +260,7 @@ Args:
     crew (str): Who digs,
         by name.
 
+Keyword Args:
     metres: How deep.
 
 Never dig in the rain.
@@ -275,6 +278,8 @@ crew : str
 
 metres
     How deep.
+
+Take care
 
 Notes
 -----
@@ -294,7 +299,7 @@ SPHINX = """Dig a trench.
     ("docstring", "rest"),
     [
         (GOOGLE, "Never dig in the rain.\n\nReturns:\n    What was found."),
-        (NUMPY, "Notes\n-----\nNever dig in the rain."),
+        (NUMPY, "Take care\n\nNotes\n-----\nNever dig in the rain."),
         (SPHINX, ":returns: What was found."),
     ],
 )

@@ -106,6 +106,7 @@ SIGNATURES = [
     (int, Field(4, multiple_of=2, le=10)),
     (list[int], Field(default_factory=list, max_length=2)),
     (Annotated[int, Field(gt=0)],),
+    (Annotated[list[int], Field(default_factory=list)],),
     (Annotated[str, Field(pattern="^a", max_length=3)], "a"),
     (list[Annotated[int, annotated_types.Lt(3)]],),
     (pydantic.PositiveFloat | None, None),
@@ -141,7 +142,7 @@ def outcome(function, *args, **kwargs):
 @pytest.mark.parametrize("signature", SIGNATURES, ids=lambda signature: str(signature[0])[:40])
 def test_schemas_and_checks_agree_with_pydantics_own(signature):
     tool = Tool(taking(*signature))
-    theirs = pydantic.create_model("Theirs", x=(*signature, ...)[:2])
+    theirs = pydantic.create_model("Theirs", x=(*signature, Field())[:2])
     jsonschema.Draft202012Validator.check_schema(tool.spec.parameters)
     fits_ours = jsonschema.Draft202012Validator(tool.spec.parameters).is_valid
     fits_theirs = jsonschema.Draft202012Validator(theirs.model_json_schema()).is_valid
@@ -225,6 +226,26 @@ def test_a_field_gives_its_description_alias_and_fresh_default():
     assert properties["from"] == {"type": "string", "description": "Where from"}
     assert properties["speed"]["description"] == "In knots"
     assert [run(tool, **{"from": "Cork"}) for _ in "12"] == [("Cork", [1])] * 2
+
+
+def test_a_class_does_not_inherit_its_description():
+    assert Tool(Site).spec.description == ""
+
+
+def test_pydantic_1_is_refused_by_name():
+    with pytest.raises(LocalProtocolError, match=r"pydantic\.v1"):
+        Tool(taking(int, pytest.importorskip("pydantic.v1").Field(1)))
+
+
+def test_two_recursive_types_of_one_name_are_refused():
+    class Layer(BaseModel):
+        above: "Layer | None"
+
+    def compare(one: Layer, other: globals()["Layer"]):
+        pass
+
+    with pytest.raises(LocalProtocolError, match="two different recursive types are named Layer"):
+        Tool(compare)
 
 
 class Opaque:

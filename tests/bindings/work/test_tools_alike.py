@@ -8,10 +8,12 @@ from pathlib import Path
 import pydantic
 import pytest
 
+from jac_bindings.models import Upstream
 from jac_proto import (
     Image,
     LocalProtocolError,
     SendFile,
+    StoredFile,
     Tool,
     ToolCall,
     ToolError,
@@ -81,6 +83,7 @@ async def test_the_model_sees_images_and_files_as_such(results, tmp_path):
         SendFile(b"a,b", "table.csv"),
         {"best": holder(CHART, 2)},
         ({"count": 2}, CHART),
+        StoredFile("kept.pdf", 8, "", path=path),
     ]
     calls = [ToolCall("give", {"n": n}) for n in range(len(outputs))]
     seen = await results(calls, tools=[Tool(lambda n: outputs[n], name="give")])
@@ -94,6 +97,7 @@ async def test_the_model_sees_images_and_files_as_such(results, tmp_path):
         ("", [("table.csv", "text/csv", b"a,b")]),
         ('{"best":{"chart":"[attachment 1]","count":2}}', [CHART.url]),
         ('{"count":2}', [CHART.url]),
+        ("", [("kept.pdf", "application/pdf", b"%PDF-1.7")]),
     ]
 
 
@@ -164,3 +168,22 @@ async def test_concurrent_tools_are_approved_one_at_a_time_and_then_run_together
     meet = Tool(lambda: barrier.wait() >= 0, name="meet", concurrent=True)
     seen = await results([ToolCall("meet")] * 3, tools=[meet], approve=approve)
     assert [result.output for result in seen] == ["true"] * 3
+
+
+async def test_a_tools_image_and_file_pass_through_the_gateway(rt, converse):
+    seen = []
+
+    def model(request):
+        seen.extend(item for item in request.conversation if isinstance(item, ToolResult))
+        yield "done" if seen else ToolCall("draw")
+
+    draw = Tool(lambda: ["Here:", CHART, SendFile(b"%PDF-1.7", "a.pdf")], name="draw")
+    async with rt.serve(model, keys=KEY) as upstream:
+        await converse(Upstream(upstream.url, "any", api_key=KEY), tools=[draw])
+    image, file = seen[0].attachments
+    assert (seen[0].output, image.url, file.name, file.data) == (
+        "Here:",
+        CHART.url,
+        "a.pdf",
+        b"%PDF-1.7",
+    )
