@@ -101,6 +101,18 @@ class Sse:
         )
 
 
+class Socket(Sse):
+    """The same events in WebSocket mode."""
+
+    def greet(self, peer):
+        lone.upgrade(peer)
+        peer.receive()
+        peer.sock.sendall(self.opening())
+
+    def frame(self, **event):
+        return bare.text_frame(dumps(event))
+
+
 def text_of(delta):
     if calls := delta.get("tool_calls"):
         return calls[0]["function"]["arguments"]
@@ -210,6 +222,17 @@ async def responses_openai(url, tls, tick):
             tick(event.delta)
 
 
+async def responses_openai_socket(url, tls, tick):
+    options = {"compression": None, "proxy": None}
+    async with openai_client(url, tls, True).responses.connect(
+        websocket_connection_options=options
+    ) as connection:
+        await connection.response.create(model="m", input="go")
+        async for event in connection:
+            if event.type[-6:] == ".delta":
+                tick(event.delta)
+
+
 def responses_openai_threads(url, tls, tick):
     responses = openai_client(url, tls, False).responses
     for event in responses.create(model="m", input="go", stream=True):
@@ -251,6 +274,14 @@ def run(bench):
         on_uvloop = {"ours on uvloop": ("uvloop", everyone["ours"])}
         compare(f"{name}, trio", english, "trio", {"ours": partial(ours, "trio")} | on_uvloop)
         compare(f"{name}, anyio", english, "uvloop", {"ours": partial(ours, "anyio")} | on_uvloop)
+
+    over_socket = {
+        "ours": partial(responses_ours, "asyncio", websocket=True),
+        "openai": responses_openai_socket,
+    }
+    for kind in WORDS:
+        case = f"Responses over WebSocket, {kind}, uvloop"
+        compare(case, Socket(kind), "uvloop", over_socket, {"openai": 3})
 
     english, on_uvloop = Jac("English"), {"ours on uvloop": partial(jac_ours, "asyncio")}
     blocking = {"ours": jac_threads, "websockets": jac_websockets_threads}

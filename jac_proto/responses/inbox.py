@@ -15,7 +15,7 @@ class Inbox:
 
     def __init__(self, limits: Limits) -> None:
         self.events: deque[Event] = deque()
-        """A caller may take events from the left."""
+        """A caller may take events from the left. A reply's last comes only from `take`."""
         self.operation = Operation()
         self.reader = EventReader(limits)
         self.heard_at = 0.0
@@ -30,7 +30,7 @@ class Inbox:
 
     def expect(self, operation: Operation, headers: Mapping[bytes, bytes], now: float) -> None:
         """Prepare for the reply to a request that has the user's `headers`."""
-        self.operation, self.heard_at = operation, now
+        self.operation, self.heard_at, self.events = operation, now, deque(self.take())
         self.reader = operation.new_reader(self._limits)
         self.reader.start(self.events, secrets_in(headers.items()))
 
@@ -42,9 +42,7 @@ class Inbox:
 
     def take(self) -> list[Event]:
         """The events that wait."""
-        events = list(self.events)
-        self.events.clear()
-        return events
+        return self.reader.events()
 
     def hold(self, held: bool, now: float) -> None:
         """Note that the caller has stopped or resumed reading. Our pause is not their silence."""

@@ -57,6 +57,7 @@ class EventReader:
         self._seen_up_to = -1
         self._partway = partway
         self._had_other = False
+        self._untaken: Event | None = None
 
     @property
     def began(self) -> bool:
@@ -64,7 +65,7 @@ class EventReader:
         return self._had_other or bool(self._deltas.seen)
 
     def start(self, events: deque[Event], secrets: Sequence[str]) -> None:
-        """Put events in `events` from now on. After a failure, this reads on from `bookmark`."""
+        """Put all but the last event in `events`. After a failure, go on from `bookmark`."""
         self._seen_up_to = bookmark[1] if (bookmark := self.bookmark()) else -1
         self.outcome, self.status, self.headers, self.secrets = None, None, {}, secrets
         self._events = self._deltas.events = events
@@ -120,6 +121,9 @@ class EventReader:
         """The events since the last call."""
         events = list(self._events)
         self._events.clear()
+        if self._untaken:
+            events.append(self._untaken)
+            self._untaken = None
         return events
 
     def result(self) -> Response:
@@ -240,8 +244,7 @@ class EventReader:
         return hide(value, self.secrets) if isinstance(value, str) else value
 
     def _end(self, outcome: Finished | Failed) -> None:
-        self.outcome = outcome
-        self._events.append(outcome)
+        self.outcome = self._untaken = outcome
 
 
 def parse_object(raw: bytes, limits: Limits) -> JSONObject | None:

@@ -118,12 +118,13 @@ class ResponsesWebSocket:
         room = bool(texts) and inbox.count(sum(map(len, texts)), now)
         if self.state == "reading":
             inbox.reader.read(texts)
-            if not (inbox.reader.outcome or socket.closed or socket.pending):
+            if not (inbox.reader.outcome or socket.stirred):
                 return room
             self._see_outcome()
         else:
             for text in texts:
                 self._read(text)
+        socket.stirred = False
         self._follow_socket()
         return False
 

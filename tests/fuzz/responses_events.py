@@ -2,22 +2,26 @@
 
 The first byte says what the rest is: a whole HTTP response, a stream's body, a plain body, or
 choices from which well-formed events with ill-typed fields are built. The second is a read's size.
+With 4 added, the rest is a WebSocket's frames, its lines as messages, or those choices as messages.
 """
 
 import contextlib
 import json
 
-from jac_proto.errors import ModelError
+from wsproto.utilities import generate_accept_token
+
 from jac_proto.limits import Limits
 from jac_proto.responses import (
     BadResponse,
     Failed,
     Finished,
+    Operation,
     ResponsesConnection,
+    ResponsesWebSocket,
     RetryPolicy,
     ToolLoop,
 )
-from jac_proto.responses.gateway import Translator
+from jac_proto.websocket.lane import write_texts
 from tests.responses.support import answer, call, completed, delta, event, plain, said, streamed
 from tests.sse.reference import in_reads
 
@@ -77,6 +81,9 @@ SEEDS = [
     b"\x01\x03" + event("error", error={"message": "no", "code": 1}),
     b"\x02\x10" + json.dumps({"output": [said("hi"), call("f", "{}")], "usage": {}}).encode(),
     b"\x03" + bytes(range(256)),
+    b"\x04\x02" + write_texts([b'{"type":"response.completed"}']) + b"\x88\x00",
+    b'\x05\x09{"type":"error","status":400,"error":{"code":"previous_response_not_found"}}\n{}',
+    b"\x07" + bytes(range(256)),
 ]
 
 
@@ -100,9 +107,19 @@ def events_from(data):
         yield b"data: %b\n\n" % json.dumps(fields).encode()
 
 
-def events_of(pieces):
-    connection = ResponsesConnection("http://127.0.0.1", api_key="secret-key", limits=LIMITS)
-    connection.send_request(b"{}", 0)
+UPGRADE = (
+    b"HTTP/1.1 101 OK\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+    b"Sec-WebSocket-Accept: %b\r\n\r\n" % generate_accept_token(b"A" * 22 + b"==")
+)
+
+
+def events_of(pieces, websocket):
+    options = {"api_key": "secret-key", "limits": LIMITS}
+    if websocket:
+        connection = ResponsesWebSocket("http://127.0.0.1", 0, random=bytes, **options)
+    else:
+        connection = ResponsesConnection("http://127.0.0.1", **options)
+    connection.send_request(Operation.create({}, websocket), 0)
     connection.data_to_send()
     for piece in pieces:
         connection.receive_data(piece, 0)
@@ -122,8 +139,6 @@ def use(events):
     assert isinstance(response.text + response.reasoning + response.refusal, str)
     with contextlib.suppress(BadResponse):
         ToolLoop({}).receive(response)
-    with contextlib.suppress(ModelError):
-        list(Translator(LIMITS).outputs(events))
 
 
 def run(data: bytes):
@@ -134,8 +149,13 @@ def run(data: bytes):
         lambda: streamed(rest or b"\n"),
         lambda: plain(200, rest),
         lambda: streamed(*events_from(rest)),
-    ][kind % 4]()
-    whole, split = events_of([wire]), events_of(in_reads(wire, size + 1))
+        lambda: UPGRADE + rest,
+        lambda: UPGRADE + write_texts(rest.splitlines()),
+        lambda: UPGRADE + write_texts([each[6:] for each in events_from(rest)]),
+        lambda: UPGRADE + write_texts([each[6:-2] for each in events_from(rest)]),
+    ][kind % 8]()
+    websocket = kind % 8 >= 4
+    whole, split = events_of([wire], websocket), events_of(in_reads(wire, size + 1), websocket)
     assert whole[:-1] == split[:-1]
     assert whole[-1] == split[-1] or whole[-1].error.partial == split[-1].error.partial
     use(whole)

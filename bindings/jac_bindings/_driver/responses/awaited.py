@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Self, TypeVar, Unpack
 
 from jac_bindings._driver.responses.client import AnyTool, BaseResponses, BaseStream, CallOptions
+from jac_bindings._driver.runtime.feed import AsyncReader
 from jac_bindings._driver.runtime.loops import current_loop
 from jac_proto.responses import Event, Input, Operation, ParsedResponse, Response
 from jac_proto.tools import Approve
@@ -11,17 +12,8 @@ from jac_proto.tools import Approve
 T = TypeVar("T")
 
 
-class AsyncResponseStream(BaseStream):
+class AsyncResponseStream(BaseStream, AsyncReader[Event]):
     """The events of one request, which is sent on first use. Leaving the loop early is safe."""
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Event:
-        while (event := next(self._call.pending, None)) is None:
-            if not await self._call.refill():
-                raise StopAsyncIteration
-        return event
 
     async def result(self) -> Response:
         """Skip the remaining events, and give the last response."""

@@ -5,23 +5,15 @@ from typing import Any, Self, TypeVar, Unpack
 
 from jac_bindings._driver.responses.client import AnyTool, BaseResponses, BaseStream, CallOptions
 from jac_bindings._driver.runtime.base import run_sync
+from jac_bindings._driver.runtime.feed import SyncReader
 from jac_proto.responses import Event, Input, Operation, ParsedResponse, Response
 from jac_proto.tools import Approve
 
 T = TypeVar("T")
 
 
-class SyncResponseStream(BaseStream):
+class SyncResponseStream(BaseStream, SyncReader[Event]):
     """The events of one request, which is sent on first use. Leaving the loop early is safe."""
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Event:
-        while (event := next(self._call.pending, None)) is None:
-            if not run_sync(self._call.refill()):
-                raise StopIteration
-        return event
 
     def result(self) -> Response:
         """Skip the remaining events, and give the last response."""

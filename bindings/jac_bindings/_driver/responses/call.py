@@ -1,16 +1,20 @@
 """What `create`, `stream` and `run` start: one response or, given a toolbox, a loop of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import cast
 
 from jac_bindings._driver.responses.exchange import Exchange
 from jac_bindings._driver.responses.pool import Pool
+from jac_bindings._driver.runtime.base import Bell
+from jac_bindings._driver.runtime.feed import Feed
 from jac_bindings._driver.work.tools import AwaitedRound
 from jac_proto.errors import LocalProtocolError
 from jac_proto.responses import Event, Operation, Response, ToolLoop
 from jac_proto.tools import Toolbox
 
 
-class Call:
+class Call(Feed[Event]):
     """Sends nothing until its first `refill`."""
 
     def __init__(
@@ -21,8 +25,8 @@ class Call:
         timeout: float | None,
         toolbox: Toolbox | None = None,
     ) -> None:
+        super().__init__(deque(), cast(Bell, None))  # A connection lends its own.
         self.loop = loop
-        self.pending: Iterator[Event] = iter(())
         self._exchange: Exchange | None = None
         self._pool = pool
         self._operation = first
@@ -32,14 +36,17 @@ class Call:
         self._response: Response | None = None
         self._error: Exception | None = None
 
-    def __del__(self) -> None:
+    def left(self) -> None:
         # Leaving a loop early drops the last reference, and that must stop the model.
         if self._exchange:
             self._exchange.abandon()
 
+    def interrupted(self) -> None:
+        self.close()
+
     def close(self) -> None:
         """Stop the request or the tools, whichever is running."""
-        self.pending = iter(())
+        self.events, self.calm = deque(), False
         if not self._response:
             self._error = self._error or LocalProtocolError("the stream is closed")
         if self._exchange:
@@ -48,25 +55,34 @@ class Call:
     async def result(self) -> Response:
         """Skip the remaining events, and give the last response."""
         while not self._response:
-            await self.refill(watched=False)
-        self.pending = iter(())
+            await self._step()
+        self.events = deque()
         return self._response
 
-    async def refill(self, watched: bool = True) -> bool:
-        """Put more events in `pending`. False at the end."""
+    async def refill(self) -> bool:
+        self._watched = True
         if self._response:
             return False
+        exchange = self._exchange
+        if exchange and (line := exchange.line) and not self._error:
+            exchange.scope.check_open()
+            if line.lend(self):
+                return True
+        await self._step()
+        return True
+
+    async def _step(self) -> None:
+        """Put more in `events`, by the path that can send, retry, run tools and end."""
         if self._error:
             raise self._error
-        self._watched |= watched
+        self.calm = False
         try:
-            self.pending = iter(await self._next_events())
+            self.events = deque(await self._next_events())
         except BaseException as error:
             if isinstance(error, Exception):
                 self._error = self._error or error
             self.close()
             raise
-        return True
 
     async def _next_events(self) -> Sequence[Event]:
         pool = self._pool()

@@ -18,11 +18,13 @@ from jac_bindings._driver.responses.exchange import Exchange
 from jac_bindings._driver.responses.pool import Pool
 from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.runtime.feed import FeedReader
 from jac_bindings._driver.work.tools import check_tools
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ToolSpec, Usage
 from jac_proto.responses import (
+    Event,
     Input,
     Operation,
     Response,
@@ -224,10 +226,11 @@ class Client:
         return self._pools.setdefault(os.getpid(), made)[0]
 
 
-class BaseStream:
+class BaseStream(FeedReader[Event]):
     """What a stream has on every runtime."""
 
     def __init__(self, call: Call) -> None:
+        super().__init__(call)
         self._call = call
 
     @property

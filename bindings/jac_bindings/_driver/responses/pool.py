@@ -1,15 +1,15 @@
 """A Responses client's connections: opened on need, used by one request at a time, then kept."""
 
-import os
 import threading
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol, cast
+from typing import Protocol
 
 from jac_bindings._driver.net.dial import dial
 from jac_bindings._driver.net.link import Link
 from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.runtime.feed import Feed
 from jac_proto.errors import LocalProtocolError
 from jac_proto.machine import Machine
 from jac_proto.responses import Event, Operation
@@ -45,8 +45,11 @@ class Line:
         self.link = link
         self.machine = machine
         self.inbox = machine.inbox
+        self._bell = link.rt.bell()
+        self._feed: Feed[Event] | None = None
         with link.lock:
             link.install(machine, self._react)
+            link.on_events = self._bell.ring
 
     async def send(self, operation: Operation) -> bool:
         """Start a request. False if the connection cannot take one."""
@@ -60,13 +63,33 @@ class Line:
             return True
 
     async def receive(self) -> list[Event]:
-        """The next events of the reply. There are none only if the connection has closed."""
-        await self.link.wait(lambda: self.inbox.events or self.link.stopped)
+        """The next events of the reply. At least one, unless its last has been taken."""
+        inbox = self.inbox
+        while not (inbox.events or inbox.reader.outcome):
+            await self._bell.wait()
         with self.link.lock:
-            events = self.inbox.take()
-            if self.inbox.held:
+            events = inbox.take()
+            if inbox.held:
                 self.link.advance(monotonic())
         return events
+
+    def lend(self, feed: Feed[Event]) -> bool:
+        """Let `feed`'s reader take events directly while it is `calm`. False if the reply is over.
+
+        The last event is never among those, and is for `receive`.
+        """
+        with self.link.lock:
+            if self.inbox.reader.outcome:
+                return False
+            self._feed, feed.events, feed.bell, feed.calm = (
+                feed,
+                self.inbox.events,
+                self._bell,
+                True,
+            )
+            if self.inbox.held:
+                self.link.advance(monotonic())
+            return True
 
     def close(self) -> None:
         """Close at once, which tells the server to stop."""
@@ -81,6 +104,9 @@ class Line:
         elif (full := self.inbox.full) != self.inbox.held:
             self.machine.hold(full, now)
             self.link.pause(full)
+        if self._feed and (self.inbox.reader.outcome or self.inbox.held):
+            self._feed.calm, self._feed = False, None
+        self._bell.ring()
 
 
 class Pool:
@@ -91,7 +117,6 @@ class Pool:
         self.remote = remote
         self.interrupts: set[Callable[[], object]] = set()
         """What `close` calls, to end the waits that are not for a connection's events."""
-        self._pid = os.getpid()
         self._lock = threading.Lock()
         self._idle: list[Line] = []
         self._in_use: set[Line] = set()
@@ -100,7 +125,7 @@ class Pool:
     @property
     def inherited(self) -> bool:
         """Whether this is a forked child's copy. Its sockets and locks are the parent's."""
-        return self._pid != os.getpid()
+        return self.rt.inherited
 
     @property
     def connected(self) -> bool:
@@ -136,7 +161,7 @@ class Pool:
         remote = self.remote
         line = Line(
             await dial(self.rt, remote.url, remote.ssl, remote.limits),
-            cast("Carrier", remote.machine(operation)),
+            remote.machine(operation),
         )
         with self._lock:
             self._in_use.add(line)

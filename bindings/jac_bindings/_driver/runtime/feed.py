@@ -27,8 +27,11 @@ class Feed(ABC, Generic[EventT]):
     def left(self) -> None:
         """A reader has gone. This may run in a finaliser, so it takes no lock."""
 
+    def interrupted(self) -> None:
+        """A reader's wait for the bell has been cancelled."""
 
-class _Reader(Generic[EventT]):
+
+class FeedReader(Generic[EventT]):
     """One loop over a feed. Leaving the loop drops it, which is how the feed finds out."""
 
     def __init__(self, feed: Feed[EventT], owner: object = None) -> None:
@@ -42,7 +45,7 @@ class _Reader(Generic[EventT]):
         self._feed.left()
 
 
-class AsyncReader(_Reader[EventT]):
+class AsyncReader(FeedReader[EventT]):
     """An async iterator of a feed's events."""
 
     def __aiter__(self) -> Self:
@@ -52,13 +55,17 @@ class AsyncReader(_Reader[EventT]):
         feed = self._feed
         while not feed.events:
             if feed.calm:
-                await feed.bell.wait()
+                try:
+                    await feed.bell.wait()
+                except BaseException:
+                    feed.interrupted()
+                    raise
             elif not await feed.refill():
                 raise StopAsyncIteration
         return feed.events.popleft()
 
 
-class SyncReader(_Reader[EventT]):
+class SyncReader(FeedReader[EventT]):
     """A blocking iterator of a feed's events."""
 
     def __iter__(self) -> Self:
@@ -78,5 +85,9 @@ class SyncReader(_Reader[EventT]):
     async def _wait(self) -> bool:
         if not self._feed.calm:
             return await self._feed.refill()
-        await self._feed.bell.wait()
+        try:
+            await self._feed.bell.wait()
+        except BaseException:
+            self._feed.interrupted()
+            raise
         return True
