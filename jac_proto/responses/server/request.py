@@ -101,6 +101,8 @@ def read_order(
     reader.reserve(weigh(settings["instructions"] or "") + sum(map(weigh, tools.specs)))
     if reader.objection:
         objections.append(reader.objection)
+    if not (reader.conversation or may_be_empty):
+        objections.append(Unusable("input", "must hold a message"))
 
     options = {name: v for name, v in body.items() if name not in _OURS and v is not None}
     if not store:  # It binds the model too, and any server behind it.

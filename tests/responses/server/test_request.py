@@ -160,6 +160,7 @@ def test_a_wish_not_to_be_stored_reaches_the_model_and_so_an_upstream():
         ({"input": None}, "input"),
         ({"input": []}, "input"),
         ({"input": 7}, "input"),
+        ({"input": [{"type": "reasoning", "summary": []}]}, "input"),
         ({"input": ["hi"]}, "input[0]"),
         ({"input": [{"content": "x"}]}, "input[0].role"),
         ({"input": [{"role": "tool", "content": "x"}]}, "input[0].role"),
