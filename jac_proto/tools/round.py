@@ -93,5 +93,7 @@ class ToolRound:
 
 
 def failure_text(error: BaseException) -> str:
-    """What the model is told when a tool raises `error`."""
-    return str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
+    """What the model is told when a tool raises. Other errors' text may quote a secret."""
+    if isinstance(error, ToolError):
+        return str(error)
+    return f"the tool failed with {type(error).__name__}"

@@ -41,7 +41,7 @@ async def test_a_plain_tool_or_model_that_exits_has_only_failed(rt, error):
         yield tool()
 
     async with talk(rt, echo, {"limits": IMPATIENT}, tools=[tool]) as session:
-        assert error.__name__ in await answer(session, "/call tool")
+        assert "the tool failed" in await answer(session, "/call tool")
     async with talk(rt, model, limits=IMPATIENT) as session:
         with pytest.raises(TurnError, match="the model failed"):
             await answer(session, "hi")

@@ -217,7 +217,7 @@ async def test_run_answers_each_call_and_keeps_the_history(rt):
     assert [type(e) for e in events] == [Finished, *[ToolRan] * 4, TextDelta, Finished]
     outputs = [item["output"] for item in server.requests[-1]["input"][5:]]
     assert outputs[0] == "3" and all(output.startswith("Error: ") for output in outputs[1:])
-    assert "no luck" in outputs[2] and "absent" in outputs[3]
+    assert "ValueError" in outputs[2] and "absent" in outputs[3]
     assert run.history == [*server.requests[-1]["input"], said("three")]
     assert run.usage == Usage(24, 712)
 

@@ -12,6 +12,7 @@ from jac_proto import (
     Tool,
     ToolCall,
     ToolContext,
+    ToolError,
     ToolResult,
     ToolSpec,
 )
@@ -37,7 +38,7 @@ def half(number: int) -> float:
 
 async def test_each_call_gets_one_output_whatever_goes_wrong(rt):
     def fails():
-        raise ValueError("no such era")
+        raise ToolError("no such era")
 
     tools = [
         half,

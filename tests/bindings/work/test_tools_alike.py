@@ -187,3 +187,11 @@ async def test_a_tools_image_and_file_pass_through_the_gateway(rt, converse):
         "a.pdf",
         b"%PDF-1.7",
     )
+
+
+async def test_an_exceptions_text_is_logged_and_stays_on_the_client(results, caplog):
+    def fetch():
+        raise OSError("cannot reach https://example.com/?key=secret")
+
+    [result] = await results([ToolCall("fetch")], tools=[fetch])
+    assert result.output.endswith("the tool failed with OSError") and "key=secret" in caplog.text

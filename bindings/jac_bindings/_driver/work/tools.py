@@ -1,6 +1,7 @@
 """Runs tool calls, for either protocol."""
 
 import inspect
+import logging
 import threading
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
@@ -8,12 +9,19 @@ from typing import Any, TypeAlias, TypeVar
 
 from jac_bindings._driver.runtime.base import Cancel, Runtime, log, run_sync
 from jac_bindings._driver.runtime.workers import Worker, run_from_thread
-from jac_proto.errors import LocalProtocolError
+from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.model import Image, SendFile, StoredFile, ToolCall, ToolResult
 from jac_proto.tools import Approve, Toolbox, ToolError
 from jac_proto.tools.callables import is_async
-from jac_proto.tools.output import SCALARS, Returned, file_bytes, take_apart, tool_result
+from jac_proto.tools.output import (
+    SCALARS,
+    Returned,
+    file_bytes,
+    take_apart,
+    tool_result,
+    unsendable,
+)
 from jac_proto.tools.round import ToolRound, ToolRun, failure_text
 
 T = TypeVar("T")
@@ -132,7 +140,8 @@ class ToolRunner:
                 except BaseException as error:
                     if not (rt.blocking or rt.is_failure(error)):
                         raise
-                    log.info("the tool %r failed", run.call.name, exc_info=True)
+                    level = logging.INFO if isinstance(error, ToolError) else logging.WARNING
+                    log.log(level, "the tool %r failed", run.call.name, exc_info=True)
                     output, is_error = failure_text(error), True
                 lane.run = None
                 if not round.cancelled:
@@ -161,10 +170,13 @@ class ToolRunner:
         if type(output) in SCALARS:
             return output
         run.context.send_file = self._send_file
-        returned = take_apart(await self._settle(output, f"tool {run.call.name}"))
-        if returned.media:
-            media = await lane.call(lambda: [_read(part, self._limits) for part in returned.media])
-            return Returned(returned.value, tuple(media))
+        output = await self._settle(output, f"tool {run.call.name}")
+        try:
+            if (returned := take_apart(output)).media:
+                media = await lane.call(lambda: [_read(m, self._limits) for m in returned.media])
+                return Returned(returned.value, tuple(media))
+        except (ValueError, LocalProtocolError, LimitExceeded) as error:
+            raise ToolError(unsendable(error)) from error
         return returned
 
     async def _ask(self, approve: Approve, run: ToolRun, lane: _Lane) -> None:
@@ -186,7 +198,8 @@ class ToolRunner:
             if self._rt.blocking:
                 if inspect.iscoroutine(value):
                     value.close()
-                raise _needs_a_loop(what)
+                log.error("%s", error := _needs_a_loop(what))
+                raise ToolError(error)
             value = await value
         return value
 
