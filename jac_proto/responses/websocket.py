@@ -113,17 +113,18 @@ class ResponsesWebSocket:
         """Take bytes from the server. True if they brought nothing but events."""
         socket, inbox = self._socket, self.inbox
         messages = socket.receive_data(data, now)
-        texts = [each.encode() if isinstance(each, str) else bytes(each) for each in messages]
         # Only the reply ends a silence. Pongs do not, and nor do they keep an idle connection.
-        room = bool(texts) and inbox.count(sum(map(len, texts)), now)
-        if self.state == "reading":
-            inbox.reader.read(texts)
-            if not (inbox.reader.outcome or socket.stirred):
-                return room
-            self._see_outcome()
-        else:
-            for text in texts:
+        room = inbox.count(len(data), now) if messages else False
+        for message in messages:
+            text = message.encode() if isinstance(message, str) else bytes(message)
+            if self.state == "reading":
+                inbox.reader.read((text,))
+            else:
                 self._read(text)
+                room = False
+        if room and not (inbox.reader.outcome or socket.stirred):
+            return True
+        self._see_outcome()
         socket.stirred = False
         self._follow_socket()
         return False
