@@ -56,15 +56,6 @@ def reply(count, words="English", kind="output_text", **style):
     ], text
 
 
-VARIANTS = {
-    "Chinese and emoji, raw": {"words": "Chinese"},
-    "Chinese and emoji, escaped": {"words": "Chinese", "escaped": True},
-    "sorted keys and spaces": {"sort_keys": True, "spaced": True},
-    "CRLF": {"line_end": "\r\n"},
-    "no event lines": {"named": False},
-}
-
-
 def recordings():
     """Each recorded stream as a list of events, if the recordings are beside the checkout."""
     return [

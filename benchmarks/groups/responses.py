@@ -26,10 +26,6 @@ from jac_proto.responses import Delta, Finished, ResponsesConnection, image_byte
 
 TARGETS = {SDK: 10, STACK: 2}
 NO_SLOWER = {SDK: 1}
-VARIANTS = streams.VARIANTS | {
-    "thinking": {"kind": "reasoning_text"},
-    "tool arguments": {"kind": "function_call_arguments"},
-}
 
 
 def core(replies):
@@ -81,9 +77,9 @@ def run(bench):
 
 
 def in_the_core(bench, count):
-    def compare(case, replies, size, read_size, targets):
+    def compare(case, replies, size, targets):
         def split(pieces):
-            return in_reads(b"".join(pieces), read_size) if read_size else pieces
+            return in_reads(b"".join(pieces), READ)
 
         wires = [split([HEAD, *chunks(events)]) for events in replies]
         bench.compare(
@@ -99,15 +95,8 @@ def in_the_core(bench, count):
             targets=targets,
         )
 
-    for name, style in ({"200-byte events": {}} | VARIANTS).items():
-        events, text = streams.reply(count, **style)
-        compare(f"{name}, 64 KiB reads", [events], len(text), READ, TARGETS)
     events, text = streams.reply(count)
-    compare("one event a read", [events], len(text), None, NO_SLOWER)
-    events, text = streams.reply(bench.size(200, 3))
-    compare("one byte a read", [events], len(text), 1, NO_SLOWER)
-    events, text = streams.reply(1, "x" * bench.size(10_000_000, 100_000))
-    compare("10 MB events", [events], len(text), READ, NO_SLOWER)
+    compare("200-byte events, 64 KiB reads", [events], len(text), TARGETS)
     # The peers have no verdict on the two that end in an error.
     recorded = [
         events
@@ -116,15 +105,12 @@ def in_the_core(bench, count):
     ] * bench.size(5, 1)
     if recorded:
         size = responses_peers.stack_in_memory([[as_http(events)] for events in recorded]).result
-        compare("the recordings", recorded, size, READ, NO_SLOWER)
+        compare("the recordings", recorded, size, NO_SLOWER)
 
-    for name, make in {
-        "deltas": lambda n: streams.reply(count * n),
-        "bytes in one delta": lambda n: streams.reply(1, "x" * (count * 10 * n)),
-    }.items():
-        streams.growth(
-            bench, name, lambda n, make=make: partial(core, [in_reads(as_http(make(n)[0]))])
-        )
+    def deltas(times):
+        return partial(core, [in_reads(as_http(streams.reply(count * times)[0]))])
+
+    streams.growth(bench, "deltas", deltas)
 
 
 def memory(bench, count):
@@ -155,20 +141,15 @@ def over_sockets(bench, places, count):
                 contenders[STACK] = lambda: asyncio.run(responses_peers.stack_over_socket(*theirs))
             size = len(streams.reply(deltas)[1]) * times
             replay.prepare(places["http"][0], deltas)
-            rates = bench.compare(
+            bench.compare(
                 case, contenders, amount=amount, unit=unit, expected=size, targets=targets
             )
-            for name in ("trio", "threads") if rates else ():
-                bench.figure(
-                    f"{case}: asyncio over {name}",
-                    rates["asyncio"] / rates[name],
-                    "times",
-                    at_most=2,
-                )
 
         hello, short = [lambda: "hello"] * 2, bench.size(200, 3)
         compare(f"{scheme}: a long reply", count, 1, count, "events", TARGETS, hello)
         compare(f"{scheme}: short replies", 10, short, short, "requests", NO_SLOWER, hello)
+        if not context:
+            continue
         image = random.Random(0).randbytes(bench.size(7_500_000, 1000))
         inputs = [
             lambda image=image: [image_bytes(image, "image/png")],

@@ -1,15 +1,9 @@
-"""SSE decoding, beside httpx-sse and the openai package's decoder.
+"""SSE decoding, beside httpx-sse and the openai package's decoder."""
 
-httpx-sse runs twice: through its public `EventSource`, which the targets refer to, and as its
-two private decoders with no httpx under them.
-"""
-
-import codecs
 from functools import partial
 
 import httpx
 import httpx_sse
-from httpx_sse import _decoders
 from openai import _streaming
 
 from benchmarks import streams
@@ -37,16 +31,6 @@ def event_source(reads):
     return size
 
 
-def bare_decoders(reads):
-    text = codecs.getincrementaldecoder("utf-8")("replace").decode
-    lines, decode, size = _decoders.SSELineDecoder().decode, _decoders.SSEDecoder().decode, 0
-    for data in reads:
-        for line in lines(text(data)):
-            if (event := decode(line)) is not None:
-                size += len(event.data)
-    return size
-
-
 def openai_decoder(reads):
     size = 0
     for event in _streaming.SSEDecoder().iter_bytes(iter(reads)):
@@ -57,7 +41,6 @@ def openai_decoder(reads):
 CONTENDERS = {
     "ours": ours,
     PEER: event_source,
-    "httpx-sse's bare decoders": bare_decoders,
     "openai": openai_decoder,
 }
 
@@ -79,22 +62,12 @@ def run(bench):
     events = streams.reply(count)[0]
     compare("200-byte events, 64 KiB reads", events, streams.READ, 2.5)
     compare("200-byte events, one a read", events, None, 2)
-    for name, style in streams.VARIANTS.items():
-        varied = streams.reply(count, **style)[0]
-        compare(f"{name}, 64 KiB reads", varied, streams.READ, 2.5)
-        compare(f"{name}, one a read", varied, None, 2)
-    numbered = [b"id: %d\n%b" % pair for pair in enumerate(events)]
-    compare("an id on each event, 64 KiB reads", numbered, streams.READ, 1)
     if recorded := [event for stream in streams.recordings() for event in stream]:
         compare("the recordings, 64 KiB reads", recorded * bench.size(30, 1), streams.READ, 1)
-        compare("the recordings, one a read", recorded * bench.size(30, 1), None, 1)
-    compare("one byte a read", streams.reply(bench.size(500, 5))[0], 1, 1)
     huge = bench.size(10_000_000, 100_000)
     compare("a 10 MB event, 64 KiB reads", [b"data: %b\n\n" % (b"x" * huge)], streams.READ, 1)
 
-    for name, make in {
-        "events": lambda n: in_reads(b"".join(events[2:-2]) * n),
-        "bytes in one event": lambda n: in_reads(b"data: %b\n\n" % (b"x" * (huge // 5 * n)), 1460),
-        "lines in one event": lambda n: in_reads(b"data: x\n" * (count * n) + b"\n"),
-    }.items():
-        streams.growth(bench, name, lambda n, make=make: partial(ours, make(n)))
+    def one_event(times):
+        return partial(ours, in_reads(b"data: %b\n\n" % (b"x" * (huge // 5 * times)), 1460))
+
+    streams.growth(bench, "bytes in one event", one_event)

@@ -27,7 +27,6 @@ _CLASSES: dict[str, type[_AnyDelta]] = {
     "response.reasoning_summary_text.delta": ReasoningDelta,
     "response.function_call_arguments.delta": ArgumentsDelta,
 }
-_UNSAID = -1
 
 if TYPE_CHECKING:
     _Type: TypeAlias = str
@@ -40,14 +39,20 @@ class _Usual(msgspec.Struct, gc=False):
 
     type: _Type
     delta: str
-    item_id: str = ""
-    output_index: int = _UNSAID
+    output_index: int = -1
     content_index: int = 0
     summary_index: int = 0
 
 
+class _Named(msgspec.Struct, gc=False):
+    """What places a delta that has no index. Other deltas are spared the decoding of their id."""
+
+    item_id: str = ""
+
+
 _new = object.__new__
 _decode = msgspec.json.Decoder(_Usual).decode
+_decode_id = msgspec.json.Decoder(_Named).decode
 
 
 def is_delta(data: JSONObject) -> bool:
@@ -71,40 +76,45 @@ class DeltaReader:
         self._limits = limits
         self.seen: set[type[_AnyDelta]] = set()
         self._mender = Mender()
-        # The part that the last delta was for. `_said` is how its event named it.
-        self._said: tuple[str, int | str, int] | None = None
+        # The part that the last delta was for. `_said` is its item's index or id, as given.
+        self._said: int | str | None = None
         self._place: tuple[type[_AnyDelta], str, int, int] = TextDelta, "", 0, 0
         self._text, self._longest = bytearray(), 0
 
     def read_usual(self, texts: Iterator[bytes]) -> bytes | None:
         """Read events up to the first that is not a delta in the usual form, and return that."""
-        for raw in texts:
+        make, kind, index, part = self._place
+        said, events, raw = self._said, self.events, self.last
+        run: list[str] = []  # Deltas for one part are added to it together.
+        try:
+            for raw in texts:
+                try:
+                    wire = _decode(raw)
+                    item = wire.output_index if wire.output_index >= 0 else _decode_id(raw).item_id
+                except (ValueError, RecursionError):
+                    self._said = None
+                    return raw
+                number = wire.content_index or wire.summary_index
+                if item != said or wire.type != kind or number != part:
+                    self._append("".join(run))
+                    run = []
+                    self.release_half()
+                    self._enter(wire.type, item, number)
+                    make, kind, index, part = self._place
+                    said = self._said = item
+                # Filling the slots here takes half the time of `__init__`.
+                event = _new(make)
+                event.delta = delta = wire.delta
+                event.output_index = index
+                event.part_index = part
+                event.type = kind
+                event.raw = raw
+                events.append(event)
+                run.append(delta)
+            return None
+        finally:
             self.last = raw
-            try:
-                wire = _decode(raw)
-            except (ValueError, RecursionError):
-                self._said = None
-                return raw
-            item = wire.output_index if wire.output_index > _UNSAID else wire.item_id
-            said = wire.type, item, wire.content_index or wire.summary_index
-            if said != self._said:
-                self.release_half()
-                self._enter(*said)
-                self._said = said
-            self._text += (delta := wire.delta).encode()
-            if len(self._text) > self._longest:
-                del self._text[-len(delta.encode()) :]
-                raise self._limits.exceeded("max_output_size")
-            # Filling the slots here takes half the time of `__init__`.
-            make, kind, index, part = self._place
-            event = _new(make)
-            event.delta = delta
-            event.output_index = index
-            event.part_index = part
-            event.type = kind
-            event.raw = raw
-            self.events.append(event)
-        return None
+            self._append("".join(run))
 
     def read_unusual(self, data: JSONObject, raw: bytes) -> None:
         """Read a delta with odd numbers or, as JavaScript servers send, half an emoji.
@@ -115,14 +125,14 @@ class DeltaReader:
         part = whole_number(data, "content_index") or whole_number(data, "summary_index")
         self._enter(data["type"], member(data, "item_id", str) if item is None else item, part)
         delta = self._mender.mend(data["delta"])
-        if len(self._text) + len(delta.encode()) > self._longest:
-            raise self._limits.exceeded("max_output_size")
-        self._add(delta, raw)
+        self._append(delta)
+        self._give(delta, raw)
 
     def release_half(self) -> None:
         """Give U+FFFD for half an emoji whose other half has not come."""
         if self._mender.held:
-            self._add(self._mender.rest(), b"")
+            self._text += (rest := self._mender.rest()).encode()
+            self._give(rest, b"")
 
     def catch_up(self, response: Response) -> None:
         """Give text that came with no deltas as one, so that a loop over deltas misses nothing."""
@@ -142,7 +152,12 @@ class DeltaReader:
         self._place = place
         self.seen.add(place[0])
 
-    def _add(self, delta: str, raw: bytes) -> None:
+    def _append(self, text: str) -> None:
+        data = text.encode()
+        if data and len(self._text) + len(data) > self._longest:
+            raise self._limits.exceeded("max_output_size")
+        self._text += data
+
+    def _give(self, delta: str, raw: bytes) -> None:
         make, kind, index, part = self._place
-        self._text += delta.encode()
         self.events.append(make(delta, index, part, kind, raw))
