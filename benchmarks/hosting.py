@@ -1,14 +1,10 @@
 """Runs a benchmark's server in a process of its own, and talks to it through a bare socket."""
 
 import contextlib
-import json
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
-
-from benchmarks.harness import Timed
 
 KEY = "benchmark-key"
 
@@ -64,46 +60,7 @@ def dial(port):
     return sock
 
 
-def post(port, fields, check, times=1, clients=1):
-    """Sends a request `times` on each connection. Only then does `check` get the last bodies."""
-    body = json.dumps(fields, ensure_ascii=False).encode()
-    request = (
-        f"POST /v1/responses HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {KEY}\r\n"
-        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-    ).encode() + body
-    with contextlib.ExitStack() as stack:
-        socks = [stack.enter_context(dial(port)) for _ in range(clients)]
-        seconds, bodies = exchange(socks, request, _read_response, times)
-    return Timed(seconds, [check(_unchunk(b) if fields.get("stream") else b) for b in bodies])
-
-
-def exchange(socks, request, read, times):
-    """The seconds for `times` rounds of one request on each socket, and the last answers."""
-    start = time.perf_counter()
-    for _ in range(times):
-        for sock in socks:
-            sock.sendall(request)
-        answers = [read(sock) for sock in socks]
-    return time.perf_counter() - start, answers
-
-
-def _read_response(sock):
-    data = bytearray()
-    while b"\r\n\r\n" not in data:
-        data += receive(sock)
-    head, _, data = data.partition(b"\r\n\r\n")
-    assert head.startswith(b"HTTP/1.1 200"), head + data
-    length = head.partition(b"content-length: ")[2].partition(b"\r")[0]
-    while len(data) < int(length) if length else not data.endswith(b"\r\n0\r\n\r\n"):
-        data += receive(sock)
-    return bytes(data)
-
-
 def receive(sock):
     if data := sock.recv(256 * 1024):
         return data
     raise ConnectionError("the server closed the connection")
-
-
-def _unchunk(data):
-    return b"".join(data.split(b"\r\n")[1::2])  # Neither server writes a CR in an event.

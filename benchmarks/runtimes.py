@@ -7,16 +7,13 @@ RUNTIMES = ("asyncio", "trio", "threads")
 
 
 def binding(runtime):
-    return importlib.import_module(f"jac_bindings.{runtime}")
+    return importlib.import_module(f"jac_bindings.{runtime.replace('uvloop', 'asyncio')}")
 
 
 def run(runtime, function):
-    """Runs an async function on asyncio or trio."""
-    if runtime == "asyncio":
-        return asyncio.run(function())
-    import trio
-
-    return trio.run(function)
+    """Runs an async function on asyncio, uvloop or trio."""
+    loop = importlib.import_module(runtime)
+    return loop.run(function if runtime == "trio" else function())
 
 
 def host_ours(runtime, model, **options):
@@ -35,7 +32,7 @@ def host_ours(runtime, model, **options):
     run(runtime, main)
 
 
-def host_aiohttp(handler, tls=None):
+def host_aiohttp(handler, tls=None, loop="asyncio"):
     """Likewise for an aiohttp WebSocket handler, with compression and logs off."""
     from aiohttp import web
 
@@ -53,4 +50,4 @@ def host_aiohttp(handler, tls=None):
         print(runner.addresses[0][1], flush=True)
         await asyncio.Event().wait()
 
-    asyncio.run(main())
+    run(loop, main)

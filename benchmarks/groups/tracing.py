@@ -8,7 +8,8 @@ from functools import cache, partial
 from pathlib import Path
 
 from benchmarks import bare
-from benchmarks.groups import chat_server
+from benchmarks.asking import Jac
+from benchmarks.groups import servers
 from benchmarks.harness import Timed
 from benchmarks.hosting import KEY, hosted
 from benchmarks.runtimes import host_ours
@@ -16,11 +17,16 @@ from benchmarks.runtimes import run as run_on
 from jac_bindings.asyncio import connect
 from jac_proto import AssistantChunk, TraceReader
 
+PIECES = {
+    "English": "a streamed piece of plain English ",
+    "Chinese": "这是一块三叶虫化石，来自寒武纪🙂",
+}
+
 
 @cache
 def prepared(question):
-    count, script, field = json.loads(question)
-    chunk = {"type": "assistant.chunk", "delta": {field: chat_server.PIECES[script]}}
+    count, script = json.loads(question)
+    chunk = {"type": "assistant.chunk", "delta": {"content": PIECES[script]}}
     texts = [json.dumps(chunk | {"seq": seq + 1}, ensure_ascii=False) for seq in range(count)]
     return b"".join(map(bare.text_frame, [*texts, '{"type":"assistant.done"}']))
 
@@ -33,7 +39,7 @@ def answer(peer, message):
 def host(name):
     if name == "prepared":
         return bare.serve(answer)
-    host_ours("asyncio", chat_server.async_model, keys=KEY, traces=name or None)
+    host_ours("asyncio", servers.model, keys=KEY, traces=name or None)
 
 
 def read(url, question, paths=None):
@@ -73,11 +79,10 @@ def run(bench):
     ):
         url = f"ws://127.0.0.1:{ports['prepared']}"
         paths = (Path(folder, f"client-{number}") for number in itertools.count())
-        for script in chat_server.PIECES:
-            plain = partial(read, url, json.dumps([count, script, "content"]))
+        for script in PIECES:
+            plain = partial(read, url, json.dumps([count, script]))
             compare(f"connect, {script} chunks", partial(plain, paths), plain)
-        question = json.dumps([count, "English", "content"])
         compare(
             "serve, English chunks",
-            *(partial(chat_server.collect, ports[name], None, question) for name in (folder, "")),
+            *(partial(servers.replies, Jac, ports[name], count, 1) for name in (folder, "")),
         )

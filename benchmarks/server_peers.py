@@ -1,0 +1,95 @@
+"""Hand-written servers that send what ours does. They check nothing but the key.
+
+Each takes a `model`, which is an async generator function of the user's text.
+"""
+
+import json
+import time
+
+from benchmarks.hosting import KEY
+
+encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+DONE = encode({"type": "assistant.done", "usage": {"input_tokens": 0, "output_tokens": 0}})
+
+
+def aiohttp_session(model):
+    async def session(socket):
+        async for received in socket:
+            message = json.loads(received.data)
+            if message["type"] == "session.declare":
+                await socket.send_json({"type": "session.ready"})
+            elif message["type"] == "user.message":
+                seq = 0
+                async for piece in model(message["content"]):
+                    seq += 1
+                    chunk = {"type": "assistant.chunk", "seq": seq, "delta": {"content": piece}}
+                    await socket.send_str(encode(chunk))
+                await socket.send_str(DONE)
+
+    return session
+
+
+def resource(status, output):
+    ids = {"id": "resp_" + "0" * 32, "object": "response", "model": "m"}
+    return ids | {"created_at": int(time.time()), "status": status, "output": output}
+
+
+def message(text):
+    part = {"type": "output_text", "annotations": [], "logprobs": [], "text": text}
+    return {"id": "msg_" + "0" * 34, "type": "message", "role": "assistant", "content": [part]}
+
+
+async def response_events(pieces):
+    """The event stream of a response whose text is `pieces`."""
+    sequence = -1
+
+    def event(name, **fields):
+        nonlocal sequence
+        sequence += 1
+        data = encode({"type": name, "sequence_number": sequence, **fields})
+        return f"event: {name}\ndata: {data}\n\n"
+
+    item, said = message(""), []
+    address = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+    yield event("response.created", response=resource("in_progress", []))
+    yield event("response.in_progress", response=resource("in_progress", []))
+    yield event("response.output_item.added", output_index=0, item={**item, "content": []})
+    yield event("response.content_part.added", **address, part=item["content"][0])
+    async for piece in pieces:
+        said.append(piece)
+        yield event("response.output_text.delta", **address, logprobs=[], delta=piece)
+    item = message(text := "".join(said))
+    yield event("response.output_text.done", **address, logprobs=[], text=text)
+    yield event("response.content_part.done", **address, part=item["content"][0])
+    yield event("response.output_item.done", output_index=0, item=item)
+    yield event("response.completed", response=resource("completed", [item]))
+    yield "data: [DONE]\n\n"
+
+
+def starlette_app(model):
+    from starlette.applications import Starlette
+    from starlette.responses import Response, StreamingResponse
+    from starlette.routing import Route, WebSocketRoute
+
+    async def responses(request):
+        if request.headers.get("authorization") != f"Bearer {KEY}":
+            return Response(status_code=401)
+        events = response_events(model((await request.json())["input"]))
+        return StreamingResponse(events, media_type="text/event-stream")
+
+    async def session(websocket):
+        if websocket.headers.get("authorization") != f"Bearer {KEY}":
+            return await websocket.close()
+        await websocket.accept("jac.v1")
+        await websocket.receive_json()
+        await websocket.send_text(encode({"type": "session.ready"}))
+        async for asked in websocket.iter_json():
+            seq = 0
+            async for piece in model(asked["content"]):
+                seq += 1
+                chunk = {"type": "assistant.chunk", "seq": seq, "delta": {"content": piece}}
+                await websocket.send_text(encode(chunk))
+            await websocket.send_text(DONE)
+
+    routes = Route("/v1/responses", responses, methods=["POST"])
+    return Starlette(routes=[routes, WebSocketRoute("/jac/v1/session", session)])
