@@ -23,7 +23,8 @@ class AnswerType:
             self._field = describe(_KEY, hint, NO_DEFAULT, self._definitions)
         except (TypeError, ValueError, NameError) as error:
             raise LocalProtocolError(f"cannot describe {hint!r}: {error}") from None
-        self.name = re.sub(r"[^A-Za-z0-9_-]", "_", getattr(hint, "__name__", "answer"))[:64]
+        name = hint.__name__ if isinstance(hint, type) else "value"
+        self.name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
         root = self._field.schema
         if "$ref" in root:
             root = self._definitions[target(root)]
