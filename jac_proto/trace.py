@@ -46,6 +46,7 @@ class Setup(TypedDict):
     files: bool
     declare: NotRequired[str]
     session_id: NotRequired[str]
+    user: NotRequired[str]
 
 
 class Outcome(TypedDict, total=False):
@@ -56,6 +57,7 @@ class Outcome(TypedDict, total=False):
     sink: tuple[_Count, str | None, str | None]
     file: tuple[str, _Count, str]
     source: tuple[str | None, str | None]
+    found: list[tuple[_Count, str]]
 
 
 KINDS: dict[str, dict[str, Any]] = {

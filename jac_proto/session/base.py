@@ -186,12 +186,12 @@ class Session(Generic[EventT]):
 
     @property
     def transferring(self) -> bool:
-        """Whether any transfer is queued, running or cleaning up."""
-        return bool(self._transfers.started)
+        """Whether any transfer is queued, running or cleaning up, or other file work is due."""
+        return bool(self._transfers.started or self._files.lookups)
 
     def next_job(self, now: float) -> Job | None:
         """File work to run on any thread and give to `finish_job`. Call until None."""
-        if not self._transfers.started:
+        if not (self._transfers.started or self._files.lookups):
             return None
         job = self._files.next_job(now)
         self._settle(now)

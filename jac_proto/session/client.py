@@ -1,12 +1,15 @@
 """The client's side of a JAC session."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, cast
 
+import attrs
+
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.jsontext import check_shape, dumps_exact
-from jac_proto.model import Effort, Module, ToolCall, ToolSpec
+from jac_proto.model import Effort, Module, StoredFile, ToolCall, ToolSpec
 from jac_proto.session.base import Session
 from jac_proto.session.channel import Closed
 from jac_proto.session.client_turn import ClientTurn
@@ -20,7 +23,7 @@ from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.chunk import ChunkReader
 from jac_proto.wire.codec import Malformed, decode, encode
-from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_FILES, VERSION
+from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_FILES, CAP_HISTORY, CAP_INSTRUCTIONS, VERSION
 from jac_proto.wire.messages import (
     AssistantChunk,
     AssistantDone,
@@ -49,6 +52,10 @@ class Context(TypedDict, total=False):
     """What a client declares, besides its tools."""
 
     model: str | None
+    instructions: str | None
+    """What the model should do throughout: its system prompt."""
+    history: Mapping[str, Any] | None
+    """An earlier session's `history`, to carry on from."""
     environment: Mapping[str, Any] | None
     modules: Iterable[Module]
     effort: Effort | None
@@ -83,7 +90,9 @@ class ClientSession(Session[ClientEvent]):
             tuple(options.pop("modules", ())),
             reasoning,
             [CAP_FILES],
+            options.pop("instructions", None) or None,
         )
+        past = options.pop("history", None)
         super().__init__("client", ClientTurns, now, options)
         self._turns = cast(ClientTurns, self._dispatcher.turns)
         self._chunks = ChunkReader(self.limits)
@@ -91,6 +100,11 @@ class ClientSession(Session[ClientEvent]):
             resolve(reasoning)
         except Malformed as error:
             raise LocalProtocolError(str(error)) from None
+        if past is not None and (past := self._turns.transcript.restore(past))["items"]:
+            declare = attrs.evolve(declare, history=past)
+            self._turns.needs += (CAP_HISTORY,)
+        if declare.instructions:
+            self._turns.needs += (CAP_INSTRUCTIONS,)
         self._channel.send(declare, self._checked(declare, declare.environment))
         if opened:
             self.open(now)
@@ -104,6 +118,14 @@ class ClientSession(Session[ClientEvent]):
     def ready(self) -> SessionReady | None:
         """The server's `session.ready`, once it has come."""
         return self._turns.ready
+
+    @property
+    def history(self) -> dict[str, Any]:
+        """The conversation so far as plain JSON, from which a later session can carry on.
+
+        A turn that is open, or was cut off, counts as far as it has come. Raises LimitExceeded.
+        """
+        return self._turns.history()
 
     def receive_messages(self, messages: Sequence[str | bytes | bytearray], now: float) -> bool:
         """Take several messages that arrived together. True if they brought only chunks.
@@ -136,17 +158,23 @@ class ClientSession(Session[ClientEvent]):
         attachments: Iterable[Transfer] = (),
         *,
         mailbox: Mailbox | None = None,
+        timeout: float | None = None,
     ) -> TurnResult:
         """Start a turn, after any earlier ones. The result fills as events come.
 
         `attachments` are finished uploads. A `mailbox` gets this turn's events, apart from others.
+        Unless it and its files have ended within `timeout` seconds, it is cancelled and fails.
         """
         self._channel.require_ready()
         if not isinstance(content, str):
             raise LocalProtocolError(f"a message must be a str, not {type(content).__name__}")
-        message = UserMessage(content, tuple(map(self._attachment_id, attachments)) or None)
-        turn = ClientTurn(self._channel, message, self._checked(message), mailbox)
-        self._turns.add(turn, now)
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise LocalProtocolError(f"a timeout must be a positive number, not {timeout!r:.80}")
+        uploads = [self._attachment(upload) for upload in attachments]
+        message = UserMessage(content, tuple([number for number, _ in uploads]) or None)
+        files = tuple([file for _, file in uploads])
+        turn = ClientTurn(self._channel, message, self._checked(message), files, mailbox)
+        self._turns.add(turn, now, None if timeout == math.inf else timeout)
         return turn.result
 
     def send_tool_output(
@@ -159,8 +187,7 @@ class ClientSession(Session[ClientEvent]):
         if self._turns.awaits(call_id):
             value, parts = (output, None) if type(output) in SCALARS else self._split(output)
             message = ToolOutput(call_id, value, bool(is_error) or None, parts)
-            self._command(message, value, now)
-            self._turns.answered(message, now)
+            self._turns.answered(message, self._command(message, value, now), now)
 
     def send_tool_outcome(self, call_id: str, output: Any, is_error: bool, now: float) -> None:
         """Like `send_tool_output`, but the model is told if `output` cannot be sent."""
@@ -211,10 +238,11 @@ class ClientSession(Session[ClientEvent]):
             raise LocalProtocolError(text)
         return returned.value, parts or None
 
-    def _command(self, message: Message, value: Any, now: float) -> None:
+    def _command(self, message: Message, value: Any, now: float) -> bytes:
         text = self._checked(message, value)
         self._channel.note("send", now, text)
         self._channel.send(message, text)
+        return text
 
     def _checked(self, message: Message, value: Any = None) -> bytes:
         """The JSON of `message`, which holds the user's `value`, if the server could read it."""
@@ -231,10 +259,10 @@ class ClientSession(Session[ClientEvent]):
             raise LocalProtocolError(str(error)) from None
         return text
 
-    def _attachment_id(self, upload: Transfer) -> int:
+    def _attachment(self, upload: Transfer) -> tuple[int, StoredFile]:
         ours = isinstance(upload, Transfer) and self._transfers.owns(upload) and upload.sending
         if ours and upload.file and upload.transfer_id:
-            return upload.transfer_id
+            return upload.transfer_id, upload.file
         raise LocalProtocolError(f"{upload!r} is not an upload that finished in this session")
 
 

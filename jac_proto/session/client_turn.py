@@ -5,12 +5,13 @@ from typing import Any
 
 from jac_proto.errors import JacError
 from jac_proto.mending import Mender
-from jac_proto.model import ToolCall
+from jac_proto.model import StoredFile, ToolCall
 from jac_proto.session.channel import Channel
 from jac_proto.session.result import EVENT_SIZE, Mailbox, TurnError, TurnResult
+from jac_proto.session.transcript import Exchange
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import PASSING_REASONS, RESTARTING_REASONS
-from jac_proto.wire.messages import AssistantChunk, AssistantDone, UserMessage
+from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage, UserMessage
 
 _RECORD_SIZE = 512  # Roughly what a result keeps for a call or a file, beyond its text.
 
@@ -19,12 +20,18 @@ class ClientTurn:
     """It waits behind earlier turns, is sent, and fills until the server ends it."""
 
     def __init__(
-        self, channel: Channel, message: UserMessage, text: bytes, mailbox: Mailbox | None
+        self,
+        channel: Channel,
+        message: UserMessage,
+        text: bytes,
+        files: tuple[StoredFile, ...],
+        mailbox: Mailbox | None,
     ) -> None:
         # A string for each piece would take up to thirty times `max_output_size`.
         self._text, self._thinking = StringIO(), StringIO()
         self.result = TurnResult(self._text, self._thinking)
         self.message, self.json = message, text
+        self.exchange = Exchange(message.content, files)
         self.abandoned = False
         self.whole = True
         """No half of an emoji is waiting, so chunks may go straight to `add_chunks`."""
@@ -33,6 +40,12 @@ class ClientTurn:
         self._menders = Mender(), Mender()
         self._room = channel.limits.max_output_size
         self._by_name: dict[str, list[Transfer]] = {}
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has failed, or is done and none of its files is still on the way."""
+        result = self.result
+        return bool(result.error or (result.done and all(t.ended for t in result.transfers)))
 
     def put(self, event: Any) -> None:
         """Give the application an event of this turn."""
@@ -69,8 +82,10 @@ class ClientTurn:
 
     def add_call(self, call: ToolCall, now: float) -> None:
         """Add a tool call."""
+        self._release_halves(now)  # The text of a reply comes before its calls.
         self.put(call)
         self.result.tool_calls.append(call)
+        self.exchange.add_call(call.raw or "", self._text.tell())
         self._count(len(call.raw or ""), now)
 
     def add_file(self, transfer: Transfer, now: float) -> None:
@@ -102,6 +117,13 @@ class ClientTurn:
         self.result.error = error
         if message and not self._mailbox:
             self.put(message)
+
+    def time_out(self, now: float) -> None:
+        """End because the caller's time for it has run out."""
+        error = ErrorMessage("timeout", "the turn did not end within its timeout", "turn")
+        self.fail(TurnError(error.code, error.message, self.result), now, error)
+        if self._mailbox and self._mailbox.on_timeout:
+            self._mailbox.on_timeout()
 
     def judge(self, transfer: Transfer) -> None:
         """Fail a turn that is done, if this file of it has ended badly and not by our choice."""

@@ -1,6 +1,7 @@
 """The client's part in the conversation: the queue of turns, their tool calls and their timers."""
 
 from collections import OrderedDict
+from typing import Any
 
 from jac_proto.errors import (
     ConnectionLost,
@@ -10,11 +11,14 @@ from jac_proto.errors import (
 )
 from jac_proto.mending import mended
 from jac_proto.model import ToolCall
+from jac_proto.pacing import earliest
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.client_turn import ClientTurn
 from jac_proto.session.files import Files
 from jac_proto.session.result import TurnError, TurnResult
+from jac_proto.session.timeouts import Timeouts
 from jac_proto.session.tool_messages import has_more
+from jac_proto.session.transcript import Transcript
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codec import Malformed
@@ -43,7 +47,11 @@ class ClientTurns:
         self.held = False
         self.update_unseen = False
         """A `tool.update` has gone out since the model was last asked."""
+        self.needs: tuple[str, ...] = ()
+        """The capabilities without which a server would drop part of our declare in silence."""
         self._channel = channel
+        self._transcript: Transcript | None = None  # An idle session should be small.
+        self._timeouts: Timeouts | None = None
         self._files = files
         self._queued: OrderedDict[TurnResult, ClientTurn] = OrderedDict()
         self._owners: dict[Transfer, ClientTurn] = {}
@@ -54,10 +62,26 @@ class ClientTurns:
         channel.busy = files.transfers.started.__len__
         channel.on_close.append(self._on_close)
 
+    @property
+    def transcript(self) -> Transcript:
+        """The turns that have ended."""
+        self._transcript = self._transcript or Transcript(self._channel.limits)
+        return self._transcript
+
+    def history(self) -> dict[str, Any]:
+        """The conversation up to this moment. Raises LimitExceeded."""
+        if turn := self.open:
+            turn.exchange.answer = turn.result.text
+        owner = self.ready.owner if self.ready else None
+        return self.transcript.history(turn.exchange if turn else None, owner)
+
     # Commands
 
-    def add(self, turn: ClientTurn, now: float) -> None:
+    def add(self, turn: ClientTurn, now: float, timeout: float | None) -> None:
         """Send a turn's message now, or when the turns before it have ended."""
+        if timeout is not None:
+            self._timeouts = self._timeouts or Timeouts()
+            self._timeouts.add(turn, now + timeout)
         if not (self.open or self._queued):
             self._channel.waiting_since = now
         self._queued[turn.result] = turn
@@ -90,10 +114,12 @@ class ClientTurns:
             raise LocalProtocolError(f"no tool call {call_id!r} waits for an output")
         return call_id in self._calls
 
-    def answered(self, output: ToolOutput, now: float) -> None:
-        """A call's output has been sent."""
+    def answered(self, output: ToolOutput, text: bytes, now: float) -> None:
+        """A call's output has been sent, as the JSON `text`."""
+        assert self.open
+        self.open.exchange.add_output(text)
         self._calls.remove(output.call_id)
-        if self.update_unseen and self.open and not self._calls:
+        if self.update_unseen and not self._calls:
             # The server asks the model again on a round's last output, and reads in order.
             self.update_unseen = has_more(self.open.result.tool_calls[-1])
         self._channel.waiting_since = now
@@ -115,7 +141,11 @@ class ClientTurns:
     # The server's messages
 
     def on_ready(self, ready: SessionReady, now: float) -> None:
-        """The session may begin."""
+        """The session may begin, unless the server has not understood our declare."""
+        if lacking := [cap for cap in self.needs if not has_cap(ready.server_caps, cap)]:
+            what = " or ".join([cap.removeprefix("session.") for cap in lacking])
+            text = f"the server cannot take the {what}: it does not list {' or '.join(lacking)}"
+            return self._channel.end(SessionEnd(text), LocalProtocolError(text), now)
         self.ready = ready
         self._files.wanted = has_cap(ready.server_caps, CAP_FILES)
         self._channel.events.append(ready)
@@ -158,7 +188,10 @@ class ClientTurns:
         if turn := self.open:
             turn.result.usage = error.usage or turn.result.usage
             failure = TurnError(error.code, error.message, turn.result, error.model_code)
+            turn.exchange.error = error
             turn.fail(failure, now, error)
+        elif error.withdrawn and self._given_up:
+            self.transcript.withdraw()
         elif error.scope != "turn":
             self._channel.events.append(error)
         self._forget_turn()
@@ -193,14 +226,41 @@ class ClientTurns:
         why = f": {closed.reason}" if closed.reason else ""
         error = closed.cause or ConnectionLost(f"the session ended in mid-turn{why}")
         turn, queued = self.open, list(self._queued.values())
-        self._forget_turn()
         self._queued.clear()
         for each in filter(None, (turn, *queued)):
             each.fail(error, now)
+        self._forget_turn()
+        self._timeouts = None
 
     # Waiting and giving up
 
     def deadline(self) -> float | None:
+        """When a turn's own time, or the wait for the server, runs out."""
+        if self._timeouts:
+            return earliest(self._timeouts.deadline(), self._patience())
+        return self._patience()
+
+    def on_deadline(self, now: float) -> None:
+        """Act on `deadline`."""
+        while self._timeouts and (turn := self._timeouts.pop_late(now)):
+            self._time_out(turn, now)
+        if (deadline := self._patience()) is not None and now >= deadline:
+            self._on_silence(now)
+
+    def _time_out(self, turn: ClientTurn, now: float) -> None:
+        """It fails at once, since the server may be slow to confirm a cancel, or unable to."""
+        result = turn.result
+        if turn is self.open:
+            self.cancel(None, now)
+        result.cancelled = True
+        self._queued.pop(result, None)
+        turn.time_out(now)
+        if turn is self.open:
+            self._leave_turn()
+        for transfer in result.transfers:
+            self._files.cancel(transfer, now, keep=True)
+
+    def _patience(self) -> float | None:
         """When the wait for the server runs out. It pauses for our own tools and reader."""
         channel = self._channel
         if channel.state is DECLARED:
@@ -209,7 +269,7 @@ class ClientTurns:
             return channel.waiting_since + channel.limits.silence_timeout
         return None
 
-    def on_deadline(self, now: float) -> None:
+    def _on_silence(self, now: float) -> None:
         """A silent turn fails alone, since the WebSocket's pings tell whether the server lives."""
         channel = self._channel
         limit = "ready_timeout" if channel.state is DECLARED else "silence_timeout"
@@ -220,9 +280,10 @@ class ClientTurns:
         turn = self.open or self._queued.popitem(last=False)[1]
         if not self._given_up:
             self._give_up(turn, now)
-        self.open, channel.waiting_since = None, now
+        channel.waiting_since = now
         error = ErrorMessage(Code.LIMIT.value, text, "turn")
         turn.fail(TurnError(error.code, text, turn.result), now, error)
+        self._leave_turn()
 
     def _may_cancel(self) -> bool:
         return bool(self.ready and has_cap(self.ready.server_caps, CAP_CANCEL))
@@ -241,8 +302,14 @@ class ClientTurns:
         self._expire_calls()
         self._channel.waiting_since = now
 
+    def _leave_turn(self) -> None:
+        if turn := self.open:
+            self.open, turn.exchange.answer = None, turn.result.text
+            self.transcript.add(turn.exchange)
+
     def _forget_turn(self) -> None:
-        self.open, self._given_up = None, False
+        self._leave_turn()
+        self._given_up = False
         self._expire_calls()
 
     def _expire_calls(self) -> None:

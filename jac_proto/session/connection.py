@@ -161,6 +161,11 @@ class ClientConnection(Connection[ClientEvent]):
         """The server's `session.ready`, once it has come."""
         return self.session.ready
 
+    @property
+    def history(self) -> dict[str, Any]:
+        """The conversation so far as plain JSON, from which a later session can carry on."""
+        return self.session.history
+
     def send_message(
         self,
         content: str,
@@ -168,9 +173,12 @@ class ClientConnection(Connection[ClientEvent]):
         attachments: Iterable[Transfer] = (),
         *,
         mailbox: Mailbox | None = None,
+        timeout: float | None = None,
     ) -> TurnResult:
         """Start a turn, after any earlier ones."""
-        return self.session.send_message(content, now, attachments, mailbox=mailbox)
+        return self.session.send_message(
+            content, now, attachments, mailbox=mailbox, timeout=timeout
+        )
 
     def send_tool_output(
         self, call_id: str, output: Any, now: float, *, is_error: bool = False

@@ -5,11 +5,16 @@ from collections.abc import Iterable
 from jac_proto.budget import SMALL, Hold
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
-from jac_proto.model import ITEM_SIZE, Item, Message, ToolResult, ToolSpec, weigh
+from jac_proto.model import ITEM_SIZE, Item, Message, ToolCall, ToolResult, ToolSpec, weigh
 from jac_proto.session.account import Account
 from jac_proto.wire.messages import ToolEntry
 
 _WITHDRAWN = "The tool ran, but its output was withdrawn because the model could not take it."
+
+
+def unanswered(call_id: str) -> ToolResult:
+    """Models expect an answer to every call, so one that got none is marked as such."""
+    return ToolResult(call_id, "the turn ended before this call was answered", True)
 
 
 class BadUpdate(JacError):
@@ -59,6 +64,14 @@ class Conversation:
         if self._hold:
             self._hold.resize(self._limits.max_conversation_size - paid_to)
         self._paid_to = paid_to
+
+    def restore(self, items: list[Item]) -> None:
+        """Begin with the items of a checked history. Raises LimitExceeded."""
+        self.reserve(sum(map(weigh, items)))
+        for item in items:
+            if isinstance(item, ToolCall):
+                self.call_ids[self.new_call_id(item.call_id)] = True
+        self.items = list(items)
 
     def withdraw(self) -> None:
         """Take back the input that no reply has followed. A note stands in for a tool's output."""

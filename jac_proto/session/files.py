@@ -7,6 +7,7 @@ from typing import cast
 
 from jac_proto.errors import LocalProtocolError
 from jac_proto.session.channel import Channel, Closed
+from jac_proto.session.lookups import Lookups
 from jac_proto.session.options import SessionOptions
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.jobs import Job
@@ -43,6 +44,8 @@ class Files:
         """Hears of each file that the peer offers."""
         self.listener: Callable[[FileEvent], None] | None = None
         """Hears of each event."""
+        self.lookups: Lookups | None = None
+        """On a server, the search for a history's uploads, while it lasts."""
         self._channel = channel
         self._frames = options.get("frames", _FRAMES)
         if not isinstance(header := self._frames.header(1, 0, 0), bytes | bytearray):
@@ -64,15 +67,21 @@ class Files:
         self.transfers.stop(transfer, "interrupted" if keep else "cancelled")
 
     def next_job(self, now: float) -> Job | None:
-        """Move the transfers on, until one wants a job."""
-        job = self.transfers.next_job(now)
+        """Move the lookups and the transfers on, until one wants a job."""
+        job = self.lookups.next_job() if self.lookups else None
+        if self.lookups and self.lookups.done:
+            self.lookups = None
+        job = job or self.transfers.next_job(now)
         if self._channel.trace:
             self._channel.trace.job(job, now)
         return job
 
     def finish_job(self, job: Job, now: float) -> None:
         """Take back a job that has run."""
-        self.transfers.finish_job(job, now)
+        if self.lookups and job is self.lookups.job:
+            self.lookups.finish_job(job)
+        else:
+            self.transfers.finish_job(job, now)
         if self._channel.trace:
             self._channel.trace.result(job, now)
 

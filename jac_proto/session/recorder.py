@@ -158,6 +158,8 @@ class Recorder:
             outcome["sink"] = value.offset, value.sha256, self._alias(value.token)
         elif isinstance(value, StoredFile):
             outcome["file"] = value.name, value.size, value.sha256
+        elif isinstance(value, list):
+            outcome["found"] = [(file.size, file.sha256) for file in value]
         if job.owner.sending:
             source = self._sources[job.owner][1]
             outcome["source"] = source.mime, self._alias(source.token)

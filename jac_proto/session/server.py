@@ -10,6 +10,7 @@ from jac_proto.session.account import Account
 from jac_proto.session.base import Session
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.files import Files
+from jac_proto.session.lookups import FindUpload
 from jac_proto.session.model_files import MakeSource, memory_source
 from jac_proto.session.options import SessionOptions
 from jac_proto.session.server_turns import Folders, ServerTurns
@@ -27,6 +28,8 @@ class ServerOptions(SessionOptions, total=False):
     """Gives a user's `ModelRequest.folder`."""
     make_source: MakeSource
     """Turns a user and a model's `SendFile` into a source. By default only bytes are known."""
+    find_upload: FindUpload | None
+    """Finds the uploads that a history names, in a job. By default the inbox's `find`, if any."""
     budget: Budget | None
     """The memory that this session shares with a server's others."""
     on_record: OnRecord | None
@@ -49,12 +52,13 @@ class ServerSession(Session[ServerEvent]):
         **options: Unpack[ServerOptions],
     ) -> None:
         folder, make_source = options.pop("folder", None), options.pop("make_source", memory_source)
+        find = options.pop("find_upload", None) or getattr(options.get("inbox"), "find", None)
         self._session_id = options.pop("random", os.urandom)(12).hex()
         account = Account(options.pop("budget", None), options.pop("on_record", None))
 
         def make_turns(channel: Channel, files: Files) -> ServerTurns:
             channel.account = files.transfers.account = account
-            return ServerTurns(channel, files, self._session_id, folder, make_source)
+            return ServerTurns(channel, files, self._session_id, folder, make_source, find)
 
         super().__init__("server", make_turns, now, options)
         if opened:
@@ -63,7 +67,7 @@ class ServerSession(Session[ServerEvent]):
     def open(self, now: float, user: str) -> None:
         """The WebSocket has opened, for `user`."""
         self._transfers.user = self._channel.account.user = user
-        self._open(now, session_id=self._session_id)
+        self._open(now, session_id=self._session_id, user=user)
 
     @property
     def user(self) -> str:

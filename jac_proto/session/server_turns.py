@@ -7,16 +7,18 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from jac_proto.errors import LimitExceeded
 from jac_proto.model import Message, ModelRequest, StoredFile, weigh
+from jac_proto.session import history
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.chunks import ChunkWriter
 from jac_proto.session.conversation import BadUpdate, Conversation
 from jac_proto.session.files import Files
+from jac_proto.session.lookups import FindUpload, Lookups
 from jac_proto.session.model_files import MakeSource, ModelFiles
 from jac_proto.session.reasoning import resolve
 from jac_proto.session.turn import ServerTurn
 from jac_proto.transfer.events import FileDone, FileEvent, FileFailed
 from jac_proto.wire.codec import Malformed
-from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_CANCEL, CAP_FILES, Code
+from jac_proto.wire.codes import CAP_FILES, SERVER_CAPS, Code
 from jac_proto.wire.messages import (
     ErrorMessage,
     Reasoning,
@@ -47,12 +49,14 @@ class ServerTurns:
         session_id: str,
         folder: Folders | None,
         make_source: MakeSource,
+        find_upload: FindUpload | None,
     ) -> None:
         self._channel = channel
         self._files = files
         self._session_id = session_id
         self._folder = folder
         self._make_source = make_source
+        self._find_upload = find_upload
         self._conversation = Conversation(channel.limits, channel.account)
         self._context: ModelRequest | None = None
         self._expose: str | None = None
@@ -79,13 +83,17 @@ class ServerTurns:
         except Malformed as error:
             raise Malformed(f"session.declare: {error}") from None
         conversation.reserve(weigh(declare.environment) + sum(map(weigh, declare.modules)))
+        conversation.reserve(weigh(declare.instructions or ""))
         conversation.update_tools(declare.tools, ())
+        if declare.history is not None and not self._restore(declare.history, user, now):
+            return
         self._expose = reasoning.expose
         files.wanted = caps is None or has_cap(caps, CAP_FILES)
         self._context = ModelRequest(
             user=user,
             conversation=(),
             model=declare.model,
+            instructions=declare.instructions,
             environment=declare.environment or {},
             modules=declare.modules,
             effort=reasoning.effort if wanted.effort or wanted.depth is not None else None,
@@ -95,12 +103,21 @@ class ServerTurns:
             shows_thinking=reasoning.expose != "never",
         )
         self._channel.events.append(declare)
-        tools = tuple(conversation.tools)
-        self._channel.send(
-            SessionReady(
-                self._session_id, tools, reasoning, [CAP_FILES, CAP_CANCEL, CAP_ATTACHMENTS]
-            )
-        )
+        tools, owner = tuple(conversation.tools), history.owner_mark(user)
+        self._channel.send(SessionReady(self._session_id, tools, reasoning, [*SERVER_CAPS], owner))
+
+    def _restore(self, value: object, user: str, now: float) -> bool:
+        """Take a history, or end the session. Raises Malformed or LimitExceeded."""
+        items, owner = history.read(value, self._channel.limits)
+        first = next((file for item in items for file in history.uploads_in(item)), None)
+        if first and owner not in (None, history.owner_mark(user)):
+            text = f"the history names another user's file, {first.name!r}"
+            self._channel.fail(Code.NOT_POSSIBLE, text, now)
+            return False
+        self._conversation.restore(items)
+        if first:
+            self._files.lookups = Lookups(self._conversation, user, self._find_upload)
+        return True
 
     def on_message(self, message: UserMessage, now: float) -> None:
         """Open a turn."""
@@ -117,6 +134,7 @@ class ServerTurns:
         chunks = ChunkWriter(channel, self._expose)
         files = ModelFiles(channel, self._files, self._make_source)
         self._latest = ServerTurn(channel, conversation, self._context, chunks, files, now)
+        self._move_turn(now)
 
     def on_output(self, output: ToolOutput, now: float) -> None:
         """Take a tool's output. One for a turn that has ended is dropped."""
@@ -181,10 +199,14 @@ class ServerTurns:
 
     def settle(self, now: float) -> None:
         """End a turn that was only waiting for its files, and bring the account up to date."""
-        if turn := self._turn:
-            turn.settle(now)
+        self._move_turn(now)
         kept = 0 if self._channel.closed else len(self._uploads) + len(self._channel.outbox)
         self._channel.account.settle(self._files.transfers.started, kept, now)
+
+    def _move_turn(self, now: float) -> None:
+        # Hashing a history's files can take long, so the first turn waits and the session opens.
+        if (turn := self._turn) and not self._files.lookups:
+            turn.settle(now)
 
     def deadline(self) -> float | None:
         """When the wait for the client runs out, or the next sign of life is due."""

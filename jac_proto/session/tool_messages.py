@@ -2,7 +2,8 @@
 
 import json
 
-from jac_proto.model import Image, StoredFile, ToolCall
+from jac_proto.jsontext import as_text
+from jac_proto.model import Image, StoredFile, ToolCall, ToolResult
 from jac_proto.tools.output import file_bytes, is_image_url
 from jac_proto.transfer.names import safe_name
 from jac_proto.wire.codec import Malformed, encode
@@ -28,15 +29,22 @@ def attach(part: Image | StoredFile) -> Attachment:
 
 def attached(output: ToolOutput) -> tuple[Image | StoredFile, ...]:
     """The images and files of an output, as a model gets them. Raises Malformed."""
-    return tuple(map(_detach, output.attachments or ()))
+    return tuple(map(detach, output.attachments or ()))
 
 
-def _detach(part: Attachment) -> Image | StoredFile:
+def result_of(output: ToolOutput) -> ToolResult:
+    """An output as a model gets it. Raises Malformed."""
+    text, is_error = as_text(output.output), bool(output.is_error)
+    return ToolResult(output.call_id, text, is_error, attached(output))
+
+
+def detach(part: Attachment) -> Image | StoredFile:
+    """Undo `attach`. Raises Malformed."""
     if part.type == "image" and part.url and is_image_url(part.url):
         return Image(part.url, part.detail)
     if part.type == "file" and part.name and part.data is not None:
         return file_bytes(part.data, safe_name(part.name), part.mime)
     raise Malformed(
-        "tool.output: each of `attachments` needs a data:, http: or https: `url` if it is an "
+        "each of a tool's `attachments` needs a data:, http: or https: `url` if it is an "
         "image, and a `name` and `data` if it is a file"
     )

@@ -3,15 +3,14 @@
 import attrs
 
 from jac_proto.errors import ModelError
-from jac_proto.jsontext import as_text
 from jac_proto.model import Item, ModelRequest, Reply, ToolCall, ToolResult, Usage, weigh
 from jac_proto.session.account import outcome_of
 from jac_proto.session.channel import Channel
 from jac_proto.session.chunks import ChunkWriter
-from jac_proto.session.conversation import Conversation
+from jac_proto.session.conversation import Conversation, unanswered
 from jac_proto.session.model_files import ModelFiles
 from jac_proto.session.reply import JacReply
-from jac_proto.session.tool_messages import attached, encode_call
+from jac_proto.session.tool_messages import encode_call, result_of
 from jac_proto.wire.codes import Code
 from jac_proto.wire.messages import AssistantDone, ErrorMessage, SessionUsage, ToolOutput
 
@@ -50,7 +49,8 @@ class ServerTurn:
         self._rounds = 0
         self._unanswered = 0
         self._reply: JacReply | None = None
-        self._ask_model(now)
+        self._asked = False
+        channel.waiting_since = now
 
     def on_reply(self, calls: list[ToolCall], reason: str, now: float) -> None:
         """The model has ended: start a round of tools, or head for the end."""
@@ -71,8 +71,7 @@ class ServerTurn:
 
     def answer(self, output: ToolOutput, now: float) -> None:
         """Take the output of a call that waits for one. Raises LimitExceeded."""
-        text, is_error = as_text(output.output), bool(output.is_error)
-        result = ToolResult(output.call_id, text, is_error, attached(output))
+        result = result_of(output)
         self.conversation.reserve(weigh(result))
         self.round[output.call_id] = result
         self._channel.waiting_since = now
@@ -82,8 +81,11 @@ class ServerTurn:
             self._ask_model(now)
 
     def settle(self, now: float) -> None:
-        """Be done, if the model has ended and nothing is left to wait for."""
-        if not (self._reply or self.round) and self.files.settled():
+        """Ask the model for the first time, or be done if nothing is left to wait for."""
+        if not self._asked:
+            self._asked = True
+            self._ask_model(now)
+        elif not (self._reply or self.round) and self.files.settled():
             self.done(self._reason, now)
 
     def done(self, reason: str, now: float) -> None:
@@ -137,9 +139,7 @@ class ServerTurn:
         return reply.close(with_calls) if reply else []
 
     def _close_round(self) -> None:
-        # Models expect an answer to every call, so one that got none is marked as such.
         self.conversation.items += [
-            result or ToolResult(call_id, "the turn ended before this call was answered", True)
-            for call_id, result in self.round.items()
+            result or unanswered(call_id) for call_id, result in self.round.items()
         ]
         self.round = {}

@@ -39,7 +39,7 @@ from jac_proto.wire.messages import (
 T = TypeVar("T")
 _FRAMES = FrameCodec()
 _Failure = tuple[str, int | None, str | None]
-_GROWING = ("client_caps", "server_caps", "more")
+_GROWING = ("client_caps", "server_caps", "more", "owner")
 _MOST_FILE_BYTES = 256 * MIB  # In one record. A size costs a trace nothing, but us the memory.
 
 
@@ -130,7 +130,13 @@ class _Engine:
             self._session = ClientSession(now, **_declaring(declare, options))
         else:
             session_id = _parsed(bytes.fromhex, setup.get("session_id", ""))
-            self._session = ServerSession(now, random=lambda size: session_id, **options)
+            self._session = ServerSession(
+                now,
+                setup.get("user", "default"),
+                random=lambda size: session_id,
+                find_upload=files.find,
+                **options,
+            )
 
     def _window(self, name: str, size: int) -> Window:
         if name not in ("AdaptiveWindow", "FixedWindow"):
@@ -274,7 +280,8 @@ def _limits(changed: dict[str, Any]) -> Limits:
 def _declaring(declare: object, options: SessionOptions) -> ClientOptions:
     if not isinstance(declare, SessionDeclare):
         raise JacError("a client starts with session.declare")
-    context = {name: getattr(declare, name) for name in ("model", "environment", "modules")}
+    names = "model", "environment", "modules", "instructions", "history"
+    context = {name: getattr(declare, name) for name in names}
     context |= attrs.asdict(declare.reasoning or Reasoning())
     return cast(ClientOptions, {**options, **context, "tools": _specs(declare.tools)})
 

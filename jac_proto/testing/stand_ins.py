@@ -31,6 +31,10 @@ class StandIns:
         """Takes every file."""
         return _Sink(self)
 
+    def find(self, user: str, name: str) -> list[StoredFile]:
+        """The uploads that the running job found."""
+        return [StoredFile(name, size, sha256) for size, sha256 in self.outcome.get("found", ())]
+
     def update(self, data: Data, /) -> None:
         """As a hash, it ignores the bytes: a trace may lack them."""
 

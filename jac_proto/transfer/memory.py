@@ -43,6 +43,11 @@ class MemoryInbox:
         """The files that have arrived whole."""
         return [sink.file for sink in self._sinks.values() if sink.file]
 
+    def find(self, user: str, name: str) -> list[StoredFile]:
+        """This user's files of that name, for a history that names one."""
+        sinks = list(self._sinks.values())
+        return [sink.file for sink in sinks if sink.file and sink.identity[:2] == (user, name)]
+
     def __call__(self, offer: Offer) -> Sink:
         """The sink for `offer`."""
         earlier = self._sinks.get(offer.token or "")

@@ -9,6 +9,9 @@ VERSION = "1.1"
 CAP_FILES = "file.transfer"
 CAP_CANCEL = "turn.cancel"
 CAP_ATTACHMENTS = "tool.attachments"
+CAP_HISTORY = "session.history"
+CAP_INSTRUCTIONS = "session.instructions"
+SERVER_CAPS = (CAP_FILES, CAP_CANCEL, CAP_ATTACHMENTS, CAP_HISTORY, CAP_INSTRUCTIONS)
 
 DISCARDING_REASONS = frozenset(
     {"cancelled", "checksum_mismatch", "source_changed", "bad_partial", "flow_violation"}

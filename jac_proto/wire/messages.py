@@ -59,6 +59,9 @@ class SessionDeclare(FromJson):
     modules: tuple[Module, ...] = ()
     reasoning: Reasoning | None = None
     client_caps: Caps | None = None
+    instructions: str | None = None
+    history: dict[str, Any] | None = attrs.field(default=None, repr=False)
+    """An earlier session's conversation. `session.history` has its form."""
 
 
 @attrs.frozen
@@ -69,6 +72,8 @@ class SessionReady(FromJson):
     accepted_tools: tuple[str, ...] = ()
     reasoning: Reasoning | None = None
     server_caps: Caps = attrs.Factory(list)
+    owner: str | None = None
+    """Marks the uploads in a history as this user's."""
 
 
 @attrs.frozen

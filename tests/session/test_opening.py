@@ -1,5 +1,6 @@
 """The upgrade, the declare and the ready."""
 
+import hashlib
 import json
 
 import pytest
@@ -90,7 +91,8 @@ def test_a_bare_declare_gets_a_ready_with_the_defaults(client):
             "session_id": "0" * 24,
             "accepted_tools": [],
             "reasoning": {"expose": "never", "effort": "medium", "depth": 5},
-            "server_caps": CAPS,
+            "server_caps": [*CAPS, "session.history", "session.instructions"],
+            "owner": hashlib.sha256(b"5:owner3:ann").hexdigest()[:32],
         }
     ]
     assert raw.events() == [SessionDeclare()]

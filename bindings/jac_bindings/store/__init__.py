@@ -3,5 +3,6 @@
 from jac_bindings.store.folder import Folder, Store
 from jac_bindings.store.sources import as_source
 from jac_bindings.store.tokens import Tokens, state_folder
+from jac_bindings.store.uploads import Uploads
 
-__all__ = ["Folder", "Store", "Tokens", "as_source", "state_folder"]
+__all__ = ["Folder", "Store", "Tokens", "Uploads", "as_source", "state_folder"]

@@ -48,11 +48,11 @@ class Client:
 
     # Commands
 
-    def ask(self, content: str, attachments: Sequence[Transfer]) -> TurnFeed:
+    def ask(self, content: str, attachments: Sequence[Transfer], timeout: float | None) -> TurnFeed:
         """Start a turn, after any earlier ones."""
         with self.link.lock:
             self.check_open()
-            turn = TurnFeed(self._waits, self.session, self.tools, content, attachments)
+            turn = TurnFeed(self._waits, self.session, self.tools, content, attachments, timeout)
             self._turns.append(turn)
             self.link.advance(monotonic())
         return turn

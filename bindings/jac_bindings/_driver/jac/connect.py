@@ -132,6 +132,13 @@ class BaseSession:
         """Whether the session is over, for whatever reason."""
         return self._client.connection.closed is not None
 
+    @property
+    def history(self) -> dict[str, Any]:
+        """The conversation as plain JSON, for `connect(history=...)`; also once closed."""
+        client = self._client
+        with client.link.lock:
+            return client.session.history
+
     def update_tools(
         self, add: Iterable[ToolLike | ToolSpec] = (), remove: Iterable[str] = ()
     ) -> None:

@@ -55,9 +55,14 @@ class AsyncSession(BaseSession):
         """Connect, declare, and wait until the server is ready."""
         return await self._open()
 
-    def ask(self, content: str, attachments: Iterable[Transfer] = ()) -> AsyncTurn:
-        """Start a turn, after any earlier ones. `attachments` come from `send_file`."""
-        return AsyncTurn(self._client.ask(content, list(attachments)), self)
+    def ask(
+        self, content: str, attachments: Iterable[Transfer] = (), *, timeout: float | None = None
+    ) -> AsyncTurn:
+        """Start a turn, after any earlier ones. `attachments` come from `send_file`.
+
+        If it has not ended after `timeout` seconds, it is cancelled and raises TurnError.
+        """
+        return AsyncTurn(self._client.ask(content, list(attachments), timeout), self)
 
     async def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
         """Upload a file, or resume its upload. Raises TransferError."""
@@ -95,9 +100,14 @@ class SyncSession(BaseSession):
         """Connect, declare, and wait until the server is ready."""
         return run_sync(self._open())
 
-    def ask(self, content: str, attachments: Iterable[Transfer] = ()) -> SyncTurn:
-        """Start a turn, after any earlier ones. `attachments` come from `send_file`."""
-        return SyncTurn(self._client.ask(content, list(attachments)), self)
+    def ask(
+        self, content: str, attachments: Iterable[Transfer] = (), *, timeout: float | None = None
+    ) -> SyncTurn:
+        """Start a turn, after any earlier ones. `attachments` come from `send_file`.
+
+        If it has not ended after `timeout` seconds, it is cancelled and raises TurnError.
+        """
+        return SyncTurn(self._client.ask(content, list(attachments), timeout), self)
 
     def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
         """Upload a file, or resume its upload. Raises TransferError."""

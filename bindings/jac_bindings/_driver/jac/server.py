@@ -25,6 +25,7 @@ def session_options(service: Service, trace: Recorder | None = None) -> ServerOp
         "new_hash": ThreadedHash,
         "folder": service.folder,
         "make_source": _Sources(service),
+        "find_upload": service.find_upload,
         "trace": trace,
         "budget": service.budget,
         "on_record": service.records.add,

@@ -29,10 +29,15 @@ class TurnFeed(Feed[TurnEvent]):
         tools: SessionTools,
         content: str,
         attachments: Sequence[Transfer],
+        timeout: float | None,
     ) -> None:
         self.mailbox = Mailbox()
         super().__init__(self.mailbox.events, waits.link.rt.bell())
-        self.result = session.send_message(content, monotonic(), attachments, mailbox=self.mailbox)
+        self.result = session.send_message(
+            content, monotonic(), attachments, mailbox=self.mailbox, timeout=timeout
+        )
+        if timeout is not None:
+            self.mailbox.on_timeout = partial(waits.wake, self.result)
         self._waits = waits
         self._link = waits.link
         self._session = session

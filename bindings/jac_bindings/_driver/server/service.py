@@ -18,12 +18,12 @@ from jac_bindings._driver.work.callbacks import (
 )
 from jac_bindings._driver.work.models import ServedModel
 from jac_bindings._driver.work.tracing import TraceFolder
-from jac_bindings.store import Store
+from jac_bindings.store import Store, Uploads
 from jac_proto.access import OnRecord
 from jac_proto.budget import Budget
 from jac_proto.http.gate import Guest
 from jac_proto.limits import DEFAULT_LIMITS, Limits
-from jac_proto.model import Model
+from jac_proto.model import Model, StoredFile
 from jac_proto.session.recorder import Recorder
 from jac_proto.transfer.storage import Inbox, Offer, Sink
 from jac_proto.transfer.window import Window
@@ -82,6 +82,7 @@ class Service:
         inbox = files if files is None or callable(files) else self._store_upload
         self.inbox = None if inbox is None else guarded(inbox, options.get("accept_file"))
         """Where every session's uploads go."""
+        self.find_upload = self._find_stored if self.store else getattr(files, "find", None)
 
         traces, with_files = options.get("traces"), options.get("trace_files", False)
         self._traces = None if traces is None else TraceFolder(traces, with_files)
@@ -93,6 +94,11 @@ class Service:
     def _store_upload(self, offer: Offer) -> Sink:
         assert self.store
         return self.store.folder(offer.user or "")(offer)
+
+    def _find_stored(self, user: str, name: str) -> list[StoredFile]:
+        assert self.store
+        file = Uploads(self.store.folder(user).path).find(name)
+        return [file] if file else []
 
     def folder(self, user: str) -> Path | None:
         """The folder of this user's uploads, for `ModelRequest.folder`."""
