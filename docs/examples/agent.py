@@ -1,0 +1,58 @@
+"""An agent that draws charts, asks you first, and keeps its conversation in a file.
+
+pip install pydantic pillow
+JAC_API_KEY=secret python agent.py ws://127.0.0.1:8765 chat.json
+With `jac-proto serve`, type: /call draw {"chart": {"bars": [3, 9, 4]}}
+"""
+
+import io
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import PIL.Image
+from pydantic import BaseModel, Field
+
+from jac_bindings.threads import connect
+from jac_proto import ConnectionLost, ToolCall
+from jac_proto.responses import image_bytes
+
+url, saved, key = sys.argv[1], Path(sys.argv[2]), os.environ["JAC_API_KEY"]
+
+
+class Chart(BaseModel):
+    bars: list[int] = Field(min_length=1, max_length=40, description="Heights from 0 to 10")
+
+
+def draw(chart: Chart):
+    """Draw a bar chart, and look at it."""
+    picture = PIL.Image.new("RGB", (20 * len(chart.bars), 100), "white")
+    for place, height in enumerate(chart.bars):
+        picture.paste("teal", (20 * place, 100 - 10 * height, 20 * place + 16, 100))
+    picture.save(png := io.BytesIO(), "PNG")
+    return f"Drew {len(chart.bars)} bars.", image_bytes(png.getvalue())
+
+
+def approve(call: ToolCall) -> bool:
+    return input(f"Run {call.name} with {call.arguments}? [y/N]\n") == "y"
+
+
+def ask(question: str) -> str:
+    history = json.loads(saved.read_bytes()) if saved.exists() else None
+    with connect(url, api_key=key, tools=[draw], approve=approve, history=history) as session:
+        answer = session.ask(question).result().text
+        (draft := saved.with_suffix(".new")).write_text(json.dumps(session.history))
+        draft.replace(saved)  # In one step, so that a crash cannot leave half a file.
+    return answer
+
+
+for line in sys.stdin:
+    while True:
+        try:
+            print(ask(line.strip()), flush=True)
+            break
+        except ConnectionLost as error:  # Any server can carry on from the saved history.
+            print(f"{error}; trying again", file=sys.stderr, flush=True)
+            time.sleep(0.5)

@@ -1,0 +1,66 @@
+"""The agent example, against a server that is killed in the middle of the conversation."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+from subprocess import PIPE
+
+from tests.commands import environment
+
+AGENT = Path(__file__).parents[2] / "docs" / "examples" / "agent.py"
+SERVER = """
+import os, sys
+from jac_bindings.models import echo
+from jac_bindings.threads import serve
+from jac_proto import ToolResult
+
+def model(request):
+    if request.message.text != "recall":
+        yield from echo(request)
+        return
+    results = [item for item in request.conversation if isinstance(item, ToolResult)]
+    yield repr([(r.is_error, [image.url[:14] for image in r.attachments]) for r in results])
+
+with serve(model, port=int(sys.argv[1]), keys=os.environ["JAC_API_KEY"]) as server:
+    print(server.port, flush=True)
+    server.wait()
+"""
+
+
+@contextlib.contextmanager
+def running(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE}
+    with subprocess.Popen(command, env=environment(), text=True, bufsize=1, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def test_it_is_at_most_60_lines():
+    assert len(AGENT.read_text().splitlines()) <= 60
+
+
+def test_its_tool_rounds_and_their_images_survive_a_killed_server(tmp_path):
+    def say(line):
+        print(line, file=agent.stdin)
+        return agent.stdout.readline().strip()
+
+    with running("-c", SERVER, 0) as server:
+        port = int(server.stdout.readline())
+        with running(AGENT, f"ws://127.0.0.1:{port}", tmp_path / "chat.json") as agent:
+            assert "at least 1 item" in say('/call draw {"chart": {"bars": []}}')
+            call = '/call draw {"chart": {"bars": ["3", 9]}}'
+            assert say(call) == "Run draw with {'chart': {'bars': [3, 9]}}? [y/N]"
+            assert "not approved" in say("n")
+            say(call)
+            assert say("y") == "Drew 2 bars."
+            server.kill()
+            server.wait()
+            print("recall", file=agent.stdin)
+            assert "trying again" in agent.stderr.readline()
+            with running("-c", SERVER, port):
+                recalled = agent.stdout.readline().strip()
+    assert recalled == "[(True, []), (True, []), (False, ['data:image/png'])]"
