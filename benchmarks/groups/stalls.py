@@ -15,6 +15,7 @@ from websockets.sync.client import connect
 
 from benchmarks.hosting import KEY, hosted
 from jac_bindings.asyncio import serve
+from jac_bindings.models import Upstream
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 
 AUTHORIZATION = {"Authorization": f"Bearer {KEY}"}
@@ -23,11 +24,13 @@ LIMITS = {"default": DEFAULT_LIMITS, "roomy": Limits(max_conversation_size=64 * 
 
 
 def host(name):
-    longest = 0.0
+    """`name` is a key of LIMITS, or for a gateway the port of its upstream."""
+    longest, limits = 0.0, LIMITS.get(name, LIMITS["roomy"])
+    upstream = name.isdigit() and Upstream(f"http://127.0.0.1:{name}", "m", KEY, limits=limits)
 
     def tick(last):
         nonlocal longest
-        now = time.thread_time()
+        now = time.process_time()
         longest = max(longest, now - last)
         asyncio.get_running_loop().call_later(0.0005, tick, now)
 
@@ -37,11 +40,14 @@ def host(name):
             await asyncio.sleep(0.01)  # Freeing the last request counts too.
             yield str(longest)
             longest = 0.0
+        elif upstream:
+            async for output in upstream(request):
+                yield output
 
     async def main():
-        async with serve(model, port=0, keys=KEY, limits=LIMITS[name]) as server:
+        async with serve(model, port=0, keys=KEY, limits=limits) as server:
             print(server.port, flush=True)
-            tick(time.thread_time())
+            tick(time.process_time())
             await asyncio.Event().wait()
 
     asyncio.run(main())
@@ -94,6 +100,7 @@ def run(bench):
             None,
             50,
         ),
+        ("160,000 messages, at a gateway", "gateway", over_http, messages(many, "ab"), None, 50),
     ]
     for shape, fields in {
         "messages": messages(large // 800, "a" * 390 + '"quoted", ' * 2),
@@ -102,7 +109,8 @@ def run(bench):
         "one file": file(large * 3 // 4),
     }.items():
         cases.append((f"the largest request of {shape}", "default", over_http, fields, None, None))
-    with hosted(__name__, LIMITS) as ports:
+    with hosted(__name__, LIMITS) as ports, hosted(__name__, [str(ports["roomy"])]) as gateway:
+        (ports["gateway"],) = gateway.values()
         for case, server, send, fields, code, target in cases:
             if not bench.wants(case):
                 continue

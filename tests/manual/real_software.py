@@ -137,9 +137,9 @@ def codex(folder):
             command = [folder / "codex/node_modules/.bin/codex", "exec", "--skip-git-repo-check"]
             env = ENVIRONMENT | {"HOME": home, "CODEX_HOME": home}
             done = run([*command, prompt], cwd=Path(home, "work"), env=env)
-        # Codex falls back to HTTP by itself. Over a WebSocket it continues a response by its id,
-        # so the gateway's upstream cannot tell; but Codex says when it tries again or falls back.
-        smooth = not re.search("reconnecting|falling back|websocket", done.stderr, re.IGNORECASE)
+        # Codex falls back to HTTP by itself, but it marks what it sends over a WebSocket.
+        marks = {"x-codex-ws" in str(asked.raw.get("client_metadata")) for asked in model.requests}
+        smooth = marks == {websocket} and "Reconnecting" not in done.stderr
         return done, smooth, len(model.requests)
 
     cases = [
