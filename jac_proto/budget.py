@@ -36,23 +36,37 @@ class Budget:
             self._collect()
             return self._total if user is None else self._users[user]
 
-    def take(self, user: str, size: int) -> None:
-        """Count `size` more bytes, or raise OverBudget and count none."""
+    @property
+    def share(self) -> int:
+        """The most that one user can get."""
+        return min(self._limits.max_user_memory, self._limits.max_memory // 2)
+
+    def take(self, user: str, size: int, overdraft: bool = False) -> None:
+        """Count `size` more bytes, or raise OverBudget and count none.
+
+        An `overdraft` may go a quarter further, so that a user at the limit can still be answered.
+        """
+        limits = self._limits
         with self._lock:
             self._collect()
-            mine = self._users[user] + size
-            if mine > self._limits.max_user_memory:
-                raise OverBudget("max_user_memory", self._limits.max_user_memory)
-            if mine > self._limits.max_memory - self._total - size:
-                raise OverBudget("max_memory", self._limits.max_memory)
+            mine = (self._users[user] + size) / (1.25 if overdraft else 1)
+            if mine > limits.max_user_memory:
+                raise OverBudget("max_user_memory", limits.max_user_memory)
+            if mine > limits.max_memory - self._total - size:
+                raise OverBudget("max_memory", limits.max_memory)
             self._count(user, size)
 
-    def take_spare(self, user: str, size: int) -> int:
-        """Count up to `size` more bytes, within half of each limit. Returns how many."""
+    def take_spare(self, user: str, size: int, window: bool = False) -> int:
+        """Count as much of `size` as can be spared for a cache, and return how much.
+
+        Caches leave a quarter of `max_memory` free. A `window` only makes things faster, so it
+        leaves half of it free, and half of the user's share.
+        """
         with self._lock:
             self._collect()
-            mine = self._limits.max_user_memory // 2 - self._users[user]
-            size = max(0, min(size, mine, self._limits.max_memory // 2 - self._total))
+            mine = self.share // (2 if window else 1) - self._users[user]
+            everyones = self._limits.max_memory * (2 if window else 3) // 4 - self._total
+            size = max(0, min(size, mine, everyones))
             self._count(user, size)
             return size
 
@@ -87,18 +101,18 @@ class Hold:
         self._budget = budget
         self._user = user
 
-    def resize(self, size: int) -> None:
+    def resize(self, size: int, overdraft: bool = False) -> None:
         """Hold `size` bytes from now on. Growth that does not fit raises OverBudget."""
         if size > self.size:
-            self._budget.take(self._user, size - self.size)
+            self._budget.take(self._user, size - self.size, overdraft)
             self.size = size
         else:
             self.force(size)
 
-    def stretch(self, size: int) -> int:
+    def stretch(self, size: int, window: bool = False) -> int:
         """Hold as much of `size` as can be spared, for a cache or a window. Returns how much."""
         if size > self.size:
-            size = self.size + self._budget.take_spare(self._user, size - self.size)
+            size = self.size + self._budget.take_spare(self._user, size - self.size, window)
             self.size = size
         else:
             self.force(size)

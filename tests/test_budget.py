@@ -31,10 +31,22 @@ def test_users_who_take_all_they_can_leave_room_for_the_next(budget):
     assert refused.value.limit == "max_memory"
 
 
-def test_what_can_be_spared_is_half_of_each_limit(budget):
+def test_what_can_be_spared_for_a_window_is_half_of_each_limit(budget):
     holds = [Hold(budget, name) for name in "abcde"]
-    assert [hold.stretch(400) for hold in holds] == [150, 150, 150, 50, 0]
+    assert [hold.stretch(400, window=True) for hold in holds] == [150, 150, 150, 50, 0]
     assert (holds[0].stretch(10), holds[4].stretch(20), budget.held()) == (10, 20, 380)
+
+
+def test_caches_leave_a_quarter_of_the_whole_free(budget):
+    holds = [Hold(budget, name) for name in "abcd"]
+    assert [hold.stretch(400) for hold in holds] == [300, 300, 150, 0]
+
+
+def test_an_overdraft_goes_a_quarter_past_the_share(budget):
+    hold = Hold(budget, "ann")
+    hold.resize(375, overdraft=True)
+    with pytest.raises(OverBudget):
+        hold.resize(376, overdraft=True)
 
 
 def test_what_exists_already_is_counted_past_the_share_and_may_shrink(budget):

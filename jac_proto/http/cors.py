@@ -67,7 +67,7 @@ def is_preflight(method: str, request: Headers) -> bool:
 
 def _normal(origin: str) -> bytes:
     """`origin` as a browser would send it."""
-    text = origin.lower().removesuffix("/")
+    text = str(origin).lower().removesuffix("/")
     if not _ORIGIN.fullmatch(text):
         raise LocalProtocolError(
             f"{origin!r} is not an origin: give a scheme, an ASCII host and any port,"

@@ -40,7 +40,7 @@ class Guest:
     def unsent(self, size: int) -> None:
         """The transport holds `size` bytes that the peer has yet to read. Raises OverBudget."""
         if self._hold.size:
-            self._hold.resize(_CONNECTION_SIZE + size)
+            self._hold.resize(_CONNECTION_SIZE + size, overdraft=True)
 
     def leave(self) -> None:
         """The connection has closed."""

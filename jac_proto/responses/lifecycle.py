@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from jac_proto.budget import SMALL, Hold
 from jac_proto.limits import Limits
 from jac_proto.mending import mended
 from jac_proto.model import weigh
@@ -73,7 +74,11 @@ class Lifecycle:
     """
 
     def __init__(
-        self, response_id: str, limits: Limits, emit: Callable[[JSONObject], None]
+        self,
+        response_id: str,
+        limits: Limits,
+        emit: Callable[[JSONObject], None],
+        hold: Hold | None = None,
     ) -> None:
         self.items: list[Item] = []
         """By their `output_index`."""
@@ -84,6 +89,8 @@ class Lifecycle:
         # The output becomes part of a conversation, as it does over JAC.
         self._limit = min("max_output_size", "max_conversation_size", key=partial(getattr, limits))
         self._room: int = getattr(limits, self._limit)
+        self._hold = hold
+        self._paid_to = max(0, self._room - SMALL)  # `_room` may fall this far without asking.
 
     def open(self, data: JSONObject, event: JSONObject | None = None) -> Item:
         """Announce an item."""
@@ -188,11 +195,21 @@ class Lifecycle:
 
     def spend(self, size: int, item: Item | None = None) -> None:
         """Count `size` more bytes, which `item` holds."""
-        if size > self._room:
-            raise self._limits.exceeded(self._limit)
-        self._room -= size
+        room = self._room - size
+        if room < self._paid_to:
+            self._pay(room)
+        self._room = room
         if item:
             item.size += size
+
+    def _pay(self, room: int) -> None:
+        """Charge the budget some way ahead, so that a token need not."""
+        if room < 0:
+            raise self._limits.exceeded(self._limit)
+        paid_to = max(0, room - SMALL)
+        if self._hold:  # In the end a text is there as bytes, as a string and as JSON.
+            self._hold.resize(self._hold.size + 3 * (self._paid_to - paid_to))
+        self._paid_to = paid_to
 
     def _add_whole_part(self, part: Part, whole: Any) -> None:
         if part.kind and (text := member(whole, part.kind.field, str)):

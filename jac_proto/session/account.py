@@ -56,7 +56,7 @@ class Account:
     def credit(self, wanted: int) -> int:
         """How much of `wanted` the session's uploads may have on the way. It slows them at most."""
         window = self._at_work().window
-        return window.stretch(wanted) if window else wanted
+        return window.stretch(wanted, window=True) if window else wanted
 
     def settle(self, started: Collection[Transfer], things: int, now: float) -> None:
         """Count the transfers that run and the small `things` that are kept. Record what ended."""

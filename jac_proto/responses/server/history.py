@@ -109,6 +109,7 @@ class History:
     ) -> None:
         self._budget = budget
         self._limits = limits
+        self._most = min(limits.max_stored_size, budget.share // 2)  # Requests need the rest.
         self._lock = lock
         self._shelves: OrderedDict[str, _Shelf] = OrderedDict()
 
@@ -128,7 +129,7 @@ class History:
     def keep(self, user: str, stored: StoredResponse, now: float) -> bool:
         """Store a response, unless its conversation alone finds no room. Tells whether it did."""
         size = stored.conversation_size()
-        if size > self._limits.max_stored_size:
+        if size > self._most:
             return False
         with self._lock:
             self._forget_absent_users(now)
@@ -147,7 +148,7 @@ class History:
                 shelf.use(used)
                 used.expires = now + self._limits.stored_lifetime
             self._budget.drop(user, paid_for - shelf.size)
-            shelf.trim(min(paid_for, self._limits.max_stored_size), now)
+            shelf.trim(min(paid_for, self._most), now)
         return True
 
     def delete(self, user: str, stored: StoredResponse) -> None:
@@ -165,7 +166,7 @@ class History:
     def _forget_absent_users(self, now: float) -> None:
         while self._shelves:
             user, shelf = next(iter(self._shelves.items()))
-            shelf.trim(self._limits.max_stored_size, now)
+            shelf.trim(self._most, now)
             if shelf.responses:
                 return
             del self._shelves[user]

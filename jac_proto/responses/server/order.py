@@ -5,8 +5,10 @@ from typing import Any
 
 import attrs
 
+from jac_proto.access import AccessRecord
+from jac_proto.budget import Hold
 from jac_proto.errors import ModelError
-from jac_proto.model import Memo, ModelRequest, ToolCall
+from jac_proto.model import Memo, ModelRequest, ToolCall, Usage
 from jac_proto.responses.server.history import StoredResponse
 from jac_proto.responses.server.shared import Shared
 
@@ -17,6 +19,8 @@ class Order:
 
     shared: Shared
     id: str
+    hold: Hold
+    """What the request takes of its user's budget, until its answer has been sent."""
     request: ModelRequest
     settings: dict[str, Any]
     """The keys that every form of the response repeats."""
@@ -32,6 +36,17 @@ class Order:
     """Whether the response ended well, so that `record` is whole."""
     stored: bool = False
     """Whether its user can fetch it."""
+
+    def report(self, outcome: str, usage: Usage, started_at: float) -> None:
+        """Record the response, which began at this wall time."""
+        if on_record := self.shared.on_record:
+            request, seconds = self.request, max(0.0, self.shared.wall_time() - started_at)
+            tokens = usage.input_tokens, usage.output_tokens
+            on_record(
+                AccessRecord.of_model(
+                    "response", request.user, outcome, seconds, request.model, tokens
+                )
+            )
 
     def keep(
         self, response: dict[str, Any], output: Iterable[dict[str, Any] | Memo], now: float

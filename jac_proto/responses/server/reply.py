@@ -4,6 +4,7 @@ import math
 
 import msgspec
 
+from jac_proto.budget import OverBudget
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.http.exchange import Headers
 from jac_proto.limits import KIB
@@ -63,11 +64,12 @@ class ResponseReply:
         """About how many bytes `flush` will write."""
         self.written_at = now
         self._order = order
+        self._started_at = order.shared.wall_time()
         self._limits = order.shared.limits
         self._outlet = outlet
         head = {"id": order.id, "object": "response", **order.settings}
         self._writer = Writer(outlet, head, order.stream, order.store)
-        self._items = Lifecycle(order.id, self._limits, self._writer.event)
+        self._items = Lifecycle(order.id, self._limits, self._writer.event, order.hold)
         self._relay: Relay | None = None
         self._passing: Part | None = None  # Where relayed deltas go that need no change.
         self._part: Part | None = None  # Where the model's text is going.
@@ -119,7 +121,7 @@ class ResponseReply:
         event = {name: value for name, value in ending.items() if name != "response"}
         self._writer.end(event | {"type": f"response.{status}"}, outcome)
         self.written_at = now
-        self.abandon()
+        self._stop(status)
 
     def fail(self, error: str | ModelError, now: float) -> None:
         """The model has failed. The client sees `error`."""
@@ -133,6 +135,11 @@ class ResponseReply:
 
     def abandon(self) -> None:
         """Take no more, as when the client has left."""
+        self._stop("cancelled")
+
+    def _stop(self, outcome: str) -> None:
+        if self.active:
+            self._order.report(outcome, self.usage, self._started_at)
         self.active = self._answering = False
         self._part = None
         self._deltas.clear()
@@ -275,11 +282,13 @@ class ResponseReply:
 
     def _exceed(self, error: LimitExceeded) -> None:
         self.flush()
-        if self.active:
+        if self.active and isinstance(error, OverBudget):
+            self._fail(ModelError(error, status=503, code=error.limit, retry_after=1))
+        elif self.active:
             self._fail(ModelError(error, code=error.limit, should_retry=False))
 
     def _fail(self, error: ModelError) -> None:
-        self.abandon()
+        self._stop(error.code or "model_error")
         status, code = error.status or 500, error.code or (None if error.type else "model_error")
         kind = error.type or ("invalid_request_error" if status < 500 else "server_error")
         detail = {"message": str(error), "type": kind, "param": error.param, "code": code}

@@ -142,6 +142,7 @@ def read_order(
     return Order(
         shared=shared,
         id=response_id,
+        hold=hold,
         request=request,
         settings=settings,
         stream=stream is True,

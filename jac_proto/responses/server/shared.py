@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jac_proto.access import OnRecord
 from jac_proto.budget import Budget
 from jac_proto.limits import Limits
 from jac_proto.responses.server.history import History
@@ -18,6 +19,7 @@ class Shared(NamedTuple):
     started_at: int
     wall_time: Callable[[], float]
     random: Callable[[int], bytes]
+    on_record: OnRecord | None
 
     def new_id(self, prefix: str) -> str:
         """An id that nobody can guess."""

@@ -48,9 +48,8 @@ class Site:
         history = History(limits, self.budget, lock or nullcontext())
         names = (model_name,) if isinstance(model_name, str) else tuple(model_name)
         self._shared = Shared(
-            limits, history, self.budget, names, int(wall_time()), wall_time, random
+            limits, history, self.budget, names, int(wall_time()), wall_time, random, on_record
         )
-        self._on_record = on_record
         routes = partial(route, self._shared)
         self.gate = Gate(authenticate, routes, self.budget, origins, on_record)
 
@@ -77,7 +76,7 @@ class Site:
             authenticate=lambda key: upgrade.user,
             limits=self.limits,
             budget=self.budget,
-            on_record=self._on_record,
+            on_record=self._shared.on_record,
         )
         server = SocketServer(socket, self.session(upgrade.user, now))
         server.receive_data(upgrade.data, now)

@@ -35,6 +35,7 @@ class SocketServer:
         """Take bytes from the client. Never raises because of them, and keeps no reference."""
         for message in self._socket.receive_data(data, now):
             self._session.receive_message(message, now)
+        self._socket.digested()
         self._follow(now)
 
     def receive_eof(self, now: float) -> None:

@@ -2,6 +2,7 @@
 
 import json
 
+from jac_proto.budget import Hold
 from tests.responses.server.support import Call, fetch, key_of, make_site
 
 MANY = json.dumps({"input": [{"role": "user", "content": "a"}] * 10_000}).encode()
@@ -68,15 +69,20 @@ def test_a_short_request_pays_for_the_history_that_it_brings_back():
 
 def test_stored_responses_take_only_what_can_be_spared_and_the_oldest_gives_way():
     site = make_site(max_user_memory=1_000_000)
-    responses = [Call({"input": "hi"}, site).answer("a" * 200_000).json for _ in range(4)]
+    responses = [Call({"input": "hi"}, site).answer("a" * 110_000).json for _ in range(6)]
     found = [fetch(site, "GET", f"/v1/responses/{response['id']}")[0] for response in responses]
-    assert found == [404, 404, 200, 200]
+    assert found == [404, 404, 200, 200, 200, 200]
     assert 400_000 < site.budget.held("ann") <= 500_000
-    assert Call({"input": "hi"}, site).answer("a" * 600_000).json["store"] is False
+    (busy := Hold(site.budget, "bob")).force(site.limits.max_memory * 3 // 4)
+    assert Call({"input": "hi"}, site, "ann").answer("a" * 110_000).json["store"] is True
+    busy.release()
+    assert fetch(site, "GET", f"/v1/responses/{responses[2]['id']}")[0] == 404
     assert 400_000 < site.budget.held("ann") <= 500_000
 
 
 def test_what_absent_users_stored_does_not_keep_out_the_next_once_it_has_expired():
     site = make_site(max_memory=1_000_000, stored_lifetime=100)
+    others = Hold(site.budget, "others")
+    others.force(580_000)
     for user, now, stored in [("ann", 0, True), ("bob", 99, False), ("bob", 100, True)]:
-        assert Call({"input": "hi"}, site, user, now).answer("a" * 300_000).json["store"] is stored
+        assert Call({"input": "hi"}, site, user, now).answer("a" * 40_000).json["store"] is stored
