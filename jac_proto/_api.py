@@ -1,5 +1,7 @@
 """The names that `jac_proto` exports."""
 
+from jac_proto.access import AccessRecord
+from jac_proto.budget import Budget
 from jac_proto.errors import (
     ConnectionLost,
     HandshakeError,
@@ -58,9 +60,11 @@ from jac_proto.wire.messages import (
 )
 
 __all__ = [
+    "AccessRecord",
     "AdaptiveWindow",
     "AssistantChunk",
     "AssistantDone",
+    "Budget",
     "ClientConnection",
     "ClientEvent",
     "ClientSession",

@@ -32,11 +32,12 @@ def command(*words, stdin=b"", cwd=None, **env):
 
 
 @contextlib.contextmanager
-def serving(*words, **env):
+def serving(*words, stderr=None, **env):
     """`jac-proto serve` on a free port, with its `process`, `port`, `url` and `ws_url`."""
     with subprocess.Popen(
         [*COMMAND, "serve", "--port", "0", *map(str, words)],
         stdout=subprocess.PIPE,
+        stderr=stderr,
         text=True,
         env=environment(**env),
     ) as process:

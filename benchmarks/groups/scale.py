@@ -11,6 +11,8 @@ import time
 from benchmarks import bare
 from benchmarks.hosting import KEY, allow_many_sockets, hosted, memory
 from benchmarks.runtimes import host_aiohttp, host_ours
+from jac_bindings._driver.server.records import Records
+from jac_proto import ReplyWanted, ServerConnection, Usage
 
 INTERVAL = 0.05  # Each session's model makes 20 pieces a second.
 _DUE = re.compile(rb"due ([0-9.]+)")
@@ -89,6 +91,27 @@ def streaming(port, count, chunks):
     return delays
 
 
+def short_turns(count, on_record):
+    """The server's CPU time for turns of five words. With no I/O, a record weighs most."""
+    server = ServerConnection(lambda key: "ann", 0, on_record=on_record)
+    server.receive_data(
+        bare.upgrade_request() + bare.text_frame('{"type":"session.declare"}', True), 0
+    )
+    question, start = (
+        bare.text_frame('{"type":"user.message","content":"hi"}', True),
+        time.process_time(),
+    )
+    for _ in range(count):
+        server.receive_data(question, 0)
+        [reply] = [event.reply for event in server.events() if isinstance(event, ReplyWanted)]
+        for output in ("Five ", "words ", "and ", "no ", "more.", Usage(1, 5)):
+            reply.add(output, 0)
+        reply.finish(0)
+        answer = b"".join(iter(server.data_to_send, b""))
+    assert b"assistant.done" in answer
+    return time.process_time() - start
+
+
 def run(bench):
     allow_many_sockets()
     for name in ("ours", "aiohttp"):
@@ -101,7 +124,10 @@ def run(bench):
             with hosted(__name__, [name]) as ports:
                 delays = streaming(ports[name], bench.size(1000, 10), bench.size(200, 3))
             centiles = statistics.quantiles([delay for each in delays for delay in each], n=100)
-            bench.figure(f"{case}: median delay", 1000 * centiles[49], "ms")
-            bench.figure(f"{case}: 99th percentile", 1000 * centiles[98], "ms")
-            slowest = max(map(statistics.median, delays))
-            bench.figure(f"{case}: median of the slowest session", 1000 * slowest, "ms")
+            bench.figure(f"{case}: 99th-percentile delay", 1000 * centiles[98], "ms")
+    if bench.wants(case := "a short turn: what records add when nobody listens"):
+        turns, hook = bench.size(2000, 5), Records(None).add
+        ratios = [
+            short_turns(turns, hook) / short_turns(turns, None) for _ in range(5 * bench.rounds)
+        ]
+        bench.figure(case, 100 * (statistics.median(ratios) - 1), "%", at_most=5)

@@ -14,6 +14,7 @@ from jac_bindings._driver.responses.server import HttpSite
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.loops import current_loop
 from jac_bindings._driver.server.service import Service, ServiceOptions
+from jac_bindings._driver.work.callbacks import delivered
 from jac_proto.model import Model
 
 __all__ = ["App"]
@@ -56,6 +57,7 @@ class App:
         finally:
             model.close(rt)
             await rt.join(monotonic() + self._service.limits.close_timeout)
+            await delivered(rt)
 
     async def _serve_lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
@@ -79,5 +81,5 @@ class App:
             # In an empty context, or later requests would see this one's variables.
             local.loop, local.rt = loop, contextvars.Context().run(make)
         rt: Runtime = local.rt
-        self._service.records.rt = rt
+        self._service.records.run_on(rt)
         return rt

@@ -1,14 +1,20 @@
 """`jac-proto serve` and its key file."""
 
+import json
+import logging
 import signal
+import ssl
+import subprocess
 
+import httpx
 import pytest
 import trustme
 
 from jac_bindings.cli.keyfile import read_keys
+from jac_bindings.cli.logs import _Text
 from jac_bindings.threads import connect
-from jac_proto import LocalProtocolError
-from tests.commands import command, serving
+from jac_proto import HandshakeError, LocalProtocolError
+from tests.commands import KEY, command, serving
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -35,6 +41,65 @@ def test_tls_and_a_key_file(tmp_path):
     assert (good.status, good.out) == (0, "hi\n")
     for run, cause in ((wrong_key, "401"), (untrusted, "certificate was refused")):
         assert (run.status, run.err.count("\n")) == (1, 1) and cause in run.err
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="Windows has no SIGHUP")
+def test_sighup_takes_new_keys_and_a_new_certificate_or_if_either_is_bad_neither(tmp_path):
+    def reload(key_lines, chain):
+        keys.write_text(key_lines)
+        cert.write_bytes(chain)
+        server.process.send_signal(signal.SIGHUP)
+        return next(line for line in server.process.stderr if "reloaded" in line)
+
+    def identity():
+        authority, context = trustme.CA(), ssl.create_default_context()
+        authority.configure_trust(context)
+        return authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes(), context
+
+    (old_chain, old), (new_chain, new) = identity(), identity()
+    (keys := tmp_path / "keys").write_text("ann first\nann second\n")
+    (cert := tmp_path / "cert.pem").write_bytes(old_chain)
+    with (
+        serving("--cert", cert, "--key-file", keys, stderr=subprocess.PIPE) as server,
+        connect(server.ws_url, api_key="first", ssl=old) as first,
+        connect(server.ws_url, api_key="second", ssl=old) as second,
+    ):
+        assert "nothing was reloaded" in reload("ann second\n", b"no certificate")
+        assert "line 2" in reload("ann second\nbroken\n", new_chain)
+        with connect(server.ws_url, api_key="first", ssl=old):
+            assert first.ask("hi").result().text == "hi"
+        assert "nothing" not in reload("ann second\nbob third\n", new_chain)
+        assert (list(first.events()), second.ask("hi").result().text) == ([], "hi")
+        with (
+            connect(server.ws_url, api_key="third", ssl=new),
+            pytest.raises(HandshakeError, match="401"),
+        ):
+            connect(server.ws_url, api_key="first", ssl=new).open()
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_each_request_is_one_line_on_stderr(as_json):
+    words = ["--origin", "https://app.example", "--max-user-memory", "1", *["--log-json"] * as_json]
+    with serving(*words, stderr=subprocess.PIPE) as server:
+        headers = {"Authorization": f"Bearer {KEY}", "Origin": "https://app.example"}
+        for text in ("hush hush", "a" * 500_000):
+            fields = {"input": text, "model": "a\nb"}
+            reply = httpx.post(server.url + "/v1/responses", json=fields, headers=headers)
+            assert reply.headers["access-control-allow-origin"] == "https://app.example"
+        server.process.terminate()
+        served, refused = server.process.stderr.read().splitlines()
+    assert KEY not in served and "hush" not in served
+    if as_json:
+        assert json.loads(served).items() >= {"model": "a\nb", "input_tokens": 2}.items()
+        assert json.loads(refused)["outcome"] == "max_user_memory"
+    else:
+        assert " response user=default outcome=completed " in served
+        assert refused.endswith(" refusal user=default outcome=max_user_memory")
+
+
+def test_an_exception_that_quotes_a_peer_cannot_forge_a_line():
+    record = logging.makeLogRecord({"msg": "failed: a\n2027 turn\u2028turn\rturn"})
+    assert _Text().format(record) == "failed: a\n    2027 turn\n    turn\\rturn"
 
 
 @pytest.mark.parametrize(

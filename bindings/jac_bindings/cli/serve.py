@@ -3,13 +3,13 @@
 import argparse
 import asyncio
 import contextlib
-import logging
 import signal
 import ssl
 import sys
 
 from jac_bindings.asyncio import Server, serve
 from jac_bindings.cli.keyfile import read_keys
+from jac_bindings.cli.logs import log, start_logging
 from jac_bindings.cli.options import (
     add_cleartext_argument,
     add_trace_arguments,
@@ -17,8 +17,10 @@ from jac_bindings.cli.options import (
     check_files,
     trace_path,
 )
-from jac_bindings.cli.terminal import UsageError, printable
+from jac_bindings.cli.terminal import UsageError, one_line
 from jac_bindings.cli.upstream import add_upstream_arguments, chosen_model
+from jac_proto.errors import JacError
+from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Serve JAC and the Responses API on one port. Without --upstream the model is echo,"
         " a scripted stand-in. Ctrl-C or SIGTERM lets running work finish for a few seconds."
+        " SIGHUP reads the key file and the certificate again."
     )
     parser.epilog = (
         "Clients need the key in JAC_API_KEY or one from --key-file. With neither, a key is made"
@@ -38,6 +41,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--key-file", metavar="FILE", help="a user's name, a space and a key on each line")
     add("--cert", metavar="FILE", help="serve TLS with this PEM certificate chain")
     add("--cert-key", metavar="FILE", help="its private key, if that is in a file of its own")
+    add(
+        "--origin",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="let this origin's web pages use the server; may be repeated",
+    )
+    add("--log-json", action="store_true", help="write the log as one JSON object on each line")
+    for name, whose in (("max_memory", "all users"), ("max_user_memory", "one user")):
+        add(
+            "--" + name.replace("_", "-"),
+            type=_mebibytes,
+            default=getattr(DEFAULT_LIMITS, name) // MIB,
+            metavar="MIB",
+            help=f"the memory to hold for {whose} (default: %(default)s)",
+        )
     add_upstream_arguments(parser)
     add_cleartext_argument(parser)
     add_trace_arguments(parser, "DIR", "record each JAC session in a file of its own here")
@@ -53,19 +72,19 @@ def run(args: argparse.Namespace) -> int:
         args.port,
         ssl=_tls(args.cert, args.cert_key) if args.cert else None,
         keys=read_keys(args.key_file) if args.key_file else api_key(),
+        origins=args.origin,
+        limits=Limits(max_memory=args.max_memory * MIB, max_user_memory=args.max_user_memory * MIB),
         files=args.files,
         traces=trace_path(args),
         trace_files=args.trace_files,
     )
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Printable("%(asctime)s %(message)s"))
-    logging.basicConfig(handlers=[handler])
+    start_logging(args.log_json)
     _allow_many_sockets()
-    asyncio.run(_serve(server))
+    asyncio.run(_serve(server, args))
     return 0
 
 
-async def _serve(server: Server) -> None:
+async def _serve(server: Server, args: argparse.Namespace) -> None:
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
 
     def on_signal(number: int, frame: object) -> None:
@@ -74,6 +93,8 @@ async def _serve(server: Server) -> None:
 
     signal.signal(signal.SIGINT, on_signal)
     signal.signal(signal.SIGTERM, on_signal)
+    if sys.platform != "win32":
+        loop.add_signal_handler(signal.SIGHUP, _reload, server, args)
     async with server:
         print(f"listening on {server.url}", flush=True)
         if server.service.keys.made_key:
@@ -81,9 +102,17 @@ async def _serve(server: Server) -> None:
         await stop.wait()
 
 
-class _Printable(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
+def _reload(server: Server, args: argparse.Namespace) -> None:
+    try:
+        context = _tls(args.cert, args.cert_key, ask=False) if args.cert else None
+        if args.key_file:
+            server.replace_keys(read_keys(args.key_file))
+    except (OSError, JacError, UsageError) as error:
+        log.error("nothing was reloaded: %s", one_line(str(error)))
+    else:
+        server.ssl = context
+        files = ", ".join(filter(None, (args.key_file, args.cert)))
+        log.info("reloaded %s", files or "nothing, since there is no --key-file or --cert")
 
 
 def _port(text: str) -> int:
@@ -92,11 +121,18 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _tls(cert: str, key: str | None) -> ssl.SSLContext:
+def _mebibytes(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError("must be a whole number of MiB, above 0")
+    return int(text)
+
+
+def _tls(cert: str, key: str | None, ask: bool = True) -> ssl.SSLContext:
+    """Without `ask`, an encrypted private key fails, since a prompt would stop the whole server."""
     check_files([cert, key or cert])
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(cert, key)
+        context.load_cert_chain(cert, key, None if ask else b"")
     except ssl.SSLError:
         raise OSError(f"{cert}: not a PEM certificate with a matching private key") from None
     return context

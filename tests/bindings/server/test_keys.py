@@ -9,9 +9,10 @@ import trio
 
 from jac_bindings.models import echo
 from jac_bindings.threads import connect
-from jac_proto import HandshakeError, Limits, LocalProtocolError
+from jac_proto import ConnectionLost, HandshakeError, Limits, LocalProtocolError
 from tests.bindings.asgi_hosts import HOSTS, until
-from tests.bindings.http_support import every_server, on_servers, post
+from tests.bindings.http_support import dial, every_server, on_servers, post, request_bytes
+from tests.bindings.support import Endless, answer
 
 async_servers = on_servers("asyncio", "trio", *HOSTS)
 
@@ -105,3 +106,24 @@ async def test_keys_of_no_known_kind_are_refused_at_set_up(rt):
     for keys in (["a", "b"], b"key", True, ""):
         with pytest.raises(LocalProtocolError, match="key"):
             rt.serve(echo, keys=keys)
+
+
+async def test_new_keys_end_the_connections_whose_key_has_gone_or_changed_hands(rt):
+    keys = {"ann": ["kept", "gone"], "bob": "moved"}
+    async with (
+        rt.serve(model := Endless(), keys=keys) as server,
+        rt.connect(server.ws_url, api_key="kept") as kept,
+        rt.connect(server.ws_url, api_key="gone") as gone,
+        rt.connect(server.ws_url, api_key="moved") as moved,
+    ):
+        with dial(server.port, request_bytes(input="go", stream=True).replace(b"key-ann", b"gone")):
+            await rt.until(lambda: model.count)
+            with pytest.raises(LocalProtocolError):
+                server.replace_keys({"ann": ""})
+            server.replace_keys({"ann": ["kept", "moved", "new"]})
+            await rt.until(lambda: model.stopped.is_set() and gone.closed and moved.closed)
+        with pytest.raises(ConnectionLost, match="the API key is no longer valid"):
+            gone.ask("hi")
+        assert await answer(kept, "hi") == "hi"
+        assert await rt.in_thread(statuses, server.port, "gone") == (401, 401)
+        assert await rt.in_thread(statuses, server.port, "new") == (200, 101)

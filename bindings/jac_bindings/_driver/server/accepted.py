@@ -12,6 +12,7 @@ from jac_bindings._driver.net.tls import Tls
 from jac_bindings._driver.responses.server import HttpHandler, HttpSite, SocketHandler
 from jac_bindings._driver.runtime.base import Runtime
 from jac_proto.budget import OverBudget
+from jac_proto.http.auth import Keys
 from jac_proto.http.gate import Guest
 from jac_proto.http.server import Upgrade
 from jac_proto.limits import KIB
@@ -72,6 +73,19 @@ class Accepted:
                 self._handler.drain(now)
             elif self._handler:
                 self.link.abort(now)
+
+    def check_again(self, keys: Keys) -> None:
+        """End the connection unless its key still names its user."""
+        with self.link.lock:
+            now, guest = monotonic(), self.guest
+            if isinstance(self._handler, HttpHandler) and self._handler.http.state == "key":
+                self.link.abort(now)  # The old key function has yet to answer.
+            elif guest and keys(guest.key) != guest.user and not self.link.stopped:
+                self._site.core.gate.refused(guest.user, "key_revoked")
+                if isinstance(self._handler, JacHandler):
+                    self._handler.drain(now, wait=False, why="the API key is no longer valid")
+                else:
+                    self.link.abort(now)
 
     def abort(self) -> None:
         """Close the socket."""

@@ -22,6 +22,7 @@ from jac_proto.model import Model
 # The server's parts load when one is made, since a client should not pay for their imports.
 if TYPE_CHECKING:
     from jac_bindings._driver.server.accepted import Accepted
+    from jac_bindings._driver.server.keys import FixedKeys
     from jac_bindings._driver.server.service import ServiceOptions
 
 _BACKLOG = 2048
@@ -49,7 +50,8 @@ class BaseServer:
         self.host = host
         self.port = port
         """Once the server is open, the port that it got."""
-        self._ssl = ssl
+        self.ssl = ssl
+        """The TLS context for new connections. Replace it to change the certificate."""
         self._site = HttpSite(self.service)
         self._rt: Runtime | None = None
         self._stop_accepting: Callable[[], object] | None = None
@@ -69,19 +71,29 @@ class BaseServer:
     @property
     def url(self) -> str:
         """The base URL for the Responses API."""
-        return Url("https" if self._ssl else "http", self.host, self.port).origin
+        return Url("https" if self.ssl else "http", self.host, self.port).origin
 
     @property
     def ws_url(self) -> str:
         """The base URL for JAC."""
         return "ws" + self.url.removeprefix("http")
 
+    def replace_keys(self, keys: FixedKeys) -> None:
+        """Take these keys from now on, and end each connection whose key has gone or changed hands.
+
+        On asyncio or trio, call it from the server's loop. Bad keys raise, and change nothing.
+        """
+        fixed = self.service.keys.replace(keys)
+        for client in self._snapshot():
+            client.check_again(fixed)
+
     async def _open(self) -> Self:
         if self._rt or self._closing:
             raise LocalProtocolError("a server can be opened only once")
         self._listener = listener = _listen(self.host, self.port)
         self.port = listener.getsockname()[1]
-        self._rt = self.service.records.rt = rt = self.runtime()
+        self._rt = rt = self.runtime()
+        self.service.records.run_on(rt)
         self._stop_accepting = rt.spawn(partial(self._accept, rt, listener))
         return self
 
@@ -103,7 +115,7 @@ class BaseServer:
         with self._lock:
             full = not self._lobby.enter(client, monotonic())
         try:
-            rt.spawn(partial(client.open, sock, self._ssl, full))
+            rt.spawn(partial(client.open, sock, self.ssl, full))
         except RuntimeError:
             self._forget(client)
             sock.close()

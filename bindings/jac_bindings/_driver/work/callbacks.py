@@ -1,4 +1,4 @@
-"""Users' functions about files, plain or async: the inbox, `accept_file` and `on_transfer`."""
+"""Users' callbacks, plain or async: the inbox, `accept_file`, `on_transfer` and `on_record`."""
 
 import inspect
 import sys
@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
-from typing import TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
 from jac_bindings._driver.runtime.workers import run_from_thread
@@ -26,15 +26,15 @@ job_runtime: ContextVar[Runtime] = ContextVar("job_runtime")
 
 _called_back: ContextVar[Runtime | None] = ContextVar("called_back", default=None)
 _lock = threading.Lock()
-_busy: "dict[Reports, list[Event]]" = {}  # With those who wait for each.
+_busy: "dict[Reports[Any], list[Event]]" = {}  # With those who wait for each.
 
 
 def check_callbacks(options: Mapping[str, object], blocking: bool) -> None:
     """Refuse at set-up the functions among `options` that could never run."""
-    for name in ("files", "accept_file", "on_transfer", "window"):
+    for name in ("files", "accept_file", "on_transfer", "on_record", "window"):
         function = options.get(name)
         if not callable(function):
-            if function is not None and name in ("accept_file", "on_transfer"):
+            if function is not None and name not in ("files", "window"):
                 raise LocalProtocolError(
                     f"{name} must be a function, not {type(function).__name__}"
                 )
@@ -72,16 +72,24 @@ async def _awaited(rt: Runtime, value: Awaitable[T]) -> T:
     return await value
 
 
-class Reports:
-    """Gives one session's file events to `on_transfer`: in order, one at a time, with no lock."""
+class Reports(Generic[T]):
+    """Gives events to the callback that `name` names: in order, one at a time, with no lock."""
 
-    def __init__(self, rt: Runtime, callback: OnTransfer) -> None:
+    def __init__(
+        self, rt: Runtime, callback: Callable[[T], object], name: str = "on_transfer"
+    ) -> None:
         self.rt = rt
         self._callback = callback
-        self._events: deque[FileEvent] = deque()
+        self._name = name
+        self._events: deque[T] = deque()
 
-    def put(self, event: FileEvent) -> None:
-        """Queue an event. Call it on the runtime."""
+    @property
+    def waiting(self) -> int:
+        """How many events are queued."""
+        return len(self._events)
+
+    def put(self, event: T, on_runtime: bool = True) -> None:
+        """Queue an event. Say so if the caller may not be `on_runtime`."""
         with _lock:
             self._events.append(event)
             if self in _busy:
@@ -89,8 +97,10 @@ class Reports:
             _busy[self] = []
         if self.rt.blocking:
             self.rt.call_user(self._take_turn)
-        else:
+        elif on_runtime:
             self.rt.spawn(self._run)
+        else:
+            self.rt.call_soon(lambda: self.rt.spawn(self._run))
 
     def _take_turn(self) -> None:
         # A server's sessions share one thread for callbacks, so each goes to the back again.
@@ -111,7 +121,7 @@ class Reports:
             if not self.rt.is_failure(error):
                 self._events.clear()
                 raise
-            log.exception("on_transfer failed")
+            log.exception("%s failed", self._name)
         finally:
             _called_back.reset(outside)
             with _lock:
@@ -123,7 +133,7 @@ class Reports:
 
 
 async def delivered(rt: Runtime) -> None:
-    """Wait until every `on_transfer` call has returned, unless the caller is one of them."""
+    """Wait until every call from `Reports` has returned, unless the caller is one of them."""
     if not isinstance(sys.exception(), Exception | None):
         return  # A cancellation or Ctrl-C is on its way through, and should not be held up.
     while _called_back.get() is not rt:

@@ -1,0 +1,109 @@
+"""Access records, from both protocols, on every runtime and under ASGI."""
+
+import json
+import logging
+import threading
+
+import pytest
+from websockets.sync.client import connect as websocket
+
+from jac_bindings._driver.runtime.threads import ThreadsRuntime
+from jac_bindings._driver.server import records as delivery
+from jac_bindings.models import echo
+from jac_bindings.threads import connect
+from jac_proto import AccessRecord, LocalProtocolError
+from tests.bindings.asgi_hosts import until
+from tests.bindings.http_support import every_server, post
+from tests.bindings.server.test_keys import async_servers, pause, statuses
+from tests.bindings.support import KEY
+
+
+@every_server
+def test_each_turn_response_transfer_and_refusal_has_one_record(visit, tmp_path, caplog):
+    records = []
+
+    def client(port):
+        url = f"ws://127.0.0.1:{port}"
+        with connect(url, api_key="key-ann", model="m", files=tmp_path / "in") as session:
+            session.send_file(b"hush", "hush.txt")
+            session.ask("/send hush.txt").result()
+        post(port, input="hush hush", model="m")
+        post(port, input=1)
+        with websocket(
+            url + "/v1/responses", subprotocols=["bearer.key-bob", "responses"], proxy=None
+        ) as socket:
+            assert socket.subprotocol == "responses" and "key-bob" not in str(
+                socket.response.headers
+            )
+            socket.send('{"type": "response.create", "input": "hush"}')
+            while json.loads(socket.recv(30))["type"] != "response.completed":
+                pass
+            socket.send("hush")
+            socket.recv(30)
+        statuses(port, "hush-key")
+
+    caplog.set_level(logging.INFO, "jac_proto")
+    visit(client, echo, files=tmp_path / "up", on_record=records.append)
+    seen = [(r.kind, r.user, r.outcome, r.model, r.input_tokens, r.size) for r in records]
+    assert sorted(seen, key=str) == [
+        ("download", "ann", "completed", None, 0, 4),
+        ("refusal", "ann", "invalid_type", None, 0, 0),
+        ("refusal", "bob", "invalid_json", None, 0, 0),
+        *[("refusal", None, "invalid_api_key", None, 0, 0)] * 2,
+        ("response", "ann", "completed", "m", 2, 0),
+        ("response", "bob", "completed", None, 1, 0),
+        ("turn", "ann", "completed", "m", 2, 0),
+        ("upload", "ann", "completed", None, 0, 4),
+    ]
+    logged = [each for each in caplog.records if each.name == "jac_proto.access"]
+    assert sorted(id(each.access) for each in logged) == sorted(map(id, records))
+    text = repr(records) + "".join(each.message for each in logged)
+    assert "hush" not in text and "key-" not in text
+
+
+@async_servers
+def test_an_async_callback_gets_every_record_in_order_before_the_server_has_closed(visit, caplog):
+    models = []
+
+    async def note(record):
+        await pause(0.03)
+        models.append(record.model)
+        assert record.model != "2"
+
+    visit(
+        lambda port: [post(port, input="a", model=str(n)) for n in range(5)], echo, on_record=note
+    )
+    assert models == list("01234") and caplog.text.count("on_record failed") == 1
+
+
+async def test_a_callback_that_cannot_run_is_refused_at_set_up(rt):
+    async def note(record): ...
+
+    for callback in ["note", *[note] * rt.blocking]:
+        with pytest.raises(LocalProtocolError, match="on_record"):
+            rt.serve(echo, on_record=callback)
+
+
+async def test_a_peers_text_cannot_forge_a_line(rt, caplog):
+    caplog.set_level(logging.INFO, "jac_proto.access")
+    async with rt.serve(echo, keys=KEY) as server:
+        forged = "m user=bob\nturn\u2028\x1b[2J"
+        async with rt.connect(server.ws_url, api_key=KEY, model=forged) as session:
+            await session.ask("hi").result()
+    [line] = caplog.messages
+    assert line.isprintable() and f" model={forged!r} " in line
+    assert line.startswith("turn user=default outcome=completed ")
+
+
+def test_a_callback_that_falls_far_behind_misses_refusals_first(monkeypatch, caplog):
+    monkeypatch.setattr(delivery, "_MOST_WAITING", 20)
+    kinds, go_on = [], threading.Event()
+    records = delivery.Records(lambda record: (kinds.append(record.kind), go_on.wait(30)))
+    records.run_on(ThreadsRuntime())
+    records.add(AccessRecord("upload", "ann", "completed"))
+    until(lambda: kinds)
+    for kind in ["refusal"] * 30 + ["turn"] * 30:
+        records.add(AccessRecord(kind, "ann", "completed"))
+    go_on.set()
+    until(lambda: len(kinds) == 21)
+    assert kinds.count("refusal") == 2 and caplog.text.count("will miss some") == 1
