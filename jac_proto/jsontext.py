@@ -112,14 +112,6 @@ def utf8(text: str) -> bytes:
     return text.encode("utf-8", "surrogatepass")
 
 
-def join_text(pieces: list[str]) -> str:
-    """Join streamed pieces, mending any character that was cut between two of them."""
-    text = "".join(pieces)
-    if text.isascii():
-        return text
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
-
-
 def as_text(value: Any) -> str:
     """A string as it is, and any other value as JSON text."""
     return value if isinstance(value, str) else dumps(value).decode()

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jac_proto.errors import LimitExceeded
-from jac_proto.jsontext import as_text, check_shape, dumps, dumps_exact, join_text, loads
+from jac_proto.jsontext import as_text, check_shape, dumps, dumps_exact, loads
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 
 texts = st.text('"\\[]{},a化\ud83e', max_size=6)
@@ -71,11 +71,6 @@ def test_what_is_not_json_or_has_no_finite_value_is_refused(text):
 
 def test_numbers_beside_a_surrogate_are_read_as_usual():
     assert loads('["\\ud83e",1.5,2]', DEFAULT_LIMITS) == ["\ud83e", 1.5, 2]
-
-
-def test_joining_mends_a_character_that_was_cut_and_keeps_a_lone_half():
-    assert join_text(["a\ud83e", "\udd96", "\ud83e"]) == "a🦖\ud83e"
-    assert join_text(["a", "b"]) == "ab"
 
 
 def test_as_text_leaves_a_string_alone():

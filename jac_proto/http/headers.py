@@ -9,6 +9,8 @@ from jac_proto.http.url import Url
 
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110 section 5.6.2
 _VALUE = re.compile(r"([!-~]+([ \t]+[!-~]+)*)?")
+_KEY_NAME = re.compile(rb"(?i)auth|key|token|secret|cookie|pass|sign|credential")
+_LONG_WORD = 12
 _OURS = re.compile(
     r"host|connection|upgrade|content-length|transfer-encoding|accept-encoding|sec-websocket-.*"
 )
@@ -42,17 +44,29 @@ def user_headers(
     return lines
 
 
-def secrets_in(headers: Iterable[tuple[bytes, bytes]]) -> list[str]:
-    """The words of these headers' values, but for a scheme such as `Bearer`."""
-    secrets = []
-    for name, value in headers:
-        words = value.decode("latin-1").split()
-        secrets += words[-1:] if name.lower() == b"authorization" and len(words) == 2 else words
-    return secrets
+class Secrets:
+    """Takes the values of a request's headers out of what the server says, which may quote them."""
 
+    def __init__(self, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
+        self.values: list[str] = []
+        """Each whole value, and each long word of one."""
+        self._keys: list[str] = []
+        for name, line in headers:
+            words = (value := line.decode("latin-1")).split()
+            if _KEY_NAME.search(name):
+                self._keys += words[1:] or words  # The first of two is a scheme, such as Bearer.
+            self.values += [value, *(word for word in words if len(word) >= _LONG_WORD)]
 
-def hide(text: str, secrets: Iterable[str]) -> str:
-    """`text` without any of `secrets`, or a telling part of one."""
-    for secret in secrets:
-        text = hide_key(text, secret)
-    return text
+    def hide(self, text: str) -> str:
+        """`text` without any value. Of a key, even a part is hidden.
+
+        To hide parts of other values too would garble words such as `previous_response_id`.
+        """
+        for key in self._keys:
+            text = hide_key(text, key)
+        for value in self.values:
+            if len(value) >= _LONG_WORD:
+                text = text.replace(value, "[key]")
+            elif value and value in text:
+                text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "[key]", text)
+        return text

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 
-from jac_proto.http.headers import secrets_in
+from jac_proto.http.headers import Secrets
 from jac_proto.limits import Limits
 from jac_proto.responses.events import Event
 from jac_proto.responses.operation import Operation
@@ -32,7 +32,7 @@ class Inbox:
         """Prepare for the reply to a request that has the user's `headers`."""
         self.operation, self.heard_at, self.events = operation, now, deque(self.take())
         self.reader = operation.new_reader(self._limits)
-        self.reader.start(self.events, secrets_in(headers.items()))
+        self.reader.start(self.events, Secrets(headers.items()))
 
     def count(self, size: int, now: float) -> bool:
         """Note bytes of the reply, before they are read. True if there is room for more."""

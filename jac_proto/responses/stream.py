@@ -1,7 +1,7 @@
 """One response, from the JSON of its events to typed events, whatever carried them."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -9,7 +9,7 @@ import attrs
 from jac_proto import jsontext
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.http.errors import error_message, one_line
-from jac_proto.http.headers import hide
+from jac_proto.http.headers import Secrets
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses.assembly import Assembly
 from jac_proto.responses.deltas import DeltaReader, is_delta, output_index
@@ -45,7 +45,7 @@ class EventReader:
         self.status: int | None = None
         """The HTTP status, for errors to carry. The transport sets it, and `headers`."""
         self.headers: dict[str, str] = {}
-        self.secrets: Sequence[str] = ()
+        self.secrets = Secrets()
         """What is kept out of errors."""
         self._limits = limits
         self._max_output_tokens = max_output_tokens
@@ -64,7 +64,7 @@ class EventReader:
         """Whether it has given any event before its last."""
         return self._had_other or bool(self._deltas.seen)
 
-    def start(self, events: deque[Event], secrets: Sequence[str]) -> None:
+    def start(self, events: deque[Event], secrets: Secrets) -> None:
         """Put all but the last event in `events`. After a failure, go on from `bookmark`."""
         self._seen_up_to = bookmark[1] if (bookmark := self.bookmark()) else -1
         self.outcome, self.status, self.headers, self.secrets = None, None, {}, secrets
@@ -233,7 +233,7 @@ class EventReader:
         self._end(Failed(kind(message, self.status, partial, code, param, self.headers, said)))
 
     def _safe(self, text: str) -> str:
-        return hide(one_line(text), self.secrets)
+        return self.secrets.hide(one_line(text))
 
     def _hidden(self, value: Any) -> Any:
         """`value` without the secrets. A response's output is the model's, and stays as it is."""
@@ -241,7 +241,7 @@ class EventReader:
             return {k: v if k in ("output", "type") else self._hidden(v) for k, v in value.items()}
         if isinstance(value, list):
             return [self._hidden(each) for each in value]
-        return hide(value, self.secrets) if isinstance(value, str) else value
+        return self.secrets.hide(value) if isinstance(value, str) else value
 
     def _end(self, outcome: Finished | Failed) -> None:
         self.outcome = self._untaken = outcome

@@ -171,8 +171,9 @@ class ResponsesWebSocket:
         return self.inbox.heard_at + kept
 
     def _read(self, text: bytes) -> None:
+        """Take a message that comes before a response has begun, or between two."""
         reader = self.inbox.reader
-        data = {} if self.state == "reading" else reader.parse(text) or {}
+        data = reader.parse(text) or {}
         kind, code = member(data, "type", str), member(data.get("error"), "code", str)
         stale = self._failed and member(data.get("response"), "id", str) == self._failed
         if code == TOO_OLD:
@@ -185,8 +186,7 @@ class ResponsesWebSocket:
             reader.headers = _headers_in(data)
             reader.read_refusal(status, text)
         else:
-            if self.state == "waiting":
-                reader.status, reader.headers = 200, header_dict(self._socket.answer_headers)
+            reader.status, reader.headers = 200, header_dict(self._socket.answer_headers)
             if kind.startswith("response."):
                 self._move("first event")
             reader.read([text])

@@ -6,8 +6,10 @@ import pytest
 
 from jac_bindings.threads import serve
 from jac_proto import Finish, Image, MemorySource, Message, ModelError, SendFile, Thinking
+from tests.bindings.scripted import Scripted
 from tests.cli.terminals import terminal
 from tests.commands import KEY, command
+from tests.responses.support import completed, delta, event, streamed
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
 both = pytest.mark.parametrize("scheme", ["ws_url", "url"])
@@ -135,3 +137,11 @@ def test_a_failed_download_fails_the_command_and_the_others_are_named(tmp_path):
     assert (run.status, run.out) == (1, "Here.\n")
     assert f"saved {tmp_path / 'good.txt'}" in run.err
     assert "jac-proto: the file bad.txt did not arrive" in run.err
+
+
+def test_commentary_is_kept_out_of_the_answer():
+    aside = event("output_item.added", output_index=0, item={"phase": "commentary"})
+    pieces = delta("Looking.", output_index=0), delta("Three.", output_index=1)
+    with Scripted(streamed(aside, *pieces, completed())) as server:
+        run = command("ask", server.url, "q")
+    assert run.out == "Three.\n" and "Looking." in run.err

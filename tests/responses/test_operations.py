@@ -56,6 +56,13 @@ def test_a_users_headers_replace_ours_and_stay_out_of_errors():
     assert str(error) == "HTTP 401: bad [key] or [key]" and "secret" not in repr(vars(error))
 
 
+def test_a_header_that_is_no_key_is_hidden_only_where_it_is_quoted_whole():
+    said = {"message": "no responses=v1 in item 12", "code": "previous_response_not_found"}
+    headers = {"OpenAI-Beta": "responses=v1", "X-Version": "1"}
+    error = exchange(b"{}", plain(400, {"error": said}), headers=headers)[1].events()[-1].error
+    assert (str(error), error.code) == ("HTTP 400: no [key] in item 12", said["code"])
+
+
 @pytest.mark.parametrize(
     ("headers", "words"),
     [

@@ -205,3 +205,15 @@ def test_a_caller_that_does_not_read_is_not_the_servers_silence():
     for now in (10, 1000):
         pair.client.handle_timer(now)
     assert not pair.client.finished
+
+
+def test_a_first_event_past_the_json_limits_fails_by_name():
+    pair = Pair()
+    pair.say({"type": "response.created", "deep": json.loads("[" * 200 + "]" * 200)})
+    assert pair.last.error.code == "max_json_depth"
+
+
+def test_a_first_message_that_is_no_event_ends_the_connection():
+    pair = Pair()
+    pair.say("hello", piece("hi"))
+    assert type(pair.last.error) is BadResponse and pair.client.finished

@@ -5,7 +5,7 @@ import codecs
 import contextlib
 import locale
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jac_bindings.cli.answer import Answer, show_ending
@@ -25,7 +25,7 @@ from jac_bindings.threads import Responses, connect
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS
 from jac_proto.model import DEPTHS
-from jac_proto.responses import ReasoningDelta, ResponseError, TextDelta, message
+from jac_proto.responses import Event, ItemAdded, ReasoningDelta, ResponseError, TextDelta, message
 from jac_proto.session.result import TurnError, TurnResult
 from jac_proto.wire.messages import AssistantChunk, ErrorMessage
 
@@ -156,6 +156,17 @@ def _show_files(result: TurnResult) -> None:
             say(f"the server offered {transfer.name}; pass --files DIR to keep it")
 
 
+def _show_events(events: Iterable[Event], answer: Answer) -> None:
+    commentary = set()
+    for event in events:
+        if isinstance(event, ItemAdded) and event.item.get("phase") == "commentary":
+            commentary.add(event.output_index)
+        elif isinstance(event, TextDelta) and not (event.raw and event.output_index in commentary):
+            answer.text(event.delta)
+        elif isinstance(event, TextDelta | ReasoningDelta):
+            answer.thinking(event.delta)
+
+
 def _over_responses(args: argparse.Namespace) -> None:
     images = [image_file(path) for path in args.attach]
     fields: dict[str, Any] = {"reasoning": {"effort": args.effort}} if args.effort else {}
@@ -166,11 +177,7 @@ def _over_responses(args: argparse.Namespace) -> None:
             said = [*history, message("user", text, *images)]
             with client.stream(model=args.model, input=said, **fields) as stream:
                 with Answer() as answer:
-                    for event in stream:
-                        if isinstance(event, TextDelta):
-                            answer.text(event.delta)
-                        elif isinstance(event, ReasoningDelta):
-                            answer.thinking(event.delta)
+                    _show_events(stream, answer)
                     response = stream.result()
                     if not answer.started:  # Some servers answer whole, with no deltas.
                         answer.text(response.text)

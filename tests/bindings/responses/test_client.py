@@ -44,11 +44,12 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
+@pytest.mark.parametrize("websocket", [False, True])
 @pytest.mark.parametrize("secure", [False, True])
-async def test_create_stream_and_run_work_against_our_server(rt, tls, secure):
+async def test_create_stream_and_run_work_against_our_server(rt, tls, secure, websocket):
     async with (
         rt.serve(echo, ssl=tls[0] if secure else None) as server,
-        rt.Responses(server.url, api_key=server.key, ssl=tls[1]) as client,
+        rt.Responses(server.url, api_key=server.key, ssl=tls[1], websocket=websocket) as client,
     ):
         assert (await client.create(input="你好 🦖")).text == "你好 🦖"
         events = [event async for event in client.stream(input="one two three")]

@@ -193,6 +193,21 @@ async def cancelled_at(rt, at, function):
     return False
 
 
+async def test_cancelling_a_loops_wait_for_the_next_token_closes_the_connection(rt):
+    with Scripted(ENDLESS) as server:
+        async with rt.Responses(server.url) as client:
+            stream = client.stream(input="q")
+
+            async def read():
+                async for _ in stream:
+                    pass
+
+            async for _ in stream:
+                break
+            assert await cancelled_at(rt, 0, read)
+            await rt.until(lambda: not server.open)
+
+
 async def test_cancelling_at_any_wait_leaves_the_client_sound(rt, tls):
     busy = set()
 
