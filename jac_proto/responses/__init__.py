@@ -1,5 +1,6 @@
 """The client's side of the Responses API. The server's is in `jac_proto.responses.server`."""
 
+from jac_proto.http.headers import Secrets
 from jac_proto.model import Image
 from jac_proto.responses.connection import ResponsesConnection
 from jac_proto.responses.errors import (
@@ -72,6 +73,7 @@ __all__ = [
     "ResponsesConnection",
     "ResponsesWebSocket",
     "RetryPolicy",
+    "Secrets",
     "StatusError",
     "TextDelta",
     "ToolLoop",

@@ -14,7 +14,7 @@ from jac_proto.responses import Event, Operation, Response, ToolLoop
 from jac_proto.tools import Toolbox
 
 
-class Call(Feed[Event]):
+class ResponseCall(Feed[Event]):
     """Sends nothing until its first `refill`."""
 
     def __init__(

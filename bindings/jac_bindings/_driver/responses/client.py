@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeAlias, TypedDict
 import attrs
 
 from jac_bindings._driver.net.keys import ApiKey
-from jac_bindings._driver.responses.call import Call
+from jac_bindings._driver.responses.call import ResponseCall
 from jac_bindings._driver.responses.exchange import Exchange
 from jac_bindings._driver.responses.pool import Pool
 from jac_bindings._driver.responses.remote import Remote
@@ -91,7 +91,7 @@ _MISTAKES = {
 }
 
 
-class Client:
+class ResponsesClient:
     """The calls of one client, and its connections in each process."""
 
     def __init__(
@@ -124,7 +124,7 @@ class Client:
         stream: bool = True,
         run: bool = False,
         approve: Approve | None = None,
-    ) -> Call:
+    ) -> ResponseCall:
         """A call that asks for a response, and with `run` answers its tool calls."""
         options = _Options(self._remote, fields)
         if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
@@ -141,7 +141,9 @@ class Client:
             check_tools(toolbox, blocking=self._event_loop is None)
             request = loop.request
         first = options.applied(Operation.create(request, self._remote.websocket))
-        return Call(self._current_pool, loop, first, options.timeout, toolbox if run else None)
+        return ResponseCall(
+            self._current_pool, loop, first, options.timeout, toolbox if run else None
+        )
 
     async def parse(
         self, hint: Any, model: str | None, input: Input | None, fields: JSONObject
@@ -153,11 +155,15 @@ class Client:
         call = self.start(model, input, (), asking_for(answer, fields), stream=False)
         return parsed(answer, await call.result(), self._remote.limits)
 
-    def resume(self, response_id: str, starting_after: int | None, given: CallOptions) -> Call:
+    def resume(
+        self, response_id: str, starting_after: int | None, given: CallOptions
+    ) -> ResponseCall:
         """A call that reads a background response's events."""
         options = self._only_options(given)
         first = options.applied(Operation.resume(response_id, starting_after))
-        return Call(self._current_pool, ToolLoop({}, self._remote.limits), first, options.timeout)
+        return ResponseCall(
+            self._current_pool, ToolLoop({}, self._remote.limits), first, options.timeout
+        )
 
     async def ask(self, operation: Operation, given: CallOptions) -> Response:
         """The reply to one operation."""
@@ -229,7 +235,7 @@ class Client:
 class BaseStream(FeedReader[Event]):
     """What a stream has on every runtime."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: ResponseCall) -> None:
         super().__init__(call)
         self._call = call
 
@@ -275,7 +281,7 @@ class BaseResponses:
             blocking=cls._event_loop is None,
         )
         self._origin = remote.url.origin
-        self._client = Client(remote, cls.runtime, cls._event_loop)
+        self._client = ResponsesClient(remote, cls.runtime, cls._event_loop)
 
     def __repr__(self) -> str:
         return f"<Responses {self._origin}>"
