@@ -84,7 +84,8 @@ _Stored = TypeVar("_Stored", Record, SavedToken, Tally)
 
 def encode(value: Record | SavedToken | Tally) -> bytes:
     """The bytes to store."""
-    return cbor2.dumps({"v": VERSION, **attrs.asdict(value, recurse=False)})
+    fields = {field.name: getattr(value, field.name) for field in attrs.fields(type(value))}
+    return cbor2.dumps({"v": VERSION, **fields})
 
 
 def decode(kind: type[_Stored], data: bytes) -> _Stored | None:

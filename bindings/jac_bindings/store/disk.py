@@ -16,11 +16,17 @@ if sys.platform == "win32":
 
     # Making a symlink takes a privilege here, and opening a pipe does not wait.
     _ALWAYS, NO_FOLLOW = os.O_BINARY, 0
+
+    def _pread(fd: int, size: int, offset: int) -> bytes:
+        os.lseek(fd, offset, os.SEEK_SET)
+        return os.read(fd, size)
+
 else:
     import fcntl
 
     # Without O_NONBLOCK, opening a FIFO waits for a writer. Regular files ignore it.
     _ALWAYS, NO_FOLLOW = os.O_NONBLOCK | os.O_NOCTTY, os.O_NOFOLLOW
+    _pread = os.pread
 
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _HERE, _NEW = -100, 1  # Linux's AT_FDCWD and RENAME_NOREPLACE.
@@ -44,9 +50,8 @@ def opened(path: str, flags: int, mode: int = 0o600) -> Iterator[int]:
 
 def read_at(fd: int, offset: int, size: int) -> bytes:
     """`size` bytes, or fewer at the end of the file."""
-    os.lseek(fd, offset, os.SEEK_SET)
-    data = os.read(fd, size)
-    while len(data) < size and (more := os.read(fd, size - len(data))):
+    data = _pread(fd, size, offset)
+    while len(data) < size and (more := _pread(fd, size - len(data), offset + len(data))):
         data += more
     return data
 

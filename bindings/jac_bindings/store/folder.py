@@ -155,10 +155,11 @@ class _UserFolder(Folder):
 
     def __init__(self, path: Path, limits: Limits, space: Space, sweeper: Sweeper) -> None:
         self._set_up(path, limits, path.name, space, sweeper)
+        self._shared = path.parent / PRIVATE
         self._warned = False
 
     def __call__(self, offer: Offer) -> Sink:
-        disk.make_private(self.path.parent / PRIVATE)
+        disk.make_private(self._shared)
         disk.make_folder(self.path, 0o700)
         self.close_to_others()
         return super().__call__(offer)

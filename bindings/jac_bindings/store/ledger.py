@@ -14,13 +14,14 @@ from jac_bindings.store import disk
 from jac_proto.errors import TransferError
 from jac_proto.limits import Limits
 from jac_proto.transfer.names import PARTIAL_SUFFIX
-from jac_proto.transfer.record import MAX_STORED_SIZE, Found, Record, Tally, decode, encode
+from jac_proto.transfer.record import Found, Record, Tally, decode, encode
 
 PRIVATE = ".jac"
 
 # A refusal pays for counting this many files again, or waits this long for a new count.
 _FILES_PER_REFUSAL = 100
 _COUNT_LIFETIME = 5.0
+_TALLY_SIZE = 128
 
 
 class Ledger:
@@ -88,12 +89,12 @@ class Ledger:
         return tally
 
     def _read(self) -> Tally | None:
-        return decode(Tally, disk.read_at(self._fd, 0, MAX_STORED_SIZE))
+        return decode(Tally, disk.read_at(self._fd, 0, _TALLY_SIZE))
 
     def _write(self, tally: Tally) -> None:
         # In place and at one length, so that a full disk can still record a deletion.
         os.lseek(self._fd, 0, os.SEEK_SET)
-        disk.write_all(self._fd, encode(tally).ljust(128, b"\0"))
+        disk.write_all(self._fd, encode(tally).ljust(_TALLY_SIZE, b"\0"))
 
 
 class Slot:
@@ -101,12 +102,17 @@ class Slot:
 
     def __init__(self, ledger: Ledger, key: str) -> None:
         self.ledger = ledger
-        self._stem = os.path.join(ledger.private, key)
+        self._stem = f"{ledger.private}{os.sep}{key}"
         self.partial = self._stem + PARTIAL_SUFFIX
         self._record = self._stem + ".record"
         self._draft = self._stem + ".draft"
         self._lock = self._stem + ".lock"
         self._held: int | None = None
+
+    @property
+    def held(self) -> bool:
+        """Whether we are the holder."""
+        return self._held is not None
 
     def load(self) -> Record | None:
         """The record, if there is a readable one."""
@@ -132,7 +138,7 @@ class Slot:
     def hold(self) -> bool:
         """Become the holder, unless there is one."""
         self._held = disk.try_lock(self._lock)
-        return self._held is not None
+        return self.held
 
     def let_go(self, *, tidy: bool = True) -> None:
         """Stop being the holder. Without `tidy` the lock file stays, and no lock is needed."""

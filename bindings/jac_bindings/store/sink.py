@@ -118,6 +118,7 @@ class FileSink(Sink):
 
     def _publish(self, fd: int, sha256: str) -> None:
         slot, ledger, size = self._slot, self._slot.ledger, self._record.size
+        folder = f"{self._folder}{os.sep}"
         # From here a failure leaves no descriptor, so no checkpoint can follow a failed fsync.
         # Windows also cannot rename or remove an open file.
         self._fd = None
@@ -126,15 +127,16 @@ class FileSink(Sink):
         finally:
             os.close(fd)
         while True:
-            name = free_name(self._record.name, lambda name: os.path.lexists(self._folder / name))
+            name = free_name(self._record.name, lambda name: os.path.lexists(folder + name))
             self._record = self._advanced(size, sha256, name)
             slot.save(self._record, durable=True)
             with contextlib.suppress(FileExistsError):
-                disk.publish(slot.partial, os.path.join(self._folder, name))
+                disk.publish(slot.partial, folder + name)
                 break
         disk.sync_folder(self._folder)
         with ledger.locked():
             slot.finish(self._record)
+            slot.let_go()  # Now, to spare `close` the lock.
 
     def _release(self, keep: bool) -> bool:
         with self._calls:
@@ -147,10 +149,11 @@ class FileSink(Sink):
             try:
                 if fd is not None:
                     os.close(fd)
-                with self._slot.ledger.locked():
-                    if not keep:
-                        self._slot.discard(self._record)
-                    self._slot.let_go()
+                if self._slot.held:
+                    with self._slot.ledger.locked():
+                        if not keep:
+                            self._slot.discard(self._record)
+                        self._slot.let_go()
             finally:
                 self._slot.let_go(tidy=False)
             return True

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from functools import partial
 
 import pytest
@@ -155,3 +156,19 @@ async def test_a_callback_may_close_its_own_session(rt):
         await session.send_file(b"", "a")
         await rt.until(lambda: closed)
     assert closed == [True]
+
+
+async def test_a_job_that_blocks_holds_up_no_other_file(rt):
+    inbox, others_arrived = MemoryInbox(), threading.Event()
+
+    def accept(offer):
+        return offer.name != "slow" or others_arrived.wait(20)
+
+    def note(event):
+        if isinstance(event, FileDone) and len(inbox.files) == 5:
+            others_arrived.set()
+
+    server = {"files": inbox, "accept_file": accept}
+    async with talk(rt, server=server, on_transfer=note) as session:
+        await session.send_files([SendFile(b"x", name) for name in ["a", "slow", *"bcde"]])
+    assert inbox.files[-1].name == "slow"

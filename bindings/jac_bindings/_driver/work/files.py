@@ -1,7 +1,8 @@
 """Runs a session's file jobs on threads, for either role."""
 
-import queue
-from functools import partial
+import contextlib
+import threading
+from collections import deque
 from time import monotonic
 from typing import Any
 
@@ -12,17 +13,23 @@ from jac_bindings._driver.work.callbacks import (
     Reports,
     job_runtime,
 )
-from jac_proto.limits import MIB
+from jac_proto.limits import KIB, MIB
 from jac_proto.session.base import Session
 from jac_proto.transfer.events import FileEvent, FileFailed
 from jac_proto.transfer.jobs import Job
 from jac_proto.websocket.masking import load_numpy
 
+_SMALL_FILE = 64 * KIB
+_PATIENCE = 0.001  # A job that takes longer is waiting for something, so others may begin.
+
 
 class FileJobs:
-    """Has a thread for each job in progress, and none while no file moves.
+    """Has threads for a session's jobs, and none while no file moves.
 
     A thread takes its next job itself, so a transfer does not wait for the runtime between jobs.
+    Small files' jobs run one after another, and the runtime hears of them together, because
+    threads that trade the interpreter's lock at every system call take far longer. A second
+    thread watches, so that a job which turns out to be slow holds up no other.
     """
 
     def __init__(
@@ -31,22 +38,17 @@ class FileJobs:
         self._monitor = monitor
         self._session = session
         self._reports = Reports(monitor.rt, on_transfer) if on_transfer else None
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._idle = 0
+        self._changed = threading.Condition(monitor.lock)
+        self._jobs: deque[Job] = deque()
+        self._idle = self._watching = 0  # Threads; those that watch are among the idle.
+        self._untold = False  # Jobs have ended that the runtime has not heard of.
+        self._alone: Job | None = None  # A small file's job, which others wait for...
+        self._alone_until = 0.0  # ...but no longer than this.
 
     def start(self, now: float) -> None:
         """Hand out every job that is due. Call it under the lock."""
-        while job := self._session.next_job(now):
-            if self._idle:
-                self._idle -= 1
-                self._jobs.put(job)
-            else:
-                self._monitor.rt.start_thread(partial(self._work, job))
-        transferring = self._session.transferring
-        self._monitor.read_size = LARGE_READ if transferring else SMALL_READ
-        while self._idle and not transferring:
-            self._idle -= 1
-            self._jobs.put(None)
+        self._collect(now)
+        self._call_help()
 
     def report(self, event: FileEvent) -> None:
         """Tell the user's callback, and the log if our own disk or code is at fault."""
@@ -59,18 +61,68 @@ class FileJobs:
         if self._reports:
             self._reports.put(event)
 
-    def _work(self, job: Job | None) -> None:
+    def _collect(self, now: float) -> None:
+        while job := self._session.next_job(now):
+            self._jobs.append(job)
+        transferring = self._session.transferring
+        self._monitor.read_size = LARGE_READ if transferring else SMALL_READ
+        if not transferring:
+            self._changed.notify_all()
+
+    def _call_help(self) -> None:
+        if not (self._jobs or self._untold):
+            return
+        if not self._idle:
+            self._monitor.rt.start_thread(self._work)
+            self._idle += 1
+        elif not (self._alone and self._watching):
+            self._changed.notify()
+
+    def _work(self) -> None:
         monitor, session = self._monitor, self._session
         job_runtime.set(monitor.rt)
+        with monitor.lock:
+            job = self._take()
         while job:
             if job.owner.size >= MIB and job.owner.sending == (session.role == "client"):
                 load_numpy()  # Masking is about to want it, and would import it on the event loop.
             job.run()
             with monitor.lock:
-                now = monotonic()
-                session.finish_job(job, now)
-                job = session.next_job(now)
-                self._idle += job is None
-                self.start(now)
-                monitor.soon()
-            job = job or self._jobs.get()
+                session.finish_job(job, now := monotonic())
+                self._collect(now)
+                self._idle += 1
+                self._untold = True
+                if self._alone is job:
+                    self._alone = None
+                job = self._take()
+
+    def _take(self) -> Job | None:
+        """Wait for a job that may begin. None once no file moves."""
+        jobs = self._jobs
+        while jobs or self._untold or self._session.transferring:
+            now = monotonic()
+            if not (jobs or self._untold):
+                self._changed.wait()
+            elif self._alone and now < self._alone_until:
+                self._watching += 1
+                self._changed.wait(self._alone_until - now)
+                self._watching -= 1
+            elif self._untold and (self._alone or not jobs or jobs[0].owner.size > _SMALL_FILE):
+                self._tell(now)
+            else:
+                job = jobs.popleft()
+                self._alone = job if job.owner.size <= _SMALL_FILE else None
+                self._alone_until = now + _PATIENCE
+                self._idle -= 1
+                with contextlib.suppress(RuntimeError):  # With no more threads, we do it all.
+                    self._call_help()
+                return job
+        self._idle -= 1
+        return None
+
+    def _tell(self, now: float) -> None:
+        self._untold = False
+        if self._monitor.rt.blocking:  # There any thread may, which saves waking another.
+            self._monitor.advance(now)
+        else:
+            self._monitor.soon()
