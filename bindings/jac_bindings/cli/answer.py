@@ -38,7 +38,7 @@ class _Text:
             self._stream.flush()
 
 
-class Answer:
+class Printer:
     """One reply. Leaving its `with` block ends any open line."""
 
     def __init__(self) -> None:
@@ -47,7 +47,7 @@ class Answer:
         self._text = _Text(sys.stdout)
         self._thinking = _Text(sys.stderr)
 
-    def __enter__(self) -> "Answer":
+    def __enter__(self) -> "Printer":
         return self
 
     def __exit__(self, *error: object) -> None:

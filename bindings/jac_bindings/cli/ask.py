@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jac_bindings.cli.answer import Answer, show_ending
+from jac_bindings.cli.answer import Printer, show_ending
 from jac_bindings.cli.options import (
     add_client_arguments,
     add_trace_arguments,
@@ -133,7 +133,7 @@ def _over_jac(args: argparse.Namespace) -> None:
             attachments.clear()
             with contextlib.ExitStack() as stack:
                 stack.callback(turn.cancel)
-                answer = stack.enter_context(Answer())
+                answer = stack.enter_context(Printer())
                 for event in turn:
                     if isinstance(event, AssistantChunk):
                         answer.thinking(event.thinking)
@@ -156,7 +156,7 @@ def _show_files(result: TurnResult) -> None:
             say(f"the server offered {transfer.name}; pass --files DIR to keep it")
 
 
-def _show_events(events: Iterable[Event], answer: Answer) -> None:
+def _show_events(events: Iterable[Event], answer: Printer) -> None:
     commentary = set()
     for event in events:
         if isinstance(event, ItemAdded) and event.item.get("phase") == "commentary":
@@ -176,7 +176,7 @@ def _over_responses(args: argparse.Namespace) -> None:
         def ask(text: str) -> None:
             said = [*history, message("user", text, *images)]
             with client.stream(model=args.model, input=said, **fields) as stream:
-                with Answer() as answer:
+                with Printer() as answer:
                     _show_events(stream, answer)
                     response = stream.result()
                     if not answer.started:  # Some servers answer whole, with no deltas.
