@@ -297,6 +297,16 @@ def test_an_upgrade_hands_over_the_request_and_the_frames_read_with_it():
     assert (http.state, sent(http), http.next_deadline()) == ("upgraded", b"", None)
 
 
+def test_a_large_request_is_read_in_slices_on_the_timer():
+    http = server(post(json.dumps({"input": [{"role": "user", "content": "a"}] * 20_000}).encode()))
+    slices = 0
+    while not (replies := http.events()):
+        assert http.next_deadline() == 0
+        http.handle_timer(0)
+        slices += 1
+    assert slices > 1 and len(replies[0].request.conversation) == 20_000
+
+
 def test_an_offer_of_another_protocol_is_ignored():
     http = server(post(more=b"Connection: Upgrade\r\nUpgrade: h2c\r\n"))
     assert (answer(http)[0], http.state) == (200, "idle")

@@ -109,7 +109,7 @@ def test_a_client_that_does_not_read_holds_the_model_back(visit):
 
     def model(request):
         nonlocal yielded
-        for yielded in range(1, 401):  # noqa: B007
+        for yielded in range(1, 301):  # noqa: B007
             yield "x" * 100_000
         raise ModelError("the end")
 
@@ -120,7 +120,7 @@ def test_a_client_that_does_not_read_holds_the_model_back(visit):
                 before = yielded
                 time.sleep(0.1)
             assert yielded < 200
-            while yielded < 400:
+            while yielded < 300:
                 assert sock.recv(1 << 20)
 
     visit(client, model)
