@@ -58,7 +58,6 @@ class App:
             model.close(rt)
             await rt.join(monotonic() + self._service.limits.close_timeout)
             await delivered(rt)
-            await delivered(rt)
 
     async def _serve_lifespan(self, receive: Receive, send: Send) -> None:
         await receive()

@@ -306,3 +306,11 @@ def test_a_partial_whose_token_may_never_have_arrived_is_not_kept(raw):
     peer.offer()
     peer.send(cancel(peer.id, "interrupted"))
     assert sink.calls[-1] == ("close", False)
+
+
+def test_cancelling_a_transfer_that_has_ended_changes_nothing(raw):
+    peer = raw()
+    peer.start()
+    peer.send(reject(peer.id, "refused"))
+    peer.session.cancel_transfer(peer.transfer, 0)
+    assert (peer.take(), peer.endings) == ([], ["refused"])

@@ -1,5 +1,6 @@
 """`accept_file`, `on_transfer` and inboxes, plain and async, in both roles."""
 
+import contextlib
 import errno
 import os
 import threading
@@ -172,3 +173,33 @@ async def test_a_job_that_blocks_holds_up_no_other_file(rt):
     async with talk(rt, server=server, on_transfer=note) as session:
         await session.send_files([SendFile(b"x", name) for name in ["a", "slow", *"bcde"]])
     assert inbox.files[-1].name == "slow"
+
+
+async def test_a_callback_that_raises_is_logged_and_gets_the_next_event(rt, caplog):
+    async with talk(rt, server={"files": MemoryInbox()}, on_transfer=lambda _: 1 / 0) as session:
+        await session.send_file(b"", "a")
+    assert caplog.text.count("on_transfer failed") == 2
+
+
+def test_a_server_refuses_an_async_maker_of_windows():
+    async def window(): ...
+
+    with pytest.raises(LocalProtocolError, match="window must be a plain function"):
+        threads.serve(echo, window=window)
+
+
+def test_ctrl_c_does_not_wait_for_a_callback_that_hangs():
+    release, waits = threading.Event(), []
+    options = {
+        "on_transfer": lambda _: waits.append(release.wait(20)),
+        "limits": Limits(close_timeout=0.05),
+    }
+    with (
+        threads.serve(echo, keys=KEY, files=MemoryInbox()) as server,
+        contextlib.suppress(KeyboardInterrupt),
+        threads.connect(server.ws_url, api_key=KEY, **options) as session,
+    ):
+        session.send_file(b"", "a")
+        raise KeyboardInterrupt
+    assert waits == []
+    release.set()
