@@ -16,6 +16,7 @@ from jac_proto.limits import DEFAULT_LIMITS, GIB, KIB, MIB, Limits
 from jac_proto.machine import Table
 from jac_proto.wire.chunk import Chunk
 from jac_proto.wire.messages import ERRORS, MESSAGES, UNKNOWN, AssistantChunk, ErrorMessage
+from jac_proto.wire.reported import REPORTED
 
 FOLDER = Path(__file__).with_name("reference")
 NOTICE = "Made from the code by `python docs/generate.py`."
@@ -29,6 +30,10 @@ def schema():
     shapes["ToolCall"]["properties"]["call_id"] = {"type": "string", "minLength": 1}
     shapes["ToolCall"]["properties"]["more"] = {"type": "boolean"}
     shapes = {name: _as_read(shape) for name, shape in sorted(shapes.items())}
+    for cls, readers in REPORTED.items():
+        fields = shapes[cls.__name__]["properties"]
+        for name in readers:
+            fields[name] = _of_any_shape(fields[name])
     messages = {}
     for cls, (name, sender, *_) in zip(classes, MESSAGES.values(), strict=True):
         shape = shapes.pop(cls.__name__)
@@ -62,6 +67,15 @@ def _as_read(shape):
         forms.sort(key=lambda form: (form.get("type") == "null", form.get("type", "")))
         properties[name] = ({"anyOf": forms} if len(forms) > 1 else field) | default
     return shape | {"description": " ".join(shape["description"].split()), "properties": properties}
+
+
+def _of_any_shape(field):
+    """A field that is only reported: the shape that we write, and then every other."""
+    default = {"default": field.pop("default")} if "default" in field else {}
+    forms = [form for form in field.get("anyOf", [field]) if form != {"type": "null"}]
+    return {
+        "anyOf": [*forms, {"description": "Any other shape is read as far as it can be."}]
+    } | default
 
 
 def tables():

@@ -36,11 +36,12 @@ from jac_proto.model import (
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientSession, TurnEvent
 from jac_proto.session.connection import ClientConnection, ServerConnection
+from jac_proto.session.extensions import Peer
 from jac_proto.session.recorder import Recorder
 from jac_proto.session.result import Mailbox, TurnError, TurnResult
 from jac_proto.session.server import ServerEvent, ServerSession
 from jac_proto.session.turn import ReplyWanted
-from jac_proto.tools import Tool, ToolContext, ToolError
+from jac_proto.tools import Approve, Tool, ToolContext, ToolError, ToolLike
 from jac_proto.trace import TraceError, TraceReader
 from jac_proto.transfer.events import FileDone, FileEvent, FileFailed, FileProgress, FileStarted
 from jac_proto.transfer.jobs import Job
@@ -62,6 +63,7 @@ from jac_proto.wire.messages import (
 __all__ = [
     "AccessRecord",
     "AdaptiveWindow",
+    "Approve",
     "AssistantChunk",
     "AssistantDone",
     "Budget",
@@ -98,6 +100,7 @@ __all__ = [
     "Module",
     "Offer",
     "Output",
+    "Peer",
     "Recorder",
     "RemoteProtocolError",
     "Reply",
@@ -118,6 +121,7 @@ __all__ = [
     "ToolCallDelta",
     "ToolContext",
     "ToolError",
+    "ToolLike",
     "ToolResult",
     "ToolSpec",
     "TraceError",

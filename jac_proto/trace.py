@@ -47,6 +47,7 @@ class Setup(TypedDict):
     declare: NotRequired[str]
     session_id: NotRequired[str]
     user: NotRequired[str]
+    caps: NotRequired[list[str]]
 
 
 class Outcome(TypedDict, total=False):
@@ -68,6 +69,7 @@ KINDS: dict[str, dict[str, Any]] = {
     "transport": {"cause": str | None},
     "closed": {"code": int, "cause": str | None},
     "send": {"message": str},
+    "refuse": {"code": Literal[4903, 4904], "message": str},
     "cancel": {},
     "hold": {"held": bool},
     "end": {"reason": str | None, "wait": bool},

@@ -1,6 +1,6 @@
 """The calls that both roles of a session offer: input, output, files and the end."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from jac_proto.errors import JacError, LocalProtocolError, SessionError
@@ -9,6 +9,7 @@ from jac_proto.limits import DEFAULT_LIMITS, MIB
 from jac_proto.pacing import earliest
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.dispatch import Dispatcher, Turns
+from jac_proto.session.extensions import encode_extension
 from jac_proto.session.files import Files
 from jac_proto.session.options import SessionOptions
 from jac_proto.transfer.jobs import Job
@@ -16,7 +17,7 @@ from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import CAP_FILES
 from jac_proto.wire.messages import SessionEnd
-from jac_proto.wire.states import State
+from jac_proto.wire.states import READY, State
 
 EventT = TypeVar("EventT")
 
@@ -142,6 +143,16 @@ class Session(Generic[EventT]):
         return self._dispatcher.turns.deadline()
 
     # Commands
+
+    def send_extension(self, type: str, fields: Mapping[str, Any], now: float) -> None:
+        """Send a message of your own, in or between turns. The peer gets it as `Unknown`."""
+        channel = self._channel
+        if channel.state not in READY:
+            channel.require_ready()
+        text = encode_extension(type, fields, self.limits)
+        if channel.trace:
+            channel.trace.extension(text, now)
+        channel.outbox.append(text)
 
     def send_file(self, source: Source, now: float) -> Transfer:
         """Queue a file. It is offered when the limit on transfers allows."""

@@ -14,6 +14,7 @@ from jac_proto.session.base import Session
 from jac_proto.session.channel import Closed
 from jac_proto.session.client_turn import ClientTurn
 from jac_proto.session.client_turns import ClientTurns
+from jac_proto.session.extensions import with_caps
 from jac_proto.session.options import SessionOptions
 from jac_proto.session.reasoning import resolve
 from jac_proto.session.result import Mailbox, TurnResult
@@ -89,12 +90,13 @@ class ClientSession(Session[ClientEvent]):
             _entries(options.pop("tools", ())),
             tuple(options.pop("modules", ())),
             reasoning,
-            [CAP_FILES],
+            list(with_caps((CAP_FILES,), options.pop("caps", None))),
             options.pop("instructions", None) or None,
         )
         past = options.pop("history", None)
         super().__init__("client", ClientTurns, now, options)
         self._turns = cast(ClientTurns, self._dispatcher.turns)
+        self._turns.offered = tuple([entry.spec.name for entry in declare.tools if entry.spec])
         self._chunks = ChunkReader(self.limits)
         try:
             resolve(reasoning)

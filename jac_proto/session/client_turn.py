@@ -33,6 +33,7 @@ class ClientTurn:
         self.message, self.json = message, text
         self.exchange = Exchange(message.content, files)
         self.abandoned = False
+        self.has_mailbox = mailbox is not None
         self.whole = True
         """No half of an emoji is waiting, so chunks may go straight to `add_chunks`."""
         self._channel = channel

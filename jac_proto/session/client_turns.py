@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from typing import Any
 
+import attrs
+
 from jac_proto.errors import (
     ConnectionLost,
     LimitExceeded,
@@ -47,6 +49,8 @@ class ClientTurns:
         self.held = False
         self.update_unseen = False
         """A `tool.update` has gone out since the model was last asked."""
+        self.offered: tuple[str, ...] = ()
+        """The names of the tools in our declare, until it is answered."""
         self.needs: tuple[str, ...] = ()
         """The capabilities without which a server would drop part of our declare in silence."""
         self._channel = channel
@@ -146,7 +150,10 @@ class ClientTurns:
             what = " or ".join([cap.removeprefix("session.") for cap in lacking])
             text = f"the server cannot take the {what}: it does not list {' or '.join(lacking)}"
             return self._channel.end(SessionEnd(text), LocalProtocolError(text), now)
-        self.ready = ready
+        if not ready.accepted_tools and 0 < len(self.offered) == ready.accepted_count:
+            raw, ready = ready.raw, attrs.evolve(ready, accepted_tools=self.offered)
+            object.__setattr__(ready, "_raw", raw)
+        self.ready, self.offered = ready, ()
         self._files.wanted = has_cap(ready.server_caps, CAP_FILES)
         self._channel.events.append(ready)
 
@@ -201,6 +208,8 @@ class ClientTurns:
         if not (turn := self.open):
             return self._channel.events.append(notice)
         turn.put(notice)
+        if turn.has_mailbox and not getattr(notice, "file", None):
+            self._channel.events.append(notice)  # It may answer an extension, sent by anyone.
         if isinstance(notice, ErrorMessage) and (file := notice.file) and self._files.has_inbox:
             last = turn.result.transfers[-4 * self._channel.limits.max_transfers :]
             if file.transfer_id is None or all(t.transfer_id != file.transfer_id for t in last):

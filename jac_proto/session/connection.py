@@ -1,6 +1,6 @@
 """JAC over bytes: a session, and the WebSocket that carries it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Unpack
 
 from jac_proto.http.auth import Authenticate, bearer_headers
@@ -104,6 +104,10 @@ class Connection(Generic[EventT]):
     def events(self) -> list[EventT]:
         """What has happened since the last call."""
         return self.session.events()
+
+    def send_extension(self, type: str, fields: Mapping[str, Any], now: float) -> None:
+        """Send a message of your own."""
+        self.session.send_extension(type, fields, now)
 
     def send_file(self, source: Source, now: float) -> Transfer:
         """Queue a file."""

@@ -1,6 +1,6 @@
 """The settings that both roles of a session take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypedDict
 
 from jac_proto.limits import Limits
@@ -15,6 +15,8 @@ class SessionOptions(TypedDict, total=False):
     """Keyword arguments for any session or connection."""
 
     limits: Limits
+    caps: Iterable[str]
+    """Capabilities of your own, to declare beside the built-in ones."""
     inbox: Inbox | None
     """Where incoming files go. Without one, every offer is rejected."""
     window: Window | None

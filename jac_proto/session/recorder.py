@@ -33,6 +33,7 @@ YIELDS: dict[str, type] = {c.__name__: c for c in (ToolCall, ToolCallDelta, Memo
 
 _PRIVATE = re.compile(r'("(token|data)"\s*:\s*")((?:[^"\\]|\\.)*+)')
 _BASE64 = re.compile(r"(\\u....|\\.)|[A-Za-z0-9+/]+")  # What makes it bad base64 has to stay.
+_WITH_TOKEN = b'{"type":"file.offer"', b'{"type":"file.accept"'
 _SHORTEST_SECRET = 12  # A shorter one could be part of the format itself.
 
 
@@ -53,6 +54,7 @@ class Recorder:
         self._now = 0.0
         self._run_kind = ""
         self._run: list[Any] = []
+        self._extensions: dict[bytes, str] = {}
         self._aliases: dict[bytes, str] = {}
         self._sources: WeakKeyDictionary[Transfer, tuple[int, Source]] = WeakKeyDictionary()
         self._jobs: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
@@ -104,12 +106,20 @@ class Recorder:
         """Note a run of chunks."""
         self.add("in", now, [chunk.raw for chunk in chunks])
 
+    def extension(self, text: bytes, now: float) -> None:
+        """Note a message of the user's own, masked as its receiver's trace will have it."""
+        masked = self._extensions[text] = _PRIVATE.sub(self._mask, text.decode())
+        self.add("send", now, masked)
+
     def sent(self, texts: list[bytes], data: list[tuple[int, int, Any]], budget: int) -> None:
         """Note the output that was taken, at the time of the latest input."""
         entries: list[Any] = texts.copy()
+        if self._extensions:
+            entries = [self._extensions.get(text, text) for text in texts]
+            self._extensions.clear()
         if self._job_count:  # No token leaves before a job has run.
             for index, text in enumerate(texts):
-                if text.startswith(b'{"type":"file.') and b'"resume":{"token":' in text:
+                if text.startswith(_WITH_TOKEN) and b'"resume":{"token":' in text:
                     entries[index] = self._aliased(text, DEFAULT_LIMITS)
             entries += [self._binary(*chunk) for chunk in data]
         if entries:

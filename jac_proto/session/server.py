@@ -6,9 +6,11 @@ from typing import TypeAlias, Unpack
 
 from jac_proto.access import OnRecord
 from jac_proto.budget import Budget
+from jac_proto.errors import LimitExceeded
 from jac_proto.session.account import Account
 from jac_proto.session.base import Session
 from jac_proto.session.channel import Channel, Closed
+from jac_proto.session.extensions import Command, Peer, with_caps
 from jac_proto.session.files import Files
 from jac_proto.session.lookups import FindUpload
 from jac_proto.session.model_files import MakeSource, memory_source
@@ -16,6 +18,7 @@ from jac_proto.session.options import SessionOptions
 from jac_proto.session.server_turns import Folders, ServerTurns
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.transfer.events import FileEvent
+from jac_proto.wire.codes import SERVER_CAPS, Code
 from jac_proto.wire.messages import ErrorMessage, SessionDeclare, Unknown
 
 ServerEvent: TypeAlias = SessionDeclare | ReplyWanted | ErrorMessage | Unknown | FileEvent | Closed
@@ -53,12 +56,14 @@ class ServerSession(Session[ServerEvent]):
     ) -> None:
         folder, make_source = options.pop("folder", None), options.pop("make_source", memory_source)
         find = options.pop("find_upload", None) or getattr(options.get("inbox"), "find", None)
+        self._folder, self._make_source = folder, make_source
+        self._caps = caps = with_caps(SERVER_CAPS, options.pop("caps", None))
         self._session_id = options.pop("random", os.urandom)(12).hex()
         account = Account(options.pop("budget", None), options.pop("on_record", None))
 
         def make_turns(channel: Channel, files: Files) -> ServerTurns:
             channel.account = files.transfers.account = account
-            return ServerTurns(channel, files, self._session_id, folder, make_source, find)
+            return ServerTurns(channel, files, self._session_id, caps, folder, make_source, find)
 
         super().__init__("server", make_turns, now, options)
         if opened:
@@ -67,9 +72,21 @@ class ServerSession(Session[ServerEvent]):
     def open(self, now: float, user: str) -> None:
         """The WebSocket has opened, for `user`."""
         self._transfers.user = self._channel.account.user = user
-        self._open(now, session_id=self._session_id, user=user)
+        self._open(now, session_id=self._session_id, user=user, caps=self._caps)
 
     @property
     def user(self) -> str:
         """Whose session this is."""
         return self._transfers.user or ""
+
+    def peer(self, command: Command) -> Peer:
+        """What a driver gives to an `on_extension` handler."""
+        folder = self._folder(self.user) if self._folder else None
+        return Peer(self, self.user, folder, self._make_source, command)
+
+    def refuse_extension(self, why: str | LimitExceeded, now: float) -> None:
+        """Tell the client that an extension will get no answer, with an error that ends nothing."""
+        if not self.closed:
+            code = Code.LIMIT if isinstance(why, LimitExceeded) else Code.NOT_POSSIBLE
+            self._channel.note("refuse", now, code.value, str(why))
+            self._channel.refuse(code, why, "message", now)

@@ -11,6 +11,7 @@ from jac_proto.session import history
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.chunks import ChunkWriter
 from jac_proto.session.conversation import BadUpdate, Conversation
+from jac_proto.session.extensions import is_extension
 from jac_proto.session.files import Files
 from jac_proto.session.lookups import FindUpload, Lookups
 from jac_proto.session.model_files import MakeSource, ModelFiles
@@ -18,7 +19,7 @@ from jac_proto.session.reasoning import resolve
 from jac_proto.session.turn import ServerTurn
 from jac_proto.transfer.events import FileDone, FileEvent, FileFailed
 from jac_proto.wire.codec import Malformed
-from jac_proto.wire.codes import CAP_FILES, SERVER_CAPS, Code
+from jac_proto.wire.codes import CAP_FILES, Code
 from jac_proto.wire.messages import (
     ErrorMessage,
     Reasoning,
@@ -47,6 +48,7 @@ class ServerTurns:
         channel: Channel,
         files: Files,
         session_id: str,
+        caps: tuple[str, ...],
         folder: Folders | None,
         make_source: MakeSource,
         find_upload: FindUpload | None,
@@ -54,6 +56,7 @@ class ServerTurns:
         self._channel = channel
         self._files = files
         self._session_id = session_id
+        self._caps = caps
         self._folder = folder
         self._make_source = make_source
         self._find_upload = find_upload
@@ -104,7 +107,7 @@ class ServerTurns:
         )
         self._channel.events.append(declare)
         tools, owner = tuple(conversation.tools), history.owner_mark(user)
-        self._channel.send(SessionReady(self._session_id, tools, reasoning, [*SERVER_CAPS], owner))
+        self._channel.send(SessionReady(self._session_id, tools, reasoning, [*self._caps], owner))
 
     def _restore(self, value: object, user: str, now: float) -> bool:
         """Take a history, or end the session. Raises Malformed or LimitExceeded."""
@@ -181,7 +184,7 @@ class ServerTurns:
             turn.fail(Code.LIMIT, error, now)
         elif name == "user.message" and ready and not turn:
             channel.refuse(Code.LIMIT, error, "turn", now)
-        elif name in ("tool.output", "tool.update") and ready:
+        elif ready and (name in ("tool.output", "tool.update") or is_extension(name)):
             channel.refuse(Code.LIMIT, error, "message", now)
         else:
             channel.fail(Code.LIMIT, error, now)

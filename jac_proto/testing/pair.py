@@ -15,7 +15,7 @@ from jac_proto.testing.hooks import Hook, Tap
 from jac_proto.testing.link import Link
 from jac_proto.testing.pipe import Pipe
 from jac_proto.testing.samples import Intake, Sampler
-from jac_proto.testing.server import ScriptedServer, SimulatedModel, parrot
+from jac_proto.testing.server import ScriptedServer, SimulatedHandler, SimulatedModel, parrot
 from jac_proto.tools import Toolbox, ToolLike
 from jac_proto.transfer.events import FileDone
 from jac_proto.transfer.memory import MemoryInbox
@@ -31,6 +31,7 @@ class Pair:
 
     `client` and `server` are the options of each end; by default each has a `MemoryInbox`.
     The client answers calls to `tools` itself. With none, calls are yours to answer.
+    The server gives each extension to `on_extension`, as `serve` does.
     `from_client` and `from_server` are hooks on the messages that each end sends.
     Each file job takes `job_time`. The same calls and `seed` give the same run.
     """
@@ -46,6 +47,7 @@ class Pair:
         tools: Iterable[ToolLike] = (),
         client: ClientOptions | None = None,
         server: ServerOptions | None = None,
+        on_extension: SimulatedHandler | None = None,
         from_client: Hook | None = None,
         from_server: Hook | None = None,
         job_time: float = 0.0,
@@ -56,6 +58,7 @@ class Pair:
         """All of the client's events so far, over every connection."""
         self.server_events: list[ServerEvent] = []
         self._model = model
+        self._on_extension = on_extension
         self._job_time = job_time
         self._hooks = from_client, from_server
         self._intakes = Intake(), Intake()  # up and down
@@ -145,7 +148,9 @@ class Pair:
         now, job_time, actors = self.now, self._job_time, self._network.actors
         client_options, server_options = self._client_options, self._server_options
         self.client = ClientConnection("ws://127.0.0.1", now, **client_options)
-        self.server = ScriptedServer(self._model, now, job_time=job_time, **server_options)
+        self.server = ScriptedServer(
+            self._model, now, job_time=job_time, on_extension=self._on_extension, **server_options
+        )
         tap_up = _tap(self._hooks[0], client_options.get("frames"), client=True)
         tap_down = _tap(self._hooks[1], server_options.get("frames"), client=False)
         up = Pipe(self.link, self._network, self._random, up=True)

@@ -8,7 +8,7 @@ from typing import IO, Any, TypeVar, cast
 import attrs
 import msgspec
 
-from jac_proto.errors import JacError, ModelError
+from jac_proto.errors import JacError, LimitExceeded, ModelError
 from jac_proto.limits import MIB, Limits
 from jac_proto.model import Reply, SendFile, Thinking, ToolSpec
 from jac_proto.session.base import Session
@@ -26,6 +26,7 @@ from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.transfer.window import AdaptiveWindow, FixedWindow, Window
 from jac_proto.wire.codec import decode
+from jac_proto.wire.codes import Code
 from jac_proto.wire.frames import FrameCodec
 from jac_proto.wire.messages import (
     Reasoning,
@@ -33,6 +34,7 @@ from jac_proto.wire.messages import (
     ToolEntry,
     ToolOutput,
     ToolUpdate,
+    Unknown,
     UserMessage,
 )
 
@@ -93,6 +95,16 @@ class _Differs(Exception):
     """Has what was recorded, and what was replayed."""
 
 
+class _Exceeded(LimitExceeded):
+    """A driver's limit, of which a trace has only the words."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text, 0)
+
+    def __str__(self) -> str:
+        return self.limit
+
+
 class _SentFiles(Recorder):
     """Learns of the files that a session queues, since a model's reply does not hand them out."""
 
@@ -123,6 +135,7 @@ class _Engine:
             "window": window() if window else self._window(*setup["window"]),
             "new_hash": lambda: files,
             "trace": self._sent,
+            "caps": setup.get("caps", ()),
         }
         self._session: Session[Any]
         if setup["role"] == "client":
@@ -166,6 +179,8 @@ class _Engine:
                 session.end(now, fields["reason"], wait=fields["wait"])
             case "send":
                 self._send(fields["message"], now)
+            case "refuse":
+                self._refuse(fields["code"], fields["message"], now)
             case "cancel":
                 self._client().cancel_turn(now)
             case "hold":
@@ -203,8 +218,12 @@ class _Engine:
         return self._session
 
     def _send(self, text: str, now: float) -> None:
+        message = decode(text, self._session.limits)
+        if isinstance(message, Unknown):
+            fields = _parsed(lambda _: message.fields, text)
+            return self._session.send_extension(message.type, fields, now)
         client = self._client()
-        match message := decode(text, client.limits):
+        match message:
             case UserMessage():
                 uploads = {transfer.transfer_id: transfer for transfer in self._sent.transfers}
                 parts = [_found(uploads.get(n), "upload") for n in message.attachments or ()]
@@ -219,7 +238,12 @@ class _Engine:
             case _:
                 raise JacError("no command sends that message")
 
-    # The server's model
+    # The server's application
+
+    def _refuse(self, code: int, text: str, now: float) -> None:
+        if not isinstance(self._session, ServerSession):
+            raise JacError("only a server can do that")
+        self._session.refuse_extension(_Exceeded(text) if code == Code.LIMIT else text, now)
 
     def _running(self) -> Reply:
         return _found(self._reply if self._reply and self._reply.active else None, "open reply")
@@ -282,6 +306,7 @@ def _declaring(declare: object, options: SessionOptions) -> ClientOptions:
         raise JacError("a client starts with session.declare")
     names = "model", "environment", "modules", "instructions", "history"
     context = {name: getattr(declare, name) for name in names}
+    context["caps"] = declare.client_caps
     context |= attrs.asdict(declare.reasoning or Reasoning())
     return cast(ClientOptions, {**options, **context, "tools": _specs(declare.tools)})
 

@@ -13,9 +13,14 @@ from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.model import ModelRequest, Output, Reply
 from jac_proto.pacing import earliest
 from jac_proto.session.connection import ServerConnection
+from jac_proto.session.extensions import Peer
 from jac_proto.session.server import ServerEvent, ServerOptions
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.testing.files import Disk
+from jac_proto.tools.callables import is_async
+from jac_proto.wire.messages import Unknown
+
+_ASYNC_HANDLER = "the simulator has no event loop for an async on_extension"
 
 
 @attrs.frozen
@@ -27,6 +32,7 @@ class Pause:
 
 Step: TypeAlias = Output | Pause
 SimulatedModel: TypeAlias = Callable[[ModelRequest], Iterable[Step]]
+SimulatedHandler: TypeAlias = Callable[[Unknown, Peer], object]
 
 
 def require_plain(function: object, what: str) -> None:
@@ -75,13 +81,17 @@ class ScriptedServer(ServerConnection):
         now: float = 0.0,
         *,
         job_time: float = 0.0,
+        on_extension: SimulatedHandler | None = None,
         **options: Unpack[ServerOptions],
     ) -> None:
         require_plain(model, "model")
+        if on_extension and is_async(on_extension):
+            raise LocalProtocolError(_ASYNC_HANDLER)
         super().__init__(lambda key: "default", now, **options)
         self.requests: list[ModelRequest] = []
         """What the model has been asked."""
         self._model = model
+        self._on_extension = on_extension
         self._disk = Disk(self.session, job_time)
         self._seen: list[ServerEvent] = []
         self._running: tuple[Reply, Generator[Step, None, None]] | None = None
@@ -123,6 +133,11 @@ class ScriptedServer(ServerConnection):
                 if isinstance(event, ReplyWanted) and event.reply.active:
                     self.requests.append(event.reply.request)
                     self._running = event.reply, self._steps(event.reply.request)
+                elif isinstance(event, Unknown) and self._on_extension:
+                    result = self._on_extension(event, self.session.peer(lambda act: act(now)))
+                    if inspect.iscoroutine(result):  # A lambda or a decorator hid it at set-up.
+                        result.close()
+                        raise LocalProtocolError(_ASYNC_HANDLER)
 
     def _steps(self, request: ModelRequest) -> Generator[Step, None, None]:
         steps = self._model(request)

@@ -9,12 +9,13 @@ import attrs
 import msgspec
 
 from jac_proto.errors import JacError
-from jac_proto.jsontext import check_shape, dumps, loads
+from jac_proto.jsontext import check_shape, dumps, parse
 from jac_proto.limits import Limits
 from jac_proto.model import ToolCall
 from jac_proto.wire import chunk
 from jac_proto.wire.chunk import REFUSED
 from jac_proto.wire.messages import MESSAGES, AssistantChunk, Message, ToolOutput, Unknown
+from jac_proto.wire.reported import REPORTED, unnested
 
 _CLASSES: dict[str, type] = {rule.name: cls for cls, rule in MESSAGES.items()}
 _CLASSES[chunk.TYPE] = chunk.Chunk
@@ -47,13 +48,14 @@ def decode(text: str, limits: Limits) -> Message | Unknown:
     if len(text) > limits.max_json_items and (long_chunk := chunk.read_text_chunk(text)):
         return long_chunk
     name = type_of(text)
+    check_shape(text, limits)
     if name is not None and name not in _CLASSES:
         return Unknown(name, text)
-    check_shape(text, limits)
     try:
-        message: Any = _decoder(name)(text)
+        # An error whose fields are nested would pass for one that has none.
+        message: Any = _decode_generously(text) if name == "error" else _decoder(name)(text)
     except (*REFUSED, KeyError):
-        message = _decode_generously(text, limits)
+        message = _decode_generously(text)
     if isinstance(message, chunk.Chunk):
         return chunk.flatten(message, text)
     if isinstance(message, ToolCall) and not message.call_id:
@@ -71,10 +73,10 @@ def type_of(text: str) -> str | None:
         return None
 
 
-def _decode_generously(text: str, limits: Limits) -> Any:
-    """The slow way, for nulls that mean the default and for lone surrogates."""
+def _decode_generously(text: str) -> Any:
+    """The slow way, for nulls, lone surrogates and reported fields of another shape."""
     try:
-        fields = loads(text, limits)
+        fields = parse(text)
     except (ValueError, RecursionError) as error:
         raise Malformed(f"a message is not JSON: {error}") from None
     name = fields.get("type") if isinstance(fields, dict) else None
@@ -82,6 +84,8 @@ def _decode_generously(text: str, limits: Limits) -> Any:
         raise Malformed("a message must be an object with a string `type`")
     if name not in _CLASSES:
         return Unknown(name, text)
+    if name == "error":
+        fields = unnested(fields)
     try:
         return msgspec.convert(_known(fields, _CLASSES[name]), _CLASSES[name])
     except (msgspec.ValidationError, UnicodeError) as error:
@@ -106,12 +110,17 @@ def _shape(cls: type) -> dict[str, type | None]:
 
 
 def _known(value: Any, cls: type | None) -> Any:
-    """`value` without the nulls and the unknown fields of the objects that `cls` declares."""
+    """`value` without the nulls and the unknown fields of the objects that `cls` declares.
+
+    Their reported fields are put into a shape that `cls` takes.
+    """
     if cls and isinstance(value, list):
         return [_known(element, cls) for element in value]
     if cls and isinstance(value, dict):
-        shape = _shape(cls)
-        return {k: _known(v, shape[k]) for k, v in value.items() if k in shape and v is not None}
+        shape, readers = _shape(cls), REPORTED.get(cls, {})
+        given = {k: v for k, v in value.items() if k in shape and v is not None}
+        read = {k: readers[k](v) if k in readers else _known(v, shape[k]) for k, v in given.items()}
+        return {k: v for k, v in read.items() if v is not None}
     return value
 
 

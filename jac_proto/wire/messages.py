@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import attrs
 from msgspec import Meta
 
-from jac_proto.jsontext import FromJson
+from jac_proto.jsontext import FromJson, parse
 from jac_proto.model import Module, ToolCall, ToolSpec, Usage
 from jac_proto.wire.codes import Code
 from jac_proto.wire.states import ALWAYS, DECLARED, IDLE, NEW, READY, TURN, Rule
@@ -74,6 +74,12 @@ class SessionReady(FromJson):
     server_caps: Caps = attrs.Factory(list)
     owner: str | None = None
     """Marks the uploads in a history as this user's."""
+
+    @property
+    def accepted_count(self) -> int:
+        """How many tools the server took. One that gives only a count may leave us no names."""
+        count = parse(self.raw or "{}").get("accepted_tools")
+        return count if type(count) is int else len(self.accepted_tools)
 
 
 @attrs.frozen
@@ -271,10 +277,15 @@ class FileCancel(FromJson):
 
 @attrs.frozen
 class Unknown:
-    """A message of a type that we do not know. It is never an error."""
+    """A message of a type that we do not know, such as an extension. It is never an error."""
 
     type: str
     raw: str = attrs.field(repr=False)  # It may hold a resume token.
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """All but its `type`, parsed anew. Raises ValueError for a number too large for a float."""
+        return {name: value for name, value in parse(self.raw).items() if name != "type"}
 
 
 FileMessage: TypeAlias = (

@@ -3,7 +3,6 @@
 import json
 from types import SimpleNamespace
 
-from jac_bindings._driver.runtime.base import run_sync
 from jac_bindings.models import echo
 from jac_proto import Limits, MemoryInbox, ReplyWanted, ServerSession
 from jac_proto.check import Check
@@ -13,16 +12,6 @@ from jac_proto.websocket import ServerWebSocket
 
 KEY = 'sk-the/real"key'
 LATENCY = 0.02
-
-
-def echoed(request):
-    outputs = echo.reply(None, request)
-    while output := run_sync(_next(outputs)):
-        yield output
-
-
-async def _next(outputs):
-    return await anext(outputs, None)
 
 
 class Server:
@@ -38,7 +27,7 @@ class Server:
         self.says = self.options.pop("says", lambda server, message: None)
         self.wire = self.options.pop("wire", bytes)
         self.closes = self.options.pop("closes", lambda server, code: code)
-        self.model = self.options.pop("model", echoed)
+        self.model = self.options.pop("model", echo)
         self.socket = ServerWebSocket(
             now,
             path="/jac/v1/session",

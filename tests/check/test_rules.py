@@ -96,7 +96,7 @@ BROKEN = [
     ("key-status", dict(wire=replacing(b"HTTP/1.1 401", b"HTTP/1.1 403"))),
     ("subprotocol-status", dict(wire=replacing(b"HTTP/1.1 400", b"HTTP/1.1 426"))),
     ("subprotocol-status", dict(make=WithoutSubprotocolCheck)),
-    ("readable", dict(says=change("assistant.done", stats="fast"))),
+    ("readable", dict(says=change("file.ack", credit="plenty"))),
     ("ready-shape", dict(says=without("session.ready", "reasoning"))),
     ("no-declare", dict(says=recode(4901, 4001))),
     ("order", dict(says=recode(4902, 4001))),

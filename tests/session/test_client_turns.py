@@ -187,7 +187,7 @@ def test_messages_queue_and_each_event_lands_in_its_own_turn(server):
         [],
         ["AssistantChunk", "Unknown", "AssistantDone"],
     ]
-    assert raw.events() == [] and not raw.ours.cancel_turn(0, three)
+    assert raw.events() == [boxes[2].events[1]] and not raw.ours.cancel_turn(0, three)
 
 
 def test_an_abandoned_turn_runs_on_until_another_waits(server):

@@ -42,7 +42,7 @@ def test_an_unknown_type_reaches_the_application_and_is_never_answered(raw):
     [
         ("{", "not JSON"),
         ("[]", "`type`"),
-        ('{"type":"session.end","reason":7}', "reason"),
+        ('{"type":"file.cancel","transfer_id":"a"}', "transfer_id"),
         ('{"type":"file.ack","transfer_id":1,"offset":0}', "credit"),
         (b"short", "header"),
         (b"\2" + bytes(15), "version"),

@@ -51,7 +51,9 @@ def test_a_large_output_ends_its_turn_but_no_later_one():
     assert reply.active
 
 
-@pytest.mark.parametrize("message", [sized(1001, "x", "a"), "a" * 1001, bytes(1001)], ids=len)
+@pytest.mark.parametrize(
+    "message", [sized(1001, "turn.cancel", "a"), "a" * 1001, bytes(1001)], ids=len
+)
 def test_any_other_large_message_ends_the_session(message):
     for raw in (RawClient(SIZE), RawClient(SIZE).declare(), RawServer(SIZE).accept()):
         assert raw.broke(raw.send_raw(message), 4904, "max_message_size")

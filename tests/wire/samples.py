@@ -100,3 +100,17 @@ SAMPLES = {
     ),
     "file.cancel": (m.FileCancel(1, "timeout"), {"transfer_id": 1, "reason": "timeout"}),
 }
+
+REPORTED = {
+    "session.declare": ["version", "client_caps"],
+    "session.ready": ["session_id", "accepted_tools", "reasoning", "server_caps", "owner"],
+    "assistant.chunk": ["seq"],
+    "assistant.done": ["usage", "stats", "session_usage", "finish_reason"],
+    "session.end": ["reason"],
+    "error": ["code", "message", "scope", "usage", "model_code", "withdrawn", "file"],
+    "file.offer": ["mime"],
+    "file.reject": ["reason"],
+    "file.complete": ["name"],
+    "file.cancel": ["reason"],
+}
+"""The fields that may have any shape."""

@@ -7,7 +7,7 @@ from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.wire import codec
 from jac_proto.wire.codec import Malformed, encode
 from jac_proto.wire.messages import MESSAGES, AssistantChunk, SessionEnd, ToolOutput, Unknown
-from tests.wire.samples import SAMPLES
+from tests.wire.samples import REPORTED, SAMPLES
 
 REQUIRED = {
     "user.message": ["content"],
@@ -66,7 +66,7 @@ def test_a_null_means_the_default_and_only_what_is_needed_is_required(type):
 
 @each_type
 def test_a_field_of_the_wrong_type_is_named(type):
-    for name in SAMPLES[type][1].keys() - {"output"}:
+    for name in SAMPLES[type][1].keys() - {"output", *REPORTED.get(type, ())}:
         with pytest.raises(Malformed, match=name):
             decode({"type": type, **SAMPLES[type][1], name: 1.5})
 

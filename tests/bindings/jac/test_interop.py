@@ -122,7 +122,14 @@ async def foreign_client(url, text_data):
             "session_id": ANY,
             "accepted_tools": ["search_fossil"],
             "reasoning": {"expose": "always", "effort": "low", "depth": 2},
-            "server_caps": ["file.transfer", "turn.cancel", "tool.attachments"],
+            "server_caps": [
+                "file.transfer",
+                "turn.cancel",
+                "tool.attachments",
+                "session.history",
+                "session.instructions",
+            ],
+            "owner": ANY,
         }
         await peer.upload(1, "化石.bin", UP)
         await peer.send("user.message", content="三叠纪", attachments=[1])

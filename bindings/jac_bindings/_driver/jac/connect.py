@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from ssl import SSLContext
 from time import monotonic
@@ -68,13 +68,15 @@ class ConnectOptions(Context, total=False):
     """A new file in which to record the session."""
     trace_files: bool
     """Record the bytes of files too."""
+    caps: Iterable[str]
+    """Capabilities of your own, to declare beside the built-in ones."""
     window: Window | None
     frames: FrameCodec
     text_data: bool
     limits: Limits
 
 
-_PASSED_ON = Context.__optional_keys__ | {"window", "frames", "text_data", "limits"}
+_PASSED_ON = Context.__optional_keys__ | {"caps", "window", "frames", "text_data", "limits"}
 
 
 class _Uploads:
@@ -155,6 +157,14 @@ class BaseSession:
         client = self._client
         with client.link.lock:
             client.tools.answer(call_id, output, is_error)
+            client.link.soon()
+
+    def send_extension(self, type: str, fields: Mapping[str, Any]) -> None:
+        """Send a message of your own. The server's extensions come in `events()` as `Unknown`."""
+        client = self._client
+        with client.link.lock:
+            client.check_open()
+            client.session.send_extension(type, fields, monotonic())
             client.link.soon()
 
     def cancel_transfer(self, transfer: Transfer) -> None:

@@ -1,5 +1,6 @@
 """Serves one JAC session over any transport: runs its model and its file jobs."""
 
+from jac_bindings._driver.jac.extensions import Extensions
 from jac_bindings._driver.runtime.base import Cancel, log
 from jac_bindings._driver.runtime.monitor import Monitor
 from jac_bindings._driver.server.service import Service
@@ -14,12 +15,14 @@ from jac_proto.session.server import ServerOptions, ServerSession
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.storage import Source
+from jac_proto.wire.messages import Unknown
 
 
 def session_options(service: Service, trace: Recorder | None = None) -> ServerOptions:
     """The options for one new `ServerSession` or `ServerConnection`."""
     return {
         "limits": service.limits,
+        "caps": service.caps,
         "inbox": service.inbox,
         "window": service.window() if service.window else None,
         "new_hash": ThreadedHash,
@@ -60,6 +63,7 @@ class JacHandler:
         self._session = session
         self._service = service
         self._files: FileJobs | None = None  # An idle session should be small.
+        self._extensions: Extensions | None = None
         self._running: tuple[Reply, Cancel] | None = None
 
     def react(self, now: float) -> None:
@@ -76,6 +80,8 @@ class JacHandler:
                     self._running = event.reply, stop
             elif isinstance(event, FileEvent):
                 self._file_jobs().report(event)
+            elif isinstance(event, Unknown):
+                self._on_extension(event, now)
             elif isinstance(event, Closed):
                 self.done = True
                 log.debug("a session has closed: %s", event.cause)
@@ -86,6 +92,13 @@ class JacHandler:
         """End the session: once its turn and files are finished, or without `wait` at once."""
         self._session.end(now, why, wait=wait)
         self._monitor.advance(now)
+
+    def _on_extension(self, message: Unknown, now: float) -> None:
+        service = self._service
+        if handler := service.on_extension:
+            if self._extensions is None:
+                self._extensions = Extensions(self._monitor, self._session, handler, service.budget)
+            self._extensions.put(message, now)
 
     def _file_jobs(self) -> FileJobs:
         if self._files is None:

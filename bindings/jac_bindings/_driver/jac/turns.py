@@ -173,7 +173,7 @@ class SessionFeed(Feed[SessionEvent]):
             if self._was_read:
                 self._was_read = False
                 mailbox.recount()
-            while mailbox.size > most and mailbox.events:
+            while mailbox.size > most and len(mailbox.events) > 1:
                 mailbox.size -= event_size(mailbox.events.popleft())
 
     def left(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack
 
+from jac_bindings._driver.jac.extensions import OnExtension
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.server.keys import FixedKeys, KeyFunction, Keyring
 from jac_bindings._driver.server.records import Records
@@ -24,9 +25,11 @@ from jac_proto.budget import Budget
 from jac_proto.http.gate import Guest
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Model, StoredFile
+from jac_proto.session.extensions import with_caps
 from jac_proto.session.recorder import Recorder
 from jac_proto.transfer.storage import Inbox, Offer, Sink
 from jac_proto.transfer.window import Window
+from jac_proto.wire.codes import SERVER_CAPS
 
 
 class ServiceOptions(TypedDict, total=False):
@@ -44,6 +47,10 @@ class ServiceOptions(TypedDict, total=False):
     """Decides on each offer, and only True accepts. A plain function runs in a worker thread."""
     on_transfer: OnTransfer | None
     """Called on the runtime with each file event. `event.transfer.user` says whose it is."""
+    caps: Iterable[str]
+    """Capabilities of your own, to declare beside the built-in ones."""
+    on_extension: OnExtension | None
+    """Gets each message of an unknown type, and its `Peer`. A plain one runs in a worker thread."""
     window: Callable[[], Window] | None
     """Makes each session's flow-control policy."""
     model_name: str | None
@@ -70,6 +77,8 @@ class Service:
         )
         self.limits = options.get("limits", DEFAULT_LIMITS)
         self.on_transfer = options.get("on_transfer")
+        self.caps = with_caps(SERVER_CAPS, options.get("caps"))
+        self.on_extension = options.get("on_extension")
         self.window = options.get("window")
 
         self.keys = Keyring(options.get("keys"), blocking)

@@ -31,7 +31,7 @@ _busy: "dict[Reports[Any], list[Event]]" = {}  # With those who wait for each.
 
 def check_callbacks(options: Mapping[str, object], blocking: bool) -> None:
     """Refuse at set-up the functions among `options` that could never run."""
-    for name in ("files", "accept_file", "on_transfer", "on_record", "window"):
+    for name in ("files", "accept_file", "on_transfer", "on_record", "on_extension", "window"):
         function = options.get(name)
         if not callable(function):
             if function is not None and name not in ("files", "window"):
@@ -61,10 +61,11 @@ def _resolved(value: T | Awaitable[T]) -> T:
     if not inspect.isawaitable(value):
         return value
     rt = job_runtime.get()
-    return run_from_thread(rt, lambda: _awaited(rt, value))
+    return run_from_thread(rt, lambda: awaited(rt, value))
 
 
-async def _awaited(rt: Runtime, value: Awaitable[T]) -> T:
+async def awaited(rt: Runtime, value: Awaitable[T]) -> T:
+    """Await what a user's function has returned, if the runtime can."""
     if rt.blocking:  # A plain function, such as a lambda, has hidden it from `check_callbacks`.
         if inspect.iscoroutine(value):
             value.close()
@@ -116,7 +117,7 @@ class Reports(Generic[T]):
         outside = _called_back.set(self.rt)
         try:
             if inspect.isawaitable(result := self._callback(self._events.popleft())):
-                await _awaited(self.rt, result)
+                await awaited(self.rt, result)
         except BaseException as error:
             if not self.rt.is_failure(error):
                 self._events.clear()
