@@ -150,7 +150,7 @@ class HttpServer(Generic[Work]):
             data += b"%x\r\n%b\r\n" % (len(body), body)
         elif body and self._framing == "plain":
             data += self._h11.send(h11.Data(body))
-        if exchange.done:
+        if exchange.answer.ended and exchange.done:
             data += self._h11.send(_END)
             self._end_answer()
         return data

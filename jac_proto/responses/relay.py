@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import msgspec
+
 from jac_proto.limits import Limits
 from jac_proto.model import Usage, checked_json
 from jac_proto.responses.events import Delta, Finished, ItemEvent, OtherEvent
@@ -30,6 +32,17 @@ _ENDINGS = ("response.completed", "response.incomplete")
 _FAILURES = ("error", "response.error", "response.failed")
 
 
+class _Stamp(msgspec.Struct, gc=False):
+    """The fields of a delta that may have to change though the last one's did not."""
+
+    item_id: str
+    sequence_number: int
+    delta: str
+
+
+_read_stamp = msgspec.json.Decoder(_Stamp).decode
+
+
 class Relay:
     """Passes events on through `items`, which fills the gaps and keeps ids and indexes steady.
 
@@ -44,8 +57,6 @@ class Relay:
         """The last event of the latest response, once that has ended."""
         self.counted = False
         """Set this for a `Usage`. Amid a response's events, it stands for that response's own."""
-        self.unchanged: Part | None = None
-        """The part that the last output went to, if that was a delta which needed no change."""
         self._items = items
         self._limits = limits
         self._progress = progress
@@ -53,7 +64,8 @@ class Relay:
         self._known: dict[int | str, Item] = {}
         self._parts: dict[tuple[Item, str, object], Part] = {}
         self._place: tuple[str, int, int] | None = None
-        self._part: Part | None = None
+        self._part: Part | None = None  # Where the last output went, if that was a delta.
+        self._unchanged = False  # That delta needed no change.
 
     def continued(self, delta: Delta) -> Part | None:
         """The short path: if `delta` goes where the last one did, note its text there."""
@@ -63,9 +75,33 @@ class Relay:
             return part
         return None
 
+    def as_it_came(self, delta: Delta, sequence_number: int) -> bool:
+        """Like `continued`, but only if the delta's bytes say just what we would send next."""
+        part, raw = self._part, delta.raw
+        try:
+            stamp = _read_stamp(raw)
+        except (ValueError, RecursionError):
+            return False
+        if (
+            part
+            and self._unchanged
+            and self._place == (delta.type, delta.output_index, delta.part_index)
+            and stamp.sequence_number == sequence_number
+            and stamp.item_id == part.address["item_id"]
+            and stamp.delta == delta.delta
+            and not (10 in raw or 13 in raw)  # Line breaks
+        ):
+            self._items.add_text(part, delta.delta)
+            return True
+        return False
+
+    def interrupt(self) -> None:
+        """Note that something else has been sent, so that the next delta takes the long path."""
+        self._part = None
+
     def add(self, output: Relayed) -> Response | None:
         """Take an event or an item. Gives the response that it ends, or raises its ModelError."""
-        self._part = self.unchanged = None
+        self._part = None
         if isinstance(output, Delta):
             if output.raw:  # Otherwise the client made it up, from text that an item will bring.
                 self._part = self._event(self._checked(output.data | {"delta": output.delta}))
@@ -145,7 +181,7 @@ class Relay:
             return None
         self._items.add_text(part, text := member(event, "delta", str))
         self._items.emit(sent := self._items.delta(part, text, event))
-        self.unchanged = part if sent == event else None
+        self._unchanged = sent == event
         return part
 
     def _part_for(

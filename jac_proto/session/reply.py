@@ -76,6 +76,8 @@ class JacReply:
         if not self.active:
             return
         try:
+            if self._translator and (token := self._translator.token(output)) is not None:
+                output = token
             if type(output) is not str:
                 for plain in self._translated(output):
                     self._add_other(plain, now)
@@ -126,7 +128,9 @@ class JacReply:
     def _add_other(self, output: Output, now: float) -> None:
         if type(output) is str or not self.active:
             return self.add(output, now)
-        conversation, output = self._conversation, checked(output, self._limits)
+        conversation = self._conversation
+        if not (type(output) is Thinking and type(output.text) is str):  # Those come by the token.
+            output = checked(output, self._limits)
         if self._trace:
             self._trace.yielded(output, now)
         match output:

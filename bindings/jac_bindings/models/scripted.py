@@ -6,7 +6,7 @@ from functools import partial
 from itertools import takewhile
 
 from jac_bindings._driver.runtime.workers import run_blocking
-from jac_bindings._driver.work.outputs import Outputs, RunScope
+from jac_bindings._driver.work.outputs import Outputs, RunScope, Tap
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.jsontext import loads
 from jac_proto.limits import DEFAULT_LIMITS
@@ -43,7 +43,9 @@ class Echo:
         return Outputs(partial(_script, request))
 
 
-async def _script(request: ModelRequest, scope: RunScope) -> AsyncGenerator[Iterable[Output], None]:
+async def _script(
+    request: ModelRequest, scope: RunScope, tap: Tap | None
+) -> AsyncGenerator[Iterable[Output], None]:
     text, results = request.message.text, _results(request)
     yield [Usage(sum(1 for _ in _WORD.finditer(text)))]
     if request.depth and not results:

@@ -15,7 +15,7 @@ from jac_bindings._driver.responses.pool import Pool
 from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime, log
 from jac_bindings._driver.runtime.workers import run_blocking
-from jac_bindings._driver.work.outputs import Outputs, RunScope
+from jac_bindings._driver.work.outputs import Outputs, RunScope, Tap
 from jac_proto.errors import JacError, ModelError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
@@ -75,7 +75,7 @@ class Upstream:
             pool.close()
 
     async def _reply(
-        self, request: ModelRequest, scope: RunScope
+        self, request: ModelRequest, scope: RunScope, tap: Tap | None
     ) -> AsyncGenerator[Iterable[Output], None]:
         rt, prepare = scope.rt, partial(self._prepare, request)
         plan, operation = await run_blocking(rt, prepare) if is_slow(request) else prepare()
@@ -96,7 +96,7 @@ class Upstream:
                 return
             while body and exchange.response is None:
                 try:
-                    events = await exchange.receive()
+                    events = await exchange.receive(tap if passage.began else None)
                 except JacError as error:
                     body = self._policy.simpler(body, as_model_error(error))
                     if passage.began or not body:

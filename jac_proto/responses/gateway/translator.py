@@ -51,10 +51,19 @@ class Translator:
         self._paragraph: object = None
         self._latest: Output | None = None
 
+    def token(self, output: Output) -> Output | None:
+        """The short path: what a delta amounts to if it goes where the last one did."""
+        latest = self._latest
+        if latest is None or not (isinstance(output, Delta) and self._relay.continued(output)):
+            return None
+        if type(latest) is str:
+            return output.delta
+        if type(latest) is ToolCallDelta:
+            return ToolCallDelta(latest.index, output.delta)
+        return Thinking(output.delta)
+
     def outputs(self, output: Output) -> list[Output]:
         """What `output` amounts to. A plain one stays as it is."""
-        if isinstance(output, Delta) and self._latest is not None and self._relay.continued(output):
-            return [_like(self._latest, output.delta)]
         if not isinstance(output, RELAYED):
             self._relay.counted |= isinstance(output, Usage)
             return [output]
@@ -124,9 +133,3 @@ def owes_answers(items: Sequence[Item]) -> bool:
     """Whether the last of a reply's items holds errors that the model has yet to see."""
     memos = [item.data for item in items[-1:] if isinstance(item, Memo)]
     return any(member(data.get(MEMO), "answers", list) for data in memos)
-
-
-def _like(latest: Output, text: str) -> Output:
-    if type(latest) is str:
-        return text
-    return ToolCallDelta(latest.index, text) if type(latest) is ToolCallDelta else Thinking(text)

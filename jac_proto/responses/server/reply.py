@@ -2,8 +2,6 @@
 
 import math
 
-import msgspec
-
 from jac_proto.budget import OverBudget
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.http.exchange import Headers
@@ -39,17 +37,6 @@ _CUTS = {
 }
 
 
-class _Stamp(msgspec.Struct, gc=False):
-    """The fields of a relayed delta that may have to change from one to the next."""
-
-    item_id: str
-    sequence_number: int
-    delta: str
-
-
-_read_stamp = msgspec.json.Decoder(_Stamp).decode
-
-
 class ResponseReply:
     """The `jac_proto.model.Reply` to one request. Run the model on `request` and feed it here.
 
@@ -71,9 +58,8 @@ class ResponseReply:
         self._writer = Writer(outlet, head, order.stream, order.store)
         self._items = Lifecycle(order.id, self._limits, self._writer.event, order.hold)
         self._relay: Relay | None = None
-        self._passing: Part | None = None  # Where relayed deltas go that need no change.
         self._part: Part | None = None  # Where the model's text is going.
-        self._answering = False
+        self._answering = self._thinking = False
         self._deltas: list[str] = []
         self._mender = Mender()
         self._memos: list[tuple[int, Memo]] = []
@@ -85,18 +71,21 @@ class ResponseReply:
         """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
         if type(output) is str and self._answering:
             self._add_delta(output, now)
+        elif type(output) is Thinking and self._thinking and type(output.text) is str:
+            self._add_delta(output.text, now)
         elif self.active:
-            before = self._writer.sequence
+            writer, relay = self._writer, self._relay
+            before = writer.sequence
             try:
-                if isinstance(output, Delta) and self._relay and self._add_relayed_delta(output):
-                    pass
+                if isinstance(output, Delta) and relay and relay.as_it_came(output, before):
+                    writer.pass_on(output.type, output.raw)
                 elif isinstance(output, RELAYED):
                     self._add_relayed(output, now)
                 else:
                     self._add(checked(output, self._limits), now)
             except LimitExceeded as error:
                 self._exceed(error)
-            if self._writer.sequence != before:
+            if writer.sequence != before:
                 self.written_at = now
 
     def finish(self, now: float) -> None:
@@ -140,7 +129,7 @@ class ResponseReply:
     def _stop(self, outcome: str) -> None:
         if self.active:
             self._order.report(outcome, self.usage, self._started_at)
-        self.active = self._answering = False
+        self.active = self._answering = self._thinking = False
         self._part = None
         self._deltas.clear()
 
@@ -214,41 +203,22 @@ class ResponseReply:
             response = relay.add(output)
         except ModelError as error:
             return self.fail(error, now)
-        self._passing = relay.unchanged
         if response:
             self._writer.adopt(response.data)
             self.usage += relay.uncounted(response)
             details = member(response.data, "incomplete_details", dict)
             self._cut = details if response.status == "incomplete" else None
 
-    def _add_relayed_delta(self, delta: Delta) -> bool:
-        """The short path: write the bytes as they came, if they say just what we would."""
-        part, raw = self._passing, delta.raw
-        try:
-            stamp = _read_stamp(raw)
-        except (ValueError, RecursionError):
-            return False
-        if (
-            part
-            and stamp.sequence_number == self._writer.sequence
-            and stamp.item_id == part.address["item_id"]
-            and stamp.delta == delta.delta
-            and not (10 in raw or 13 in raw or self._part)
-            and self._relay
-            and self._relay.continued(delta)
-        ):
-            self._writer.pass_on(delta.type, raw)
-            return True
-        return False
-
     def _add_text(self, kind: TextKind, text: str, now: float) -> None:
         if text and not (self._part and self._part.kind is kind):
             if not self._end_text():
                 return
+            if self._relay:
+                self._relay.interrupt()
             item = self._items.open({"type": kind.item, "status": "in_progress"})
             self._part = self._items.open_part(item, kind, kind.parts)
             self._writer.begin_deltas(self._items.delta(self._part, ""))
-            self._answering = kind is ANSWER
+            self._answering, self._thinking = kind is ANSWER, kind is SUMMARY
         self._add_delta(text, now)
 
     def _add_call(self, call: ToolCall) -> None:
@@ -271,7 +241,7 @@ class ResponseReply:
             self.flush()
         if self._part:
             self._items.close(self._part.item, status)
-        self._part, self._answering = None, False
+        self._part, self._answering, self._thinking = None, False, False
         return self.active
 
     def _outcome(self, status: str) -> JSONObject:

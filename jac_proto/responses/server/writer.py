@@ -95,7 +95,8 @@ class Writer:
         if not self._stream:
             return
         if len(pieces) == 1:  # Usual for a model that waits between tokens.
-            texts = [self._delta % (self.sequence, _one_line(_encode(pieces[0])))]
+            text = _encode(pieces[0])
+            texts = [self._delta % (self.sequence, text if text.isascii() else _one_line(text))]
         else:
             lines = _one_line(_encode_lines(pieces)).splitlines()
             texts = list(map(self._delta.__mod__, enumerate(lines, self.sequence)))

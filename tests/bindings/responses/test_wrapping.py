@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import select
 
 import attrs
 import pytest
@@ -87,8 +88,8 @@ async def test_cancelling_reaches_a_silent_upstream_and_is_no_failure(rt, wrap, 
 async def test_cancelling_reaches_an_upstream_that_never_pauses(rt, wrap):
     def endless(sock, request):
         sock.sendall(SSE_HEAD)
-        while True:
-            sock.sendall(chunk(delta("on ")) * 50)
+        while not select.select([sock], [sock], [])[0]:  # All that can come is the end.
+            sock.sendall(chunk(delta("on ")) * 20)
 
     with Scripted(endless) as behind:
         async with talk(rt, wrap(upstream(behind))) as session:

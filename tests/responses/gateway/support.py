@@ -63,7 +63,11 @@ def relayed(*wire, body=None, **options):
 def translated(*outputs, tools=()):
     """What a JAC turn is given for a model's outputs."""
     translator = Translator(ModelRequest(user="u", conversation=(), tools=tools), DEFAULT_LIMITS)
-    return [plain for output in (*outputs, END) for plain in translator.outputs(output)]
+    plain = []
+    for output in (*outputs, END):
+        token = translator.token(output)
+        plain += translator.outputs(output) if token is None else [token]
+    return plain
 
 
 def recorded_events(data):

@@ -53,7 +53,9 @@ class Call(Monitor):
         self._limits = limits
         self._guest = guest
         self._outgoing: list[Message] = []
-        self._wake_writer = rt.event()
+        self._bell = rt.bell()
+        self._more = False  # The machine was asked for output while the last was being sent.
+        self._charged = False
         self._taken_at = 0.0
         self._finished = False  # The last message has been taken from the machine.
 
@@ -110,35 +112,35 @@ class Call(Monitor):
                     if self.stopped:
                         return
                 self._outgoing = []
-                with self.lock:
-                    now = monotonic()
-                    if self._send(now) or self._waiters:
-                        self.advance(now)
+                if self._more or self._waiters:
+                    self._more = False
+                    with self.lock:
+                        self.advance(monotonic())
             elif self._finished:
                 return
             else:
-                self._wake_writer = self.rt.event()
-                await self._wake_writer.wait()
+                await self._bell.wait()
 
-    def _send(self, now: float) -> bool:
+    def _send(self, now: float) -> int:
         if self._outgoing or self._finished or self.stopped:
-            return False
-        self._outgoing = self._take()
-        if self._guest:
-            self._count_unsent(self._guest, now)
-        if not self._outgoing:
-            return False
-        self._wake_writer.set()
-        self._taken_at = now
-        self._watch_for_stall(now)
-        return True
-
-    def _count_unsent(self, guest: Guest, now: float) -> None:
-        size = 0
+            self._more = True
+            return 0
+        self._outgoing, size = self._take(), 0
         for message in self._outgoing:
-            size += len(message.get("text") or message.get("body") or message.get("bytes") or "")
+            size += len(message.get("text") or message.get("body") or message.get("bytes") or " ")
+        if self._guest and (size > SMALL or self._charged):
+            self._charge(self._guest, size if size > SMALL else 0, now)
+        if size:
+            self._bell.ring()
+            self._taken_at = now
+            if now + self._limits.stall_timeout < self._alarm_at:
+                self._watch_for_stall(now)
+        return size
+
+    def _charge(self, guest: Guest, unsent: int, now: float) -> None:
+        self._charged = bool(unsent)
         try:
-            guest.unsent(size if size > SMALL else 0)
+            guest.unsent(unsent)
         except OverBudget:
             self._leave(now)
 
@@ -158,7 +160,7 @@ class Call(Monitor):
     def _leave(self, now: float) -> None:
         if not self.stopped:
             self.stop()
-            self._wake_writer.set()
+            self._bell.ring()
             self._on_leave(now)
             if self._guest:
                 self._guest.leave()

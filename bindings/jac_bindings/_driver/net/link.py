@@ -141,9 +141,9 @@ class Link(Monitor):
             self.machine.receive_eof(now)
             self.close(now)
 
-    def _send(self, now: float) -> bool:
+    def _send(self, now: float) -> int:
         if self._stream.busy or self.stopped:
-            return False
+            return 0
         if not self._sent_eof:
             try:
                 if tls := self.tls:
@@ -154,7 +154,7 @@ class Link(Monitor):
                     data = self.machine.data_to_send()
                 if data:
                     self._stream.write(data)
-                    return True
+                    return len(data)
             except BaseException:  # Ctrl-C on a user's thread. Nobody knows how much has gone.
                 self.abort(now)
                 raise

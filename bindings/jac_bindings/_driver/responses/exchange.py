@@ -5,7 +5,7 @@ from functools import partial
 from time import monotonic
 
 from jac_bindings._driver.net.keys import current_key
-from jac_bindings._driver.responses.pool import Line, Pool
+from jac_bindings._driver.responses.pool import Line, Pool, Tap
 from jac_bindings._driver.responses.scope import Scope
 from jac_bindings._driver.runtime.base import Cancel
 from jac_proto.errors import ConnectionLost, JacError
@@ -54,7 +54,7 @@ class Exchange:
         self._reader: EventReader | None = None
         self._error: JacError | None = None
 
-    async def receive(self) -> list[Event]:
+    async def receive(self, tap: Tap | None = None) -> list[Event]:
         """The next events: at least one. The last sets `response`; a failure is raised."""
         while True:
             self.scope.check_open()
@@ -62,7 +62,7 @@ class Exchange:
                 await self._wait_to_retry(error)
             elif not (self._reader and (line := self.line)):
                 await self._send()
-            elif events := self._sift(await line.receive()):
+            elif events := self._sift(await line.receive(tap)):
                 return events
 
     async def result(self) -> Response:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from jac_bindings._driver.net.dial import dial
 from jac_bindings._driver.net.link import Link
@@ -19,6 +19,9 @@ from jac_proto.responses.inbox import Inbox
 _DRAIN_WAIT = 0.1
 # Idle connections that a request cannot use, past which it closes one as it opens its own.
 _MOST_UNFIT = 16
+
+Tap: TypeAlias = Callable[[Event], bool]
+"""Takes an event on an event loop, or declines it."""
 
 
 class Carrier(Machine, Protocol):
@@ -62,11 +65,26 @@ class Line:
             link.advance(now)
             return True
 
-    async def receive(self) -> list[Event]:
-        """The next events of the reply. At least one, unless its last has been taken."""
-        inbox = self.inbox
-        while not (inbox.events or inbox.reader.outcome):
-            await self._bell.wait()
+    async def receive(self, tap: Tap | None = None) -> list[Event]:
+        """The next events of the reply. At least one, unless its last has been taken.
+
+        Meanwhile `tap` is offered each event that comes alone, which saves waking this task.
+        """
+        inbox, link = self.inbox, self.link
+
+        def offer() -> None:
+            if tap and len(inbox.events) == 1 and tap(inbox.events[0]):
+                inbox.events.clear()
+            else:
+                self._bell.ring()
+
+        if tap:
+            link.on_events = offer
+        try:
+            while not (inbox.events or inbox.reader.outcome):
+                await self._bell.wait()
+        finally:
+            link.on_events = self._bell.ring
         with self.link.lock:
             events = inbox.take()
             if inbox.held:

@@ -10,6 +10,7 @@ from typing import Protocol
 from jac_bindings._driver.runtime.base import SMALL_READ, Cancel, Event, Runtime
 
 _LATE = 0.05
+_TOKEN_SIZE = 4096
 
 
 class Timed(Protocol):
@@ -52,8 +53,8 @@ class Monitor(ABC):
         """The peer has yet to take what was last sent."""
 
     @abstractmethod
-    def _send(self, now: float) -> bool:
-        """Pass on some of the machine's output without waiting. False if none went."""
+    def _send(self, now: float) -> int:
+        """Pass on some of the machine's output without waiting. Gives about how many bytes."""
 
     def advance(self, now: float) -> None:
         """React, send, set the timer and wake the waiters. Not for worker threads."""
@@ -71,6 +72,11 @@ class Monitor(ABC):
         """Only send: enough after a change that adds nothing but output. Not for worker threads."""
         while self._send(now):
             pass
+
+    def send_token(self, now: float) -> None:
+        """`flush` when only one small piece waits, which then needs no second look."""
+        if self._send(now) > _TOKEN_SIZE:
+            self.flush(now)
 
     def soon(self) -> None:
         """Have `advance` called shortly, so that many changes share a write. For any thread."""

@@ -4,12 +4,13 @@ import inspect
 import weakref
 from collections.abc import AsyncIterable, Iterable
 from time import monotonic
+from typing import Any
 
 from jac_bindings._driver.runtime.base import Cancel, Runtime, log
 from jac_bindings._driver.runtime.monitor import Monitor
 from jac_bindings._driver.runtime.workers import run_blocking, run_from_thread
 from jac_bindings._driver.work.abandoned import Abandoned, Occupancy
-from jac_bindings._driver.work.outputs import Holder, RunScope, current_scope
+from jac_bindings._driver.work.outputs import Holder, Outputs, RunScope, current_scope
 from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.limits import Limits
 from jac_proto.model import Model, Output, Reply, Thinking, ToolCallDelta, checked_error
@@ -98,6 +99,8 @@ class _Run:
         try:
             current_scope.set(scope)
             outputs = self._model.function(self._reply.request)
+            if isinstance(outputs, Outputs) and not scope.rt.blocking:
+                outputs.tap = self._tap
             if isinstance(outputs, AsyncIterable):
                 await self._consume(outputs)
             else:
@@ -147,12 +150,20 @@ class _Run:
             else:
                 self._next_write = now + self._gather
                 if self._came_alone and type(output) in _TOKENS:
-                    monitor.flush(now)  # This one is likely to be alone too, so why wait?
+                    monitor.send_token(now)  # This one is likely to be alone too, so why wait?
                 else:
                     monitor.soon()
                 self._came_alone = bool(self._gather)
         self._fed += len(output) + 64 if type(output) is str else 256
         return self._fed >= _SLICE or not reply.active
+
+    def _tap(self, output: Any) -> bool:
+        """Take a token straight from the upstream's connection, unless it is time to pause."""
+        if type(output) not in _TOKENS or self._fed >= _SLICE or not self._reply.active:
+            return False
+        if self._feed(output):
+            self._monitor.soon()  # If the reply has ended, this has the run stopped.
+        return True
 
     async def _pause(self) -> bool:
         """Wait for the client to catch up, and tell whether it still wants more."""

@@ -51,13 +51,16 @@ class RunScope:
 
 
 current_scope: ContextVar[RunScope | None] = ContextVar("current_scope", default=None)
-Batches: TypeAlias = Callable[[RunScope], AsyncGenerator[Iterable[Output], None]]
+Tap: TypeAlias = Callable[[object], bool]
+Batches: TypeAlias = Callable[[RunScope, Tap | None], AsyncGenerator[Iterable[Output], None]]
 
 
 class Outputs:
     """A reply to read once, with `for` or `yield from` in plain code and `async for` in async."""
 
     def __init__(self, batches: Batches) -> None:
+        self.tap: Tap | None = None
+        """Set by a server that reads this directly. What it takes is not yielded."""
         self._batches = batches
         self._plain: Generator[Output, None, None] | None = None
         self._async: AsyncGenerator[Output, None] | None = None
@@ -70,7 +73,7 @@ class Outputs:
         if self._async is None:
             scope = current_scope.get()
             if scope and scope.thread == threading.get_ident() and not scope.stopped:
-                self._async = _read_async(self._batches, scope)
+                self._async = _read_async(self._batches, scope, self.tap)
                 scope.generators.append(self._async)
             else:
                 self._async = _read_async_alone(self._batches)
@@ -93,8 +96,10 @@ class Outputs:
             await self._async.aclose()
 
 
-async def _read_async(batches: Batches, scope: RunScope) -> AsyncGenerator[Output, None]:
-    async with aclosing(batches(scope)) as source:
+async def _read_async(
+    batches: Batches, scope: RunScope, tap: Tap | None = None
+) -> AsyncGenerator[Output, None]:
+    async with aclosing(batches(scope, tap)) as source:
         async for batch in source:
             for output in batch:
                 yield output
@@ -172,7 +177,7 @@ class _Pump:
 
     async def _run(self) -> None:
         try:
-            async with aclosing(self._batches(self._scope)) as source:
+            async with aclosing(self._batches(self._scope, None)) as source:
                 async for batch in source:
                     self._queue.put((batch, taken := self._scope.rt.event()))
                     await taken.wait()
