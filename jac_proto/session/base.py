@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from jac_proto.errors import JacError, LocalProtocolError, SessionError
-from jac_proto.http.auth import hide_key
 from jac_proto.limits import DEFAULT_LIMITS, MIB
 from jac_proto.pacing import earliest
 from jac_proto.session.channel import Channel, Closed
@@ -90,7 +89,7 @@ class Session(Generic[EventT]):
     def receive_close(self, cause: JacError | None, now: float) -> None:
         """The WebSocket has closed: properly if `cause` is None."""
         if isinstance(cause, SessionError):
-            cause = SessionError(cause.code, hide_key(cause.message, self._dispatcher.secret))
+            cause = SessionError(cause.code, self._dispatcher.secrets.hide(cause.message))
         if not self.closed:
             self._channel.note("transport", now, cause and str(cause))
             self._channel.close(Closed(cause), now)

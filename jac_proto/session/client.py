@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, cast
 import attrs
 
 from jac_proto.errors import LimitExceeded, LocalProtocolError
+from jac_proto.http.headers import Secrets
 from jac_proto.jsontext import check_shape, dumps_exact
 from jac_proto.model import Effort, Module, StoredFile, ToolCall, ToolSpec
 from jac_proto.session.base import Session
@@ -111,9 +112,9 @@ class ClientSession(Session[ClientEvent]):
         if opened:
             self.open(now)
 
-    def open(self, now: float, secret: str | None = None) -> None:
-        """The WebSocket has opened. `secret` is the key, to be hidden if the server quotes it."""
-        self._dispatcher.secret = secret
+    def open(self, now: float, secrets: Secrets | None = None) -> None:
+        """The WebSocket has opened. `secrets` are hidden if the server quotes them."""
+        self._dispatcher.secrets = secrets or Secrets()
         self._open(now, declare=self._channel.outbox[0])
 
     @property

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Unpack
 
-from jac_proto.http.auth import Authenticate, bearer_headers
+from jac_proto.http.auth import Authenticate
+from jac_proto.http.headers import Secrets, user_headers
 from jac_proto.http.url import parse_url
 from jac_proto.limits import MIB
 from jac_proto.model import ToolSpec
@@ -145,20 +146,26 @@ class ClientConnection(Connection[ClientEvent]):
         now: float,
         *,
         api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
         allow_cleartext: bool = False,
         **options: Unpack[ClientOptions],
     ) -> None:
-        session = ClientSession(now, opened=False, **options)
         self.url = parse_url(url)
+        lines = user_headers(self.url, api_key, headers, allow_cleartext).items()
+        secrets = Secrets(lines)
+        if trace := options.get("trace"):
+            for value in secrets.values:
+                trace.hide(value)
+        session = ClientSession(now, opened=False, **options)
         socket = ClientWebSocket(
             self.url,
             now,
             target=self.url.target(PATH),
             subprotocol=SUBPROTOCOL,
-            headers=bearer_headers(self.url, api_key, allow_cleartext),
+            headers=lines,
             limits=session.limits,
         )
-        super().__init__(session, socket, lambda now: session.open(now, api_key))
+        super().__init__(session, socket, lambda now: session.open(now, secrets))
 
     @property
     def ready(self) -> SessionReady | None:

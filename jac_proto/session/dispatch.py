@@ -5,7 +5,7 @@ from typing import Any, Protocol
 import attrs
 
 from jac_proto.errors import LimitExceeded
-from jac_proto.http.auth import hide_key
+from jac_proto.http.headers import Secrets
 from jac_proto.jsontext import utf8
 from jac_proto.session.channel import Channel
 from jac_proto.session.files import Files
@@ -61,7 +61,7 @@ class Dispatcher:
         self.channel = channel
         self.turns = turns
         self.files = files
-        self.secret: str | None = None
+        self.secrets = Secrets()
         """A key that the peer's explanations must not show."""
         self.unread = 0
         """Messages that have come while our answers lay untaken."""
@@ -103,7 +103,7 @@ class Dispatcher:
             if 4 * len(data) > most and _size(data) > most:  # A character takes up to four bytes.
                 raise limits.exceeded("max_message_size")
             message = decode(data, limits) if isinstance(data, str) else self.files.decode(data)
-            if self.secret and type(message) in _EXPLANATIONS:
+            if self.secrets.values and type(message) in _EXPLANATIONS:
                 message, data = self._without_secret(message, data)
             return message  # type: ignore[no-any-return]
         finally:
@@ -114,7 +114,7 @@ class Dispatcher:
         """A server may quote the key. The trace gets the changed text, so that it replays alike."""
         field = _EXPLANATIONS[type(message)]
         said = getattr(message, field) or ""
-        if (shown := hide_key(said[:_LONGEST_EXPLANATION], self.secret)) == said:
+        if (shown := self.secrets.hide(said[:_LONGEST_EXPLANATION])) == said:
             return message, data
         message = attrs.evolve(message, **{field: shown})
         object.__setattr__(message, "_raw", data)

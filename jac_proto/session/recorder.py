@@ -59,13 +59,13 @@ class Recorder:
         self._sources: WeakKeyDictionary[Transfer, tuple[int, Source]] = WeakKeyDictionary()
         self._jobs: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
         self._file_count = self._job_count = 0
-        self._hide(secret)
+        self.hide(secret)
 
     def hiding(self, authenticate: Authenticate) -> Authenticate:
         """Wraps a server's key check, so that the client's key becomes a `secret`."""
 
         def check(key: str | None) -> str | None:
-            self._hide(key)
+            self.hide(key)
             return authenticate(key)
 
         return check
@@ -175,7 +175,8 @@ class Recorder:
             outcome["source"] = source.mime, self._alias(source.token)
         self.add("result", now, self._jobs.pop(job), outcome)
 
-    def _hide(self, secret: str | None) -> None:
+    def hide(self, secret: str | None) -> None:
+        """Keep one more secret out of the trace."""
         if secret and len(secret) >= _SHORTEST_SECRET:
             for form in (dumps(secret)[1:-1], utf8(secret)):
                 self._secrets[form] = b"*" * len(form)

@@ -31,12 +31,16 @@ async def over_responses(rt, where, **options):
         return (await client.stream(input="hello").result()).text
 
 
+async def over_websocket_mode(rt, where, **options):
+    return await over_responses(rt, where, websocket=True, **options)
+
+
 async def over_jac(rt, where, **options):
     async with rt.connect(f"ws{where}", api_key=KEY, **options) as session:
         return (await session.ask("hello").result()).text
 
 
-@pytest.fixture(params=[over_responses, over_jac])
+@pytest.fixture(params=[over_responses, over_websocket_mode, over_jac])
 def ask(request):
     return request.param
 
@@ -54,9 +58,12 @@ async def test_https_proxy_carries_tls_and_never_sees_the_key(
     assert proxy.carried and KEY not in f"{headers} {proxy.carried}"
 
 
-async def test_http_proxy_carries_a_connection_without_tls(rt, ask, monkeypatch):
+@pytest.mark.parametrize("name", ["http_proxy", "ALL_PROXY"])
+async def test_a_proxy_carries_a_connection_without_tls(rt, ask, monkeypatch, name):
     with Proxy() as proxy:
-        monkeypatch.setenv("http_proxy", f"127.0.0.1:{proxy.port}")
+        for other in ("http_proxy", "HTTP_PROXY", "all_proxy"):
+            monkeypatch.delenv(other, raising=False)
+        monkeypatch.setenv(name, f"127.0.0.1:{proxy.port}")
         async with rt.serve(echo, keys=KEY) as server:
             assert await ask(rt, f"://{HOST}:{server.port}", allow_cleartext=True) == "hello"
     assert b"hello" in proxy.carried

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, ClassVar, Self, TypeAlias, Unpa
 
 from jac_bindings._driver.jac.client import Client, check_sent
 from jac_bindings._driver.net.dial import dial
+from jac_bindings._driver.net.keys import ApiKey, check_credentials, current_key
 from jac_bindings._driver.runtime.base import Runtime, log
 from jac_bindings._driver.work.callbacks import (
     AcceptFile,
@@ -23,7 +24,6 @@ from jac_bindings._driver.work.callbacks import (
 from jac_bindings._driver.work.hashing import ThreadedHash
 from jac_bindings._driver.work.tools import check_tools
 from jac_proto.errors import JacError, LocalProtocolError
-from jac_proto.http.auth import bearer_headers
 from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import SendFile, StoredFile, ToolSpec
@@ -48,7 +48,10 @@ FileLike: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | Source | SendF
 class ConnectOptions(Context, total=False):
     """The settings of `connect`, beside the context that it declares."""
 
-    api_key: str | None
+    api_key: ApiKey
+    """A function is called for each connection. On an event loop it may be async."""
+    headers: Mapping[str, str] | None
+    """Sent with the upgrade, and guarded as the key is."""
     allow_cleartext: bool
     """Send the key without TLS to a host that is not loopback."""
     ssl: SSLContext | None
@@ -108,7 +111,8 @@ class BaseSession:
         self.limits = options.get("limits", DEFAULT_LIMITS)
         self._address = url
         self._url = parse_url(url)
-        bearer_headers(self._url, options.get("api_key"), options.get("allow_cleartext", False))
+        key, cleartext = options.get("api_key"), options.get("allow_cleartext", False)
+        check_credentials(self._url, key, options.get("headers"), cleartext, self.runtime.blocking)
         check_callbacks(options, self.runtime.blocking)
         self._options = options
         toolbox = Toolbox(options.get("tools", ()), options.get("approve"))
@@ -238,12 +242,14 @@ class BaseSession:
         if trace := self._trace_file(rt):
             passed["trace"] = trace.recorder
         try:
+            key = await current_key(rt, options.get("api_key"))
             link = await dial(rt, self._url, options.get("ssl"), self.limits)
             try:
                 connection = ClientConnection(
                     self._address,
                     monotonic(),
-                    api_key=options.get("api_key"),
+                    api_key=key,
+                    headers=options.get("headers"),
                     allow_cleartext=options.get("allow_cleartext", False),
                     **passed,
                 )
@@ -274,7 +280,7 @@ class BaseSession:
             from jac_bindings._driver.work.tracing import TraceFile
 
             files = options.get("trace_files", False)
-            self._trace = self._trace or TraceFile(path, files, options.get("api_key"))
+            self._trace = self._trace or TraceFile(path, files)
             self._trace.rt = rt
             self._trace.create()
         return self._trace
