@@ -37,6 +37,7 @@ from jac_proto.wire.messages import (
 _TINY = 1024
 _FEW = 16
 _QUIET = 2.0
+_MOST_TIMED = 1024
 _LONGEST_LABEL = 255
 _REJECTIONS = ("too_large", "no_space", "refused", "busy", "io_error")
 
@@ -68,7 +69,7 @@ class Incoming(Side):
         self._received = self._hashed = self._saved = 0
         self._granting = False
         self._publishing = False
-        self._probe: tuple[int, float] | None = None
+        self._grants: deque[tuple[int, float]] = deque()  # where new credit began, and when
         self._fed_at = now
         self._claimed = ""
 
@@ -227,10 +228,11 @@ class Incoming(Side):
         elif data:
             self._received, self._fed_at = end, now
             self._keep(data)
-            if self._probe and end > self._probe[0]:
-                with self._policy() as window:
-                    window.on_round_trip(now - self._probe[1], now)
-                self._probe = None
+            # The sender could not send this before it had the credit for the last byte.
+            while len(self._grants) > 1 and self._grants[1][0] < end:
+                self._grants.popleft()
+            with self._policy() as window:
+                window.on_round_trip(now - self._grants[0][1], now)
 
     def _keep(self, data: Data) -> None:
         # An object for each tiny chunk would take a hundred times the window.
@@ -257,7 +259,8 @@ class Incoming(Side):
             with self._policy() as window:
                 allowed = transfer.offset + self._share(transfer, window.size, now)
         if allowed > transfer.granted:
-            self._probe = self._probe or (transfer.granted, now)
+            if len(self._grants) < _MOST_TIMED:
+                self._grants.append((transfer.granted, now))
             transfer.granted = allowed
         return transfer.granted - transfer.offset
 

@@ -5,7 +5,6 @@ from collections import deque
 from functools import partial
 
 from jac_proto.errors import TransferError
-from jac_proto.limits import KIB
 from jac_proto.model import StoredFile
 from jac_proto.pacing import backoff
 from jac_proto.transfer.events import FileProgress, FileStarted
@@ -35,8 +34,8 @@ from jac_proto.wire.messages import (
 )
 
 # Several chunks to a window keep the link full while acks travel, and keep each one short.
-_CHUNKS_PER_WINDOW = 8
-_SMALLEST_CHUNK = 4 * KIB
+_CHUNKS_PER_WINDOW = 16
+_SMALLEST_CHUNK = 1400  # With its headers, about one TCP segment.
 
 
 class Outgoing(Side):
@@ -97,7 +96,6 @@ class Outgoing(Side):
         self._move("file.offer")
         self.active_at = self._now
         meta = FileMeta(Resume(source.token)) if source.token else None
-        transfer._offer_stands = not source.token
         shared.send(FileOffer(transfer_id, transfer.name, transfer.size, source.mime, None, meta))
         while transfer.state is OFFERED:
             yield None
@@ -118,7 +116,6 @@ class Outgoing(Side):
         position = transfer.resumed_at
         while position < transfer.size:
             yield from self._until(partial(self._may_read, position))
-            transfer._offer_stands = True
             self._trusted = True  # Credit means that the receiver trusts its prefix too.
             size = min(BLOCK, transfer.granted - position, transfer.size - position)
             self._blocks.append((yield partial(self._read, digest, position, size)))

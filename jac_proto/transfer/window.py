@@ -6,6 +6,9 @@ from typing import Protocol
 from jac_proto.errors import TransferError
 from jac_proto.limits import KIB, MIB
 
+_SMALLEST = 2 * KIB
+_UNNOTICED = 0.02  # Nobody minds this delay, and a window that long lets a fast disk work in bulk.
+
 
 class Window(Protocol):
     """A session's flow-control policy. Its incoming files share `size`."""
@@ -16,7 +19,7 @@ class Window(Protocol):
         """`count` more bytes have reached their sink."""
 
     def on_round_trip(self, seconds: float, now: float) -> None:
-        """New credit took `seconds` to bring data: the round trip, plus any time in queues."""
+        """A chunk came `seconds` after its credit: the round trip, plus any time in queues."""
 
 
 class PolicyFault(TransferError):
@@ -37,82 +40,95 @@ class FixedWindow:
 
 
 class AdaptiveWindow:
-    """Holds what the link carries in a round trip, and a little more.
+    """Grows until a queue stands in front of chat, and then falls back to what the link holds.
 
-    That little more is all that queues in front of chat. It also hides the true round trip, so
-    now and then the window closes until the queue is empty, and measures again.
+    It judges by the shortest sample of each round trip, since bursts and lost segments delay only
+    some chunks. A fall empties the queue, so sessions that share a link all see its true delay.
     """
 
-    GAIN = 1.2
-    PROBE = 1.5  # The gain while no queue shows. Chat waits behind whatever it overshoots.
-    SLACK = 0.025
-    SMALLEST = 16 * KIB
-
     def __init__(self) -> None:
-        self.size = 256 * KIB
-        self._shortest = self._latest = math.inf
-        self._since = self._written_at = self._refilled_at = -math.inf
-        self._count = self._peak = 0
-        self._drain_at = math.inf
-        self._size_before_drain = 0
+        self.size = 16 * KIB  # Half a second at 256 kbit/s, and about TCP's own first window.
+        self._gain = 3.0  # Bytes of growth for each byte written.
+        self._base = math.inf  # The round trip with no queue.
+        self._jitter = 0.0
+        self._queued = self._measuring = False
+        self._round = self._last_round = _Round(-math.inf)
+        self._clear_at = math.inf  # When a round last showed no queue.
+        self._falls = 0  # in a row
 
     def on_written(self, count: int, now: float) -> None:
-        """Measure the rate over about a round trip, and follow it."""
-        idle, self._written_at = now - self._written_at, now
-        if idle >= 1 + 2 * self._shortest or self._size_before_drain or now < self._refilled_at:
-            self._since, self._count = now, 0
-            return
-        self._count += count
-        elapsed = now - self._since
-        if elapsed >= self._shortest + self.SLACK or (self._count >= 2 * self.size and elapsed):
-            self._follow(self._count / elapsed, now)
-            self._since, self._count = now, 0
+        """Grow, unless a queue shows, or a slow disk or small files leave the window unused."""
+        self._round.written += count
+        written = self._last_round.written + self._round.written
+        rate = written / max(now - self._last_round.start, 0.001)
+        if self._queued:
+            self._gain = min(self._gain, 1.0)
+        elif not self._measuring and self.size < 4 * rate * max(self._base, _UNNOTICED):
+            self.size += int(self._gain * count)
 
     def on_round_trip(self, seconds: float, now: float) -> None:
-        """Keep the shortest sample since the queue was last empty."""
-        self._latest = seconds
-        if self._drain_at == math.inf:
-            self._drain_at = now + _drain_interval(seconds)
-        elif self._size_before_drain and now - seconds >= self._drain_at:
-            self._on_drained(seconds, now)
-        self._shortest = min(self._shortest, seconds)
+        """Take a sample. The first whose credit was granted in this round ends the round."""
+        this = self._round
+        if this.start == -math.inf:
+            this.start = now - seconds
+        this.add(seconds)
+        self._base = min(self._base, seconds)
+        base = max(self._base, _UNNOTICED)
+        allowance = self._allowance(base)
+        self._queued = seconds > base + allowance
+        if now - seconds >= this.start:
+            if self._measuring:
+                self._measure(this.shortest, now)
+            else:
+                self._adjust(this.shortest, base, allowance, now)
+            # Jitter shows in every round, and a queue's swings only in some: so rise slowly.
+            change = this.drop - self._jitter
+            self._jitter += change / 2 if change < 0 else min(change, self._jitter + 0.005) / 8
+            self._last_round, self._round = this, _Round(now)
 
-    def _on_drained(self, seconds: float, now: float) -> None:
-        """`seconds` is the round trip with the window partly closed."""
-        before, self._shortest = self._shortest, seconds
-        if seconds < 0.85 * before and self.size > self.SMALLEST:
-            # It fell with the window, so it was a queue, and some of that may be left.
-            shrink = self._target(seconds) / self._target(before)
-            self._size_before_drain = max(int(self._size_before_drain * shrink), self.SMALLEST)
-            self._drain_at, self.size = now, max(self.size // 2, self.SMALLEST)
-            return
-        self.size, self._size_before_drain = self._size_before_drain, 0
-        # After a big change one sample may mislead, so look again soon.
-        steady = abs(seconds - before) < before / 4 + self.SLACK
-        self._drain_at = now + (_drain_interval(seconds) if steady else 6 * seconds)
-        self._refilled_at = now + 2 * seconds
+    def _allowance(self, base: float) -> float:
+        """The seconds of queue that we accept: one chunk's time, the jitter, and a fair part.
 
-    def _target(self, round_trip: float) -> float:
-        """How many seconds of traffic the window should hold."""
-        return self.GAIN * round_trip + self.SLACK
+        That part gains 6 ms with each halving of the rate below 10 MB/s. So the fastest of the
+        sessions on a link gives way first, until their shares are equal.
+        """
+        rate = self.size / base
+        return base / 16 + 1.5 * self._jitter + 0.006 * math.log2(1 + 10e6 / rate)
 
-    def _follow(self, rate: float, now: float) -> None:
-        shortest, size = self._shortest, self.size
-        target = self._target(shortest)
-        if self._latest > (shortest + target) / 2:
-            wanted = max(rate * target, size / 2)
-        else:  # No queue, so a low rate is the fault of the window or of small files.
-            wanted = max(rate * (self.PROBE * shortest + self.SLACK), size)
-        self.size = max(int(min(wanted, 2 * size)), self.SMALLEST)
-        self._peak = max(self._peak, size)
-        # A collapse may mean that the round trip has grown, and only looks like a queue.
-        if now >= self._drain_at or self.size < self._peak / 3:
-            self._peak = 0
-            self._drain_at, self._size_before_drain = now, self.size
-            # No deeper, since what is held back now comes as one burst afterwards.
-            self.size = max(int(0.75 * min(rate * shortest, self.size)), self.SMALLEST)
+    def _adjust(self, shortest: float, base: float, allowance: float, now: float) -> None:
+        self._falls = self._falls + 1 if shortest > base + allowance else 0
+        if shortest < base + allowance / 3:  # The longer no queue shows, the faster we grow.
+            self._clear_at = now
+            self._gain = max(self._gain, min(1.5 * self._gain, 1.0))
+        elif self._falls > 4 or now > self._clear_at + 3 + 10 * base:
+            # A delay that will not go may be no queue of ours, so find the base anew.
+            self._measuring, self._base, self._falls = True, math.inf, 0
+            self._scale(0.5)
+        elif self._falls:
+            self._scale(max(0.97 * base / shortest, 0.5))
+
+    def _measure(self, shortest: float, now: float) -> None:
+        """Halve for as long as the round trip falls with the window. Then undo the last step."""
+        self._measuring = shortest < 0.7 * self._last_round.shortest
+        self._scale(0.5 if self._measuring else 2)
+        self._clear_at = now
+
+    def _scale(self, factor: float) -> None:
+        self.size = max(int(self.size * factor), _SMALLEST)
+        self._gain = 9 / math.sqrt(self.size)  # Gently at first: 1% a round at 1 MB.
 
 
-def _drain_interval(round_trip: float) -> float:
-    """A drain costs up to half a round trip of traffic."""
-    return min(max(20 * round_trip, 1.0), 10.0)
+class _Round:
+    """What happened in one round trip."""
+
+    def __init__(self, start: float) -> None:
+        self.start = start
+        self.written = 0
+        self.shortest = math.inf
+        self.drop = 0.0  # The most that a sample fell short of an earlier one.
+        self._longest = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.shortest = min(self.shortest, seconds)
+        self._longest = max(self._longest, seconds)
+        self.drop = max(self.drop, self._longest - seconds)

@@ -41,7 +41,7 @@ def test_a_timeline_has_a_line_for_each_message(run, pair, role):
     assert 'C->S  user.message content="count them" attachments=[1]' in lines
     assert 'S->C  tool.call name="dig" arguments={"era": "三叠纪"} call_id="call_1"' in lines
     assert 'S->C  assistant.chunk content="fossils"' in lines
-    assert "C->S  file.data transfer_id=1 offset=0 size=4096" in lines
+    assert "C->S  file.data transfer_id=1 offset=0 size=1400" in lines
     assert lines[-2:] == ["C->S  session.end", "      closed with 1000"]
 
 
@@ -52,7 +52,7 @@ def test_json_lines_hold_every_record_whole(run, pair):
         (r.number, r.kind, r.time) for r in records(trace)
     ]
     sent = [m for r in lines if r["kind"] == "out" for m in r["messages"] if isinstance(m, dict)]
-    assert base64.b64decode(sent[0]["data"]) == DATA[:4096]
+    assert base64.b64decode(sent[0]["data"]) == DATA[:1400]
 
 
 def test_a_diagram_folds_what_streams(run, pair):

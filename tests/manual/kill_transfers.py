@@ -21,7 +21,7 @@ from random import Random
 from benchmarks.relay import LOOPBACK, Relay
 from jac_bindings.store import Folder, Store
 from jac_bindings.threads import connect
-from jac_proto import AdaptiveWindow, ConnectionLost, TransferError
+from jac_proto import ConnectionLost, TransferError
 from jac_proto.limits import MIB
 from jac_proto.transfer.record import Record, decode
 from tests.commands import KEY, serving
@@ -174,7 +174,7 @@ def run(folder, kills, size, life, seed):
             f"{direction.name}: carried {carried / size:.2f} times the files at {rate / MIB:.1f}"
             f" MiB/s; the worst kill cost {worst / rate:.1f} s"
         )
-        assert worst <= 5 * rate + AdaptiveWindow().size, "a kill cost too much"
+        assert worst <= 5 * rate + MIB // 4, "a kill cost too much"
     assert not list(folder.rglob("*.jacpart")), "a partial is left"
     print(f"{kills} kills: every file is identical, with no second copy and no partial")
 

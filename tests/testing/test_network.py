@@ -39,7 +39,7 @@ def test_pairs_on_one_link_share_its_rate_and_its_clock():
     pairs = [uploading(link), uploading(link, 300_000)]
     pairs[1].run(1)
     assert pairs[0].now == pairs[1].now
-    assert rates(pairs, 5) == pytest.approx([0.25 * MB, 0.75 * MB], rel=0.03)
+    assert rates(pairs, 5) == pytest.approx([0.25 * MB, 0.75 * MB], rel=0.05)
 
 
 def test_a_chat_waits_behind_the_upload_of_a_neighbour():

@@ -60,7 +60,7 @@ def test_what_is_no_trace_raises():
         ("server", "in", b"call_1", b"call_2", "`text`", "no such open reply"),
         ("server", "result", b"token-1", b"token-9", "token-1", "token-9"),
         ("client", "send", b"count", b"mount", "count", "mount"),
-        ("client", "in", b'"credit":20000', b'"credit":10000', "4096 bytes", "1808 bytes"),
+        ("client", "in", b'"credit":20000', b'"credit":10000', "1400 bytes", "200 bytes"),
         ("client", "closed", b"\x19\x03\xe8", b"\x19\x03\xe9", "code 1001", "code 1000"),
     ],
 )

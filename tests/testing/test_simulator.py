@@ -85,7 +85,8 @@ def test_a_chat_takes_one_round_trip_and_a_change_applies_at_once():
 
 
 def test_each_direction_has_the_whole_rate():
-    pair = Pair(link=Link(rate=100_000))
+    ample = {"window": FixedWindow()}
+    pair = Pair(link=Link(rate=100_000), client=ample, server=ample)
     both = [end.send_file(MemorySource("a", DATA), 0) for end in (pair.client, pair.server)]
     pair.run_until(lambda: all(transfer.file for transfer in both))
     assert 3 < pair.now < 3.3

@@ -3,7 +3,7 @@ import errno
 
 import pytest
 
-from jac_proto import FileProgress, FileStarted, Sink, StoredFile, TransferError
+from jac_proto import FileProgress, FileStarted, FixedWindow, Sink, StoredFile, TransferError
 from tests.transfer.support import (
     DATA,
     DISCARDING,
@@ -279,3 +279,28 @@ def test_empty_chunks_from_a_busy_sender_are_no_stall(raw):
     for _ in range(5):
         assert peer.wait(59) + peer.send((peer.id, 0, b"")) == []
     assert peer.wait(60) == [cancel(peer.id, "timeout")]
+
+
+def test_each_chunk_is_timed_from_the_credit_for_its_last_byte(raw, monkeypatch):
+    samples = []
+    monkeypatch.setattr(FixedWindow, "on_round_trip", lambda _, took, now: samples.append(took))
+    peer = raw(window=400)
+    peer.offer()
+    for start, end in (0, 200), (200, 400), (400, 500), (500, 801):
+        peer.wait(1)
+        peer.send((peer.id, start, DATA[start:end]))
+    assert samples == [1, 2, 2, 1]
+
+
+def test_tiny_grants_are_not_all_remembered(raw, monkeypatch):
+    samples = []
+    monkeypatch.setattr(FixedWindow, "on_round_trip", lambda _, took, now: samples.append(took))
+    peer = raw(window=2000)
+    peer.offer(10_000)
+    for offset in range(1100):
+        peer.send((peer.id, offset, b"x"))
+    peer.wait(1)
+    peer.send((peer.id, 1100, b"x"))
+    peer.wait(1)
+    peer.send((peer.id, 1101, bytes(2000)))
+    assert samples[-1] == 2  # It is timed from older credit, and so never seems too quick.

@@ -53,7 +53,7 @@ def test_a_chunk_is_at_most_max_chunk_and_a_remainder_of_credit_is_used(raw):
     assert [len(chunk[2]) for chunk in peer.accept(701, max_chunk=300)] == [300, 300, 101]
 
 
-@pytest.mark.parametrize(("credit", "size"), [(2**15, 2**12), (2**18, 2**15), (2**40, MIB)])
+@pytest.mark.parametrize(("credit", "size"), [(14_000, 1400), (2**18, 2**14), (2**40, MIB)])
 def test_chunks_shrink_with_the_window(raw, credit, size):
     peer = raw()
     peer.start(File(bytes(2 * MIB)))
