@@ -49,6 +49,8 @@ class ToolLoop:
             raise BadResponse("a function call was left unfinished", 200, response)
         for name, count in (("max_tool_rounds", self._rounds + 1), ("max_tools", len(calls))):
             if count > getattr(self._limits, name):
+                self._open = [(call, None) for call in calls]
+                self.cancel()
                 raise BadResponse(str(self._limits.exceeded(name)), 200, response, name)
         self._rounds += 1
         self._last = response
@@ -92,8 +94,11 @@ class ToolLoop:
 
     def cancel(self) -> None:
         """Answer any open calls in `history`, since a server refuses a call with no output."""
+        if self._open:
+            self.history, self._open = self.snapshot(), []
+
+    def snapshot(self) -> list[JSONObject]:
+        """A copy of `history` as `cancel` would leave it, so fit to send even in mid-round."""
         note = "the call was cancelled; the tool may or may not have run"
-        self.history += input_items(
-            [refusal or ToolResult(call.call_id, note, True) for call, refusal in self._open]
-        )
-        self._open = []
+        results = [refusal or ToolResult(call.call_id, note, True) for call, refusal in self._open]
+        return self.history + input_items(results)

@@ -8,7 +8,7 @@ from jac_proto.mending import Mender
 from jac_proto.model import StoredFile, ToolCall
 from jac_proto.session.channel import Channel
 from jac_proto.session.result import EVENT_SIZE, Mailbox, TurnError, TurnResult
-from jac_proto.session.transcript import Exchange
+from jac_proto.session.transcript import TurnLog
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import PASSING_REASONS, RESTARTING_REASONS
 from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage, UserMessage
@@ -31,7 +31,7 @@ class ClientTurn:
         self._text, self._thinking = StringIO(), StringIO()
         self.result = TurnResult(self._text, self._thinking)
         self.message, self.json = message, text
-        self.exchange = Exchange(message.content, files)
+        self.log = TurnLog(message.content, files)
         self.abandoned = False
         self.has_mailbox = mailbox is not None
         self.whole = True
@@ -86,7 +86,7 @@ class ClientTurn:
         self._release_halves(now)  # The text of a reply comes before its calls.
         self.put(call)
         self.result.tool_calls.append(call)
-        self.exchange.add_call(call.raw or "", self._text.tell())
+        self.log.add_call(call.raw or "", self._text.tell())
         self._count(len(call.raw or ""), now)
 
     def add_file(self, transfer: Transfer, now: float) -> None:

@@ -75,9 +75,9 @@ class ClientTurns:
     def history(self) -> dict[str, Any]:
         """The conversation up to this moment. Raises LimitExceeded."""
         if turn := self.open:
-            turn.exchange.answer = turn.result.text
+            turn.log.answer = turn.result.text
         owner = self.ready.owner if self.ready else None
-        return self.transcript.history(turn.exchange if turn else None, owner)
+        return self.transcript.history(turn.log if turn else None, owner)
 
     # Commands
 
@@ -121,7 +121,7 @@ class ClientTurns:
     def answered(self, output: ToolOutput, text: bytes, now: float) -> None:
         """A call's output has been sent, as the JSON `text`."""
         assert self.open
-        self.open.exchange.add_output(text)
+        self.open.log.add_output(text)
         self._calls.remove(output.call_id)
         if self.update_unseen and not self._calls:
             # The server asks the model again on a round's last output, and reads in order.
@@ -195,7 +195,7 @@ class ClientTurns:
         if turn := self.open:
             turn.result.usage = error.usage or turn.result.usage
             failure = TurnError(error.code, error.message, turn.result, error.model_code)
-            turn.exchange.error = error
+            turn.log.error = error
             turn.fail(failure, now, error)
         elif error.withdrawn and self._given_up:
             self.transcript.withdraw()
@@ -313,8 +313,8 @@ class ClientTurns:
 
     def _leave_turn(self) -> None:
         if turn := self.open:
-            self.open, turn.exchange.answer = None, turn.result.text
-            self.transcript.add(turn.exchange)
+            self.open, turn.log.answer = None, turn.result.text
+            self.transcript.add(turn.log)
 
     def _forget_turn(self) -> None:
         self._leave_turn()

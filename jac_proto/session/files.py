@@ -5,7 +5,7 @@ from collections.abc import Callable
 from operator import index
 from typing import cast
 
-from jac_proto.errors import LocalProtocolError
+from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.lookups import Lookups
 from jac_proto.session.options import SessionOptions
@@ -17,6 +17,7 @@ from jac_proto.transfer.transfer import Transfer
 from jac_proto.transfer.transfers import Transfers
 from jac_proto.transfer.window import AdaptiveWindow
 from jac_proto.wire.codec import Malformed, encode
+from jac_proto.wire.codes import Code
 from jac_proto.wire.frames import FrameCodec
 from jac_proto.wire.messages import FileData, FileMessage, FileOffer
 
@@ -68,10 +69,7 @@ class Files:
 
     def next_job(self, now: float) -> Job | None:
         """Move the lookups and the transfers on, until one wants a job."""
-        job = self.lookups.next_job() if self.lookups else None
-        if self.lookups and self.lookups.done:
-            self.lookups = None
-        job = job or self.transfers.next_job(now)
+        job = self._next_lookup(now) or self.transfers.next_job(now)
         if self._channel.trace:
             self._channel.trace.job(job, now)
         return job
@@ -126,6 +124,17 @@ class Files:
     def on_close(self, closed: Closed, now: float) -> None:
         """Interrupt every transfer."""
         self.transfers.close(str(closed.cause or "the session ended"))
+
+    def _next_lookup(self, now: float) -> Job | None:
+        if lookups := self.lookups:
+            try:
+                return lookups.next_job()
+            except LimitExceeded as error:
+                self._channel.fail(Code.LIMIT, error, now)
+            finally:
+                if lookups.done:
+                    self.lookups = None
+        return None
 
     def _emit(self, event: FileEvent) -> None:
         self._channel.events.append(event)

@@ -19,7 +19,7 @@ LONGEST_MIME = 255  # As in an offer.
 _Label: TypeAlias = Annotated[str, Meta(max_length=1000)]
 
 
-class _Upload(msgspec.Struct, omit_defaults=True):
+class _NamedUpload(msgspec.Struct, omit_defaults=True):
     name: _Label
     size: Count
     sha256: _Label
@@ -29,7 +29,7 @@ class _Upload(msgspec.Struct, omit_defaults=True):
 class _SaidItem(msgspec.Struct, tag="message", omit_defaults=True):
     role: Literal["user", "assistant"]
     content: str
-    attachments: list[_Upload] | None = None
+    attachments: list[_NamedUpload] | None = None
 
 
 class _CallItem(msgspec.Struct, tag="tool_call"):
@@ -104,7 +104,7 @@ def _write_item(item: Item) -> Any:
         stored = _ResultItem(item.call_id, item.output, item.is_error or None, parts or None)
     else:
         assert isinstance(item, Message)  # A client never sees a memo.
-        files = [_Upload(f.name, f.size, f.sha256, f.mime) for f in uploads_in(item)]
+        files = [_NamedUpload(f.name, f.size, f.sha256, f.mime) for f in uploads_in(item)]
         stored = _SaidItem("user" if item.role == "user" else "assistant", item.text, files or None)
     fields = msgspec.to_builtins(stored)
     if isinstance(item, ToolResult) and item.attachments:

@@ -31,7 +31,10 @@ class Lookups:
         self.done = False
 
     def next_job(self) -> Job | None:
-        """The next name's job. After the last, the files take their places."""
+        """The next name's job. After the last, the files take their places.
+
+        Raises LimitExceeded, since a file in memory weighs more than its name.
+        """
         if self.job:
             return None
         if self._names and self._conversation.items:  # A session that has closed has no items.
@@ -57,11 +60,12 @@ class Lookups:
         for index, item in enumerate(conversation.items):
             if isinstance(item, Message) and (files := uploads_in(item)):
                 filled = Message(item.role, (item.text, *map(self._file_or_note, files)))
+                conversation.reserve(weigh(filled) - weigh(item))
                 conversation.items[index] = filled
-                conversation.room -= weigh(filled) - weigh(item)
 
     def _file_or_note(self, named: StoredFile) -> StoredFile | str:
         if file := self._found.get((named.name, named.size, named.sha256)):
             return attrs.evolve(file, mime=file.mime or named.mime)
-        why = "cannot be read" if named.name in self._unreadable else "is no longer on the server"
+        gone = self._find and named.name not in self._unreadable
+        why = "is no longer on the server" if gone else "cannot be read"
         return f"\n[The attachment {named.name} {why}.]"

@@ -23,7 +23,7 @@ from jac_proto.wire.codes import Code
 from jac_proto.wire.messages import ErrorMessage, ToolOutput
 
 
-class Exchange:
+class TurnLog:
     """What one turn has sent and seen."""
 
     __slots__ = ("answer", "content", "error", "files", "size", "steps")
@@ -56,7 +56,7 @@ class Transcript:
         self._owner: str | None = None
         self._limits = limits
         self._conversation = Conversation(limits, Account(None, None))
-        self._unread: list[Exchange] = []
+        self._unread: list[TurnLog] = []
         self._unread_size = 0
         self._overflow: LimitExceeded | None = None
 
@@ -78,10 +78,10 @@ class Transcript:
             raise LocalProtocolError(str(error)) from None
         return history.write(items, self._owner)
 
-    def add(self, exchange: Exchange) -> None:
+    def add(self, log: TurnLog) -> None:
         """Keep a turn that has ended."""
-        self._unread.append(exchange)
-        self._unread_size += exchange.size + len(exchange.answer)
+        self._unread.append(log)
+        self._unread_size += log.size + len(log.answer)
         if self._unread_size > self._conversation.room:
             self._catch_up()
 
@@ -90,7 +90,7 @@ class Transcript:
         self._catch_up()
         self._conversation.withdraw()
 
-    def history(self, running: Exchange | None, owner: str | None) -> dict[str, Any]:
+    def history(self, running: TurnLog | None, owner: str | None) -> dict[str, Any]:
         """The JSON value, as if the `running` turn were cut off now. Raises LimitExceeded."""
         self._catch_up()
         if self._overflow:
@@ -105,16 +105,16 @@ class Transcript:
     def _catch_up(self) -> None:
         unread, self._unread, self._unread_size = self._unread, [], 0
         try:
-            for exchange in () if self._overflow else unread:
-                _apply(exchange, self._conversation, self._limits)
+            for log in () if self._overflow else unread:
+                _apply(log, self._conversation, self._limits)
         except LimitExceeded as error:
             self._overflow = error.with_traceback(None)
             self._conversation.clear()  # A history with a hole in it would mislead.
 
 
-def _apply(exchange: Exchange, conversation: Conversation, limits: Limits) -> None:
+def _apply(log: TurnLog, conversation: Conversation, limits: Limits) -> None:
     """Change `conversation` as the turn changed the server's."""
-    items, error = list(_items(exchange, conversation, limits)), exchange.error
+    items, error = list(_items(log, conversation, limits)), log.error
     withdrawn = bool(error and error.withdrawn)
     if withdrawn and isinstance(items[-1], Message) and items[-1].role != "user":
         items.pop()
@@ -130,12 +130,12 @@ def _apply(exchange: Exchange, conversation: Conversation, limits: Limits) -> No
     conversation.reserve(0)
 
 
-def _items(exchange: Exchange, conversation: Conversation, limits: Limits) -> Iterator[Item]:
-    yield Message("user", (exchange.content, *map(_as_stored, exchange.files)))
+def _items(log: TurnLog, conversation: Conversation, limits: Limits) -> Iterator[Item]:
+    yield Message("user", (log.content, *map(_as_stored, log.files)))
     said = 0
-    for at, calls, results in _rounds(exchange, limits):
+    for at, calls, results in _rounds(log, limits):
         if at > said:
-            yield Message("assistant", (exchange.answer[said:at],))
+            yield Message("assistant", (log.answer[said:at],))
             said = at
         ids = [conversation.new_call_id(call.call_id[:1000]) for call in calls]
         for call_id, call in zip(ids, calls, strict=True):
@@ -143,7 +143,7 @@ def _items(exchange: Exchange, conversation: Conversation, limits: Limits) -> It
         for call_id, call in zip(ids, calls, strict=True):
             result = results.get(call.call_id)
             yield attrs.evolve(result, call_id=call_id) if result else unanswered(call_id)
-    if rest := exchange.answer[said:]:
+    if rest := log.answer[said:]:
         yield Message("assistant", (rest,))
 
 
@@ -153,13 +153,13 @@ def _as_stored(file: StoredFile) -> StoredFile:
 
 
 def _rounds(
-    exchange: Exchange, limits: Limits
+    log: TurnLog, limits: Limits
 ) -> list[tuple[int, list[ToolCall], dict[str, ToolResult]]]:
     """Each round: how much had been said before it, its calls and their results."""
     rounds: list[tuple[int, list[ToolCall], dict[str, ToolResult]]] = []
     calls: list[ToolCall] = []
     results: dict[str, ToolResult] = {}
-    for step in exchange.steps:
+    for step in log.steps:
         if isinstance(step, bytes):
             output = cast(ToolOutput, decode(step.decode(), limits))
             results[output.call_id] = result_of(output)

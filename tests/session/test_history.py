@@ -224,6 +224,14 @@ def test_the_first_turn_waits_for_the_files_and_each_name_is_looked_up_once():
     assert asked == [("ann", "a")] and not raw.ours.transferring
 
 
+def test_files_in_memory_count_as_they_do_in_a_message():
+    file = StoredFile("a", 0, EMPTY_SHA256, data=bytes(600))
+    raw = RawClient({"max_conversation_size": 1500}, find_upload=lambda *who: [file])
+    past = history(said("x", attachments=[upload("a")] * 2))
+    assert summary(raw.send("session.declare", history=past))[1:] == [(4904, "session")]
+    assert not raw.ours.transferring
+
+
 def test_a_closed_session_looks_no_further():
     raw = RawClient(find_upload=lambda *who: pytest.fail("looked"))
     past = history(said("x", attachments=[upload("a")]))
@@ -233,7 +241,12 @@ def test_a_closed_session_looks_no_further():
 
 
 @pytest.mark.parametrize(
-    "find, why", [(None, "is no longer on the server"), (lambda *who: 1 / 0, "cannot be read")]
+    "find, why",
+    [
+        (lambda *who: [], "is no longer on the server"),
+        (lambda *who: 1 / 0, "cannot be read"),
+        (None, "cannot be read"),
+    ],
 )
 def test_a_file_that_cannot_be_had_becomes_a_note(find, why):
     raw = RawClient(find_upload=find).declare(history=SAMPLE)

@@ -73,6 +73,13 @@ class Ledger:
         if tally := self._read():
             self._write(tally.plus(-1, -size, size if published else 0))
 
+    def unpublish(self, size: int) -> None:
+        """A published file of `size` bytes is gone."""
+        if (tally := self._read()) and tally.published_bytes >= size:
+            self._write(tally.plus(0, 0, -size))
+        else:  # It was put there by hand, and never counted.
+            self.recount()
+
     def recount(self) -> Tally:
         """Replace the tally with what is really there."""
         tally = Tally()

@@ -48,7 +48,7 @@ class Uploads:
             if status := self._status(name):
                 disk.remove(str(self._folder / name))
                 disk.sync_folder(self._folder)  # After a crash the tally may only be too high.
-                ledger.recount()
+                ledger.unpublish(status.st_size)
         return status is not None
 
     def _status(self, name: object) -> os.stat_result | None:

@@ -5,9 +5,20 @@ import threading
 
 import pytest
 
-from jac_proto import ConnectionLost, MemoryInbox, SessionError, ToolCall, ToolResult, TurnError
+from jac_proto import (
+    ConnectionLost,
+    Image,
+    Limits,
+    MemoryInbox,
+    SessionError,
+    ToolCall,
+    ToolResult,
+    TurnError,
+)
+from jac_proto.responses import BadResponse
 from tests.bindings.support import KEY, Endless, answer, talk
 
+PICTURE = Image("data:image/png;base64,AAAA", "low")
 KEYS = {"ann": KEY, "bob": "the-key-of-bob"}
 
 
@@ -90,3 +101,34 @@ async def test_a_timeout_stops_the_model_and_fails_that_turn_alone(rt, served):
         release.set()
         assert (await first.result()).finish_reason == "stop"
         assert await answer(session, "next", timeout=30) == "next"
+
+
+async def test_a_responses_history_is_plain_json_that_carries_on_even_from_mid_round(rt):
+    model, taken = Digger(), []
+
+    def dig():
+        """Digs."""
+        taken.append(json.dumps(run.history))
+        return ["a bone", PICTURE]
+
+    async with rt.serve(model, keys=KEY) as server, rt.Responses(server.url, api_key=KEY) as client:
+        run = client.run(input="look", tools=[dig], instructions="Dig.", store=False)
+        await run.result()
+        before = model.request.conversation
+    async with rt.serve(model, keys=KEY) as server, rt.Responses(server.url, api_key=KEY) as client:
+        await client.create(input=[*json.loads(json.dumps(run.history)), "again"])
+        assert model.request.conversation[:3] == before and before[2].attachments == (PICTURE,)
+        await client.create(input=[*json.loads(taken[0]), "again"])
+        assert model.request.conversation[2].call_id == before[1].call_id
+
+
+async def test_a_responses_history_answers_the_calls_that_went_past_the_limit(rt):
+    async with (
+        rt.serve(lambda request: iter([ToolCall("dig")]), keys=KEY) as server,
+        rt.Responses(server.url, api_key=KEY, limits=Limits(max_tool_rounds=1)) as client,
+    ):
+        run = client.run(input="look", tools=[dig])
+        with pytest.raises(BadResponse, match="max_tool_rounds"):
+            await run.result()
+    kinds = [item["type"] for item in run.history[1:]]
+    assert kinds == ["function_call", "function_call_output"] * 2

@@ -242,7 +242,7 @@ class BaseStream(FeedReader[Event]):
     @property
     def history(self) -> list[dict[str, Any]]:
         """The input and every finished item since, with which a later request can start."""
-        return self._call.loop.history
+        return self._call.loop.snapshot()
 
     @property
     def usage(self) -> Usage:
