@@ -250,7 +250,8 @@ def _filled_item(data: JSONObject, status: str) -> JSONObject:
                 data = data | {"content": list(map(_filled_part, member(data, "content", list)))}
             gaps = {"status": status, "role": "assistant"}
         case "function_call":
-            gaps = {"status": status, "call_id": data["id"], "name": "", "arguments": ""}
+            data = data | {"call_id": member(data, "call_id", str) or data["id"]}
+            gaps = {"status": status, "name": "", "arguments": ""}
         case "reasoning":
             gaps = {"summary": []}
         case _:

@@ -139,8 +139,9 @@ class Relay:
 
     def _event(self, event: JSONObject) -> Part | None:
         name, _, stage = event["type"].rpartition(".")
-        if name == "response.output_item" and member(event, "item", dict):
-            self._item_event(event, stage)
+        if name == "response.output_item" and stage in ("added", "done"):
+            if member(event.get("item"), "type", str):
+                self._item_event(event, stage)
         elif name in _KINDS and stage in ("delta", "done"):
             return self._text_event(event, _KINDS[name], stage)
         elif not (item := self._find(event, None)):
@@ -230,7 +231,7 @@ class Relay:
         # A server may send `response.completed` whatever became of the response.
         cut = event["type"] == "response.incomplete" or data.get("status") == "incomplete"
         status = "incomplete" if cut else "completed"
-        finals = [item for item in member(data, "output", list) if isinstance(item, dict)]
+        finals = [item for item in member(data, "output", list) if member(item, "type", str)]
         ordered = []
         for final, item in zip(finals, _matches(finals, self._own), strict=True):
             if item is None:

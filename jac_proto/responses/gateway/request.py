@@ -68,7 +68,7 @@ class Policy:
         fields = self._client_fields(request, read)
         fields = {name: value for name, value in fields.items() if name.casefold() not in taken}
         fetch = None
-        for breach in breaches(fields, self._allow):
+        for breach in breaches(fields if request.raw else _from_client(fields), self._allow):
             if breach.reason != FETCH:
                 raise breach.error()
             fetch = fetch or breach
@@ -155,6 +155,13 @@ def _changed(request: ModelRequest, name: str) -> bool:
         return True
     value, read = getattr(request, name), request.as_read[name]
     return value is not read and value != read
+
+
+def _from_client(fields: JSONObject) -> JSONObject:
+    """A JAC client can write only messages and outputs. The other items are the upstream's own."""
+    kinds = "message", "function_call_output"
+    items = [item for item in member(fields, "input", list) if item["type"] in kinds]
+    return fields | {"input": items}
 
 
 def _we_resend(request: ModelRequest) -> bool:

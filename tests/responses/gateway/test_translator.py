@@ -99,6 +99,7 @@ def test_the_upstreams_items_go_back_as_they_came():
     cited = {"type": "output_text", "text": "so", "annotations": [{"url": "x"}], "logprobs": []}
     items = [
         {"type": "web_search_call", "id": "ws_1", "action": {"query": "q"}},
+        {"type": "code_interpreter_call", "id": "ci_1", "container_id": "cntr_1"},
         THOUGHT,
         said("") | {"id": "msg_1", "status": "completed", "content": [cited], "x": 1},
         THOUGHT | {"id": "rs_2"},
