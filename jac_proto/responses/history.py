@@ -25,6 +25,11 @@ def with_sealed_reasoning(request: JSONObject, last: Response | None = None) -> 
     return {**request, "include": [*include, _SEALED]}
 
 
+def blames_sealing(param: str | None, message: str) -> bool:
+    """Whether a 400 with this `param` and message may object to `with_sealed_reasoning`."""
+    return (param or "").startswith("include") or "ncrypted" in message
+
+
 def resendable(
     output: Iterable[JSONObject], kept: bool, limits: Limits = DEFAULT_LIMITS
 ) -> list[JSONObject]:

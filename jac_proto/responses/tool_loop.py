@@ -3,9 +3,15 @@
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ToolCall, ToolResult, Usage
-from jac_proto.responses.errors import BadResponse
+from jac_proto.responses.errors import BadResponse, StatusError
 from jac_proto.responses.events import ToolRan
-from jac_proto.responses.history import bad_arguments, is_kept, resendable, with_sealed_reasoning
+from jac_proto.responses.history import (
+    bad_arguments,
+    blames_sealing,
+    is_kept,
+    resendable,
+    with_sealed_reasoning,
+)
 from jac_proto.responses.request import input_items
 from jac_proto.responses.response import FunctionCall, JSONObject, Response, member
 
@@ -27,6 +33,8 @@ class ToolLoop:
         """The sum over all responses."""
         self._limits = limits
         self._rounds = 0
+        self._include = request.get("include")
+        self._sealing = True
         self._last: Response | None = None
         self._open: list[tuple[FunctionCall, ToolResult | None]] = []
 
@@ -77,7 +85,9 @@ class ToolLoop:
         self.history += outputs
         # A server adds to a `conversation` by itself.
         items = outputs if "conversation" in self.request else list(self.history)
-        self.request = with_sealed_reasoning({**self.request, "input": items}, self._last)
+        self.request = {**self.request, "input": items}
+        if self._sealing:
+            self.request = with_sealed_reasoning(self.request, self._last)
         # A choice that forces a call would never let the loop end.
         choice = self.request.get("tool_choice")
         if choice == "required" or member(choice, "type", str) == "function":
@@ -91,6 +101,17 @@ class ToolLoop:
                 "input": outputs,
             }
         return ran
+
+    def refused(self, error: StatusError) -> bool:
+        """Whether to send `request` again, now without the sealed reasoning that we asked for."""
+        ours = self.request.get("include") != self._include
+        if not (ours and error.status == 400 and blames_sealing(error.param, str(error))):
+            return False
+        self._sealing, self.continuation = False, None
+        self.request = {name: value for name, value in self.request.items() if name != "include"}
+        if self._include is not None:
+            self.request["include"] = self._include
+        return True
 
     def cancel(self) -> None:
         """Answer any open calls in `history`, since a server refuses a call with no output."""

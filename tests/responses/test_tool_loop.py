@@ -3,7 +3,7 @@ import pytest
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.model import ToolCall, ToolResult, Usage
-from jac_proto.responses import BadResponse, Response, ToolLoop
+from jac_proto.responses import BadResponse, Response, StatusError, ToolLoop
 from tests.responses.support import USAGE, call, said
 
 QUESTION = {"type": "message", "role": "user", "content": "q"}
@@ -147,3 +147,13 @@ def test_a_cancelled_round_leaves_a_history_in_which_every_call_has_an_output():
     loop.receive(reply(call("f", "{}")))
     loop.cancel()
     assert loop.history[1]["call_id"] == "call_1" and "cancelled" in loop.history[1]["output"]
+
+
+@pytest.mark.parametrize("asked", [{"store": False}, {"store": False, "include": ["other"]}])
+def test_a_server_that_refuses_to_seal_reasoning_is_not_asked_again(asked):
+    loop, refusal = ToolLoop(asked), StatusError("no", 400, param="include")
+    assert not loop.refused(StatusError("no", 400, param="model"))
+    assert loop.refused(refusal) and loop.request == asked
+    loop.receive(reply(call("f", "{}")))
+    loop.answer([ToolResult("call_1", "")])
+    assert loop.request.get("include") == asked.get("include") and not loop.refused(refusal)

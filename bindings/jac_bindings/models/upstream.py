@@ -10,7 +10,7 @@ from ssl import SSLContext
 from typing import Any
 
 from jac_bindings._driver.net.keys import ApiKey
-from jac_bindings._driver.responses.exchange import Exchange
+from jac_bindings._driver.responses.exchange import ClientExchange
 from jac_bindings._driver.responses.pool import Pool
 from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime, log
@@ -89,7 +89,7 @@ class Upstream:
         retry = self._retry or (RetryPolicy() if request.raw is None else _NO_RETRIES)
         body: JSONObject | None = plan.body
         passage = Passage(plan.body["model"], self._policy.options)
-        exchange = Exchange(pool, operation, retry=retry)
+        exchange = ClientExchange(pool, operation, retry=retry)
         try:
             if plan.compact and (compacted := await _compacted(exchange, plan.compact, operation)):
                 yield [*member(compacted.data, "output", list), *filter(None, [compacted.usage])]
@@ -118,7 +118,9 @@ class Upstream:
         return plan, Operation.create(plan.body)
 
 
-async def _compacted(exchange: Exchange, body: JSONObject, instead: Operation) -> Response | None:
+async def _compacted(
+    exchange: ClientExchange, body: JSONObject, instead: Operation
+) -> Response | None:
     """The upstream's own compaction. If it has none, `exchange` goes on with `instead`."""
     exchange.start(Operation.compact(body))
     try:

@@ -175,6 +175,13 @@ async def test_closing_cancels_the_running_tool_and_starts_no_other(rt, target):
     assert [item["call_id"] for item in run.history[1:]] == ["a", "b", "a", "b"]
 
 
+async def test_run_does_without_sealed_reasoning_where_it_is_refused(rt):
+    with Scripted(plain(400, {"error": {"param": "include"}}), HI) as server:
+        async with rt.Responses(server.url) as client:
+            assert (await client.run(input="q", store=False).result()).text == "hi"
+    assert ["include" in request for request in server.requests] == [True, False]
+
+
 async def test_silence_never_sends_a_request_twice(rt):
     with Scripted(b"") as server:
         limits = Limits(silence_timeout=0.1)

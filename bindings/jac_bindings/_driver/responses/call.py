@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from jac_bindings._driver.responses.exchange import Exchange
+from jac_bindings._driver.responses.exchange import ClientExchange
 from jac_bindings._driver.responses.pool import Pool
 from jac_bindings._driver.runtime.base import Bell
 from jac_bindings._driver.runtime.feed import Feed
 from jac_bindings._driver.work.tools import AwaitedRound
 from jac_proto.errors import LocalProtocolError
-from jac_proto.responses import Event, Operation, Response, ToolLoop
+from jac_proto.responses import Event, Operation, Response, StatusError, ToolLoop
 from jac_proto.tools import Toolbox
 
 
@@ -27,7 +27,7 @@ class ResponseCall(Feed[Event]):
     ) -> None:
         super().__init__(deque(), cast(Bell, None))  # A connection lends its own.
         self.loop = loop
-        self._exchange: Exchange | None = None
+        self._exchange: ClientExchange | None = None
         self._pool = pool
         self._operation = first
         self._timeout = timeout
@@ -87,7 +87,7 @@ class ResponseCall(Feed[Event]):
     async def _next_events(self) -> Sequence[Event]:
         pool = self._pool()
         if not (exchange := self._exchange):
-            exchange = self._exchange = Exchange(pool, self._operation, self._timeout)
+            exchange = self._exchange = ClientExchange(pool, self._operation, self._timeout)
             exchange.keeps_line = self._toolbox is not None and self._operation.websocket
             if self._error:  # Another thread has closed us meanwhile.
                 raise self._error
@@ -95,14 +95,22 @@ class ResponseCall(Feed[Event]):
             return await self._run_tools(pool, exchange, exchange.response)
         if exchange.keeps_line:
             exchange.shown = "text" if self._watched else "nothing"
-        events = await exchange.receive()
+        try:
+            events = await exchange.receive()
+        except StatusError as error:
+            if not (self._toolbox and self.loop.refused(error)):
+                raise
+            exchange.start(self._operation.next_round(self.loop.request, None))
+            return ()
         # Tools wait until the caller asks for more. Anything else is over with its last event.
         if (response := exchange.response) and not (self._toolbox and response.calls):
             self.loop.record(response)
             self._finish(exchange, response)
         return events
 
-    async def _run_tools(self, pool: Pool, exchange: Exchange, last: Response) -> Sequence[Event]:
+    async def _run_tools(
+        self, pool: Pool, exchange: ClientExchange, last: Response
+    ) -> Sequence[Event]:
         loop = self.loop
         if self._toolbox is None or (calls := loop.receive(last)) is None:
             self._finish(exchange, last)
@@ -116,6 +124,6 @@ class ResponseCall(Feed[Event]):
         exchange.start(self._operation.next_round(loop.request, loop.continuation))
         return ran
 
-    def _finish(self, exchange: Exchange, response: Response) -> None:
+    def _finish(self, exchange: ClientExchange, response: Response) -> None:
         self._response = response
         exchange.close()

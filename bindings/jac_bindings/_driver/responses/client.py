@@ -14,7 +14,7 @@ import attrs
 
 from jac_bindings._driver.net.keys import ApiKey
 from jac_bindings._driver.responses.call import ResponseCall
-from jac_bindings._driver.responses.exchange import Exchange
+from jac_bindings._driver.responses.exchange import ClientExchange
 from jac_bindings._driver.responses.pool import Pool
 from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime
@@ -209,8 +209,8 @@ class ResponsesClient:
         return options
 
     @contextlib.contextmanager
-    def _exchange(self, operation: Operation, options: _Options) -> Iterator[Exchange]:
-        exchange = Exchange(self._current_pool(), options.applied(operation), options.timeout)
+    def _exchange(self, operation: Operation, options: _Options) -> Iterator[ClientExchange]:
+        exchange = ClientExchange(self._current_pool(), options.applied(operation), options.timeout)
         try:
             yield exchange
         finally:

@@ -22,7 +22,7 @@ from jac_proto.responses import (
 from jac_proto.responses.retry import Attempts, Shown
 
 
-class Exchange:
+class ClientExchange:
     """The requests of one call, one after another. `timeout` is for them all. Always `close` it."""
 
     def __init__(
