@@ -12,7 +12,7 @@ from jac_proto.limits import Limits
 from jac_proto.testing.server import Pause, require_plain
 from jac_proto.websocket import lane
 from jac_proto.websocket.masking import masked
-from jac_proto.websocket.writer import Writer
+from jac_proto.websocket.writer import FrameWriter
 from jac_proto.wire.frames import FrameCodec
 
 Hook: TypeAlias = Callable[[dict[str, Any]], Iterable[dict[str, Any] | str | bytes | Pause]]
@@ -30,7 +30,7 @@ class Tap:
         self._hook = hook
         self._frames = frames
         self._mask_bit = lane.MASKED if client else 0
-        self._writer = Writer(bytes if client else None)  # A key of zeros is a key.
+        self._writer = FrameWriter(bytes if client else None)  # A key of zeros is a key.
         self._unread = bytearray()
         self._upgraded = False
         self._waiting: list[tuple[float, int, bytes]] = []

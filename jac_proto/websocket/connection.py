@@ -19,7 +19,7 @@ from jac_proto.machine import Table
 from jac_proto.websocket import lane
 from jac_proto.websocket.lane import Message
 from jac_proto.websocket.reader import Reader, past_limit
-from jac_proto.websocket.writer import Writer
+from jac_proto.websocket.writer import FrameWriter
 
 WEBSOCKET = Table(
     "WebSocket",
@@ -66,7 +66,7 @@ class WebSocket(ABC):
         self._state = "opening"
         self._limits = limits
         self._reader = Reader(masks is not None, limits, now)
-        self._writer = Writer(masks)
+        self._writer = FrameWriter(masks)
         self._due = now + limits.head_timeout  # the upgrade's end, the next ping or the close's end
         self._asked_at: float | None = None  # the first ping since the peer was last heard
         self._held = False

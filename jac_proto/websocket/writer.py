@@ -1,13 +1,12 @@
 """From messages to the bytes that wait for the peer. Urgent ones overtake, between frames."""
 
-from collections import deque
 from collections.abc import Callable
 
 from jac_proto.websocket import lane
 from jac_proto.websocket.masking import mask_in_place, masked
 
 
-class Writer:
+class FrameWriter:
     """Frames messages straight into the buffer that `take` gives away."""
 
     def __init__(self, masks: Callable[[int], bytes] | None) -> None:
@@ -16,7 +15,7 @@ class Writer:
         self.queued = bytearray()
         """Messages, and the Close that follows them."""
         self._masks = masks  # Only a client masks its frames.
-        self._batches: deque[int] = deque()  # the sizes of runs of whole frames in `queued`
+        self._batches: list[int] = []  # the sizes of runs of whole frames in `queued`
         self._begun = 0  # what is left of a batch that was taken in part
 
     def frame(self, first: int, payload: bytes) -> bytes:
@@ -75,6 +74,9 @@ class Writer:
         data = self.queued[:size]
         del self.queued[:size]
         self._begun -= size
+        reached = 0
         while self._begun < 0:
-            self._begun += self._batches.popleft()
+            self._begun += self._batches[reached]
+            reached += 1
+        del self._batches[:reached]
         return data
