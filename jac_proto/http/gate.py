@@ -29,18 +29,30 @@ class KeyLookup:
 class Guest:
     """A connection that has shown a valid key, and its part of that user's budget."""
 
-    __slots__ = ("_hold", "key", "user")
+    __slots__ = ("_hold", "_on_record", "key", "user")
 
-    def __init__(self, user: str, key: str | None, budget: Budget) -> None:
+    def __init__(
+        self, user: str, key: str | None, budget: Budget, on_record: OnRecord | None
+    ) -> None:
+        self._on_record = on_record
         self.user = user
         self.key = key
         self._hold = Hold(budget, user)
         self._hold.resize(_CONNECTION_SIZE)
 
-    def unsent(self, size: int) -> None:
-        """The transport holds `size` bytes that the peer has yet to read. Raises OverBudget."""
-        if self._hold.size:
-            self._hold.resize(_CONNECTION_SIZE + size, overdraft=True)
+    def unsent(self, size: int) -> bool:
+        """The transport holds `size` bytes that the peer has yet to read.
+
+        False if there is no room for them. Close the connection then, since it cannot be told.
+        """
+        try:
+            if self._hold.size:
+                self._hold.resize(_CONNECTION_SIZE + size, overdraft=True)
+        except OverBudget as error:
+            if self._on_record:
+                self._on_record(AccessRecord("refusal", self.user, error.limit))
+            return False
+        return True
 
     def leave(self) -> None:
         """The connection has closed."""
@@ -120,7 +132,7 @@ class Gate(Generic[Work]):
 
     def _admit(self, user: str, headers: Headers) -> Guest:
         try:
-            return Guest(user, presented_key(headers), self._budget)
+            return Guest(user, presented_key(headers), self._budget, self._on_record)
         except OverBudget as error:
             raise HandshakeError(str(error), 503) from error
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import attrs
 
+from jac_proto.budget import Hold
 from jac_proto.errors import ModelError
 from jac_proto.model.conversation import Image, Item, Message, Module, StoredFile, ToolSpec
 from jac_proto.model.output import Output
@@ -96,3 +97,9 @@ class Reply(Protocol):
 
     def fail(self, error: str | ModelError, now: float) -> None:
         """The model has failed. The client sees `error`."""
+
+    def hold_request(self) -> Hold | None:
+        """Count `request` against the budget until the result is released, or dropped.
+
+        It is for a model that goes on after its reply has ended, and so keeps the request alive.
+        """

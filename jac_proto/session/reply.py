@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from io import StringIO
 from typing import Protocol
 
+from jac_proto.budget import Hold
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.mending import mended
 from jac_proto.model import (
@@ -54,6 +55,7 @@ class JacReply:
         self.request = request
         self.active = True
         self._turn = turn
+        self._account = channel.account
         self._limits = channel.limits
         self._trace = channel.trace
         self._conversation = turn.conversation
@@ -111,6 +113,12 @@ class JacReply:
             if self._trace:
                 self._trace.failed(error, now)
             self._turn.fail(Code.MODEL_FAILED, error, now)
+
+    def hold_request(self) -> Hold | None:
+        """Count `request` against the budget, for a model that has not stopped."""
+        if hold := self._account.hold():
+            hold.force(self._limits.max_conversation_size - self._conversation.room)
+        return hold
 
     def close(self, with_calls: bool) -> list[Item]:
         """Take no more, and give what was said. Calls that never went out are left out."""

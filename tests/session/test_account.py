@@ -173,3 +173,12 @@ def test_a_broken_frame_is_recorded_by_its_close_code():
     records = []
     begin_message(ByteClient(on_record=records.append), 17 * MIB)
     assert outcomes(records) == [("refusal", "1009")]
+
+
+def test_a_reply_can_hold_its_request_after_the_session_has_closed(client):
+    peer = client(budget=(budget := share(MIB))).declare()
+    reply = peer.ask("a" * 100_000)
+    peer.send("session.end")
+    hold = reply.hold_request()
+    assert budget.held() == hold.size > 100_000
+    assert client().declare().ask().hold_request() is None

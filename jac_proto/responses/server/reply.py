@@ -2,7 +2,7 @@
 
 import math
 
-from jac_proto.budget import OverBudget
+from jac_proto.budget import Hold, OverBudget
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.http.exchange import Headers
 from jac_proto.limits import KIB
@@ -51,6 +51,7 @@ class ResponseReply:
         """About how many bytes `flush` will write."""
         self.written_at = now
         self._order = order
+        self._request_size = order.hold.size
         self._started_at = order.shared.wall_time()
         self._limits = order.shared.limits
         self._outlet = outlet
@@ -121,6 +122,12 @@ class ResponseReply:
             # A plain model may have failed on a conversation from which items were left out.
             blameless = error.status or self._relay
             self._fail(error if blameless else self._order.objection or error)
+
+    def hold_request(self) -> Hold:
+        """Count `request` against the budget, for a model that has not stopped."""
+        hold = Hold(self._order.shared.budget, self.request.user)
+        hold.force(self._request_size)
+        return hold
 
     def abandon(self) -> None:
         """Take no more, as when the client has left."""

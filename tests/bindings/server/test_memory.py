@@ -1,6 +1,7 @@
 """One user fills a share of the memory, and another goes on."""
 
 import contextlib
+import threading
 
 import pytest
 from websockets.exceptions import ConnectionClosed
@@ -112,4 +113,31 @@ async def test_output_that_nobody_reads_counts_and_all_is_given_back(rt):
             await rt.until(lambda: len(records) == 2)
             assert [record.outcome for record in records] == ["max_user_memory", "cancelled"]
             await rt.in_thread(stack.close)
+        await rt.until(lambda: not server.service.budget.held())
+
+
+@pytest.mark.parametrize("protocol", ["jac", "responses"])
+async def test_a_request_counts_for_as_long_as_a_cancelled_model_keeps_it(rt, protocol):
+    entered, go_on, records = threading.Event(), threading.Event(), []
+
+    def blocked(request):
+        entered.set()
+        go_on.wait(30)
+        yield "late"
+
+    def ask_and_leave():
+        with contextlib.ExitStack() as stack:
+            if protocol == "jac":
+                peer = stack.enter_context(RawClient(server, "key-ann"))
+                peer.declare()
+                peer.send("user.message", content="a" * MIB)
+            else:
+                stack.enter_context(dial(server.port, request_bytes(input="a" * MIB)))
+            assert entered.wait(30)
+
+    async with rt.serve(blocked, keys="key-ann", on_record=records.append) as server:
+        await rt.in_thread(ask_and_leave)
+        await rt.until(lambda: records and server.service.model.abandoned.counts)
+        assert (records[0].outcome, server.service.budget.held() >= MIB) == ("cancelled", True)
+        go_on.set()
         await rt.until(lambda: not server.service.budget.held())

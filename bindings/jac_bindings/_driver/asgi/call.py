@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.monitor import Monitor, Timed
 from jac_bindings._driver.server.keys import look_up
-from jac_proto.budget import SMALL, OverBudget
+from jac_proto.budget import SMALL
 from jac_proto.http.exchange import Headers
 from jac_proto.http.gate import Guest, KeyLookup
 from jac_proto.limits import KIB, Limits
@@ -139,9 +139,7 @@ class Call(Monitor):
 
     def _charge(self, guest: Guest, unsent: int, now: float) -> None:
         self._charged = bool(unsent)
-        try:
-            guest.unsent(unsent)
-        except OverBudget:
+        if not guest.unsent(unsent):
             self._leave(now)
 
     def _on_timer(self, now: float) -> None:

@@ -84,7 +84,7 @@ class JacHandler:
                 self._on_extension(event, now)
             elif isinstance(event, Closed):
                 self.done = True
-                log.debug("a session has closed: %s", event.cause)
+                log.debug("a session has closed: %r", event.cause)
 
     def drain(
         self, now: float, *, wait: bool = True, why: str = "the server is shutting down"

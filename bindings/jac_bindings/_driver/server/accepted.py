@@ -11,7 +11,6 @@ from jac_bindings._driver.net.link import Link
 from jac_bindings._driver.net.tls import Tls
 from jac_bindings._driver.responses.server import HttpHandler, HttpSite, SocketHandler
 from jac_bindings._driver.runtime.base import Runtime
-from jac_proto.budget import OverBudget
 from jac_proto.http.auth import Keys
 from jac_proto.http.gate import Guest
 from jac_proto.http.server import Upgrade
@@ -112,10 +111,7 @@ class Accepted:
             link.close(now)
         if link.busy != self._stalled and (guest := self.guest):
             self._stalled = not self._stalled
-            try:
-                guest.unsent(_WRITE * self._stalled)
-            except OverBudget as error:  # It is not reading, so it cannot be told.
-                self._site.core.gate.refused(guest.user, error.limit)
+            if not guest.unsent(_WRITE * self._stalled):
                 link.abort(now)
 
     def _closed(self) -> None:

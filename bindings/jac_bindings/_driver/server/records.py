@@ -18,7 +18,7 @@ _PLAIN = re.compile(r"[\w.:@/+-]+")
 class Records:
     """Takes records on any thread. The callback gets them in order, outside every lock."""
 
-    def __init__(self, callback: OnRecord | None, blocking: bool = False) -> None:
+    def __init__(self, callback: OnRecord | None) -> None:
         self._callback = callback
         self._reports: Reports[AccessRecord] | None = None
         self._behind = False

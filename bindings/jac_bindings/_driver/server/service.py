@@ -84,7 +84,7 @@ class Service:
         self.keys = Keyring(options.get("keys"), blocking)
         self.origins = options.get("origins") or ()
         self.budget = Budget(self.limits, threading.Lock())
-        self.records = Records(options.get("on_record"), blocking)
+        self.records = Records(options.get("on_record"))
 
         files = options.get("files")
         self.store = None if files is None or callable(files) else Store(Path(files), self.limits)

@@ -2,9 +2,11 @@
 
 import threading
 from collections import Counter
+from collections.abc import Callable
 from time import monotonic
 
 from jac_bindings._driver.runtime.base import Runtime
+from jac_proto.budget import Hold
 from jac_proto.errors import ModelError
 from jac_proto.limits import Limits
 
@@ -49,6 +51,7 @@ class Occupancy:
         self._user = user
         self._inside = 0
         self._unwanted = False
+        self._hold: Hold | None = None
 
     def enter(self) -> bool:
         """False if the run has been abandoned. Otherwise `leave` must follow."""
@@ -62,13 +65,16 @@ class Occupancy:
         with self._abandoned.lock:
             self._inside -= 1
             if self._unwanted and not self._inside:
+                if self._hold:
+                    self._hold.release()
                 counts[self._user] -= 1
                 if not counts[self._user]:
                     del counts[self._user]
 
-    def abandon(self) -> None:
-        """Count the run for as long as anything is inside."""
+    def abandon(self, hold_request: Callable[[], Hold | None]) -> None:
+        """Count the run, and the memory of its request, for as long as anything is inside."""
         with self._abandoned.lock:
             if self._inside and not self._unwanted:
                 self._abandoned.counts[self._user] += 1
+                self._hold = hold_request()
             self._unwanted = True

@@ -55,7 +55,7 @@ def start_model(monitor: Monitor, model: ServedModel, reply: Reply) -> Cancel:
     cancel = monitor.rt.spawn(_Run(monitor, model, reply, occupancy).run)
 
     def stop() -> None:
-        occupancy.abandon()
+        occupancy.abandon(reply.hold_request)
         cancel()
 
     return stop
