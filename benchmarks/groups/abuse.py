@@ -115,6 +115,7 @@ def endless_line(port):
 
     def answer():
         with listener.accept()[0] as sock, contextlib.suppress(OSError):
+            sock.recv(MIB)  # The request.
             sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: ")
             while True:
                 sock.sendall(b"x" * MIB)

@@ -14,7 +14,7 @@ from jac_proto.responses.gateway.attachments import ReadFile, attachments, files
 from jac_proto.responses.gateway.conversation import as_input
 from jac_proto.responses.gateway.names import upstream_name
 from jac_proto.responses.gateway.walls import FETCH, Breach, breaches
-from jac_proto.responses.history import resendable, with_sealed_reasoning
+from jac_proto.responses.history import blames_sealing, resendable, with_sealed_reasoning
 from jac_proto.responses.request import build_request, input_items, message
 from jac_proto.responses.response import JSONObject, member
 
@@ -98,8 +98,7 @@ class Policy:
             return simpler if opened and simpler != body else None
         include = member(body, "include", list)
         rest = [extra for extra in include if extra != "reasoning.encrypted_content"]
-        blamed = (error.param or "").startswith("include") or "ncrypted" in str(error)
-        if not blamed or rest == include:
+        if not blames_sealing(error.param, str(error)) or rest == include:
             return None
         if not rest and error.param in (None, "include"):
             self._unsealed.add(body["model"])
