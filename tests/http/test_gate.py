@@ -204,6 +204,15 @@ def test_open_connections_count_against_their_user_until_they_close():
     assert budget.held("ann") == 0
 
 
+def test_unsent_output_may_go_a_little_past_the_share_and_no_further():
+    records = []
+    guest = visit(
+        upgrade(), limits=Limits(max_user_memory=100 * KIB), on_record=records.append
+    ).guest
+    assert (guest.unsent(100 * KIB), guest.unsent(110 * KIB)) == (True, False)
+    assert [(each.user, each.outcome) for each in records] == [("ann", "max_user_memory")]
+
+
 @pytest.mark.parametrize(
     ("data", "user", "outcome"),
     [
