@@ -126,15 +126,16 @@ class Files:
         self.transfers.close(str(closed.cause or "the session ended"))
 
     def _next_lookup(self, now: float) -> Job | None:
-        if lookups := self.lookups:
-            try:
-                return lookups.next_job()
-            except LimitExceeded as error:
-                self._channel.fail(Code.LIMIT, error, now)
-            finally:
-                if lookups.done:
-                    self.lookups = None
-        return None
+        if not (lookups := self.lookups):
+            return None
+        try:
+            job = lookups.next_job()
+        except LimitExceeded as error:
+            job = None
+            self._channel.fail(Code.LIMIT, error, now)
+        if lookups.done:
+            self.lookups = None
+        return job
 
     def _emit(self, event: FileEvent) -> None:
         self._channel.events.append(event)

@@ -160,6 +160,6 @@ class ScriptedServer(ServerConnection):
         except StopIteration:
             reply.finish(now)
         except ModelError as error:
-            reply.fail(str(error), now)
+            reply.fail(error, now)
         self._running = self._paused_until = None
         steps.close()

@@ -36,6 +36,7 @@ class MemoryInbox:
         self._capacity = capacity
         self._random = random
         self._sinks: dict[str, _MemorySink] = {}
+        self._named: dict[tuple[str | None, str], list[StoredFile]] = {}
         self._used = 0
 
     @property
@@ -45,8 +46,7 @@ class MemoryInbox:
 
     def find(self, user: str, name: str) -> list[StoredFile]:
         """This user's files of that name, for a history that names one."""
-        sinks = list(self._sinks.values())
-        return [sink.file for sink in sinks if sink.file and sink.identity[:2] == (user, name)]
+        return list(self._named.get((user, name), ()))
 
     def __call__(self, offer: Offer) -> Sink:
         """The sink for `offer`."""
@@ -58,8 +58,13 @@ class MemoryInbox:
                 raise TransferError("no_space", "the inbox is full")
             self._used += _cost(offer)
         token = earlier.key if earlier else self._random(16).hex()
-        sink = self._sinks[token] = _MemorySink(offer, token, earlier, self._sinks, self._free)
+        sink = self._sinks[token] = _MemorySink(
+            offer, token, earlier, self._sinks, self._free, self._keep
+        )
         return sink
+
+    def _keep(self, offer: Offer, file: StoredFile) -> None:
+        self._named.setdefault((offer.user, offer.name), []).append(file)
 
     def _free(self, offer: Offer) -> None:
         self._used -= _cost(offer)
@@ -77,11 +82,12 @@ class _MemorySink(Sink):
         earlier: "_MemorySink | None",
         sinks: "dict[str, _MemorySink]",
         free: Callable[[Offer], None],
+        keep: Callable[[Offer, StoredFile], None],
     ) -> None:
         self.token = self.key = token
         self.identity = (offer.user, offer.name, offer.size)
         self.file: StoredFile | None = earlier.file if earlier else None
-        self._sinks, self._free = sinks, free
+        self._sinks, self._free, self._keep = sinks, free, keep
         self._offer = offer
         self.saved: tuple[int, str | None] = earlier.saved if earlier else (0, None)
         self.offset, self.sha256 = self.saved
@@ -105,6 +111,7 @@ class _MemorySink(Sink):
                 offer.name, offer.size, sha256, offer.mime, data=bytes(self.data)
             )
             self.data, self.saved = bytearray(), (offer.size, sha256)
+            self._keep(offer, self.file)
         return self.file
 
     def close(self, keep: bool) -> None:

@@ -191,6 +191,17 @@ def test_input_that_the_server_had_no_room_for_stays_out():
     assert question.text == "hi" and "withdrawn" in answer.output
 
 
+def test_rejected_input_leaves_it_with_the_unfinished_reply_and_the_rejection_replays():
+    trace = bytearray()
+    model = script("ok", ["half", REJECTED], ToolCall("dig"), REJECTED)
+    pair = Pair(model, tools=[dig], server={"trace": Recorder(trace.extend)})
+    for text in "first", "too long", "dig":
+        pair.ask(text)
+    *items, last = pair.client.history["items"]
+    assert items == [said("first"), said("ok", "assistant"), said("dig"), call("call_1")]
+    assert "withdrawn" in last["output"] and replay(trace).difference is None
+
+
 def test_input_is_withdrawn_even_from_a_turn_that_had_timed_out():
     raw = RawServer().accept([])
     raw.ours.send_message("too long", 0, timeout=1)
