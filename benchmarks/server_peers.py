@@ -3,6 +3,7 @@
 Each takes a `model`, which is an async generator function of the user's text.
 """
 
+import asyncio
 import json
 import time
 
@@ -64,6 +65,29 @@ async def response_events(pieces):
     yield event("response.output_item.done", output_index=0, item=item)
     yield event("response.completed", response=resource("completed", [item]))
     yield "data: [DONE]\n\n"
+
+
+async def bare_server(model):
+    """The limit: it runs the model and writes each piece, with no JSON and no checks."""
+    tasks, event = set(), b"event: response.output_text.delta\ndata: {%b}\n\n" % (b" " * 150)
+
+    async def answer(transport, text):
+        transport.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        async for piece in model(text):
+            transport.write(b'%b"delta":%b' % (event, piece.encode()))
+        transport.write(b"\r\n0\r\n\r\n")
+
+    class Protocol(asyncio.Protocol):
+        def connection_made(self, transport):
+            self.transport = transport
+
+        def data_received(self, data):
+            text = json.loads(data.partition(b"\r\n\r\n")[2])["input"]
+            tasks.add(asyncio.create_task(answer(self.transport, text)))
+
+    server = await asyncio.get_running_loop().create_server(Protocol, "127.0.0.1", 0, backlog=1024)
+    print(server.sockets[0].getsockname()[1], flush=True)
+    await server.serve_forever()
 
 
 def starlette_app(model):

@@ -17,9 +17,11 @@ from benchmarks.asking import Jac, Responses
 from benchmarks.harness import Timed
 from benchmarks.hosting import KEY, allow_many_sockets, hosted, run_uvicorn
 from benchmarks.runtimes import host_aiohttp, host_ours
+from benchmarks.runtimes import run as run_on
 from jac_proto import Thinking
 
 OURS, ASGI, AIOHTTP, STARLETTE = "ours", "ours on uvicorn", "aiohttp", "Starlette on uvicorn"
+LIMIT = "the model and one write"
 OTHERS = ["ours, plain asyncio", "ours, trio", "ours, threads"]
 WORDS = {"English": " Triassic", "Chinese": "三叠纪", "thinking": " perhaps"}
 INTERVAL = 0.02  # 50 tokens a second
@@ -98,6 +100,8 @@ def host(name):
         host_aiohttp(server_peers.aiohttp_session(pieces), loop="uvloop")
     elif name == STARLETTE:
         run_uvicorn(server_peers.starlette_app(pieces))
+    elif name == LIMIT:
+        run_on("uvloop", partial(server_peers.bare_server, pieces))
     elif name == ASGI:
         from jac_bindings.asgi import App
 
@@ -165,7 +169,7 @@ def run(bench):
     allow_many_sockets()
     ways = {"JAC": (Jac, AIOHTTP, 1), "Responses": (Responses, STARLETTE, 2)}
     streams, steps = bench.size(200, 3), bench.size(40, 3)
-    with hosted(__name__, [OURS, ASGI, AIOHTTP, STARLETTE, *OTHERS]) as ports:
+    with hosted(__name__, [OURS, ASGI, AIOHTTP, STARLETTE, LIMIT, *OTHERS]) as ports:
 
         def compare(case, measure, names, target, **options):
             contenders = {name: partial(measure, ports[name]) for name in names}
@@ -175,7 +179,9 @@ def run(bench):
             for words in WORDS:
                 lone = partial(lone_tokens, way, words=words, streams=streams, steps=steps)
                 each = {"amount": 1, "unit": "tokens", "expected": {steps + 1}}
-                names = [OURS, peer, *OTHERS[: words == "English"]]
+                names = [OURS, peer]
+                if words == "English":
+                    names += [OTHERS[0], LIMIT] if way is Responses else OTHERS[:1]
                 compare(f"{label}, lone tokens, {words}", lone, names, target, **each)
                 if words == "English":
                     compare(f"{label}, lone tokens, ASGI", lone, [ASGI, STARLETTE], 1, **each)

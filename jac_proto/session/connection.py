@@ -75,8 +75,13 @@ class Connection(Generic[EventT]):
     def data_to_send(self, max_bytes: int = _ALL) -> bytes | bytearray:
         """The next bytes for the peer, chosen now: pongs, chat and acks, then file chunks."""
         socket = self._socket
-        if not socket.pending and not (socket.writable and self._flush(min(max_bytes, MIB // 2))):
-            return b""
+        if not socket.pending:
+            if not socket.writable:
+                return b""
+            texts, frames = self.session.parts_to_send(min(max_bytes, MIB // 2))
+            if not frames:
+                return socket.take_texts(texts, max_bytes) if texts else b""
+            self._queue(texts, frames)
         return socket.data_to_send(max_bytes)
 
     def next_deadline(self) -> float | None:
@@ -85,16 +90,14 @@ class Connection(Generic[EventT]):
             return earliest(ours, self._socket.next_deadline())
         return self._socket.next_deadline()
 
-    def _flush(self, budget: int) -> bool:
-        texts, frames = self.session.parts_to_send(budget)
+    def _queue(self, texts: list[bytes], frames: list[tuple[bytes, memoryview]]) -> None:
         if texts:
             self._socket.send_texts(texts)
         for header, chunk in frames:
             self._socket.send_binary(header, chunk)
-        return bool(texts or frames)
 
     def _close_socket(self, closed: Closed, now: float) -> None:
-        self._flush(0)
+        self._queue(*self.session.parts_to_send(0))
         self._socket.close(self.session.close_code, getattr(closed.cause, "message", ""), now)
 
     @property

@@ -133,7 +133,15 @@ class WebSocket(ABC):
     def send_texts(self, texts: list[bytes]) -> None:
         """Send a text message for each item, which must be UTF-8."""
         if self.writable:
-            self._writer.add_texts(texts)
+            self._writer.add_frames(self._writer.text_frames(texts))
+
+    def take_texts(self, texts: list[bytes], max_bytes: int) -> bytes | bytearray:
+        """`send_texts`, then `data_to_send`. Only while `writable` with nothing `pending`."""
+        frames = self._writer.text_frames(texts)
+        if len(frames) <= max_bytes:
+            return frames
+        self._writer.add_frames(frames)
+        return self.data_to_send(max_bytes)
 
     def send_binary(self, header: bytes, payload: bytes | bytearray | memoryview) -> None:
         """Send `header + payload` as one binary message. The caller may reuse `payload` at once."""

@@ -30,13 +30,11 @@ class FrameWriter:
         self.queued += frames
         self._batches.append(len(frames))
 
-    def add_texts(self, texts: list[bytes]) -> None:
-        """Queue a message for each of these UTF-8 texts."""
+    def text_frames(self, texts: list[bytes]) -> bytes:
+        """A message for each of these UTF-8 texts."""
         if self._masks:
-            for text in texts:
-                self.add_frames(self.frame(lane.TEXT, text))
-        else:
-            self.add_frames(lane.write_texts(texts))
+            return b"".join([self.frame(lane.TEXT, text) for text in texts])
+        return lane.write_texts(texts)
 
     def add_binary(self, header: bytes, payload: bytes | bytearray | memoryview) -> None:
         """Queue one message made of both parts. Each is copied once."""

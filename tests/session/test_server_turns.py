@@ -14,6 +14,8 @@ from jac_proto import (
     ToolCall,
     Usage,
 )
+from jac_proto.session.turn import ReplyWanted
+from tests.responses.support import call, completed, delta, read
 from tests.session.peers import refused, summary
 
 
@@ -225,3 +227,26 @@ def test_a_file_that_cannot_be_opened_is_reported_and_the_turn_still_ends(client
     sent = raw.model(raw.ask(), SendFile(Missing("a.txt", b"")))
     assert summary(sent) == [(4903, "message"), "assistant.done"]
     assert "private" not in str(sent)
+
+
+def test_a_responses_stream_is_translated(client):
+    raw = client().declare()
+    wire = delta("a"), delta("b"), completed(usage={"output_tokens": 2})
+    *chunks, done = raw.model(raw.ask(), *read(*wire))
+    assert deltas(chunks) == [{"content": "a"}, {"content": "b"}]
+    assert done["usage"]["output_tokens"] == 2
+
+
+def test_a_reply_that_has_failed_takes_nothing_more(client):
+    raw = client().declare()
+    reply = raw.ask()
+    reply.add({"type": "error", "message": "first"}, 0)
+    reply.fail("second", 0)
+    assert [message["message"] for message in raw.model(reply)] == ["first"]
+
+
+def test_broken_arguments_give_the_model_another_round(client):
+    raw = client().declare()
+    assert not [m for m in raw.model(raw.ask(), call("f", "[")) if m["type"] != "assistant.chunk"]
+    [wanted] = [event for event in raw.events() if isinstance(event, ReplyWanted)]
+    assert raw.model(wanted.reply, "ok")[-1]["stats"]["tool_rounds"] == 1

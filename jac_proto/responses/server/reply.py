@@ -85,7 +85,7 @@ class ResponseReply:
                 else:
                     self._add(checked(output, self._limits), now)
             except LimitExceeded as error:
-                self._exceed(error)
+                self._exceed(error, now)
             if writer.sequence != before:
                 self.written_at = now
 
@@ -164,7 +164,7 @@ class ResponseReply:
         try:
             self._items.add_text(self._part, text)
         except LimitExceeded as error:
-            self._exceed(error)
+            self._exceed(error, self.written_at)
         else:
             if deltas:
                 self._writer.deltas(deltas)
@@ -257,12 +257,11 @@ class ResponseReply:
         usage = _usage(self.usage, theirs)
         return {"status": status, "output": output, "usage": usage, "store": False}
 
-    def _exceed(self, error: LimitExceeded) -> None:
-        self.flush()
-        if self.active and isinstance(error, OverBudget):
-            self._fail(ModelError(error, status=503, code=error.limit, retry_after=1))
-        elif self.active:
-            self._fail(ModelError(error, code=error.limit, should_retry=False))
+    def _exceed(self, error: LimitExceeded, now: float) -> None:
+        if isinstance(error, OverBudget):
+            self.fail(ModelError(error, status=503, code=error.limit, retry_after=1), now)
+        else:
+            self.fail(ModelError(error, code=error.limit, should_retry=False), now)
 
     def _fail(self, error: ModelError) -> None:
         self._stop(error.code or "model_error")

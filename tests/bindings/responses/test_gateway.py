@@ -1,6 +1,8 @@
 import base64
 import contextlib
 import re
+import select
+import threading
 
 import openai
 import pytest
@@ -8,14 +10,16 @@ import pytest
 from jac_bindings.models import Upstream, echo
 from jac_bindings.models.upstream import _is_private
 from jac_bindings.threads import serve
+from jac_proto.limits import Limits
 from jac_proto.model import Image, Module, Usage
-from jac_proto.responses import ResponseFailed, RetryPolicy, StatusError
+from jac_proto.responses import ResponseFailed, RetryPolicy, StatusError, TextDelta
 from jac_proto.session.result import TurnError
 from tests.bindings import support
 from tests.bindings.scripted import Scripted, then_close
 from tests.bindings.support import talk
 from tests.responses.gateway.support import THOUGHT
 from tests.responses.support import (
+    LAST_CHUNK,
     SSE_HEAD,
     USAGE,
     answer,
@@ -334,3 +338,50 @@ def test_the_openai_package_reads_every_recording_through_the_gateway(shared_dat
             theirs = read(path.read_bytes())[-1]
             whole = theirs.error.partial if "refusal" in path.name else theirs.response
             assert [item.type for item in output] == [item["type"] for item in whole.output]
+
+
+class Paced:
+    """An upstream's step that sends a token each time the client has had the last."""
+
+    def __init__(self, piece, count):
+        self.pieces, self.taken = [piece] * count, threading.Semaphore(0)
+
+    def __call__(self, sock, request):
+        sock.sendall(SSE_HEAD)
+        for piece in self.pieces:
+            sock.sendall(chunk(delta(piece)))
+            if not self.taken.acquire(timeout=20):
+                return
+        sock.sendall(chunk(completed()) + LAST_CHUNK)
+
+
+async def test_tokens_that_come_one_at_a_time_reach_either_client_at_once(rt):
+    paced = Paced("侏", 300)  # More than go between two pauses.
+    async with gateway(rt, paced) as (session, _):
+        async for _ in (turn := session.ask("q")):
+            paced.taken.release()
+        assert (await turn.result()).text == "侏" * 300
+    paced = Paced("侏", 300)
+    async with responses_gateway(rt, paced) as (client, _):
+        async for each in (stream := client.stream(input="q")):
+            if isinstance(each, TextDelta):
+                paced.taken.release()
+        assert (await stream.result()).text == "侏" * 300
+
+
+async def test_a_limit_that_a_lone_token_passes_closes_the_upstream_request(rt):
+    paced, limits = Paced("x" * 1000, 50), Limits(max_output_size=20_000)
+    async with gateway(rt, paced, server={"limits": limits}) as (session, behind):
+        with pytest.raises(TurnError, match="max_output_size"):
+            async for _ in session.ask("q"):
+                paced.taken.release()
+        [sock] = behind.open
+        await rt.until(lambda: select.select([sock], [], [], 0)[0])
+        paced.taken.release(50)
+
+
+async def test_a_failed_compaction_is_the_upstreams_error(rt):
+    async with responses_gateway(rt, plain(400, {"error": TOO_LONG})) as (client, behind):
+        with pytest.raises(StatusError, match="too long"):
+            await client.compact(model="any", input="1?")
+    assert len(behind.requests) == 1

@@ -12,6 +12,7 @@ from tests.responses.server.support import WEATHER, Call, make_site, validate
 PLAIN = {"input": "hi"}
 STREAM = {"input": "hi", "stream": True}
 THINK = {**STREAM, "reasoning": {"effort": "low"}}
+ITEM = {"type": "web_search_call"}
 EVERYTHING = [
     *[Thinking("h"), Thinking("m"), "a", "b", Memo({"k": 1})],
     *[ToolCallDelta(0, "{"), ToolCall("weather", {"at": "北京"}), Usage(1, 2, 1), Usage(3, 4)],
@@ -191,11 +192,12 @@ def test_each_piece_is_one_delta_whenever_the_bytes_are_taken(steps):
 
 @pytest.mark.parametrize("body", [PLAIN, STREAM])
 def test_output_is_bounded(body):
+    body = body | {"reasoning": {}}
     site = make_site(max_output_size=10_000)
     assert b'"completed"' in Call(body, site).answer("é" * 4500).body
-    for last in ([], [ToolCall("f")], [SendFile(b"")], [Memo({})]):
+    for last in ([], [ToolCall("f")], [SendFile(b"")], [Memo({})], [Thinking("a")], [ITEM]):
         call = Call(body, site).answer("é" * 4500, "!" * 1000, *last)
-        error = call.events[-2]["error"] if body is STREAM else call.error
+        error = call.events[-2]["error"] if "stream" in body else call.error
         assert error["code"] == "max_output_size"
 
 
@@ -266,3 +268,9 @@ def test_half_an_emoji_that_ends_a_text_is_replaced():
     call = Call(STREAM).add("a", "\ud83e")
     assert deltas(call) == ["a"]
     assert deltas(call.add("\udd96", "\ud83e").answer()) == ["a", "🦖", "\ufffd"]
+
+
+def test_a_reply_that_the_budget_cannot_hold_may_be_tried_again():
+    call = Call(PLAIN, make_site(max_user_memory=1_000_000)).answer(*["x" * 100_000] * 10)
+    assert (call.status, call.error["code"]) == (503, "max_user_memory")
+    assert (b"retry-after", b"1") in call.exchange.answer.headers

@@ -154,7 +154,12 @@ class _Run:
                 else:
                     monitor.soon()
                 self._came_alone = bool(self._gather)
-        self._fed += len(output) + 64 if type(output) is str else 256
+        if type(output) is str:
+            self._fed += len(output) + 64
+        elif type(output) in _TOKENS:
+            self._fed += 256
+        else:  # An event or an item can be of any size.
+            self._fed += _SLICE if monitor.busy else 4096
         return self._fed >= _SLICE or not reply.active
 
     def _tap(self, output: Any) -> bool:
