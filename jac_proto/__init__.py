@@ -16,3 +16,6 @@ else:
         from jac_proto import _api
 
         return getattr(_api, name)
+
+    def __dir__():
+        return sorted({*globals(), *__getattr__("__all__")})

@@ -18,8 +18,10 @@ from jac_proto.limits import Limits
 from jac_proto.model import (
     Finish,
     Image,
+    Item,
     Memo,
     Message,
+    Model,
     ModelRequest,
     Module,
     Output,
@@ -35,20 +37,20 @@ from jac_proto.model import (
     Usage,
 )
 from jac_proto.session.channel import Closed
-from jac_proto.session.client import ClientEvent, ClientSession, TurnEvent
+from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession, TurnEvent
 from jac_proto.session.connection import ClientConnection, ServerConnection
 from jac_proto.session.extensions import Peer
 from jac_proto.session.recorder import Recorder
 from jac_proto.session.result import Mailbox, TurnError, TurnResult
-from jac_proto.session.server import ServerEvent, ServerSession
+from jac_proto.session.server import ServerEvent, ServerOptions, ServerSession
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.tools import Approve, Tool, ToolContext, ToolError, ToolLike
 from jac_proto.trace import TraceError, TraceReader
 from jac_proto.transfer.events import FileDone, FileEvent, FileFailed, FileProgress, FileStarted
-from jac_proto.transfer.jobs import Job
+from jac_proto.transfer.jobs import Hash, Job
 from jac_proto.transfer.memory import MemoryInbox, MemorySource
-from jac_proto.transfer.storage import Offer, Sink, Source
-from jac_proto.transfer.transfer import Transfer
+from jac_proto.transfer.storage import Inbox, Offer, Sink, Source
+from jac_proto.transfer.transfer import Transfer, TransferState
 from jac_proto.transfer.window import AdaptiveWindow, FixedWindow, Window
 from jac_proto.wire.codes import Code
 from jac_proto.wire.frames import FrameCodec
@@ -56,10 +58,15 @@ from jac_proto.wire.messages import (
     AssistantChunk,
     AssistantDone,
     ErrorMessage,
+    Reasoning,
     SessionDeclare,
     SessionReady,
+    SessionUsage,
+    ToolEntry,
     Unknown,
+    UnsentFile,
 )
+from jac_proto.wire.states import State
 
 __all__ = [
     "AccessRecord",
@@ -70,6 +77,7 @@ __all__ = [
     "Budget",
     "ClientConnection",
     "ClientEvent",
+    "ClientOptions",
     "ClientSession",
     "Closed",
     "Code",
@@ -84,7 +92,10 @@ __all__ = [
     "FixedWindow",
     "FrameCodec",
     "HandshakeError",
+    "Hash",
     "Image",
+    "Inbox",
+    "Item",
     "JacError",
     "Job",
     "Keys",
@@ -96,12 +107,14 @@ __all__ = [
     "MemoryInbox",
     "MemorySource",
     "Message",
+    "Model",
     "ModelError",
     "ModelRequest",
     "Module",
     "Offer",
     "Output",
     "Peer",
+    "Reasoning",
     "Recorder",
     "RemoteProtocolError",
     "Reply",
@@ -110,18 +123,22 @@ __all__ = [
     "SendFile",
     "ServerConnection",
     "ServerEvent",
+    "ServerOptions",
     "ServerSession",
     "SessionDeclare",
     "SessionError",
     "SessionReady",
+    "SessionUsage",
     "Sink",
     "Source",
+    "State",
     "StoredFile",
     "Thinking",
     "Tool",
     "ToolCall",
     "ToolCallDelta",
     "ToolContext",
+    "ToolEntry",
     "ToolError",
     "ToolLike",
     "ToolResult",
@@ -130,10 +147,12 @@ __all__ = [
     "TraceReader",
     "Transfer",
     "TransferError",
+    "TransferState",
     "TurnError",
     "TurnEvent",
     "TurnResult",
     "Unknown",
+    "UnsentFile",
     "Usage",
     "Window",
 ]

@@ -6,6 +6,8 @@ import attrs
 
 from jac_proto.errors import LimitExceeded
 
+__all__ = ["DEFAULT_LIMITS", "GIB", "KIB", "MIB", "Limits"]
+
 KIB = 1024
 MIB = 1024 * KIB
 GIB = 1024 * MIB
@@ -82,8 +84,11 @@ class Limits:
     """Rounds of tool calls in one turn. The guide fixes this default."""
     max_tools: int = 1024
     """Tools in a session or request, and tool calls in one round."""
-    max_conversation_size: int = 32 * MIB
-    """A server's memory for one conversation and its context. Non-ASCII text counts fourfold."""
+    max_conversation_size: int = 64 * MIB
+    """A server's memory for one conversation and its context.
+
+    Text that is not ASCII counts double, and fourfold if it holds an emoji.
+    """
     max_output_size: int = 64 * MIB
     """What a client assembles of one turn or response."""
     max_user_abandoned_runs: int = 32

@@ -11,7 +11,7 @@ import time
 from benchmarks import bare
 from benchmarks.hosting import KEY, allow_many_sockets, hosted, memory
 from benchmarks.runtimes import host_aiohttp, host_ours
-from jac_bindings._driver.server.records import Records
+from jac_bindings._driver.service.records import Records
 from jac_proto import ReplyWanted, ServerConnection, Usage
 
 INTERVAL = 0.05  # Each session's model makes 20 pieces a second.

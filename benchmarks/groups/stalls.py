@@ -16,17 +16,15 @@ from websockets.sync.client import connect
 from benchmarks.hosting import KEY, hosted
 from jac_bindings.asyncio import serve
 from jac_bindings.models import Upstream
-from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
+from jac_proto.limits import MIB
 
 AUTHORIZATION = {"Authorization": f"Bearer {KEY}"}
-# The default `max_conversation_size` refuses 160,000 messages, which ends the work early.
-LIMITS = {"default": DEFAULT_LIMITS, "roomy": Limits(max_conversation_size=64 * MIB)}
 
 
 def host(name):
-    """`name` is a key of LIMITS, or for a gateway the port of its upstream."""
-    longest, limits = 0.0, LIMITS.get(name, LIMITS["roomy"])
-    upstream = name.isdigit() and Upstream(f"http://127.0.0.1:{name}", "m", KEY, limits=limits)
+    """`name` is "default", or for a gateway the port of its upstream."""
+    longest = 0.0
+    upstream = name.isdigit() and Upstream(f"http://127.0.0.1:{name}", "m", KEY)
 
     def tick(last):
         nonlocal longest
@@ -45,7 +43,7 @@ def host(name):
                 yield output
 
     async def main():
-        async with serve(model, port=0, keys=KEY, limits=limits) as server:
+        async with serve(model, port=0, keys=KEY) as server:
             print(server.port, flush=True)
             tick(time.process_time())
             await asyncio.Event().wait()
@@ -88,19 +86,10 @@ def file(size):
 def run(bench):
     many, large = bench.size(160_000, 100), bench.size(31 * MIB, 1000)
     part = {"type": "input_text", "text": "a"}
-    refusal = bench.size("max_conversation_size", None)
     cases = [
-        ("160,000 messages, refused", "default", over_http, messages(many, "ab"), refusal, 50),
-        ("160,000 messages, taken", "roomy", over_http, messages(many, "ab"), None, 50),
-        (
-            "160,000 messages, over WebSocket",
-            "roomy",
-            over_websocket,
-            messages(many, "ab"),
-            None,
-            50,
-        ),
-        ("160,000 messages, at a gateway", "gateway", over_http, messages(many, "ab"), None, 50),
+        ("160,000 messages", "default", over_http, messages(many, "ab"), 50),
+        ("160,000 messages, over WebSocket", "default", over_websocket, messages(many, "ab"), 50),
+        ("160,000 messages, at a gateway", "gateway", over_http, messages(many, "ab"), 50),
     ]
     for shape, fields in {
         "messages": messages(large // 800, "a" * 390 + '"quoted", ' * 2),
@@ -108,17 +97,20 @@ def run(bench):
         "Chinese text": messages(1, "化" * (large // 3)),
         "one file": file(large * 3 // 4),
     }.items():
-        cases.append((f"the largest request of {shape}", "default", over_http, fields, None, None))
-    with hosted(__name__, LIMITS) as ports, hosted(__name__, [str(ports["roomy"])]) as gateway:
+        cases.append((f"the largest request of {shape}", "default", over_http, fields, None))
+    with (
+        hosted(__name__, ["default"]) as ports,
+        hosted(__name__, [str(ports["default"])]) as gateway,
+    ):
         (ports["gateway"],) = gateway.values()
-        for case, server, send, fields, code, target in cases:
+        for case, server, send, fields, target in cases:
             if not bench.wants(case):
                 continue
             stalls = []
             longest_stall(ports[server])
             for _ in range(bench.rounds):
                 error = send(ports[server], fields)["error"]
-                assert (error and error["code"]) == code, error
+                assert error is None, error
                 stalls.append(longest_stall(ports[server]))
             stall = statistics.median(stalls)
             bench.figure(f"longest stall from {case}", stall, "ms", at_most=target)

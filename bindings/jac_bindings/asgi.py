@@ -13,7 +13,7 @@ from jac_bindings._driver.asgi.websocket import serve_websocket
 from jac_bindings._driver.responses.server import HttpSite
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.loops import current_loop
-from jac_bindings._driver.server.service import Service, ServiceOptions
+from jac_bindings._driver.service.settings import Service, ServiceOptions
 from jac_bindings._driver.work.callbacks import delivered
 from jac_proto.model import Model
 

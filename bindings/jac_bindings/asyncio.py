@@ -4,12 +4,10 @@ from jac_bindings._driver.jac.facades import AsyncSession
 from jac_bindings._driver.jac.facades import AsyncTurn as Turn
 from jac_bindings._driver.responses.awaited import AsyncResponses
 from jac_bindings._driver.responses.awaited import AsyncResponseStream as ResponseStream
-from jac_bindings._driver.responses.client import CallOptions
 from jac_bindings._driver.runtime.asyncio import AsyncioRuntime
 from jac_bindings._driver.server.listener import AsyncServer
 
 __all__ = [
-    "CallOptions",
     "ResponseStream",
     "Responses",
     "Server",

@@ -8,6 +8,8 @@ from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Image, StoredFile
 from jac_proto.responses import file_bytes, image_bytes
 
+__all__ = ["image_file", "input_file"]
+
 
 def image_file(
     path: str | os.PathLike[str], detail: str | None = None, limits: Limits = DEFAULT_LIMITS

@@ -4,12 +4,10 @@ from jac_bindings._driver.jac.facades import SyncSession
 from jac_bindings._driver.jac.facades import SyncTurn as Turn
 from jac_bindings._driver.responses.blocking import SyncResponses
 from jac_bindings._driver.responses.blocking import SyncResponseStream as ResponseStream
-from jac_bindings._driver.responses.client import CallOptions
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
 from jac_bindings._driver.server.listener import SyncServer
 
 __all__ = [
-    "CallOptions",
     "ResponseStream",
     "Responses",
     "Server",

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 import attrs
 
-from jac_bindings._driver.server.records import access_log
+from jac_bindings._driver.service.records import access_log
 from jac_bindings.cli.terminal import printable
 
 log = logging.getLogger("jac_proto.command")

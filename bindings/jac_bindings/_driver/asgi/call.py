@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.monitor import Monitor, Timed
-from jac_bindings._driver.server.keys import look_up
+from jac_bindings._driver.service.keys import look_up
 from jac_proto.budget import SMALL
 from jac_proto.http.exchange import Headers
 from jac_proto.http.gate import Guest, KeyLookup

@@ -11,7 +11,7 @@ from jac_bindings._driver.asgi.call import (
 )
 from jac_bindings._driver.jac.server import JacHandler, session_options
 from jac_bindings._driver.runtime.base import Runtime
-from jac_bindings._driver.server.service import Service
+from jac_bindings._driver.service.settings import Service
 from jac_proto.errors import ConnectionLost
 from jac_proto.http.gate import Guest
 from jac_proto.session.server import ServerSession

@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Self, Unpack
 
-from jac_bindings._driver.jac.connect import BaseSession, ConnectOptions, FileLike
+from jac_bindings._driver.jac.connect import ConnectOptions, Connector, FileLike
+from jac_bindings._driver.jac.session import BaseSession
 from jac_bindings._driver.jac.turns import SessionEvent, TurnFeed
 from jac_bindings._driver.runtime.base import run_sync
 from jac_bindings._driver.runtime.feed import AsyncReader, SyncReader
@@ -90,7 +91,7 @@ class AsyncSession(BaseSession):
         cls, url: str, sources: Iterable[FileLike], **options: Unpack[ConnectOptions]
     ) -> list[StoredFile]:
         """Upload files in a session of their own, which reconnects and resumes by itself."""
-        return await cls(url, **options)._upload(sources)
+        return await Connector(cls.runtime, url, options).upload(sources)
 
 
 class SyncSession(BaseSession):
@@ -135,4 +136,4 @@ class SyncSession(BaseSession):
         cls, url: str, sources: Iterable[FileLike], **options: Unpack[ConnectOptions]
     ) -> list[StoredFile]:
         """Upload files in a session of their own, which reconnects and resumes by itself."""
-        return run_sync(cls(url, **options)._upload(sources))
+        return run_sync(Connector(cls.runtime, url, options).upload(sources))

@@ -1,9 +1,9 @@
 """Serves one JAC session over any transport: runs its model and its file jobs."""
 
-from jac_bindings._driver.jac.extensions import Extensions
 from jac_bindings._driver.runtime.base import Cancel, log
 from jac_bindings._driver.runtime.monitor import Monitor
-from jac_bindings._driver.server.service import Service
+from jac_bindings._driver.service.settings import Service
+from jac_bindings._driver.work.extensions import Extensions
 from jac_bindings._driver.work.files import FileJobs
 from jac_bindings._driver.work.hashing import ThreadedHash
 from jac_bindings._driver.work.models import start_model

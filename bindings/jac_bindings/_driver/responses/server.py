@@ -10,8 +10,8 @@ import attrs
 from jac_bindings._driver.net.link import Link
 from jac_bindings._driver.runtime.base import Cancel
 from jac_bindings._driver.runtime.monitor import Monitor
-from jac_bindings._driver.server.keys import look_up
-from jac_bindings._driver.server.service import Service
+from jac_bindings._driver.service.keys import look_up
+from jac_bindings._driver.service.settings import Service
 from jac_bindings._driver.work.models import start_model
 from jac_proto.http.auth import Authenticate
 from jac_proto.responses.server import ResponseReply, Site, SocketServer, Upgrade

@@ -1,1 +1,1 @@
-"""A listening server, and what its connections share."""
+"""A listening server, and the connections that it accepts."""

@@ -22,8 +22,8 @@ from jac_proto.model import Model
 # The server's parts load when one is made, since a client should not pay for their imports.
 if TYPE_CHECKING:
     from jac_bindings._driver.server.accepted import Accepted
-    from jac_bindings._driver.server.keys import FixedKeys
-    from jac_bindings._driver.server.service import ServiceOptions
+    from jac_bindings._driver.service.keys import FixedKeys
+    from jac_bindings._driver.service.settings import ServiceOptions
 
 _BACKLOG = 2048
 _GRACEFUL_SHARE = 0.8  # Of `close_timeout`. The rest is for interrupting what has not finished.
@@ -44,7 +44,7 @@ class BaseServer:
         **options: Unpack[ServiceOptions],
     ) -> None:
         from jac_bindings._driver.responses.server import HttpSite
-        from jac_bindings._driver.server.service import Service
+        from jac_bindings._driver.service.settings import Service
 
         self.service = Service(model, self.runtime.blocking, **options)
         self.host = host

@@ -1,4 +1,4 @@
-"""What all the connections of one server share, under `serve` or ASGI."""
+"""A server's settings, checked, and what is made from them."""
 
 import os
 import threading
@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypedDict, Unpack
 
-from jac_bindings._driver.jac.extensions import OnExtension
 from jac_bindings._driver.runtime.base import Runtime
-from jac_bindings._driver.server.keys import FixedKeys, KeyFunction, Keyring
-from jac_bindings._driver.server.records import Records
+from jac_bindings._driver.service.keys import FixedKeys, KeyFunction, Keyring
+from jac_bindings._driver.service.records import Records
 from jac_bindings._driver.work.callbacks import (
     AcceptFile,
     AsyncInbox,
@@ -17,6 +16,7 @@ from jac_bindings._driver.work.callbacks import (
     check_callbacks,
     guarded,
 )
+from jac_bindings._driver.work.extensions import OnExtension
 from jac_bindings._driver.work.models import ServedModel
 from jac_bindings._driver.work.tracing import TraceFolder
 from jac_bindings.store import Store, Uploads

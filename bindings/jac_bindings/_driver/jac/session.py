@@ -1,0 +1,117 @@
+"""The calls of a client session that are the same whether it blocks or not."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from functools import partial
+from time import monotonic
+from typing import Any, ClassVar, Self, Unpack, cast
+
+from jac_bindings._driver.jac.client import Client, check_sent
+from jac_bindings._driver.jac.connect import ConnectOptions, Connector, FileLike
+from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.work.tools import check_tools
+from jac_proto.errors import LocalProtocolError
+from jac_proto.model import ToolSpec
+from jac_proto.tools import Toolbox, ToolLike
+from jac_proto.transfer.transfer import Transfer
+from jac_proto.wire.messages import SessionReady
+
+
+class BaseSession:
+    """A JAC session with the server at `url`. A subclass names its `runtime`."""
+
+    runtime: ClassVar[type[Runtime]]
+    _opened: Client | None = None
+
+    def __init__(self, url: str, **options: Unpack[ConnectOptions]) -> None:
+        self._connector = Connector(self.runtime, url, options)
+        self.limits = self._connector.limits
+
+    def __del__(self) -> None:
+        if (client := self._opened) and not (client.session.closed or client.rt.inherited):
+            client.rt.call_soon(partial(client.end, wait=False))
+            warnings.warn(f"{self!r} was not closed", ResourceWarning, stacklevel=1, source=self)
+
+    def __repr__(self) -> str:
+        return f"<Session {self._connector.url.origin}>"
+
+    @property
+    def ready(self) -> SessionReady:
+        """The server's answer to our declare: accepted tools, reasoning and capabilities."""
+        return cast(SessionReady, self._client.connection.ready)
+
+    @property
+    def closed(self) -> bool:
+        """Whether the session is over, for whatever reason."""
+        return self._client.connection.closed is not None
+
+    @property
+    def history(self) -> dict[str, Any]:
+        """The conversation as plain JSON, for `connect(history=...)`; also once closed."""
+        client = self._client
+        with client.link.lock:
+            return client.session.history
+
+    def update_tools(
+        self, add: Iterable[ToolLike | ToolSpec] = (), remove: Iterable[str] = ()
+    ) -> None:
+        """Change the tools from the next round on. Adding a known name replaces it."""
+        added, removed = check_tools(Toolbox(add), self.runtime.blocking), list(remove)
+        client = self._client
+        with client.link.lock:
+            client.check_open()
+            client.tools.update(added, removed)
+            client.link.soon()
+
+    def send_tool_output(self, call_id: str, output: Any, *, is_error: bool = False) -> None:
+        """Answer a call to a `ToolSpec`. An answer that comes after its turn's end is dropped."""
+        client = self._client
+        with client.link.lock:
+            client.tools.answer(call_id, output, is_error)
+            client.link.soon()
+
+    def send_extension(self, type: str, fields: Mapping[str, Any]) -> None:
+        """Send a message of your own. The server's extensions come in `events()` as `Unknown`."""
+        client = self._client
+        with client.link.lock:
+            client.check_open()
+            client.session.send_extension(type, fields, monotonic())
+            client.link.soon()
+
+    def cancel_transfer(self, transfer: Transfer) -> None:
+        """End a transfer for good, and have its partial deleted."""
+        link = self._client.link
+        with link.lock:
+            self._client.connection.cancel_transfer(transfer, monotonic())
+            link.soon()
+
+    def abort(self) -> None:
+        """Drop the connection with no goodbye, as a failing link would. Transfers can resume."""
+        link = self._client.link
+
+        def drop() -> None:
+            with link.lock:
+                link.abort(monotonic())
+
+        if not link.stopped:
+            link.rt.call_soon(drop)
+
+    @property
+    def _client(self) -> Client:
+        if self._opened is None:
+            raise LocalProtocolError("the session is not open; use it in a `with` block")
+        self._opened.rt.check_process()
+        return self._opened
+
+    async def _open(self) -> Self:
+        if self._opened:
+            raise LocalProtocolError("a session can be opened only once")
+        self._opened = await self._connector.connect()
+        return self
+
+    async def _close(self, graceful: bool) -> None:
+        if self._opened and not self._opened.rt.inherited:  # A forked child's is its parent's.
+            await self._opened.close(graceful)
+
+    async def _send_files(self, files: Iterable[FileLike]) -> list[Transfer]:
+        return check_sent(await self._client.send_files(self._connector.sources(files)))

@@ -1,0 +1,1 @@
+"""What all the connections of one server share, under `serve` or ASGI."""
