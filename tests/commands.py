@@ -12,7 +12,7 @@ KEY = "command-key"
 
 def environment(**changes):
     """Ours, with the key. None removes a variable."""
-    merged = {**os.environ, "JAC_API_KEY": KEY, "PYTHONUTF8": "1", **changes}
+    merged = {**os.environ, "JAC_API_KEY": KEY, **changes}
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
@@ -38,7 +38,7 @@ def serving(*words, stderr=None, **env):
         [*COMMAND, "serve", "--port", "0", *map(str, words)],
         stdout=subprocess.PIPE,
         stderr=stderr,
-        text=True,
+        encoding="utf-8",
         env=environment(**env),
     ) as process:
         try:

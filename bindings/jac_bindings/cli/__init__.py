@@ -56,8 +56,14 @@ def _prepare_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # Our parent closed it.
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A file or a pipe gets the same bytes everywhere. Windows would use a code page, such
+            # as GBK, that lacks most characters, and would turn a CRLF into CR CR LF.
+            if not stream.isatty():
+                encoding = None if os.environ.get("PYTHONIOENCODING") else "utf-8"
+                stream.reconfigure(encoding=encoding, newline="\n")
+            stream.reconfigure(errors="backslashreplace")
 
 
 def _cause(error: OSError) -> str:

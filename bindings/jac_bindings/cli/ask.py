@@ -29,13 +29,15 @@ from jac_proto.responses import Event, ItemAdded, ReasoningDelta, ResponseError,
 from jac_proto.session.result import TurnError, TurnResult
 from jac_proto.wire.messages import AssistantChunk, ErrorMessage
 
+_END_OF_INPUT = "Ctrl-Z then Enter" if sys.platform == "win32" else "Ctrl-D"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments."""
     parser.description = (
         "Ask a server. The answer goes to stdout; thinking, usage and progress go to stderr."
         " Without TEXT, the question is stdin if that is piped, and otherwise a conversation"
-        " starts, in which Ctrl-C cancels a turn or a line and Ctrl-D leaves."
+        f" starts, in which Ctrl-C cancels a turn or a line and {_END_OF_INPUT} leaves."
     )
     add_client_arguments(parser, "ws(s)://host speaks JAC, http(s)://host the Responses API")
     parser.add_argument("text", nargs="?", metavar="TEXT", help="the question")
@@ -94,7 +96,7 @@ def _converse(text: str | None, ask: Callable[[str], None]) -> None:
         except EOFError:
             return print(file=sys.stderr)
         except KeyboardInterrupt:  # It may have been meant for a turn that has just ended.
-            print("\n[Ctrl-D leaves]", file=sys.stderr)
+            print(f"\n[{_END_OF_INPUT} leaves]", file=sys.stderr)
             continue
         try:
             if line.strip():

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import io
 import os
 import sys
 from typing import IO
@@ -36,8 +35,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Show or replay the trace."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
     piped = args.path == "-"
     with contextlib.nullcontext(sys.stdin.buffer) if piped else open(args.path, "rb") as file:
         try:
