@@ -2,7 +2,10 @@
 
 import contextlib
 import enum
+import signal
+import sys
 import threading
+import time
 
 import attrs
 import pytest
@@ -215,3 +218,25 @@ def test_cancelling_stops_the_model_and_runs_no_call(talk):
     assert stopped.wait(20)
     pieces.close()
     assert outcome(client, "next") == Outcome("fine")
+
+
+def test_ctrl_c_interrupts_the_wait_for_a_silent_model(talk):
+    interrupted, gave_up = threading.Event(), threading.Event()
+
+    def model(request):
+        time.sleep(0.1)  # The client settles into its wait.
+        if sys.platform == "win32":  # Windows runs a signal's handler on a thread of its own.
+            signal.raise_signal(signal.SIGINT)
+        else:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if not interrupted.wait(10):
+            gave_up.set()
+        yield "late"
+
+    client = talk(model)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` has none.
+    with pytest.raises(KeyboardInterrupt):
+        outcome(client)
+    signal.signal(signal.SIGINT, handler)
+    interrupted.set()
+    assert not gave_up.is_set()

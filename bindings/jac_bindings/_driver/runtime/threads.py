@@ -14,6 +14,9 @@ from jac_bindings._driver.runtime.sockets import PollingRuntime
 
 # poll has no ceiling on descriptor numbers and, unlike epoll, needs no descriptor of its own.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+# Only Linux can shut a listener down. Elsewhere, closing a server takes up to this long.
+_LISTENER_RECHECK = 1.0 if sys.platform == "linux" else 0.05
+_CTRL_C_DELAY = 0.1
 
 
 class _Cancelled(BaseException):
@@ -44,6 +47,15 @@ class _Current(threading.local):
 _current = _Current()
 
 
+def _take(signals: "queue.SimpleQueue[None]", deadline: float | None) -> None:
+    if sys.platform == "win32" and threading.current_thread() is threading.main_thread():
+        # Ctrl-C does not interrupt a wait on Windows. Python acts on it between two waits.
+        while deadline is None or deadline - monotonic() > _CTRL_C_DELAY:
+            with contextlib.suppress(queue.Empty):
+                return signals.get(timeout=_CTRL_C_DELAY)
+    signals.get(timeout=None if deadline is None else max(0, deadline - monotonic()))
+
+
 class _ThreadsEvent:
     __slots__ = ("signals",)
 
@@ -58,7 +70,7 @@ class _ThreadsEvent:
         task.waiting_on = self
         task.check()
         try:
-            self.signals.get(timeout=None if deadline is None else max(0, deadline - monotonic()))
+            _take(self.signals, deadline)
         except queue.Empty:
             pass
         finally:
@@ -176,10 +188,16 @@ class ThreadsRuntime(PollingRuntime):
         finally:
             task.shielded = before
 
-    async def ready(self, sock: socket.socket, writing: bool) -> None:
+    async def accept(self, listener: socket.socket) -> socket.socket:
+        while True:
+            await self.ready(listener, False, _LISTENER_RECHECK)
+            with contextlib.suppress(BlockingIOError):
+                return listener.accept()[0]
+
+    async def ready(self, sock: socket.socket, writing: bool, recheck: float = 1.0) -> None:
         selector = _Selector()
         selector.register(sock, selectors.EVENT_WRITE if writing else selectors.EVENT_READ)
         # Shutting the socket down wakes this wait. The timeout is for systems where it does not.
-        while not selector.select(1.0):
+        while not selector.select(recheck):
             _current.task.check()
         _current.task.check()
