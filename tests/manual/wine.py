@@ -51,7 +51,8 @@ def environment(python, prefix):
         "LANG": "C.UTF-8",
         "WINEPREFIX": str(prefix),
         "WINEDEBUG": "-all",
-        "WINEDLLOVERRIDES": "mscoree,mshtml=",  # Wine would offer to download these.
+        # No offer to download Mono or Gecko, and Microsoft's C runtime, which comes with Python.
+        "WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n,b",
         "WINEPATH": windows_path(python, python / "Library" / "bin"),
         "PYTHONPATH": windows_path(ROOT, ROOT / "bindings"),
     }

@@ -33,6 +33,8 @@ def any_filesystem(request, monkeypatch):
     if request.param != "links":
         monkeypatch.setattr(os, "link", failing(errno.EPERM))
     if "rename" in request.param:
+        if sys.platform == "win32":
+            pytest.skip("every rename is safe on Windows")
         monkeypatch.setattr(disk, "_rename_new", lambda old, new: False)
 
 
@@ -95,6 +97,7 @@ def test_a_failed_rename_gives_the_reserved_name_back(tmp_path, monkeypatch):
     assert visible(tmp_path) == {}
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="making a symlink takes a privilege")
 def test_a_symlink_at_the_destination_is_not_followed(tmp_path, any_filesystem):
     folder = Folder(tmp_path / "inbox")
     (tmp_path / "target").write_bytes(b"mine")
@@ -104,6 +107,7 @@ def test_a_symlink_at_the_destination_is_not_followed(tmp_path, any_filesystem):
     assert visible(tmp_path) == {"target": b"mine"}
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="making a symlink takes a privilege")
 def test_a_symlink_in_place_of_the_private_folder_is_refused(tmp_path):
     folder = Folder(tmp_path / "inbox")
     (folder.path / ".jac").symlink_to(tmp_path)

@@ -123,6 +123,7 @@ def test_a_published_file_that_changed_is_not_confirmed(folder, change):
     assert_starts_again(folder, first.token)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="making a symlink takes a privilege")
 def test_a_published_file_replaced_by_a_symlink_is_not_read(folder):
     first = folder(offer())
     path = finish(first).path
@@ -279,3 +280,16 @@ def test_a_folder_locked_for_too_long_is_busy(folder):
     with pytest.raises(TransferError, match="busy"):
         Folder(folder.path, Limits(stall_timeout=0.01))(offer())
     disk.unlock(lock)
+
+
+def test_a_record_is_replaced_and_removed_while_someone_reads_it(tmp_path):
+    def read_slowly():
+        threading.Timer(0.05, path.open("rb").close).start()
+
+    (path := tmp_path / "record").write_bytes(b"old")
+    read_slowly()
+    disk.save(str(path), b"new", str(tmp_path / "draft"), durable=False)
+    assert disk.load(str(path)) == b"new"
+    read_slowly()
+    disk.remove(str(path))
+    assert os.listdir(tmp_path) == []

@@ -1,5 +1,6 @@
 """Things to send, and the memory of their tokens."""
 
+import contextlib
 import io
 import os
 import sys
@@ -81,10 +82,16 @@ def test_what_cannot_be_sent_is_refused_at_once(thing, cause, tokens):
 
 @pytest.mark.parametrize(
     ("make", "cause"),
-    [(str, "No such file"), (os.mkdir, "folder"), (getattr(os, "mkfifo", None), "regular")],
+    [
+        (str, r"(Errno|WinError) 2\]"),
+        (os.mkdir, "folder"),
+        (getattr(os, "mkfifo", None), "regular"),
+    ],
 )
 def test_a_path_that_is_no_regular_file_fails_by_name(tmp_path, tokens, make, cause):
-    (make or pytest.skip)(str(tmp_path / "odd"))
+    if make is None:
+        pytest.skip("needs mkfifo")
+    make(str(tmp_path / "odd"))
     source = as_source(tmp_path / "odd", None, tokens)
     with pytest.raises(OSError, match=f"{cause}.*odd"):
         source.open()
@@ -146,7 +153,8 @@ def test_a_token_belongs_to_one_peer_file_and_name_and_expires(path, on_disk, pa
     assert attempt(path, tokens("two")) is None
     assert attempt(path, tokens(), name="b") is None
     assert attempt(DATA, tokens()) is None
-    assert attempt(os.path.relpath(path), tokens()) == "\ud800token"
+    with contextlib.chdir(path.parent):
+        assert attempt(path.name, tokens()) == "\ud800token"
     pass_days(8)
     assert attempt(path, tokens()) is None
 

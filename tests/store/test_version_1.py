@@ -19,7 +19,8 @@ WRITTEN_AT = 1798880333
 )
 def test_its_token_record_and_partial_resume(tmp_path, monkeypatch, name, offset):
     monkeypatch.setattr(time, "time", lambda: WRITTEN_AT + 60)
-    root = shutil.copytree(Path(__file__).with_name("version-1"), tmp_path / "copy")
+    stored = Path(__file__).with_name("version-1")
+    root = shutil.copytree(stored, tmp_path / "copy", copy_function=shutil.copyfile)
     store = Store(root / "server")
     if name == "download.bin":
         tokens, folder = store.tokens("ann"), Folder(root / "inbox")

@@ -5,8 +5,10 @@ import errno
 import os
 import stat
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from jac_proto.transfer.record import MAX_STORED_SIZE
 from jac_proto.transfer.storage import Data
@@ -28,6 +30,7 @@ else:
     _ALWAYS, NO_FOLLOW = os.O_NONBLOCK | os.O_NOCTTY, os.O_NOFOLLOW
     _pread = os.pread
 
+T = TypeVar("T")
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _HERE, _NEW = -100, 1  # Linux's AT_FDCWD and RENAME_NOREPLACE.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
@@ -65,9 +68,13 @@ def write_all(fd: int, data: Data) -> None:
 
 def load(path: str) -> bytes:
     """A small stored value. A missing file is an empty one."""
-    try:
+
+    def read() -> bytes:
         with opened(path, os.O_RDONLY) as fd:
             return os.read(fd, MAX_STORED_SIZE)
+
+    try:
+        return _patiently(read)
     except FileNotFoundError:
         return b""
 
@@ -78,7 +85,7 @@ def save(path: str, data: bytes, draft: str, *, durable: bool) -> None:
         write_all(fd, data)
         if durable:
             sync(fd)
-    os.replace(draft, path)
+    _patiently(lambda: os.replace(draft, path))
     if durable:
         sync_folder(os.path.dirname(path))
 
@@ -86,7 +93,17 @@ def save(path: str, data: bytes, draft: str, *, durable: bool) -> None:
 def remove(path: str) -> None:
     """Remove a name, if it is there."""
     with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+        _patiently(lambda: os.unlink(path))
+
+
+def _patiently(action: Callable[[], T]) -> T:
+    """On Windows, reading a file and replacing or removing it each make the other fail."""
+    if sys.platform == "win32":
+        for _ in range(100):
+            with contextlib.suppress(PermissionError):
+                return action()
+            time.sleep(0.01)
+    return action()
 
 
 def regular(path: str) -> os.stat_result | None:
