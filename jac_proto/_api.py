@@ -1,7 +1,7 @@
 """The names that `jac_proto` exports."""
 
 from jac_proto.access import AccessRecord
-from jac_proto.budget import Budget
+from jac_proto.budget import Budget, Hold
 from jac_proto.errors import (
     ConnectionLost,
     HandshakeError,
@@ -93,6 +93,7 @@ __all__ = [
     "FrameCodec",
     "HandshakeError",
     "Hash",
+    "Hold",
     "Image",
     "Inbox",
     "Item",

@@ -20,7 +20,7 @@ HANDED_OUT = "AsyncTurn SyncTurn AsyncResponseStream SyncResponseStream Outputs 
 HANDED_OUT += " HttpServer ResponseReply SocketServer SocketSession"
 # These join parts of the library, and the manual does not offer them.
 JOINTS = "Registry.shapes Registry.envelope Registry.lane Link.schedule Link.network"
-JOINTS += " ResponseReply.hold_request Upstream.close"
+JOINTS += " Upstream.close Server.runtime Session.runtime Responses.runtime"
 LEFT_OUT = {*JOINTS.split(), *(f"{name}.__init__" for name in HANDED_OUT.split())}
 
 

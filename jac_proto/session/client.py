@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, cast
 
 import attrs
@@ -138,7 +137,7 @@ class ClientSession(Session[ClientEvent]):
         channel, done = self._channel, 0
         while done < len(messages) and not channel.closed:
             turn = self._turns.open
-            rest = islice(messages, done, None) if done else messages
+            rest = map(messages.__getitem__, range(done, len(messages))) if done else messages
             if turn and turn.whole and (chunks := self._chunks.read(rest)):
                 if channel.trace:
                     channel.trace.received_chunks(chunks, now)

@@ -46,7 +46,7 @@ class Reader:
         """Add the messages that `data` completes. Raises RemoteProtocolError after those."""
         at, total = 0, len(data)
         if self._between_messages and total <= self._window:
-            at = self._read_texts(bytes(data), messages)
+            at = self._read_texts(data if type(data) is bytes else bytes(data), messages)
             if at == total:
                 return
         view = memoryview(data)
