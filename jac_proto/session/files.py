@@ -43,7 +43,7 @@ class Files:
         self.text_data = bool(options.get("text_data"))
         self.watcher: Callable[[Transfer, float], None] | None = None
         """Hears of each file that the peer offers."""
-        self.listener: Callable[[FileEvent], None] | None = None
+        self.listener: Callable[[FileEvent], None] = lambda event: None
         """Hears of each event."""
         self.lookups: Lookups | None = None
         """On a server, the search for a history's uploads, while it lasts."""
@@ -139,5 +139,4 @@ class Files:
 
     def _emit(self, event: FileEvent) -> None:
         self._channel.events.append(event)
-        if self.listener:
-            self.listener(event)
+        self.listener(event)

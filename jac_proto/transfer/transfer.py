@@ -86,7 +86,6 @@ class Transfer:
     error: TransferError | None = None
     declined: bool = False
     """Whether we chose not to take this incoming file, by refusing or cancelling it."""
-    _offer_stands: bool = False  # Only until the session asks `Transfers.offer_stands`.
 
     @property
     def credit(self) -> int:
