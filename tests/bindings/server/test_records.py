@@ -8,7 +8,7 @@ import pytest
 from websockets.sync.client import connect as websocket
 
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
-from jac_bindings._driver.server import records as delivery
+from jac_bindings._driver.service import records as delivery
 from jac_bindings.models import echo
 from jac_bindings.threads import connect
 from jac_proto import AccessRecord, LocalProtocolError
