@@ -31,8 +31,9 @@ def server(tmp_path_factory):
 @pytest.mark.parametrize("code, output", BLOCKS)
 def test_block_runs(code, output, server, tmp_path):
     (script := tmp_path / "block.py").write_text(code.replace("8765", str(server.port)), "utf-8")
+    env = environment(PYTHONIOENCODING="utf-8")  # As on a console; a Windows pipe is narrower.
     done = subprocess.run(
-        [sys.executable, script], cwd=tmp_path, env=environment(), capture_output=True, timeout=100
+        [sys.executable, script], cwd=tmp_path, env=env, capture_output=True, timeout=100
     )
     assert done.returncode == 0, done.stderr.decode()
     if output:

@@ -10,25 +10,25 @@ import pytest
 
 from tests.commands import COMMAND, environment
 
-termios = pytest.importorskip("termios")
-
 # Opening its terminal by name makes it the controlling one, which turns ^C into a signal.
-_ATTACH = "import os, sys; open(os.ttyname(0)).close(); os.execv(sys.argv[1], sys.argv[1:])"
+_ATTACH = "import os, sys; open(os.ttyname(0)).close(); os.execvp(sys.argv[1], sys.argv[1:])"
 
 
 class Terminal:
     def __init__(self, process, fd):
-        self.process, self._fd = process, fd
+        self.process, self.fd = process, fd
         self.screen, self._read_to = b"", 0
 
     def type(self, text):
-        os.write(self._fd, text.encode())
+        os.write(self.fd, text.encode())
 
     def expect(self, text, timeout=30):
+        """Wait for `text`, and return what came before it."""
         while (found := self.screen.find(text.encode(), self._read_to)) < 0:
-            assert select.select([self._fd], [], [], timeout)[0], self.screen[-2000:]
-            self.screen += os.read(self._fd, 65536)
-        self._read_to = found + len(text.encode())
+            assert select.select([self.fd], [], [], timeout)[0], self.screen[-2000:]
+            self.screen += os.read(self.fd, 65536)
+        before, self._read_to = self.screen[self._read_to : found], found + len(text.encode())
+        return before.decode(errors="replace")
 
     def interrupt_prompt(self, text):
         """CPython overlooks a signal that comes just before `input` reads, so press again."""
@@ -40,16 +40,21 @@ class Terminal:
             self.expect(text)
 
 
-@contextlib.contextmanager
 def terminal(*words, **env):
+    return on_terminal([*COMMAND, *map(str, words)], environment(TERM="dumb", **env))
+
+
+@contextlib.contextmanager
+def on_terminal(arguments, env):
+    termios = pytest.importorskip("termios", reason="needs a POSIX terminal")
     ours, theirs = os.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
     with subprocess.Popen(
-        [sys.executable, "-c", _ATTACH, *COMMAND, *map(str, words)],
+        [sys.executable, "-c", _ATTACH, *arguments],
         stdin=theirs,
         stdout=theirs,
         stderr=theirs,
-        env=environment(TERM="dumb", **env),
+        env=env,
         start_new_session=True,
     ) as process:
         try:

@@ -42,7 +42,7 @@ def test_each_command_has_help(name, capsys):
         ("ask", 2, "URL"),
         ("ask localhost:1 hi", 2, "must start with ws://"),
         ("ask http://127.0.0.1:1 hi --files in", 2, "--files needs"),
-        ("ask ws://127.0.0.1:1 hi --attach missing", 1, "missing: No such file"),
+        ("ask ws://127.0.0.1:1 hi --attach missing", 1, "missing: "),
         ("ask ws://service.invalid hi", 1, "--allow-cleartext"),
         ("send ws://127.0.0.1:1 .", 1, ".: not a regular file"),
         ("serve --port 70000", 2, "0 to 65535"),

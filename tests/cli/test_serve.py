@@ -5,6 +5,7 @@ import logging
 import signal
 import ssl
 import subprocess
+import sys
 
 import httpx
 import pytest
@@ -17,6 +18,7 @@ from jac_proto import HandshakeError, LocalProtocolError
 from tests.commands import KEY, command, serving
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot signal one process")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_it_prints_the_key_that_it_made_and_a_signal_ends_its_sessions_properly(number):
     with serving(JAC_API_KEY=None) as server:

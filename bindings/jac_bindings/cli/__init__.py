@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import errno
 import importlib
 import io
 import os
@@ -67,7 +68,10 @@ def _prepare_streams() -> None:
 
 
 def _cause(error: OSError) -> str:
-    if isinstance(error, BrokenPipeError):
+    closed = isinstance(error, BrokenPipeError)
+    if sys.platform == "win32":  # It calls a write to a closed pipe an invalid argument.
+        closed |= error.errno == errno.EINVAL and not (error.filename or error.winerror)
+    if closed:
         return "the output's reader has closed the pipe"
     return f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
 
