@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import sys
 import threading
 import types
 from functools import partial
@@ -14,7 +15,7 @@ import jac_bindings.threads
 from jac_bindings._driver.runtime import threads as threads_runtime
 from jac_proto.errors import ConnectionLost, JacError, LocalProtocolError
 from jac_proto.limits import Limits
-from jac_proto.responses import RetryPolicy
+from jac_proto.responses import RetryPolicy, StatusError
 from tests.bindings.runtimes import RUNTIMES
 from tests.bindings.scripted import Scripted
 from tests.responses.support import (
@@ -276,3 +277,30 @@ def test_a_client_is_refused_on_a_second_event_loop(name):
         run(use)
         with pytest.raises(LocalProtocolError, match="another event loop"):
             run(use)
+
+
+class Hasty(Scripted):
+    """Answers after `heard` bytes of a request, and hangs up on the rest."""
+
+    heard = 0
+
+    def talk(self, sock):
+        if self.heard:
+            sock.recv(self.heard)
+        sock.sendall(plain(413, b"too much"))
+        sock.close()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a reset discards what has arrived")
+@pytest.mark.parametrize("websocket", [False, True])
+@pytest.mark.parametrize("heard", [0, 50])
+async def test_an_answer_that_comes_before_the_request_has_gone_shows_as_its_status(
+    rt, heard, websocket
+):
+    with Hasty() as server:
+        server.heard = heard
+        async with rt.Responses(server.url, websocket=websocket) as client:
+            for _ in range(5):
+                with pytest.raises(StatusError, match="413"):
+                    await client.create(input="x" * 500_000)
+    assert server.accepted == 5

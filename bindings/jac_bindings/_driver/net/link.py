@@ -27,7 +27,7 @@ class Link(Monitor):
     _stream: Stream
 
     def __init__(self, rt: Runtime, limits: Limits) -> None:
-        super().__init__(rt, _Unused())
+        super().__init__(rt, _Unused(self.pause))
         self.tls: Tls | None = None
         self.on_stop: Callable[[], object] | None = None
         """Called once, under the lock, when the socket has been closed."""
@@ -63,7 +63,10 @@ class Link(Monitor):
 
     def install(self, machine: Machine, react: Callable[[float], None] = ignore) -> None:
         """Send all further input to `machine`. Call `advance` next, unless inside `react`."""
-        self.machine, self.react, self.on_events = machine, react, None
+        before, self.machine, self.react, self.on_events = self.machine, machine, react, None
+        if isinstance(before, _Unused) and before.early:
+            self.pause(False)
+            machine.receive_data(before.early, monotonic())
         if self._got_eof:
             machine.receive_eof(monotonic())
 
@@ -183,9 +186,15 @@ class Link(Monitor):
 
 
 class _Unused:
-    """Stands in until a machine is installed. Our peers never speak first."""
+    """Stands in until a machine is installed. A server may refuse us before we have spoken."""
 
-    def receive_data(self, data: bytes | memoryview, now: float) -> None: ...
+    def __init__(self, pause: Callable[[bool], None]) -> None:
+        self.early = b""
+        self._pause = pause
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> None:
+        self.early += data
+        self._pause(True)
 
     def receive_eof(self, now: float) -> None: ...
 

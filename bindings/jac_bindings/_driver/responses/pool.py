@@ -50,9 +50,6 @@ class Line:
         self.inbox = machine.inbox
         self._bell = link.rt.bell()
         self._feed: Feed[Event] | None = None
-        with link.lock:
-            link.install(machine, self._react)
-            link.on_events = self._bell.ring
 
     async def send(self, operation: Operation) -> bool:
         """Start a request. False if the connection cannot take one."""
@@ -62,7 +59,7 @@ class Line:
             if machine.state != "idle":
                 return False
             machine.send_request(operation, now := monotonic())
-            link.advance(now)
+            self._advance(now)
             return True
 
     async def receive(self, tap: Tap | None = None) -> list[Event]:
@@ -113,7 +110,14 @@ class Line:
         """Close at once, which tells the server to stop."""
         with self.link.lock:
             self.machine.close(now := monotonic())
-            self.link.advance(now)
+            self._advance(now)
+
+    def _advance(self, now: float) -> None:
+        # Not sooner, so that an answer which came before the first request is read as its own.
+        if self.link.machine is not self.machine:
+            self.link.install(self.machine, self._react)
+            self.link.on_events = self._bell.ring
+        self.link.advance(now)
 
     def _react(self, now: float) -> None:
         if self.machine.state == "closed":

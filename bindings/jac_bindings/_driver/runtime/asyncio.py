@@ -77,7 +77,7 @@ class AsyncioRuntime(Runtime):
     async def open_stream(self, sock: socket.socket, attach: Callable[[Stream], Receiver]) -> None:
         # asyncio's own loops allocate 256 KiB for each read unless they are given a buffer.
         kind = _BufferedStream if isinstance(self._loop, asyncio.BaseEventLoop) else _Stream
-        await self._loop.create_connection(lambda: kind(self, attach), sock=sock)
+        await self._loop.create_connection(lambda: kind(self, attach, sock), sock=sock)
 
 
 class _AsyncioBell:
@@ -117,8 +117,12 @@ class _AsyncioEvent:
 
 
 class _Stream(asyncio.Protocol):
-    def __init__(self, rt: AsyncioRuntime, attach: Callable[[Stream], Receiver]) -> None:
+    def __init__(
+        self, rt: AsyncioRuntime, attach: Callable[[Stream], Receiver], sock: socket.socket
+    ) -> None:
         self.busy = False
+        self._sock = sock
+        self._buffer = read_buffer()
         self._rt = rt
         self._attach = attach
 
@@ -169,9 +173,12 @@ class _Stream(asyncio.Protocol):
 
 
 class _BufferedStream(_Stream, asyncio.BufferedProtocol):
-    def __init__(self, rt: AsyncioRuntime, attach: Callable[[Stream], Receiver]) -> None:
-        super().__init__(rt, attach)
-        self._buffer = read_buffer()
+    def connection_lost(self, exc: Exception | None) -> None:
+        # After a failed write asyncio reads no more, though the peer may have said why it left.
+        with contextlib.suppress(OSError):
+            if exc and (size := self._sock.recv_into(self._buffer)):
+                self.buffer_updated(size)
+        super().connection_lost(exc)
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._buffer[: self._receiver.read_size]
