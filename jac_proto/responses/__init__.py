@@ -23,6 +23,7 @@ from jac_proto.responses.events import (
     OtherEvent,
     ReasoningDelta,
     RefusalDelta,
+    Restarted,
     TextDelta,
     ToolRan,
 )
@@ -72,6 +73,7 @@ __all__ = [
     "ResponseTimedOut",
     "ResponsesConnection",
     "ResponsesWebSocket",
+    "Restarted",
     "RetryPolicy",
     "Secrets",
     "StatusError",

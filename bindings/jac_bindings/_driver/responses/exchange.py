@@ -16,10 +16,12 @@ from jac_proto.responses import (
     Finished,
     Operation,
     Response,
+    ResponseError,
     ResponseTimedOut,
+    Restarted,
     RetryPolicy,
 )
-from jac_proto.responses.retry import Attempts, Shown
+from jac_proto.responses.retry import Attempts
 
 
 class ClientExchange:
@@ -33,7 +35,8 @@ class ClientExchange:
         retry: RetryPolicy | None = None,
     ) -> None:
         self.scope = Scope(pool)
-        self.shown: Shown = "events" if operation.streamed else "nothing"
+        self.shown = operation.streamed
+        """Whether a reply that has given an event is beyond another try."""
         self.keeps_line = False
         """More requests may follow, and the connection is kept for them until `close`."""
         self.line: Line | None = None
@@ -59,7 +62,10 @@ class ClientExchange:
         while True:
             self.scope.check_open()
             if error := self._error:
+                lost = self.keeps_line and self._reader and self._reader.began
                 await self._wait_to_retry(error)
+                if lost and isinstance(error, ResponseError):
+                    return [Restarted(error.partial)]
             elif not (self._reader and (line := self.line)):
                 await self._send()
             elif events := self._sift(await line.receive(tap)):
@@ -111,8 +117,7 @@ class ClientExchange:
         try:
             while True:
                 scope.check()
-                kept = pool.reuse(operation)
-                line = self.line = kept or await scope.run(
+                line = self.line = pool.reuse(operation) or await scope.run(
                     partial(pool.open, operation), pool.release
                 )
                 scope.check()
@@ -120,8 +125,6 @@ class ClientExchange:
                     self._reader = line.inbox.reader
                     return
                 self._release()
-                if not kept:
-                    raise ConnectionLost("the server closed the connection at once")
         except ConnectionLost as error:
             self._error = error
 
