@@ -49,6 +49,11 @@ class ModelRequest:
 
     `conversation` then ends with a request for a summary, which `raw` does not hold.
     """
+    objection: ModelError | None = attrs.field(default=None, eq=False)
+    """Why only `raw` can honour this request. A plain model's first output gets this refusal.
+
+    A model whose start costs something can raise it at once.
+    """
     as_read: Mapping[str, Any] = attrs.field(repr=False, eq=False)
     """What was read from `raw`. `attrs.evolve` keeps it, so `Upstream` sees what has changed."""
 

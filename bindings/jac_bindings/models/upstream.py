@@ -9,6 +9,8 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any
 
+import attrs
+
 from jac_bindings._driver.net.keys import ApiKey
 from jac_bindings._driver.responses.exchange import ClientExchange
 from jac_bindings._driver.responses.pool import Pool
@@ -21,7 +23,7 @@ from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
 from jac_proto.responses import Operation, RetryPolicy
 from jac_proto.responses.gateway.outputs import Passage, as_model_error
-from jac_proto.responses.gateway.request import Plan, Policy, is_slow
+from jac_proto.responses.gateway.request import Plan, Policy, is_slow, memory_for_files
 from jac_proto.responses.response import JSONObject, Response, member
 
 _NO_RETRIES = RetryPolicy(retries=0)
@@ -78,6 +80,8 @@ class Upstream:
         self, request: ModelRequest, scope: RunScope, tap: Tap | None
     ) -> AsyncGenerator[Iterable[Output], None]:
         rt, prepare = scope.rt, partial(self._prepare, request)
+        if size := memory_for_files(request, self._remote.limits):
+            scope.charge(size)
         plan, operation = await run_blocking(rt, prepare) if is_slow(request) else prepare()
         if plan.fetch:
             private = await run_blocking(rt, partial(_is_private, self._remote.url.host))
@@ -90,6 +94,7 @@ class Upstream:
         body: JSONObject | None = plan.body
         passage = Passage(plan.body["model"], self._policy.options)
         exchange = ClientExchange(pool, operation, retry=retry)
+        exchange.shown = True
         try:
             if plan.compact and (compacted := await _compacted(exchange, plan.compact, operation)):
                 yield [*member(compacted.data, "output", list), *filter(None, [compacted.usage])]
@@ -101,8 +106,10 @@ class Upstream:
                     body = self._policy.simpler(body, as_model_error(error))
                     if passage.began or not body:
                         raise
-                    exchange.start(Operation.create(body))
+                    exchange.start(_operation(request, body))
                 else:
+                    if body is not plan.body:
+                        self._policy.learn(plan.body, body)
                     yield passage.outputs(events)
         except JacError as error:
             outputs, failure = passage.after(error)
@@ -115,7 +122,14 @@ class Upstream:
 
     def _prepare(self, request: ModelRequest) -> tuple[Plan, Operation]:
         plan = self._policy.plan(request, _read)
-        return plan, Operation.create(plan.body)
+        return plan, _operation(request, plan.body)
+
+
+def _operation(request: ModelRequest, body: JSONObject) -> Operation:
+    operation = Operation.create(body)
+    if request.raw is None or request.raw.get("stream"):
+        return operation
+    return attrs.evolve(operation, streamed=False)  # Such a client is owed `reply_timeout`.
 
 
 async def _compacted(

@@ -20,6 +20,8 @@ from jac_proto.responses.response import JSONObject, member
 
 _OURS = ("input", "model", "previous_response_id")
 _NOT_FOR_A_SUMMARY = ("tools", "tool_choice", "parallel_tool_calls", "text")
+# The operator's other options would have a request for a compaction refused.
+_FOR_A_COMPACTION = ("instructions", "service_tier", "safety_identifier", "prompt_cache_key")
 _LONG = 200  # Items whose translation would hold up an event loop for a millisecond or so.
 
 
@@ -72,7 +74,8 @@ class Policy:
             if breach.reason != FETCH:
                 raise breach.error()
             fetch = fetch or breach
-        compact = {**fields, "model": model} if request.compact else None
+        fixed = {name: options[name] for name in _FOR_A_COMPACTION if options.get(name)}
+        compact = {**fields, **fixed, "model": model} if request.compact else None
         body = {**fields, "store": False, "stream": True, **options, "model": model}
         body = {name: v for name, v in body.items() if options.get(name, True) is not None}
         if options.get("tools"):
@@ -100,9 +103,12 @@ class Policy:
         rest = [extra for extra in include if extra != "reasoning.encrypted_content"]
         if not blames_sealing(error.param, str(error)) or rest == include:
             return None
-        if not rest and error.param in (None, "include"):
-            self._unsealed.add(body["model"])
         return {n: v for n, v in (body | {"include": rest}).items() if v or n != "include"}
+
+    def learn(self, planned: JSONObject, answered: JSONObject) -> None:
+        """Note which form of a request was answered. A client could provoke a mere refusal."""
+        if planned.get("include") and "include" not in answered:
+            self._unsealed.add(planned["model"])
 
     def _select(self, wanted: str | None) -> str:
         if len(self.models) == 1 or not wanted:
@@ -127,6 +133,9 @@ class Policy:
         if _changed(request, "tools"):
             _put(fields, "tools", build_request(tools=map(_renamed, request.tools)).get("tools"))
         if _changed(request, "conversation"):
+            lack = request.objection
+            if lack and str(lack.param).startswith(("input", "previous_response_id")):
+                raise lack  # It is missing from `conversation`, and would be lost in silence.
             fields["input"] = self._input(request, fields, read)
         if isinstance(fields.get("input"), list):
             fields["input"] = resendable(fields["input"], False, self._limits)
@@ -146,6 +155,13 @@ def is_slow(request: ModelRequest) -> bool:
     """Whether `Policy.plan` may read files or take long, and so belongs in a thread."""
     length = max(len(request.conversation), len(member(request.raw, "input", list)))
     return length > _LONG or any(files_in(request.conversation))
+
+
+def memory_for_files(request: ModelRequest, limits: Limits) -> int:
+    """About what the files of `Policy.plan` take: as they are read, as base64 and in the body."""
+    if not _changed(request, "conversation"):
+        return 0
+    return 3 * min(sum(file.size for file in files_in(request.conversation)), limits.max_body_size)
 
 
 def _changed(request: ModelRequest, name: str) -> bool:

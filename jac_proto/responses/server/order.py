@@ -7,7 +7,6 @@ import attrs
 
 from jac_proto.access import AccessRecord
 from jac_proto.budget import Hold
-from jac_proto.errors import ModelError
 from jac_proto.model import Memo, ModelRequest, ToolCall, Usage
 from jac_proto.responses.server.history import StoredResponse
 from jac_proto.responses.server.shared import Shared
@@ -26,8 +25,6 @@ class Order:
     """The keys that every form of the response repeats."""
     stream: bool
     store: bool
-    objection: ModelError | None
-    """Why a model that reads only `request.conversation` and the like cannot honour this."""
     call_item: Callable[[ToolCall], dict[str, Any]]
     """A model's call as an item, in the form in which the client declared the tool."""
     record: StoredResponse | None

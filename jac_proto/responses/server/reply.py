@@ -91,8 +91,8 @@ class ResponseReply:
 
     def finish(self, now: float) -> None:
         """The model has ended."""
-        if self._order.objection and not self._relay:
-            return self.fail(self._order.objection, now)
+        if self.request.objection and not self._relay:
+            return self.fail(self.request.objection, now)
         status = "completed" if self._cut is None else "incomplete"
         if not self._end_text(status):
             return
@@ -121,7 +121,7 @@ class ResponseReply:
             error = checked_error(error)
             # A plain model may have failed on a conversation from which items were left out.
             blameless = error.status or self._relay
-            self._fail(error if blameless else self._order.objection or error)
+            self._fail(error if blameless else self.request.objection or error)
 
     def hold_request(self) -> Hold:
         """Count `request` against the budget, for a model that has not stopped."""
@@ -185,8 +185,8 @@ class ResponseReply:
                 self.usage += output
                 if self._relay:
                     self._relay.counted = True
-            case _ if self._order.objection and not self._relay:
-                self.fail(self._order.objection, now)
+            case _ if self.request.objection and not self._relay:
+                self.fail(self.request.objection, now)
             case str():
                 self._add_text(ANSWER, output, now)
             case Thinking() if self._order.settings["reasoning"] is not None:

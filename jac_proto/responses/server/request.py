@@ -100,7 +100,7 @@ def read_order(
         raise BadField("input", "must not be empty")
     reader.reserve(weigh(settings["instructions"] or "") + sum(map(weigh, tools.specs)))
     if reader.objection:
-        objections.append(reader.objection)
+        objections.insert(0, reader.objection)
     if not (reader.conversation or may_be_empty):
         objections.append(Unusable("input", "must hold a message"))
 
@@ -136,6 +136,7 @@ def read_order(
         options=options,
         shows_thinking=settings["reasoning"] is not None,
         raw=raw,
+        objection=objections[0] if objections else None,
     )
     settings["model"] = settings["model"] or shared.model_names[0]
     settings["created_at"] = int(shared.wall_time())
@@ -147,7 +148,6 @@ def read_order(
         settings=settings,
         stream=stream is True,
         store=store,
-        objection=objections[0] if objections else None,
         call_item=tools.call_item,
         record=record,
     )

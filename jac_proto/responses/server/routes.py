@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl, unquote
 
+import attrs
+
 from jac_proto import jsontext
 from jac_proto.budget import Hold
 from jac_proto.errors import ModelError
@@ -46,7 +48,7 @@ def route(
 ) -> Exchange[ResponseReply]:
     """Begin a request of `user`, from its head alone."""
     name, key, methods = _find(path)
-    if method in methods and name in _HANDLERS:
+    if method in methods and method != "DELETE" and name in _HANDLERS:
 
         def handle(body: bytes, answer: Answer, hold: Hold, now: float) -> _Steps:
             return _HANDLERS[name](_Asked(shared, user, key, query, answer, hold, now), body)
@@ -57,7 +59,7 @@ def route(
     try:
         if method in methods:
             asked = _Asked(shared, user, key, query, answer, Hold(shared.budget, user), now)
-            asked.answer_at_once(name, method)
+            asked.answer_at_once(name)
         elif methods:
             allowed = ", ".join(methods)
             message = f"this path takes only {allowed}"
@@ -82,26 +84,17 @@ def _find(path: str) -> tuple[str, str, tuple[str, ...]]:
     return "", "", ()
 
 
+@attrs.frozen
 class _Asked:
     """One request, and what each route does with it. A route refuses by raising ModelError."""
 
-    def __init__(
-        self,
-        shared: Shared,
-        user: str,
-        key: str,
-        query: str,
-        answer: Answer,
-        hold: Hold,
-        now: float,
-    ) -> None:
-        self._shared = shared
-        self._user = user
-        self._key = key
-        self._query = query
-        self._answer = answer
-        self._hold = hold
-        self._now = now
+    _shared: Shared
+    _user: str
+    _key: str
+    _query: str
+    _answer: Answer
+    _hold: Hold
+    _now: float
 
     def create(self, data: bytes) -> _Steps:
         order = yield from self._order(data, {})
@@ -112,13 +105,20 @@ class _Asked:
         order = yield from self._order(data, compaction.FIXED)
         return compaction.compaction_reply(order, self._answer, self._now)
 
+    def retrieve(self, data: bytes) -> _Steps:
+        stored = self._stored()
+        self._hold.resize(stored.size)  # For the copy that waits until the client reads it.
+        stored_routes.retrieve(stored, dict(parse_qsl(self._query)), self._answer)
+        yield from ()
+        return None
+
     def list_input(self, data: bytes) -> _Steps:
         stored = self._stored()
         charge_history(stored, self._hold)
         yield from stored_routes.list_input(stored, dict(parse_qsl(self._query)), self._answer)
         return None
 
-    def answer_at_once(self, route: str, method: str) -> None:
+    def answer_at_once(self, route: str) -> None:
         names = self._shared.model_names
         match route:
             case "health":
@@ -132,11 +132,9 @@ class _Asked:
                 raise ModelError(message, status=404, code="model_not_found", param="model")
             case "cancel":
                 raise no_background()
-            case _ if method == "DELETE":
+            case _:
                 self._shared.history.delete(self._user, self._stored())
                 self._send({"id": self._key, "object": "response", "deleted": True})
-            case _:
-                stored_routes.retrieve(self._stored(), dict(parse_qsl(self._query)), self._answer)
 
     def _order(self, data: bytes, fixed: Mapping[str, Any]) -> Steps[Order]:
         shared, user, now = self._shared, self._user, self._now
@@ -161,5 +159,6 @@ class _Asked:
 _HANDLERS: dict[str, Callable[[_Asked, bytes], _Steps]] = {
     "responses": _Asked.create,
     "compact": _Asked.compact,
+    "response": _Asked.retrieve,
     "input_items": _Asked.list_input,
 }

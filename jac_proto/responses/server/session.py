@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import attrs
+
 from jac_proto import jsontext
 from jac_proto.budget import Hold, OverBudget
 from jac_proto.errors import ModelError
@@ -187,7 +189,7 @@ class SocketSession:
             if generate:
                 self._events.append(reply)
             else:  # The model will meet any objection when this response is continued.
-                order.objection = None
+                reply.request = attrs.evolve(reply.request, objection=None)
                 reply.finish(now)
 
     def _end_request(self, order: Order | None) -> None:

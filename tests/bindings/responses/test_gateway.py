@@ -3,6 +3,7 @@ import contextlib
 import re
 import select
 import threading
+import time
 
 import openai
 import pytest
@@ -385,3 +386,27 @@ async def test_a_failed_compaction_is_the_upstreams_error(rt):
         with pytest.raises(StatusError, match="too long"):
             await client.compact(model="any", input="1?")
     assert len(behind.requests) == 1
+
+
+async def test_uploads_on_their_way_upstream_count_against_their_users_memory(rt, tmp_path):
+    server = {"files": tmp_path, "limits": Limits(max_user_memory=5_000_000)}
+    async with gateway(rt, answer("ok"), server=server) as (session, behind):
+        for name in "ab":  # The second turn sends both files.
+            file = await session.send_file(name.encode() * 900_000, name)
+            turn = session.ask("look", attachments=[file])
+            with (
+                pytest.raises(TurnError, match="max_user_memory")
+                if name == "b"
+                else contextlib.nullcontext()
+            ):
+                await turn.result()
+    assert len(behind.requests) == 1
+
+
+async def test_a_client_that_does_not_stream_outwaits_a_silent_upstream(rt):
+    def slow(sock, request):
+        time.sleep(0.15)
+        sock.sendall(answer("ok"))
+
+    async with responses_gateway(rt, slow, limits=Limits(silence_timeout=0.02)) as (client, _):
+        assert (await client.create(input="hi")).text == "ok"

@@ -274,6 +274,8 @@ def test_an_upstream_that_cannot_seal_is_asked_again_without_and_then_never():
     refusal = ModelError("not supported with this model", status=400, param="include")
     simpler = policy.simpler(body, refusal)
     assert "include" not in simpler and policy.simpler(simpler, refusal) is None
+    assert policy.plan(request, None).body == body  # One user's refusal proves nothing.
+    policy.learn(body, simpler)
     assert policy.plan(request, None).body == simpler
 
 

@@ -1,8 +1,10 @@
+import attrs
 import pytest
 
 from jac_proto.errors import ModelError
 from jac_proto.model import Image, ModelRequest, ToolResult
-from tests.responses.gateway.support import plan, request_for
+from tests.responses.gateway.support import plan, request_for, user
+from tests.responses.server.support import Call
 
 
 def saying(**part):
@@ -32,8 +34,31 @@ WALLED = [
     ),
     (offering(type="image_generation", model="dear"), "tools[0].model"),
     (offering(type="mcp", connector_id="connector_gmail"), "tools[0].connector_id"),
+    (offering(type="mcp", tunnel_id="tunnel_1"), "tools[0].tunnel_id"),
+    (offering(type="x", source={"collection_ids": ["c"]}), "tools[0].source.collection_ids"),
+    (
+        offering(type="openrouter:image_generation", parameters={"model": "dear"}),
+        "tools[0].parameters.model",
+    ),
+    (
+        offering(type="function", name="f", Type="x", parameters={"analysis_models": ["dear"]}),
+        "tools[0].parameters.analysis_models",
+    ),
+    (
+        {"input": [{"type": "additional_tools", **offering(type="mcp", tunnel_id="t")}]},
+        "input[0].tools[0].tunnel_id",
+    ),
+    ({"input": [{"type": "image_generation_call", "id": "ig_1", "result": ""}]}, "input[0].id"),
+    ({"extra_body": {"service_tier": "priority"}}, "extra_body"),
+    (
+        {"prompt_cache_options": {"comparison_response_id": "resp_1"}},
+        "prompt_cache_options.comparison_response_id",
+    ),
 ]
 FETCHED = [
+    (saying(type="input_audio", input_audio={"data": "http://a.example/a.wav"}), "data"),
+    (saying(type="image", image="http://a.example/a.png"), "image"),
+    (saying(type="file", file_uri="gs://a/a.pdf"), "file_uri"),
     (saying(type="input_image", image_url="http://a.example/a.png"), "image_url"),
     (saying(type="input_file", file_url="https://a.example/a.pdf"), "file_url"),
     (saying(type="file", file_data="https://a.example/a.pdf"), "file_data"),
@@ -75,3 +100,35 @@ def test_a_field_that_the_operator_sets_replaces_the_clients_in_any_case():
     request = request_for({"input": "hi", "service_tier": "priority", "MODEL": "x", "Store": True})
     body = plan(request, fixed={"service_tier": "flex"}).body
     assert (body["service_tier"], "MODEL" in body, "Store" in body) == ("flex", False, False)
+
+
+def test_a_tool_that_asks_other_models_is_refused_by_its_type():
+    request = request_for({"input": "hi", **offering(type="openrouter:advisor")})
+    with pytest.raises(ModelError, match="allow openrouter:advisor"):
+        plan(request)
+    assert plan(request, allow="openrouter:advisor").body["tools"]
+
+
+@pytest.mark.parametrize("kind", ["function", "tool_search"])
+def test_a_schema_may_use_any_name(kind):
+    schema = {"properties": {name: {"default": "http://a"} for name in ("model", "a_id", "url")}}
+    fields = offering(type=kind, name="f", parameters=schema)
+    assert plan(request_for({"input": "hi", **fields})).fetch is None
+
+
+def test_a_compaction_has_the_operators_price_and_instructions():
+    request = Call(
+        {"input": "hi", "instructions": "theirs"}, path="/responses/compact"
+    ).reply.request
+    fixed = {"instructions": "ours", "service_tier": "flex"}
+    compact = plan(request, fixed=fixed | {"top_p": 1}).compact
+    assert compact == {"input": "hi", "model": "m", **fixed}
+
+
+def test_a_changed_conversation_is_refused_if_it_lacks_part_of_the_input():
+    body = saying(type="input_file", file_url="https://a.example/a.pdf") | {"top_logprobs": 2}
+    request = request_for(body)
+    changed = attrs.evolve(request, conversation=(user("first"), *request.conversation))
+    assert plan(request).body["input"] == body["input"]
+    with pytest.raises(ModelError, match="file_url"):
+        plan(changed)

@@ -86,3 +86,14 @@ def test_what_absent_users_stored_does_not_keep_out_the_next_once_it_has_expired
     others.force(580_000)
     for user, now, stored in [("ann", 0, True), ("bob", 99, False), ("bob", 100, True)]:
         assert Call({"input": "hi"}, site, user, now).answer("a" * 40_000).json["store"] is stored
+
+
+def test_a_fetched_response_counts_until_its_client_has_read_it():
+    site = make_site(max_user_memory=1_000_000)
+    path = "/v1/responses/" + Call({"input": "hi"}, site).answer("a" * 200_000).json["id"]
+    unread = [site.route("GET", path, key_of("ann"), 0) for _ in range(4)]
+    for exchange in unread:
+        exchange.end_body(0)
+    assert [exchange.answer.status for exchange in unread] == [200, 200, 200, 503]
+    unread[0].take(10**6)
+    assert fetch(site, "GET", path)[0] == 200

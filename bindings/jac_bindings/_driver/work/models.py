@@ -11,6 +11,7 @@ from jac_bindings._driver.runtime.monitor import Monitor
 from jac_bindings._driver.runtime.workers import run_blocking, run_from_thread
 from jac_bindings._driver.work.abandoned import Abandoned, Occupancy
 from jac_bindings._driver.work.outputs import Holder, Outputs, RunScope, current_scope
+from jac_proto.budget import Hold, OverBudget
 from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.limits import Limits
 from jac_proto.model import Model, Output, Reply, Thinking, ToolCallDelta, checked_error
@@ -73,13 +74,14 @@ class _Run:
         self._gather = 0.0  # A thread's pieces gather by themselves, while it holds the GIL.
         self._next_write = 0.0
         self._came_alone = False
+        self._hold: Hold | None = None
 
     async def run(self) -> None:
         rt, failure = self._monitor.rt, None
         try:
             await self._model.abandoned.admit(rt, self._reply.request.user)
             if self._occupancy.enter():
-                await self._call_model(RunScope(rt, self._model.hold))
+                await self._call_model(RunScope(rt, self._model.hold, self._charge))
         except ModelError as error:
             failure = checked_error(error)
         except BaseException as error:
@@ -107,7 +109,18 @@ class _Run:
                 await run_blocking(scope.rt, lambda: self._consume_plain(outputs))
         finally:
             self._occupancy.leave()
+            if self._hold:
+                self._hold.release()
             await scope.close()
+
+    def _charge(self, size: int) -> None:
+        with self._monitor.lock:
+            self._hold = self._hold or self._reply.hold_request()
+            try:
+                if self._hold:
+                    self._hold.resize(size)
+            except OverBudget as error:
+                raise ModelError(error, status=503, code=error.limit, retry_after=1) from None
 
     async def _consume(self, outputs: AsyncIterable[Output]) -> None:
         feed = self._feed

@@ -28,12 +28,19 @@ class Holder(Protocol):
 class RunScope:
     """What one run of a model offers to the built-in models that it calls.
 
-    `hold` has a holder closed when the server is.
+    `hold` has a holder closed when the server is. `charge` counts bytes against the user's
+    memory until the run ends, or raises ModelError.
     """
 
-    def __init__(self, rt: Runtime, hold: Callable[[Holder], object]) -> None:
+    def __init__(
+        self,
+        rt: Runtime,
+        hold: Callable[[Holder], object],
+        charge: Callable[[int], object] = lambda size: None,
+    ) -> None:
         self.rt = rt
         self.hold = hold
+        self.charge = charge
         self.thread = threading.get_ident()
         self.stopped = False
         self.on_stop: list[Cancel] = []
