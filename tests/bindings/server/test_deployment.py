@@ -13,9 +13,10 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from websockets.sync.client import connect as open_websocket
 
 from benchmarks.relay import Relay
-from jac_bindings.threads import connect
+from jac_bindings.threads import Responses, connect
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
 from jac_proto.transfer.record import Record, decode
@@ -121,6 +122,22 @@ def test_a_conversation_stays_on_the_worker_that_remembers_it(http):
     for _ in range(4):
         body = {"input": ".", "previous_response_id": previous, "padding": "a" * 2_000_000}
         previous = http.post("/v1/responses", json=body).raise_for_status().json()["id"]
+
+
+def test_websocket_mode_passes_the_proxy(site):
+    url = f"https://127.0.0.1:{site.port}"
+    with Responses(url, api_key=KEY, ssl=site.ssl, websocket=True) as client:
+        assert int(client.create(input=".").text) in site.workers
+
+
+@pytest.mark.parametrize(
+    ("path", "protocol"), [("jac/v1/session", "jac.v1"), ("v1/responses", "responses")]
+)
+def test_a_page_of_the_same_origin_can_open_a_websocket(site, path, protocol):
+    host, offered = f"127.0.0.1:{site.port}", [protocol, f"bearer.{KEY}"]
+    page = {"origin": f"https://{host}", "subprotocols": offered, "ssl": site.ssl}
+    with open_websocket(f"wss://{host}/{path}", **page) as websocket:
+        assert websocket.subprotocol == protocol
 
 
 class Upload:
