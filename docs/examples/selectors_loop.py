@@ -31,8 +31,8 @@ def react(conn, event, now):
         case jac.ToolCall(name, arguments, call_id):
             try:
                 conn.send_tool_output(call_id, TOOLS[name](**arguments), now)
-            except Exception as error:
-                conn.send_tool_output(call_id, repr(error), now, is_error=True)
+            except Exception as error:  # Only its type, since its text may quote a secret.
+                conn.send_tool_output(call_id, type(error).__name__, now, is_error=True)
         case jac.AssistantDone():
             conn.end(now)  # Files that are on their way still arrive.
         case jac.FileFailed(error=why) | jac.ErrorMessage(message=why) | jac.Closed(why) if why:

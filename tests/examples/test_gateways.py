@@ -56,19 +56,20 @@ def test_a_quota_counts_both_protocols_for_each_user():
     assert len(behind.requests) == 3
 
 
-def test_cancelling_does_not_get_round_the_quota():
+@pytest.mark.parametrize(("question", "pieces"), [("1", 20), ("long " * 20, 1)], ids=["out", "in"])
+def test_cancelling_does_not_get_round_the_quota(question, pieces):
     async def main(model):
         async with (
             binding.serve(model, port=0) as front,
             binding.connect(front.ws_url, api_key=front.key) as session,
         ):
-            turn = session.ask("1")
+            turn = session.ask(question)
             async for _ in turn:
                 turn.cancel()
             with pytest.raises(TurnError, match="today's tokens"):
                 await session.ask("2").result()
 
-    with Scripted(SSE_HEAD + chunk(delta("on ") * 20)) as behind:
+    with Scripted(SSE_HEAD + chunk(delta("on ") * pieces)) as behind:
         asyncio.run(main(load("quota.py", "with_quota")(upstream(behind), 10)))
 
 

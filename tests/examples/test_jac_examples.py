@@ -43,7 +43,7 @@ def test_the_selectors_loop_is_under_80_lines():
 
 
 @pytest.mark.parametrize(
-    "question, answer", [('/call add {"a": 2, "b": 3}', "5"), ("/call sub {}", "KeyError('sub')")]
+    "question, answer", [('/call add {"a": 2, "b": 3}', "5"), ("/call sub {}", "KeyError")]
 )
 def test_the_selectors_loop_answers_tool_calls(example, question, answer):
     done = example("selectors_loop.py", question)
