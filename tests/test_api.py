@@ -10,7 +10,8 @@ import typing
 import jac_proto
 from jac_bindings.asgi import App
 
-PAGE = (pathlib.Path(__file__).parents[1] / "docs" / "api.md").read_text("utf-8")
+DOCS = pathlib.Path(__file__).parents[1] / "docs"
+PAGE = (DOCS / "api.md").read_text("utf-8")
 TABLE = PAGE[PAGE.index("| Module |") :].partition("\n\n")[0]
 MODULES = [importlib.import_module(name) for name in re.findall(r"^\| `(\S+)` \|", TABLE, re.M)]
 PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in m.__all__}
@@ -76,6 +77,13 @@ def test_every_type_in_a_public_signature_is_public():
         if id(cls) not in known
     }
     assert App in PUBLIC.values() and hidden == {}
+
+
+def test_the_manual_has_every_public_name():
+    manual = "".join(page.read_text("utf-8") for page in DOCS.glob("*.md"))
+    code = re.findall(r"```.*?```|`[^`]+`", manual, re.S)
+    written = set(re.findall(r"\w+", " ".join(code)))
+    assert [name for name in PUBLIC if name.rpartition(".")[2] not in written] == []
 
 
 def test_dir_shows_the_names_that_load_on_first_use():

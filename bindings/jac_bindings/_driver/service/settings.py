@@ -53,8 +53,8 @@ class ServiceOptions(TypedDict, total=False):
     """Gets each message of an unknown type, and its `Peer`. A plain one runs in a worker thread."""
     window: Callable[[], Window] | None
     """Makes each session's flow-control policy."""
-    model_name: str | None
-    """The name in `GET /v1/models`. By default the model's own."""
+    model_name: str | Sequence[str] | None
+    """The name or names in `GET /v1/models`. By default the model's `names`, or its own name."""
     traces: str | os.PathLike[str] | None
     """A folder in which to record each JAC session."""
     trace_files: bool
