@@ -31,15 +31,15 @@ class Limits:
     max_json_items: int = 500_000
     """Array elements and object members in one JSON text."""
     max_fragments: int = 65_536
-    """Frames in one WebSocket message."""
+    """Frames in one WebSocket message, or chunks in a request's body."""
     max_control_rate: int = 1000
     """Pings and pongs from a peer; and, counted apart, tool updates and refused requests."""
     max_unread_replies: int = 10_000
     """Answers that wait for a peer which does not read."""
     event_queue_size: int = 1 * MIB
-    """Unread events at which a binding stops reading from the peer."""
+    """The bytes of unread events at which a binding stops reading from the peer."""
     max_event_queue_size: int = 32 * MIB
-    """Unread events at which a call that must read on to get its answer fails."""
+    """A call that waits for an answer reads past that size, and fails at this one."""
 
     # Connections
     connect_timeout: float = 10.0
@@ -61,7 +61,7 @@ class Limits:
     max_connections: int = 16_384
     """Open connections on one server."""
     max_newcomers: int = 512
-    """Connections that have yet to show a key. One more closes the oldest, once it has had 1 s."""
+    """Connections that have yet to show a key. Past it, the oldest is closed once 1 s old."""
     max_memory: int = 1 * GIB
     """All that a server holds for its peers. No user gets more of it than is left free."""
     max_user_memory: int = 256 * MIB
@@ -90,7 +90,7 @@ class Limits:
     Text that is not ASCII counts double, and fourfold if it holds an emoji.
     """
     max_output_size: int = 64 * MIB
-    """What a client assembles of one turn or response."""
+    """What a client assembles of one turn or response, and one reply of a server's model."""
     max_user_abandoned_runs: int = 32
     """One user's cancelled runs of the model that have yet to end. Past it, none is started."""
     max_abandoned_runs: int = 256

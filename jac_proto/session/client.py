@@ -265,7 +265,10 @@ class ClientSession(Session[ClientEvent]):
         ours = isinstance(upload, Transfer) and self._transfers.owns(upload) and upload.sending
         if ours and upload.file and upload.transfer_id:
             return upload.transfer_id, upload.file
-        raise LocalProtocolError(f"{upload!r} is not an upload that finished in this session")
+        raise LocalProtocolError(
+            f"{upload!r} is not an upload that finished in this session;"
+            " attach the Transfer that send_file gave"
+        )
 
 
 def _entries(tools: Iterable[ToolSpec]) -> tuple[ToolEntry, ...]:
