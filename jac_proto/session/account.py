@@ -65,8 +65,8 @@ class Account:
         work = self._at_work()
         for transfer in started:
             work.since.setdefault(transfer, now)
-        while work.ended:
-            transfer = work.ended.pop(0)
+        ended, work.ended = work.ended, []
+        for transfer in ended:
             self._transfer_ended(transfer, now - work.since.pop(transfer, now))
         if work.hold and work.window:
             work.kept = _SMALL_THING * max(0, things - _FEW)

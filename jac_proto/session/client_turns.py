@@ -228,7 +228,7 @@ class ClientTurns:
     def _on_file_event(self, event: FileEvent) -> None:
         transfer = event.transfer
         turn = self._owners.pop(transfer, None) if transfer.ended else None
-        if turn and not transfer.file and transfer in turn.result.transfers:
+        if turn and turn.result.done and transfer.error and transfer in turn.result.transfers:
             turn.judge(transfer)
 
     def _on_close(self, closed: Closed, now: float) -> None:

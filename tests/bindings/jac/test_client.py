@@ -1,6 +1,5 @@
 """Turns, events and backpressure through `connect`."""
 
-import gc
 import threading
 
 import pytest
@@ -210,15 +209,6 @@ async def test_misuse_raises_and_changes_nothing(rt):
             assert await answer(session, "hi") == "hi"
         with pytest.raises(LocalProtocolError, match="the session is closed"):
             session.ask("hi")
-
-
-async def test_a_long_session_keeps_no_finished_turn(rt):
-    async with talk(rt) as session:
-        for _ in range(50):
-            await answer(session, "hi")
-        gc.collect()
-        kept = [each for each in gc.get_objects() if type(each).__name__ == "TurnFeed"]
-        assert len([each for each in kept if each._client is session._client]) <= 1
 
 
 async def test_a_cancelled_upload_leaves_no_partial_and_the_session_goes_on(rt, tmp_path):

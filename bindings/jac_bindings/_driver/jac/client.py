@@ -68,7 +68,8 @@ class Client:
             with self.link.lock:
                 self.check_open()
                 now = monotonic()
-                transfers += [self.session.send_file(source, now) for source in sources]
+                for source in sources:
+                    transfers.append(self.session.send_file(source, now))
             await self._waits.for_transfers(transfers)
         except BaseException:
             with self.link.lock:
@@ -134,9 +135,9 @@ class Client:
             turns.popleft().follow(self._paused, now)
         turn = turns[0] if turns else None
         waits.mailboxes = [self.feed.mailbox] if self.feed.readers else []
+        waits.current = turn.result if turn else None
         if turn:
             waits.mailboxes.append(turn.mailbox)
-            waits.current = turn.result
             waits.wake(turn.result)
         if (paused := waits.should_pause() and not session.closed) != self._paused:
             self._paused = paused

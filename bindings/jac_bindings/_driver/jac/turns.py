@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from jac_bindings._driver.jac.tools import SessionTools
 from jac_bindings._driver.jac.waits import Waits
-from jac_bindings._driver.runtime.feed import Feed
+from jac_bindings._driver.runtime.feed import Feed, FeedReader
 from jac_proto.errors import LocalProtocolError
 from jac_proto.model import ToolCall
 from jac_proto.session.channel import Closed
@@ -99,13 +99,14 @@ class TurnFeed(Feed[TurnEvent]):
             self._link.advance(monotonic())  # This resumes reading, if we were in its way.
             if self.events or self.calm:
                 return True
+            self.bell.ring()  # Threads that share one iterator may all be waiting for it.
             self._in_slow_wait += 1
         try:
             await self._waits.until(lambda: self.events or self.result.ended, self.result)
         finally:
             with self._link.lock:
                 self._in_slow_wait -= 1
-        if self.events:
+        if not self.result.ended or self.events:  # Another thread may have taken them.
             return True
         await self._conclude()
         return False
@@ -119,10 +120,11 @@ class TurnFeed(Feed[TurnEvent]):
                 if call in self.events:
                     self._skipped(call)
             self._discard_events()
+            reader = FeedReader(self)  # While we wait, the turn has not been left.
         try:
             await self._waits.until(lambda: self.result.ended, self.result)
         finally:
-            self.left()
+            del reader
         await self._conclude()
         return self.result
 
@@ -183,7 +185,7 @@ class SessionFeed(Feed[SessionEvent]):
 
     async def refill(self) -> bool:
         await self._waits.until(lambda: self.events or self.closed)
-        if self.events or not self.closed:
+        if not self.closed or self.events:
             return True
         if self.closed.cause:
             raise self.closed.cause

@@ -42,15 +42,18 @@ class Waits:
                 link.advance(monotonic())
             if woken:
                 await woken.wait()
-            await link.wait(lambda: ready() or self._overflowing())
+            while True:  # Before we run, a reader may undo what has woken us.
+                await link.wait(lambda: ready() or self._overflowing())
+                with link.lock:
+                    if ready():
+                        return
+                    if self._overflowing():
+                        raise self.limits.exceeded("max_event_queue_size")
         finally:
             with link.lock:
                 self._count -= 1
                 if subject and woken in (parked := self._parked.get(subject, [])):
                     parked.remove(woken)
-                overflowing = not ready() and self._overflowing()
-        if overflowing:
-            raise self.limits.exceeded("max_event_queue_size")
 
     async def for_transfers(self, transfers: Sequence[Transfer]) -> None:
         """Wait until all of these have ended."""

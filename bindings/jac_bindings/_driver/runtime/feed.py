@@ -53,15 +53,19 @@ class AsyncReader(FeedReader[EventT]):
 
     async def __anext__(self) -> EventT:
         feed = self._feed
-        while not feed.events:
-            if feed.calm:
-                try:
-                    await feed.bell.wait()
-                except BaseException:
-                    feed.interrupted()
-                    raise
-            elif not await feed.refill():
-                raise StopAsyncIteration
+        try:
+            while not feed.events:
+                if feed.calm:
+                    try:
+                        await feed.bell.wait()
+                    except BaseException:
+                        feed.interrupted()
+                        raise
+                elif not await feed.refill():
+                    raise StopAsyncIteration
+        except BaseException:
+            del self  # The traceback would keep the reader, after its loop has been left.
+            raise
         return feed.events.popleft()
 
 
@@ -79,15 +83,20 @@ class SyncReader(FeedReader[EventT]):
                     return feed.events.popleft()
                 except IndexError:  # Another thread was quicker.
                     continue
-            if not run_sync(self._wait()):
-                raise StopIteration
+            try:
+                if not run_sync(_wait(feed)):
+                    raise StopIteration
+            except BaseException:
+                del self  # As in `AsyncReader`.
+                raise
 
-    async def _wait(self) -> bool:
-        if not self._feed.calm:
-            return await self._feed.refill()
-        try:
-            await self._feed.bell.wait()
-        except BaseException:
-            self._feed.interrupted()
-            raise
-        return True
+
+async def _wait(feed: Feed[EventT]) -> bool:
+    if not feed.calm:
+        return await feed.refill()
+    try:
+        await feed.bell.wait()
+    except BaseException:
+        feed.interrupted()
+        raise
+    return True

@@ -149,6 +149,8 @@ class BaseServer:
             await event.wait(deadline)
 
     async def _close(self) -> None:
+        if self._rt and self._rt.inherited:  # A forked child would shut its parent's sockets down.
+            return
         await self._shut_down()
         if self._rt:
             await delivered(self._rt)
