@@ -4,6 +4,7 @@ Each takes a `model`, which is an async generator function of the user's text.
 """
 
 import asyncio
+import contextlib
 import json
 import time
 
@@ -15,6 +16,10 @@ DONE = encode({"type": "assistant.done", "usage": {"input_tokens": 0, "output_to
 
 def aiohttp_session(model):
     async def session(socket):
+        with contextlib.suppress(ConnectionError):  # A client may leave in mid-answer.
+            await converse(socket)
+
+    async def converse(socket):
         async for received in socket:
             message = json.loads(received.data)
             if message["type"] == "session.declare":

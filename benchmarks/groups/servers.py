@@ -153,11 +153,15 @@ def delay(way, port, streams, count):
 
 def capacity(way, name, bench):
     """The most streams whose delay is within the limit, to about 5%. A miss gets a second try."""
-    low, high = 0, None
-    streams, count = bench.size(500, 5), bench.size(40, 3)
-    while high is None or high - low > max(20, low / 16):
+
+    def holds(streams):
         with hosted(__name__, [name]) as ports:
-            held = any(delay(way, ports[name], streams, count) < MOST_DELAY for _ in range(2))
+            return delay(way, ports[name], streams, count) < MOST_DELAY
+
+    low, high = 0, None
+    streams, count = bench.size(1000, 5), bench.size(40, 3)
+    while high is None or high - low > max(20, low / 16):
+        held = holds(streams) or holds(streams)
         if bench.quick:
             return streams
         low, high = (streams, high) if held else (low, streams)

@@ -80,7 +80,11 @@ class JacReply:
         try:
             if self._translator and (token := self._translator.token(output)) is not None:
                 output = token
-            if type(output) is not str:
+            if type(output) is Thinking and type(output.text) is str:
+                if self._trace:
+                    self._trace.yielded(output, now)
+                self._chunks.think(output.text, now)
+            elif type(output) is not str:
                 for plain in self._translated(output):
                     self._add_other(plain, now)
             elif output:
@@ -134,18 +138,13 @@ class JacReply:
         return self._translator.outputs(output)
 
     def _add_other(self, output: Output, now: float) -> None:
-        if type(output) is str or not self.active:
+        output = checked(output, self._limits)
+        if isinstance(output, str | Thinking) or not self.active:
             return self.add(output, now)
         conversation = self._conversation
-        if not (type(output) is Thinking and type(output.text) is str):  # Those come by the token.
-            output = checked(output, self._limits)
         if self._trace:
             self._trace.yielded(output, now)
         match output:
-            case str():
-                self.add(output, now)
-            case Thinking():
-                self._chunks.think(output.text, now)
             case ToolCallDelta():
                 if (wanted := output.call_id) and wanted not in self._previewed:
                     self._previewed[wanted] = conversation.new_call_id(wanted)
