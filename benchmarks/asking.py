@@ -13,7 +13,8 @@ class Asker:
         return self
 
     def __exit__(self, *error):
-        self.sock.close()
+        if self.sock:
+            self.sock.close()
 
     def answer(self):
         pieces, tail = [], b""
@@ -42,9 +43,11 @@ class Responses(Asker):
     TOKEN = b'"delta":'
 
     def __init__(self, port):
-        self.sock = dial(port)
+        self.port, self.sock = port, None
 
     def ask(self, text):
+        # Not sooner: a server closes connections that are slow to show a key, if there are many.
+        self.sock = self.sock or dial(self.port)
         body = json.dumps({"input": text, "stream": True, "reasoning": {}}).encode()
         self.sock.sendall(
             b"POST /v1/responses HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer %b\r\n"

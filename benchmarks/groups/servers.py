@@ -135,7 +135,7 @@ def delay(way, port, streams, count):
     """The 99th percentile of the time from a token being due to its arrival."""
     with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
         askers = [stack.enter_context(way(port)) for _ in range(streams)]
-        start, reads = time.monotonic() + 0.1 + streams / 1500, []
+        start, reads = time.monotonic() + 0.2 + streams / 1000, []
         for number, asker in enumerate(askers):
             # Half as many again follow, so that no stream's ending delays a token that counts.
             asker.ask(json.dumps(["paced", count * 3 // 2, start + INTERVAL * number / streams]))
