@@ -236,7 +236,8 @@ def _streamed(parts: list[Part]) -> JSONObject:
     for part in parts:
         if part.parts:
             fields.setdefault(part.parts, []).append(part.data)
-        elif part.kind:
+        else:
+            assert part.kind
             fields[part.kind.field] = part.data[part.kind.field]
     return fields
 

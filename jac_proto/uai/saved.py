@@ -42,11 +42,11 @@ class SavedState(Struct, forbid_unknown_fields=True):
     exchanges: list[SavedExchange]
 
 
-class _Head(Struct):
+class _SavedHead(Struct):
     version: int
 
 
-class _File(_Head, forbid_unknown_fields=True):
+class _File(_SavedHead, forbid_unknown_fields=True):
     checksum: str
     state: Raw
 
@@ -60,7 +60,7 @@ def dump(state: SavedState) -> bytes:
 def load(data: bytes) -> SavedState:
     """What `dump` was given. Raises InvalidState."""
     try:
-        if (version := msgspec.json.decode(data, type=_Head).version) != VERSION:
+        if (version := msgspec.json.decode(data, type=_SavedHead).version) != VERSION:
             raise InvalidState(f"the saved state has version {version}; only {VERSION} is known")
         file = msgspec.json.decode(data, type=_File)
         if digest(bytes(file.state)) != file.checksum:

@@ -15,13 +15,13 @@ log = logging.getLogger("jac_proto.command")
 def start_logging(as_json: bool) -> None:
     """Print access records, the command's own news, and everyone's warnings."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if as_json else _Text("%(asctime)s %(message)s"))
+    handler.setFormatter(_Json() if as_json else _TextFormatter("%(asctime)s %(message)s"))
     logging.basicConfig(handlers=[handler])
     access_log.setLevel(logging.INFO)
     log.setLevel(logging.INFO)
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         # An exception may quote a peer, whose text must not pass for a line of its own.
         return "\n    ".join(printable(super().format(record)).splitlines())

@@ -9,13 +9,13 @@ import attrs
 from jac_proto import jsontext
 from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.limits import Limits
-from jac_proto.model import Item, ModelRequest, ToolSpec
+from jac_proto.model import Item, ModelRequest
 from jac_proto.responses.gateway.attachments import ReadFile, attachments, files_in, tagged
 from jac_proto.responses.gateway.conversation import as_input
-from jac_proto.responses.gateway.names import upstream_name
+from jac_proto.responses.gateway.tools import declarations, with_tools
 from jac_proto.responses.gateway.walls import FETCH, Breach, breaches
 from jac_proto.responses.history import blames_sealing, resendable, with_sealed_reasoning
-from jac_proto.responses.request import build_request, input_items, message
+from jac_proto.responses.request import input_items, message
 from jac_proto.responses.response import JSONObject, member
 
 _OURS = ("input", "model", "previous_response_id")
@@ -131,12 +131,13 @@ class Policy:
         if _changed(request, "effort"):
             _put(fields, "reasoning", _reasoning(request))
         if _changed(request, "tools"):
-            _put(fields, "tools", build_request(tools=map(_renamed, request.tools)).get("tools"))
+            fields = with_tools(fields, request)
         if _changed(request, "conversation"):
             lack = request.objection
             if lack and str(lack.param).startswith(("input", "previous_response_id")):
                 raise lack  # It is missing from `conversation`, and would be lost in silence.
-            fields["input"] = self._input(request, fields, read)
+            declared = declarations(member(fields, "input", list))
+            fields["input"] = [*declared, *self._input(request, fields, read)]
         if isinstance(fields.get("input"), list):
             fields["input"] = resendable(fields["input"], False, self._limits)
         return fields
@@ -153,8 +154,15 @@ class Policy:
 
 def is_slow(request: ModelRequest) -> bool:
     """Whether `Policy.plan` may read files or take long, and so belongs in a thread."""
-    length = max(len(request.conversation), len(member(request.raw, "input", list)))
-    return length > _LONG or any(files_in(request.conversation))
+    if len(request.conversation) > _LONG or any(files_in(request.conversation)):
+        return True
+    values: list[Any] = [request.raw]  # The walls look at each one, however they are nested.
+    for value in values:
+        if isinstance(value, dict | list):
+            if len(values) + len(value) > 5 * _LONG:
+                return True
+            values += value.values() if isinstance(value, dict) else value
+    return False
 
 
 def memory_for_files(request: ModelRequest, limits: Limits) -> int:
@@ -193,10 +201,6 @@ def _put(fields: JSONObject, name: str, value: object) -> None:
         fields.pop(name, None)
     else:
         fields[name] = value
-
-
-def _renamed(tool: ToolSpec) -> ToolSpec:
-    return attrs.evolve(tool, name=upstream_name(tool.name))
 
 
 def _reasoning(request: ModelRequest) -> JSONObject | None:

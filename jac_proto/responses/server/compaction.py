@@ -5,7 +5,8 @@ from typing import Any
 import attrs
 
 from jac_proto import jsontext
-from jac_proto.http.exchange import Answer, Headers
+from jac_proto.errors import ModelError
+from jac_proto.http.exchange import Answer
 from jac_proto.model import Message
 from jac_proto.responses.response import Response
 from jac_proto.responses.server.order import Order
@@ -63,8 +64,8 @@ class _Compacted:
 
     def heartbeat(self) -> None: ...
 
-    def refuse(self, status: int, error: dict[str, Any], headers: Headers) -> None:
-        self._whole.refuse(status, error, headers)
+    def refuse(self, error: ModelError) -> None:
+        self._whole.refuse(error)
 
     def end(self, *response: bytes) -> None:
         fields = jsontext.parse(b"".join(response))
@@ -74,8 +75,7 @@ class _Compacted:
             # The client is about to drop its history, so half a summary would lose the rest.
             if fields["status"] != "completed" or not summary.strip():
                 message = "the model gave no whole summary"
-                error = {"message": message, "type": "server_error", "param": None}
-                return self.refuse(500, error | {"code": "compaction_failed"}, ())
+                return self.refuse(ModelError(message, code="compaction_failed"))
             item_id = "cmp_" + self._id.removeprefix("resp_")
             output = [*self._standing, summary_item(item_id, summary)]
         head = {"id": self._id, "object": "response.compaction", "created_at": fields["created_at"]}

@@ -1,7 +1,9 @@
 """Where a response's events go. Only an outlet knows how they are framed."""
 
+import math
 from typing import Any, Protocol
 
+from jac_proto.errors import ModelError
 from jac_proto.http.exchange import Answer, Headers
 from jac_proto.jsontext import dumps
 from jac_proto.sse import encode_comment, encode_event
@@ -31,7 +33,7 @@ class Outlet(Protocol):
     def end(self, *response: bytes) -> None:
         """The last event has been sent. `response` is the object that it held."""
 
-    def refuse(self, status: int, error: dict[str, Any], headers: Headers) -> None:
+    def refuse(self, error: ModelError) -> None:
         """End in an error, before any event has been sent."""
 
 
@@ -54,9 +56,10 @@ class WholeResponse:
         """Send the response."""
         self._answer.json(200, *response)
 
-    def refuse(self, status: int, error: dict[str, Any], headers: Headers) -> None:
+    def refuse(self, error: ModelError) -> None:
         """Send the error."""
-        self._answer.json(status, dumps({"error": error}), headers=headers)
+        body = dumps({"error": error_object(error)})
+        self._answer.json(error.status or 500, body, headers=retry_headers(error))
 
 
 class EventStream:
@@ -84,6 +87,26 @@ class EventStream:
         self._answer.write(_DONE)
         self._answer.ended = True
 
-    def refuse(self, status: int, error: dict[str, Any], headers: Headers) -> None:
+    def refuse(self, error: ModelError) -> None:
         """Send the error in place of a stream."""
-        WholeResponse(self._answer).refuse(status, error, headers)
+        WholeResponse(self._answer).refuse(error)
+
+
+def error_object(error: ModelError) -> dict[str, Any]:
+    """What a client is told of `error`, in a body or in an event."""
+    code = error.code or (None if error.type else "model_error")
+    kind = error.type or (
+        "invalid_request_error" if (error.status or 500) < 500 else "server_error"
+    )
+    return {"message": str(error), "type": kind, "param": error.param, "code": code}
+
+
+def retry_headers(error: ModelError) -> Headers:
+    """The headers that say whether, and when, to ask again."""
+    headers = []
+    if error.retry_after is not None:
+        headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
+        headers.append((b"retry-after-ms", b"%d" % round(error.retry_after * 1000)))
+    if error.should_retry is not None:
+        headers.append((b"x-should-retry", b"true" if error.should_retry else b"false"))
+    return headers

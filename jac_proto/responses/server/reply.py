@@ -1,10 +1,7 @@
 """Takes what a model yields and makes one response of it."""
 
-import math
-
 from jac_proto.budget import Hold, OverBudget
 from jac_proto.errors import LimitExceeded, ModelError
-from jac_proto.http.exchange import Headers
 from jac_proto.limits import KIB
 from jac_proto.mending import Mender
 from jac_proto.model import (
@@ -25,7 +22,7 @@ from jac_proto.responses.lifecycle import ANSWER, SUMMARY, Lifecycle, Part, Text
 from jac_proto.responses.relay import RELAYED, Relay, Relayed
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
 from jac_proto.responses.server.order import Order
-from jac_proto.responses.server.outlet import Outlet
+from jac_proto.responses.server.outlet import Outlet, error_object
 from jac_proto.responses.server.writer import Writer
 
 _EVENT_SIZE = 200  # About what an event adds to its text.
@@ -265,16 +262,14 @@ class ResponseReply:
 
     def _fail(self, error: ModelError) -> None:
         self._stop(error.code or "model_error")
-        status, code = error.status or 500, error.code or (None if error.type else "model_error")
-        kind = error.type or ("invalid_request_error" if status < 500 else "server_error")
-        detail = {"message": str(error), "type": kind, "param": error.param, "code": code}
         # Clients repeat a request after a 500, so a stream has one only if the model asks for it.
         if not self._writer.sequence and (error.status or not self._order.stream):
-            return self._outlet.refuse(status, detail, _retry_headers(error))
+            return self._outlet.refuse(error)
         self._items.close_all(self._items.items, "incomplete")
+        detail = error_object(error)
         self._writer.event({"type": "error", "error": detail})
-        failed = self._outcome("failed") | {"error": {"code": code or kind, "message": str(error)}}
-        self._writer.end({"type": "response.failed"}, failed)
+        brief = {"code": detail["code"] or detail["type"], "message": str(error)}
+        self._writer.end({"type": "response.failed"}, self._outcome("failed") | {"error": brief})
 
 
 def _is_whole(text: str) -> bool:
@@ -283,16 +278,6 @@ def _is_whole(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
-
-
-def _retry_headers(error: ModelError) -> Headers:
-    headers = []
-    if error.retry_after is not None:
-        headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
-        headers.append((b"retry-after-ms", b"%d" % round(error.retry_after * 1000)))
-    if error.should_retry is not None:
-        headers.append((b"x-should-retry", b"true" if error.should_retry else b"false"))
-    return headers
 
 
 def _usage(usage: Usage, theirs: JSONObject) -> JSONObject:

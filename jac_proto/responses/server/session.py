@@ -2,17 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 import attrs
 
 from jac_proto import jsontext
 from jac_proto.budget import Hold, OverBudget
 from jac_proto.errors import ModelError
-from jac_proto.http.exchange import Headers
 from jac_proto.responses.server.fields import BadField, none_of, optional, required
 from jac_proto.responses.server.history import StoredResponse
 from jac_proto.responses.server.order import Order
+from jac_proto.responses.server.outlet import error_object, retry_headers
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.request import find_previous, parse_body, read_order
 from jac_proto.responses.server.shared import Shared
@@ -40,9 +39,10 @@ class _Messages:
 
     def end(self, *response: bytes) -> None: ...
 
-    def refuse(self, status: int, error: dict[str, Any], headers: Headers) -> None:
-        event = {"type": "error", "sequence_number": 0, "status": status, "error": error}
-        if headers:
+    def refuse(self, error: ModelError) -> None:
+        event = {"type": "error", "sequence_number": 0, "status": error.status or 500}
+        event["error"] = error_object(error)
+        if headers := retry_headers(error):
             event["headers"] = {name.decode(): value.decode("latin-1") for name, value in headers}
         self.waiting.append(jsontext.dumps(event))
 
@@ -210,10 +210,8 @@ class SocketSession:
         self._latest = latest
 
     def _refuse(self, error: ModelError) -> None:
-        status = error.status or 400
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        detail = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-        self._out.refuse(status, detail, ())
+        error.status = error.status or 400
+        self._out.refuse(error)
         self._on_refusal(error.code or "")
 
     def _close(self, code: int) -> None:

@@ -16,7 +16,8 @@ _SLICE = 256 * KIB  # A few milliseconds' worth.
 
 def over_limit(error: LimitExceeded, status: int = 400) -> ModelError:
     """The refusal that names a limit. A lack of memory may pass, so it is the server's fault."""
-    status = 503 if isinstance(error, OverBudget) else status
+    if isinstance(error, OverBudget):
+        return ModelError(str(error), status=503, code=error.limit, retry_after=1)
     return ModelError(str(error), status=status, code=error.limit)
 
 

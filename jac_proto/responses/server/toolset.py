@@ -32,7 +32,7 @@ class _Declared(NamedTuple):
 
 def full_name(fields: Any) -> str:
     """The name by which a model knows the tool that a call or a choice names."""
-    return _joined(optional(fields, "namespace", str), required(fields, "name", str))
+    return joined_name(optional(fields, "namespace", str), required(fields, "name", str))
 
 
 class Toolset:
@@ -91,7 +91,7 @@ class Toolset:
 
     def _add(self, tool: Any, namespace: str | None, about: str, names: set[str]) -> None:
         name = required(tool, "name", str)
-        full = _joined(namespace, name)
+        full = joined_name(namespace, name)
         if not name or full in names:
             raise BadField("name", "must be neither empty nor the name of another tool")
         names.add(full)
@@ -145,7 +145,8 @@ def echo_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     ]
 
 
-def _joined(namespace: str | None, name: str) -> str:
+def joined_name(namespace: str | None, name: str) -> str:
+    """The name by which a model knows a tool of a namespace."""
     return f"{namespace}__{name}" if namespace else name
 
 

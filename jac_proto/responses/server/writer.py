@@ -73,7 +73,9 @@ class Writer:
     def pass_on(self, name: str, raw: bytes) -> None:
         """Write an event that already has the next number, and is one line."""
         if self._stream:
-            self._outlet.events(name.encode(), [raw if raw.isascii() else _one_line(raw)])
+            if not raw.isascii():  # Nobody has read the fields that we do not know.
+                raw = _one_line(raw.decode("utf-8", "replace").encode())
+            self._outlet.events(name.encode(), [raw])
             self.sequence += 1
 
     def event(self, event: JSONObject) -> None:

@@ -1,5 +1,7 @@
 """What a Responses client gets of the events and items that a model yields."""
 
+import json
+
 import attrs
 import pytest
 
@@ -9,7 +11,7 @@ from jac_proto.responses import BadResponse, ResponseCut, TextDelta
 from jac_proto.responses.gateway.outputs import as_model_error
 from tests.responses.gateway.support import THOUGHT, relayed, yielded
 from tests.responses.server.support import Call, make_site, validate
-from tests.responses.support import JSON, USAGE, call, completed, delta, error_of, event, said
+from tests.responses.support import JSON, USAGE, call, completed, delta, error_of, event, read, said
 
 STREAM = {"input": "hi", "stream": True}
 CREATED = event("created", response={"id": "theirs", "model": "big", "created_at": 1.5})
@@ -189,3 +191,32 @@ def test_silence_is_no_reason_to_run_the_model_again():
 def test_the_usage_of_a_failed_response_is_counted():
     outputs, error = yielded(event("failed", response={"error": {"message": "no"}, "usage": USAGE}))
     assert (outputs, str(error)) == ([Usage(12, 356)], "no")
+
+
+def test_bytes_that_are_not_utf_8_are_not_passed_on():
+    wire = b"".join(stream_of("a", "b", "c")).replace(b'"x": 2', b'"x": "\xff"')
+    assert [each["x"] for each in relayed(wire).events if "delta" in each] == [0, 1, "\ufffd"]
+
+
+def test_a_delta_after_its_item_has_ended_is_dropped():
+    done = event("output_item.done", output_index=0, item=said("a"))
+    reply = relayed(delta("a", output_index=0), done, delta("b", output_index=0), completed())
+    assert [each["delta"] for each in reply.events if "delta" in each] == ["a"]
+
+
+def test_a_part_of_no_known_place_leaves_its_item_whole():
+    item = {"type": "function_call", "call_id": "c", "name": "f", "arguments": ""}
+    reply = Call(STREAM).answer(
+        {"type": "response.output_item.added", "output_index": 0, "item": item},
+        {"type": "response.function_call_arguments.delta", "output_index": 0, "delta": "{}"},
+        {"type": "response.content_part.added", "output_index": 0, "part": {"type": "x"}},
+    )
+    [ended] = reply.events[-1]["response"]["output"]
+    assert (ended["arguments"], ended["content"]) == ("{}", [{"type": "x"}])
+
+
+def test_a_response_that_was_not_streamed_can_be_yielded():
+    last = read(json.dumps({"status": "completed", "output": [said("a")]}).encode(), headers=JSON)[
+        -1
+    ]
+    assert texts(Call(STREAM).answer(last)) == ["a"]

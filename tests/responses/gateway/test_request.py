@@ -285,3 +285,24 @@ def test_reasoning_that_another_provider_sealed_is_left_out_when_refused():
     simpler = policy.simpler({"input": [THOUGHT, said("a") | {"id": "msg_1"}]}, refusal)
     assert simpler == {"input": [said("a")]}
     assert policy.simpler(simpler, refusal) is None
+
+
+def test_the_tools_that_a_wrapping_model_leaves_alone_keep_their_form():
+    look, wipe = ({"type": "function", "name": name, "strict": True} for name in ("look", "wipe"))
+    patch, spaced = {"type": "custom", "name": "patch"}, {"type": "namespace", "name": "fs"}
+    late = {"type": "additional_tools", "role": "developer"}
+    tools = [patch, spaced | {"tools": [look, wipe]}, {"type": "web_search"}]
+    tools.append({"type": "namespace", "name": "db", "tools": [wipe]})
+    request = request_for({"input": [late | {"tools": [look, wipe]}, said("a")], "tools": tools})
+    safe = [tool for tool in request.tools if "wipe" not in tool.name]
+    changed = attrs.evolve(request, tools=(*safe, ToolSpec("ours", "")))
+    for each in (changed, attrs.evolve(changed, conversation=(user("b"),))):
+        body = plan(each).body
+        assert body["tools"][:2] == [patch, spaced | {"tools": [look]}]
+        assert [tool["name"] for tool in body["tools"][2:]] == ["ours"]
+        assert body["input"][0] == late | {"tools": [look]}
+
+
+def test_a_request_with_many_values_anywhere_is_planned_off_the_event_loop():
+    assert not is_slow(request_for({"input": "hi", "tools": TOOLS}))
+    assert is_slow(request_for({"input": "hi", "unknown": {"a": [[0] * 50] * 50}}))
