@@ -8,7 +8,7 @@ import jiter
 
 from jac_proto.mending import Mender
 from jac_proto.model import ToolCall, ToolCallDelta
-from jac_proto.responses.events import ArgumentsDelta, Finished, ItemAdded, ItemDone, Restarted
+from jac_proto.responses.events import ArgumentsDelta, Finished, ItemAdded, ItemDone
 from jac_proto.responses.response import member, whole_number
 from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage
 
@@ -62,7 +62,7 @@ class Previews:
 
     def add(self, event: object) -> list[CallPreview]:
         """The calls that `event` has begun or made longer."""
-        if isinstance(event, ToolCall | AssistantDone | Finished | Restarted) or (
+        if isinstance(event, ToolCall | AssistantDone | Finished) or (
             isinstance(event, ErrorMessage) and event.ends != "message"
         ):
             self._calls.clear()  # The next reply counts its calls from the start.

@@ -23,7 +23,6 @@ from jac_proto.responses.events import (
     OtherEvent,
     ReasoningDelta,
     RefusalDelta,
-    Restarted,
     TextDelta,
     ToolRan,
 )
@@ -73,7 +72,6 @@ __all__ = [
     "ResponseTimedOut",
     "ResponsesConnection",
     "ResponsesWebSocket",
-    "Restarted",
     "RetryPolicy",
     "Secrets",
     "StatusError",

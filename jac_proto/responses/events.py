@@ -118,15 +118,6 @@ class ToolRan:
     type: ClassVar[str] = "jac.tool_ran"
 
 
-@attrs.define
-class Restarted:
-    """A tool loop has lost its WebSocket and asks again. The round's events so far are void."""
-
-    partial: Response
-    """The output of the lost try."""
-    type: ClassVar[str] = "jac.restarted"
-
-
 Event: TypeAlias = (
     TextDelta
     | ReasoningDelta
@@ -138,6 +129,5 @@ Event: TypeAlias = (
     | Finished
     | Failed
     | ToolRan
-    | Restarted
 )
 """Anything that a reply, or a tool loop, gives."""

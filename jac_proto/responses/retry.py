@@ -3,14 +3,18 @@
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Literal, TypeAlias
 
 import attrs
 
 from jac_proto.errors import ConnectionLost, JacError
 from jac_proto.pacing import backoff
-from jac_proto.responses.errors import ResponseCut, StatusError
+from jac_proto.responses.errors import ResponseCut, ResponseError, StatusError
 from jac_proto.responses.operation import Operation
 from jac_proto.responses.stream import EventReader
+
+Shown: TypeAlias = Literal["events", "text", "nothing"]
+"""What the caller has seen of a reply that it must not be given twice."""
 
 
 @attrs.frozen(kw_only=True)
@@ -59,17 +63,16 @@ class Attempts:
         self._policy = policy
         self._count = 0
 
-    def wait(self, error: JacError, reader: EventReader | None, shown: bool) -> float | None:
-        """The wait before the next try, or None to give up.
-
-        `reader` read the failed one, and `shown` says that its events must not be given twice.
-        """
+    def wait(self, error: JacError, reader: EventReader | None, shown: Shown) -> float | None:
+        """The wait before the next try, or None to give up. `reader` read the failed one."""
         if reader and self.operation.background and (bookmark := reader.bookmark()):
             resumed = self.operation.resumed(*bookmark, reader)
             if resumed.query != self.operation.query:
                 self._count = 0  # Only tries that bring nothing are counted.
             self.operation = resumed
-        delivered = shown and bool(reader and reader.began)
+        delivered = shown == "events" and bool(reader and reader.began)
+        if shown == "text" and isinstance(error, ResponseError):
+            delivered = bool(error.partial.text or error.partial.commentary)
         if self.operation.reader:
             delivered = False
             if isinstance(error, ResponseCut):  # Reading on is safe even after silence.

@@ -176,7 +176,7 @@ def test_a_cut_background_stream_resumes_for_as_long_as_it_moves_and_doubles_not
         asked.append(head.split()[1].partition("starting_after=")[2])
         *some, last = connection.events()
         events += some
-        waits.append(attempts.wait(last.error, connection.inbox.reader, True))
+        waits.append(attempts.wait(last.error, connection.inbox.reader, "events"))
     assert asked == ["", "0", "1", "1", "2"]
     assert [wait is not None for wait in waits] == [True] * 4 + [False]
     assert joined(events, TextDelta) == last.error.partial.text == "abc"

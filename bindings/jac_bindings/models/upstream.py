@@ -94,7 +94,7 @@ class Upstream:
         body: JSONObject | None = plan.body
         passage = Passage(plan.body["model"], self._policy.options)
         exchange = ClientExchange(pool, operation, retry=retry)
-        exchange.shown = True
+        exchange.shown = "events"
         try:
             if plan.compact and (compacted := await _compacted(exchange, plan.compact, operation)):
                 yield [*member(compacted.data, "output", list), *filter(None, [compacted.usage])]

@@ -9,7 +9,7 @@ import pytest
 from websockets.sync.server import serve
 
 from jac_proto.errors import LocalProtocolError
-from jac_proto.responses import ResponseCut, Restarted, RetryPolicy, StatusError, TextDelta
+from jac_proto.responses import ResponseCut, RetryPolicy, StatusError, TextDelta
 from tests.responses.support import call, ended, failure, joined, piece, said, started
 
 QUICK = RetryPolicy(first_wait=0.001)
@@ -98,17 +98,14 @@ async def test_run_recovers_with_the_whole_history_and_runs_no_tool_twice(rt, tr
     ]
 
 
-async def test_run_says_what_is_void_when_it_asks_again_after_part_of_an_answer(rt):
-    cut, tool = [started("lost"), piece("do"), CUT], Counter()
-    with scripted(CALLS, cut, ANSWER, cut) as server:
+async def test_run_asks_again_after_part_of_an_answer_only_if_nobody_has_seen_it(rt):
+    cut = [started("lost"), piece("do"), CUT]
+    with scripted(cut, ANSWER, cut) as server:
         async with rt.Responses(server.url, websocket=True, retry=QUICK) as client:
-            events = [event async for event in client.run(input="q", tools=[tool.count])]
+            assert (await client.run(input="q").result()).text == "done"
             with pytest.raises(ResponseCut):
-                await client.stream(input="q").result()
-    [at] = [index for index, event in enumerate(events) if isinstance(event, Restarted)]
-    assert joined(events[:at], TextDelta) == events[at].partial.text == "do"
-    assert joined(events[at:], TextDelta) == events[-1].response.text == "done"
-    assert (tool.runs, len(server.requests)) == (1, 4)
+                _ = [event async for event in client.run(input="q")]
+    assert len(server.requests) == 3
 
 
 async def test_a_continuation_goes_to_the_connection_that_remembers_its_response(rt):

@@ -32,6 +32,7 @@ class ResponseCall(Feed[Event]):
         self._operation = first
         self._timeout = timeout
         self._toolbox = toolbox
+        self._watched = False
         self._response: Response | None = None
         self._error: Exception | None = None
 
@@ -59,6 +60,7 @@ class ResponseCall(Feed[Event]):
         return self._response
 
     async def refill(self) -> bool:
+        self._watched = True
         if self._response:
             return False
         exchange = self._exchange
@@ -86,12 +88,13 @@ class ResponseCall(Feed[Event]):
         pool = self._pool()
         if not (exchange := self._exchange):
             exchange = self._exchange = ClientExchange(pool, self._operation, self._timeout)
-            if self._toolbox is not None and self._operation.websocket:
-                exchange.keeps_line, exchange.shown = True, False
+            exchange.keeps_line = self._toolbox is not None and self._operation.websocket
             if self._error:  # Another thread has closed us meanwhile.
                 raise self._error
         if exchange.response:
             return await self._run_tools(pool, exchange, exchange.response)
+        if exchange.keeps_line:
+            exchange.shown = "text" if self._watched else "nothing"
         try:
             events = await exchange.receive()
         except StatusError as error:

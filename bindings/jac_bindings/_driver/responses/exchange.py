@@ -16,12 +16,10 @@ from jac_proto.responses import (
     Finished,
     Operation,
     Response,
-    ResponseError,
     ResponseTimedOut,
-    Restarted,
     RetryPolicy,
 )
-from jac_proto.responses.retry import Attempts
+from jac_proto.responses.retry import Attempts, Shown
 
 
 class ClientExchange:
@@ -35,8 +33,7 @@ class ClientExchange:
         retry: RetryPolicy | None = None,
     ) -> None:
         self.scope = Scope(pool)
-        self.shown = operation.streamed
-        """Whether a reply that has given an event is beyond another try."""
+        self.shown: Shown = "events" if operation.streamed else "nothing"
         self.keeps_line = False
         """More requests may follow, and the connection is kept for them until `close`."""
         self.line: Line | None = None
@@ -62,10 +59,7 @@ class ClientExchange:
         while True:
             self.scope.check_open()
             if error := self._error:
-                lost = self.keeps_line and self._reader and self._reader.began
                 await self._wait_to_retry(error)
-                if lost and isinstance(error, ResponseError):
-                    return [Restarted(error.partial)]
             elif not (self._reader and (line := self.line)):
                 await self._send()
             elif events := self._sift(await line.receive(tap)):
