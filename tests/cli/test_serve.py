@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from jac_bindings.cli.keyfile import read_keys
-from jac_bindings.cli.logs import _Text
+from jac_bindings.cli.logs import _TextFormatter
 from jac_bindings.threads import connect
 from jac_proto import HandshakeError, LocalProtocolError
 from tests.commands import KEY, command, serving
@@ -101,7 +101,7 @@ def test_each_request_is_one_line_on_stderr(as_json):
 
 def test_an_exception_that_quotes_a_peer_cannot_forge_a_line():
     record = logging.makeLogRecord({"msg": "failed: a\n2027 turn\u2028turn\rturn"})
-    assert _Text().format(record) == "failed: a\n    2027 turn\n    turn\\rturn"
+    assert _TextFormatter().format(record) == "failed: a\n    2027 turn\n    turn\\rturn"
 
 
 @pytest.mark.parametrize(

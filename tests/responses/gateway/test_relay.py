@@ -220,3 +220,8 @@ def test_a_response_that_was_not_streamed_can_be_yielded():
         -1
     ]
     assert texts(Call(STREAM).answer(last)) == ["a"]
+
+
+def test_an_items_event_with_no_item_is_dropped():
+    reply = Call(STREAM).answer({"type": "response.output_item.added", "output_index": 0}, "a")
+    assert (reply.types.count("output_item.added"), texts(reply)) == (1, ["a"])
