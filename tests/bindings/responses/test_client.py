@@ -1,4 +1,5 @@
 import base64
+import socket
 import time
 
 import pytest
@@ -155,10 +156,11 @@ async def test_retry_after_replaces_our_own_wait(rt):
 
 
 async def test_a_server_that_is_not_there_is_named(rt):
-    with Scripted(b"") as server:
-        server.socket.shutdown(2)  # The port stays ours, but takes no connection.
-        async with rt.Responses(server.url, retry=QUICK) as client:
-            with pytest.raises(ConnectionLost, match=f"127.0.0.1:{server.port}"):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # The port is ours, but takes no connection.
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        async with rt.Responses(f"http://{address}", retry=QUICK) as client:
+            with pytest.raises(ConnectionLost, match=address):
                 await client.create(input="q")
 
 

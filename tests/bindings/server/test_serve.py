@@ -33,7 +33,7 @@ async def test_a_server_binds_loopback_and_makes_a_key_if_given_none(rt):
 
 async def test_a_port_in_use_is_named(rt):
     async with rt.serve(echo) as server:
-        with pytest.raises(OSError, match=f"cannot listen on 127.0.0.1:{server.port}: Address"):
+        with pytest.raises(OSError, match=f"cannot listen on 127.0.0.1:{server.port}: ."):
             await rt.serve(echo, port=server.port).open()
         with pytest.raises(LocalProtocolError, match="only once"):
             await server.open()
@@ -97,8 +97,7 @@ async def test_closing_lets_a_turn_finish_and_refuses_new_clients(rt):
             turn = session.ask("hi")
             async for _ in turn:
                 started.set()
-                await rt.until(lambda: server._closing)
-                await rt.sleep(0.05)
+                await rt.until(lambda: server._listener.fileno() == -1)
                 with pytest.raises(ConnectionLost, match="cannot connect"):
                     await rt.connect(server.ws_url, api_key=KEY).open()
                 go_on.set()

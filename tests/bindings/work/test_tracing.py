@@ -85,6 +85,8 @@ async def test_a_server_records_file_bytes_if_asked_and_nothing_of_a_stranger(rt
 def test_a_trace_overwrites_nothing(server, tmp_path, make):
     (kept := tmp_path / "kept").write_text("mine")
     if make == "link":
+        if sys.platform == "win32":
+            pytest.skip("making a symlink takes a privilege")
         (tmp_path / "link").symlink_to(kept)
     with pytest.raises(FileExistsError, match="never overwrites"):
         connect(

@@ -98,15 +98,16 @@ class BaseServer:
         return self
 
     async def _accept(self, rt: Runtime, listener: socket.socket) -> None:
-        while True:
-            await self._make_room(rt)
-            try:
-                self._admit(rt, await rt.accept(listener))
-            except (OSError, RuntimeError) as error:  # No descriptor, or no thread.
-                if getattr(error, "errno", None) != errno.ECONNABORTED and not self._closing:
-                    log.warning("cannot accept a connection: %s", error)
-                    await rt.sleep_until(monotonic() + 1)
-                await rt.checkpoint()
+        with listener:  # Except on Linux, only closing it refuses new clients.
+            while True:
+                await self._make_room(rt)
+                try:
+                    self._admit(rt, await rt.accept(listener))
+                except (OSError, RuntimeError) as error:  # No descriptor, or no thread.
+                    if getattr(error, "errno", None) != errno.ECONNABORTED and not self._closing:
+                        log.warning("cannot accept a connection: %s", error)
+                        await rt.sleep_until(monotonic() + 1)
+                    await rt.checkpoint()
 
     def _admit(self, rt: Runtime, sock: socket.socket) -> None:
         from jac_bindings._driver.server.accepted import Accepted
@@ -161,9 +162,9 @@ class BaseServer:
         if closing or not rt or not self._stop_accepting:
             return await self._until(lambda: self._closed)
         timeout, start = self.service.limits.close_timeout, monotonic()
-        self._stop_accepting()
         with contextlib.suppress(OSError):  # Refuses new clients at once, and wakes a thread.
             self._listener.shutdown(socket.SHUT_RDWR)
+        self._stop_accepting()
         try:
             with rt.shield():
                 for wait, share in ((True, _GRACEFUL_SHARE), (False, 1)):
