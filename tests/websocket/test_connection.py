@@ -337,3 +337,11 @@ def test_pings_do_not_pile_up_unsent(peer):
     for now in range(20, 200, 20):
         peer.ours.handle_timer(now)
     assert peer.read() == [(PING, b"")]
+
+
+@pytest.mark.parametrize("max_bytes", [3, 1000])
+def test_texts_that_are_taken_at_once_respect_the_size_asked_for(peer, max_bytes):
+    first = peer.ours.take_texts([b"one", b"two"], max_bytes)
+    rest = peer.ours.data_to_send()
+    assert len(first) <= max_bytes and bool(rest) == (max_bytes == 3)
+    assert len(first + rest) in (10, 18)  # Two frames, with a mask each if a client sends them.
