@@ -61,6 +61,21 @@ async def test_threads_that_share_one_iterator_all_reach_its_end(rt):
     assert len(seen) == 2
 
 
+@pytest.mark.parametrize("rt", ["asyncio", "trio"], indirect=True)
+async def test_so_do_tasks(rt):
+    async def read():
+        return len([event async for event in events])
+
+    async def release():
+        await rt.sleep(0.1)
+        model.gate.set()
+        return 0
+
+    async with talk(rt, model := Gated(3)) as session:
+        events = aiter(session.ask("go"))
+        assert sum(await rt.gather(read, read, read, release)) == 5
+
+
 async def test_a_reader_that_leaves_does_not_give_up_a_turn_whose_result_is_awaited(rt):
     async def leave():
         await rt.sleep(0.05)

@@ -5,11 +5,12 @@ import contextlib
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Any, cast
 
 from jac_bindings._driver.runtime.base import (
+    SECOND_WAITER_POLL,
     AsyncFunction,
     Bell,
     Cancel,
@@ -88,10 +89,16 @@ class _AsyncioBell:
         self._future: asyncio.Future[None] | None = None
 
     def ring(self) -> None:
-        if (future := self._future) is not None and not future.done():
-            future.set_result(None)
+        if (future := self._future) is not None:
+            self._future = None
+            try:  # noqa: SIM105
+                future.set_result(None)
+            except asyncio.InvalidStateError:  # Its waiter has been cancelled.
+                pass
 
-    def wait(self) -> "asyncio.Future[None]":
+    def wait(self) -> Awaitable[None]:
+        if self._future is not None and not self._future.done():
+            return asyncio.sleep(SECOND_WAITER_POLL)
         future = self._future = self._loop.create_future()
         return future
 

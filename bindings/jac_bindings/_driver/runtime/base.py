@@ -25,6 +25,7 @@ AsyncFunction: TypeAlias = Callable[[], Coroutine[Any, Any, T]]
 
 SMALL_READ = 64 * 1024  # The events of one read should stay in the processor's cache.
 LARGE_READ = 512 * 1024  # While files move, fewer reads matter more.
+SECOND_WAITER_POLL = 0.01  # Tasks that share an iterator share its bell, which wakes only one.
 log = logging.getLogger("jac_proto")
 _local = threading.local()
 

@@ -6,11 +6,12 @@ import socket
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
-from jac_bindings._driver.runtime.base import AsyncFunction, Bell, Cancel, Event
+from jac_bindings._driver.runtime.base import SECOND_WAITER_POLL, AsyncFunction, Bell, Cancel, Event
 from jac_bindings._driver.runtime.sockets import PollingRuntime
 
 try:
     import trio
+    from trio.lowlevel import current_task, reschedule, wait_task_rescheduled
 except ModuleNotFoundError as error:
     error.add_note("jac_bindings.trio needs the trio extra: pip install trio")
     raise
@@ -66,11 +67,13 @@ class _TrioBell:
     def ring(self) -> None:
         if task := self._task:
             self._task = None
-            trio.lowlevel.reschedule(task)
+            reschedule(task)
 
     def wait(self) -> Awaitable[object]:
-        self._task = trio.lowlevel.current_task()
-        return trio.lowlevel.wait_task_rescheduled(self._abort)
+        if self._task is not None:
+            return trio.sleep(SECOND_WAITER_POLL)
+        self._task = current_task()
+        return wait_task_rescheduled(self._abort)
 
     def _abort(self, raise_cancel: object) -> trio.lowlevel.Abort:
         self._task = None
