@@ -111,6 +111,9 @@ class Folder:
     def _resume(self, token: str, new: Record, mime: str | None) -> FileSink | None:
         slot = Slot(self._ledger, hashed(token))
         if holder := _holders.get(slot.partial):
+            # A server presents one token to all of a user's sessions, since any may be dead.
+            if not self._user and holder.is_moving():
+                return None
             holder.revoke()
         with self._ledger.locked(), contextlib.ExitStack() as unless_resumed:
             if not slot.hold():

@@ -17,6 +17,8 @@ from jac_proto.transfer.names import free_name
 from jac_proto.transfer.record import Record
 from jac_proto.transfer.storage import Data, Sink
 
+_IDLE = 1.0
+
 
 class FileSink(Sink):
     """Writes to a slot that it holds. With `published`, it only confirms the file again."""
@@ -41,6 +43,7 @@ class FileSink(Sink):
         self._published = published
         self._calls = threading.Lock()
         self._closed = False
+        self._used_at = time.monotonic()
         self._checkpoints = _Checkpoints(slot)
         self._space = space
         self._fd: int | None = None
@@ -99,6 +102,13 @@ class FileSink(Sink):
         if self._release(keep) and keep and not self._checkpoints.reported:
             self._checkpoints.check()
 
+    def is_moving(self) -> bool:
+        """Whether its connection still works on it. Finding out takes up to a second."""
+        used_at = self._used_at
+        while not self._closed and time.monotonic() < used_at + _IDLE:
+            time.sleep(_IDLE / 100)
+        return not self._closed and self._used_at != used_at
+
     def revoke(self) -> None:
         """Hand the transfer to a newer connection, once the running disk call has ended."""
         self._release(keep=True)
@@ -109,6 +119,7 @@ class FileSink(Sink):
             if self._fd is None:
                 raise TransferError("interrupted", "another connection took over this file")
             self._checkpoints.check()
+            self._used_at = time.monotonic()
             yield self._fd
 
     def _advanced(self, offset: int, sha256: str, stored: str) -> Record:

@@ -4,6 +4,7 @@ A token is looked up by what a file seems to be. A wrong guess costs one retry a
 because both sides compare the digest of the prefix before they resume.
 """
 
+import contextlib
 import errno
 import functools
 import hashlib
@@ -12,6 +13,7 @@ import mimetypes
 import os
 import stat
 import threading
+import time
 import weakref
 from abc import abstractmethod
 from typing import BinaryIO, cast
@@ -20,8 +22,10 @@ from jac_bindings.store import disk
 from jac_bindings.store.tokens import Tokens
 from jac_proto.errors import LocalProtocolError
 from jac_proto.transfer.storage import Data, Source
+from jac_proto.transfer.transfer import explained
 
 _SAMPLE_SIZE = 4096
+_TICK = 2 * 10**9  # The coarsest file times, in nanoseconds.
 
 # By `id` of a file object: two transfers of one object share its position.
 _positions: "weakref.WeakValueDictionary[int, threading.Lock]" = weakref.WeakValueDictionary()
@@ -54,6 +58,17 @@ def as_source(thing: object, name: str | None, tokens: Tokens) -> Source:
     return _ObjectSource(cast(BinaryIO, thing), _required(name), tokens)
 
 
+def pinned(source: Source) -> Source:
+    """Have `source` fail, rather than send other bytes, if its file changes before it is opened.
+
+    A model runs on after it has named a file, and may reuse it. This call looks at the file.
+    """
+    if isinstance(source, _PathSource | _ObjectSource):
+        with contextlib.suppress(OSError, ValueError):  # Opening it will report that.
+            source.pin()
+    return source
+
+
 def _required(name: str | None) -> str:
     if not name:
         raise LocalProtocolError("bytes and unnamed file objects need a name to be sent under")
@@ -84,16 +99,36 @@ class _Remembering(Source):
         self.mime = _types().get(os.path.splitext(name)[1].lower())
         self._tokens = tokens
         self._key: str | None = None
+        self._opened = (0, 0)  # Its size and time.
+        self._pinned: tuple[tuple[int, int], str | None] | None = None
 
     @abstractmethod
     def _open(self) -> int: ...
 
+    def _sample(self, size: int) -> str:
+        return hashlib.sha256(self.read(0, min(size, _SAMPLE_SIZE))).hexdigest()
+
     def _identity(self, size: int) -> str:
-        sample = hashlib.sha256(self.read(0, min(size, _SAMPLE_SIZE))).hexdigest()
-        return f"{size} {sample}"
+        return f"{size} {self._sample(size)}"
+
+    def pin(self) -> None:
+        try:
+            size = self._open()
+            # A file that has just been written can be written again with no change of time.
+            fresh = not self._opened[1] or time.time_ns() - self._opened[1] < _TICK
+            self._pinned = self._opened, self._sample(size) if fresh else None
+        finally:
+            self.close()
+
+    def _strayed(self) -> bool:
+        version, sample = self._pinned or (self._opened, None)
+        return version != self._opened or bool(sample and sample != self._sample(version[0]))
 
     def open(self) -> int:
         size = self._open()
+        if self._strayed():
+            self.close()
+            raise explained("source_changed")
         self._key = self._tokens.claim(self, self.name, self._identity(size))
         if self._key:
             self.token = self._tokens.get(self._key) or self.token
@@ -114,7 +149,6 @@ class _PathSource(_Remembering):
         super().__init__(name, tokens)
         self._path = path
         self._fd = -1
-        self._opened = (0, 0)
 
     def _open(self) -> int:
         mode = os.stat(self._path).st_mode  # Before opening, which can disturb a device.
@@ -133,7 +167,8 @@ class _PathSource(_Remembering):
 
     def changed(self) -> bool:
         # The files in /proc claim to be empty, and must not arrive that way.
-        return _version(self._fd) != self._opened or bool(self.read(self._opened[0], 1))
+        grown = bool(self.read(self._opened[0], 1))
+        return grown or _version(self._fd) != self._opened or self._strayed()
 
     def close(self) -> None:
         super().close()
@@ -159,7 +194,12 @@ class _ObjectSource(_Remembering):
         super().__init__(name, tokens)
         self._file = file
         self._position = _positions.setdefault(id(file), threading.Lock())
-        self._opened = (0, 0)
+
+    def pin(self) -> None:
+        if type(self._file) is io.BytesIO:  # The two share their bytes until one is changed.
+            self._file = io.BytesIO(self._file.getvalue())
+        else:
+            super().pin()
 
     def _open(self) -> int:
         self._opened = self._version()
@@ -189,4 +229,4 @@ class _ObjectSource(_Remembering):
             raise OSError(f"{self.name} must be open for reading bytes: {error}") from None
 
     def changed(self) -> bool:
-        return self._version() != self._opened
+        return self._version() != self._opened or self._strayed()

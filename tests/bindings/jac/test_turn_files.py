@@ -2,11 +2,22 @@
 
 import errno
 import hashlib
+import io
+import threading
+import time
 
 import pytest
 
 from jac_bindings.store import disk
-from jac_proto import AssistantDone, FileStarted, Limits, MemoryInbox, SendFile, TurnError
+from jac_proto import (
+    AssistantDone,
+    FileStarted,
+    Limits,
+    MemoryInbox,
+    MemorySource,
+    SendFile,
+    TurnError,
+)
 from tests.bindings.jac.foreign import foreign_server
 from tests.bindings.support import KEY, answer, talk
 
@@ -21,20 +32,20 @@ async def test_a_turn_has_its_file_while_many_uploads_run(rt):
 
     async def upload():
         try:
-            for batch in range(3):
+            for batch in range(4):
                 await session.send_files([SendFile(b"up", f"{batch}.{n}") for n in range(40)])
         finally:
             done.append(True)
 
     async def ask():
-        while not (done and results):
+        while not done or len(results) < 30:
             results.append(await session.ask(f"report{len(results)}").result())
 
     async with talk(rt, sender, {"files": inbox}, files=MemoryInbox()) as session:
         await rt.gather(upload, ask)
     files = [[file.data for file in result.files] for result in results]
     assert files == [[b"report%d" % number] for number in range(len(results))]
-    assert len(inbox.files) == 120
+    assert len(inbox.files) == 160
 
 
 def two_files(client, content):
@@ -113,3 +124,49 @@ async def test_a_file_that_the_caller_declines_is_no_failure(rt, how):
         assert isinstance([event async for event in turn][-1], AssistantDone)
         result = await turn.result()
     assert (result.text, result.files, len(result.transfers)) == ("Here it is.", [], 1)
+
+
+@pytest.mark.parametrize("kind", ["path", "file", "BytesIO"])
+async def test_a_file_that_its_model_reuses_never_arrives_with_later_bytes(rt, tmp_path, kind):
+    reused = threading.Event()
+
+    def model(request):
+        yield SendFile(b"", "first")  # The others queue behind it.
+        with io.BytesIO() if kind == "BytesIO" else open(tmp_path / "out", "w+b", 0) as file:
+            for name in "ab":
+                file.seek(0)
+                file.write(name.encode())
+                yield SendFile(tmp_path / "out" if kind == "path" else file, name)
+            reused.set()
+            time.sleep(0.2 * (kind == "file"))
+
+    server, accept = {"limits": Limits(max_transfers=1)}, lambda offer: reused.wait(30)
+    async with talk(rt, model, server, files=MemoryInbox(), accept_file=accept) as session:
+        try:
+            result = await session.ask("send").result()
+        except TurnError as error:
+            assert kind != "BytesIO" and "a did not arrive" in str(error)
+            result = error.partial
+    assert all(file.data == file.name.encode() for file in result.files[1:])
+    assert kind != "path" or [file.name for file in result.files] == ["first", "b"]
+
+
+async def test_two_sessions_with_one_folder_both_get_the_same_file(rt, tmp_path):
+    class Slow(MemorySource):
+        def read(self, offset, size):
+            time.sleep(0.02 * (len(started) < 2))
+            return super().read(offset, size)
+
+    async def fetch(after):
+        await rt.until(lambda: len(started) == after and (source.token or not after))
+        async with rt.connect(server.ws_url, api_key=KEY, **options) as session:
+            return (await session.ask("send").result()).files[0].path.read_bytes()
+
+    def note(event):
+        if isinstance(event, FileStarted):
+            started.append(event)
+
+    source, started = Slow("report", data := bytes(20_000)), []
+    options = {"files": tmp_path, "on_transfer": note, "limits": Limits(max_window_size=100)}
+    async with rt.serve(lambda request: [SendFile(source)], keys=KEY) as server:
+        assert await rt.gather(lambda: fetch(0), lambda: fetch(1)) == [data, data]

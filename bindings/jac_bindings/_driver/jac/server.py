@@ -8,6 +8,7 @@ from jac_bindings._driver.work.files import FileJobs
 from jac_bindings._driver.work.hashing import ThreadedHash
 from jac_bindings._driver.work.models import start_model
 from jac_bindings.store import Tokens, as_source
+from jac_bindings.store.sources import pinned
 from jac_proto.model import Reply, SendFile
 from jac_proto.session.channel import Closed
 from jac_proto.session.recorder import Recorder
@@ -50,7 +51,7 @@ class _Sources:
             self._tokens = (
                 store.tokens(user) if store else Tokens(None, user, limits, take_over=True)
             )
-        return as_source(file.source, file.name, self._tokens)
+        return pinned(as_source(file.source, file.name, self._tokens))
 
 
 class JacHandler:
