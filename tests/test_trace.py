@@ -119,9 +119,12 @@ def test_a_key_that_a_message_quotes_is_starred_out(key):
         assert b"56789" not in pair.trace(role) and b"* valid?" in pair.trace(role)
 
 
-def test_a_key_too_short_to_tell_from_other_text_leaves_the_trace_readable():
+def test_a_short_key_is_starred_out_only_as_a_word_of_a_text():
     pair = Recorded(secret="in")
-    assert messages(pair.trace("server"), "in")
+    pair.ask("come in, winter")
+    for role in ROLES:
+        assert b"come **, winter" in pair.trace(role) and b"in, " not in pair.trace(role)
+        assert replay(pair.trace(role)).difference is None
 
 
 def test_a_servers_key_check_tells_the_recorder_what_to_hide():

@@ -50,11 +50,12 @@ class Secrets:
     def __init__(self, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
         self.values: list[str] = []
         """Each whole value, and each long word of one."""
-        self._keys: list[str] = []
+        self.keys: list[str] = []
+        """The values, or the words of them, that are credentials."""
         for name, line in headers:
             words = (value := line.decode("latin-1")).split()
             if _KEY_NAME.search(name):
-                self._keys += words[1:] or words  # The first of two is a scheme, such as Bearer.
+                self.keys += words[1:] or words  # The first of two is a scheme, such as Bearer.
             self.values += [value, *(word for word in words if len(word) >= _LONG_WORD)]
 
     def hide(self, text: str) -> str:
@@ -62,7 +63,7 @@ class Secrets:
 
         To hide parts of other values too would garble words such as `previous_response_id`.
         """
-        for key in self._keys:
+        for key in self.keys:
             text = hide_key(text, key)
         for value in self.values:
             if len(value) >= _LONG_WORD:

@@ -157,7 +157,7 @@ class ClientConnection(Connection[ClientEvent]):
         lines = user_headers(self.url, api_key, headers, allow_cleartext).items()
         secrets = Secrets(lines)
         if trace := options.get("trace"):
-            for value in secrets.values:
+            for value in (*secrets.values, *secrets.keys):
                 trace.hide(value)
         session = ClientSession(now, opened=False, **options)
         socket = ClientWebSocket(

@@ -22,6 +22,7 @@ from jac_proto.model import (
     ToolCallDelta,
     Usage,
 )
+from jac_proto.session.hidden import Hidden
 from jac_proto.trace import START, VERSION, Binary, Outcome, encode_record
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Sink, Source
@@ -34,7 +35,6 @@ YIELDS: dict[str, type] = {c.__name__: c for c in (ToolCall, ToolCallDelta, Memo
 _PRIVATE = re.compile(r'("(token|data)"\s*:\s*")((?:[^"\\]|\\.)*+)')
 _BASE64 = re.compile(r"(\\u....|\\.)|[A-Za-z0-9+/]+")  # What makes it bad base64 has to stay.
 _WITH_TOKEN = b'{"type":"file.offer"', b'{"type":"file.accept"'
-_SHORTEST_SECRET = 12  # A shorter one could be part of the format itself.
 
 
 class Recorder:
@@ -49,7 +49,7 @@ class Recorder:
     ) -> None:
         self._write = write
         self._files = files
-        self._secrets: dict[bytes, bytes] = {}
+        self._hidden = Hidden()
         self._limits = DEFAULT_LIMITS
         self._now = 0.0
         self._run_kind = ""
@@ -177,15 +177,12 @@ class Recorder:
 
     def hide(self, secret: str | None) -> None:
         """Keep one more secret out of the trace."""
-        if secret and len(secret) >= _SHORTEST_SECRET:
-            for form in (dumps(secret)[1:-1], utf8(secret)):
-                self._secrets[form] = b"*" * len(form)
+        if secret:
+            self._hidden.add(secret)
 
     def _put(self, kind: str, *fields: Any) -> None:
-        data = encode_record(kind, self._now, *fields)
-        for secret, stars in self._secrets.items():
-            data = data.replace(secret, stars)
-        self._write(data)
+        record = encode_record(kind, self._now, *self._hidden.in_fields(kind, fields))
+        self._write(self._hidden.in_record(record))
 
     def _entry(self, message: Any, data: str | bytes | bytearray) -> str | Binary:
         if isinstance(message, FileData):

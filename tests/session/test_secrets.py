@@ -52,3 +52,31 @@ def test_a_session_whose_key_was_quoted_replays_from_its_trace():
     raw.send("error", code=4001, message=f"{KEY}, that is {KEY[:12]}...", scope="session")
     assert KEY[:8].encode() not in b"".join(records)
     assert replay(b"".join(records)).difference is None
+
+
+@pytest.mark.parametrize("key", ["hunter2", "turn", "1", 'a"b'])
+def test_a_short_key_is_hidden_in_texts_and_spares_the_format(key):
+    records, text = [], f"{key}\n{key} é{key}x"
+    options = dict(trace=Recorder(records.append, secret=key), instructions=text)
+    raw = ByteServer(**options).accept(["turn.cancel", "session.instructions"])
+    raw.ours.send_message(text, 0)
+    raw.say(text)
+    raw.send("tool.call", call_id="call_1", name="dig", arguments={"for": [text]})
+    raw.ours.send_tool_output("call_1", text, 0)
+    raw.send("news", text=text)
+    raw.ours.cancel_turn(0)
+    raw.send("error", code=4906, message="no", scope="turn")
+    raw.ours.end(0, text)
+    raw.read()
+    trace = b"".join(records)
+    assert b"hunter2\\" not in trace and b"hunter2 " not in trace
+    assert trace.count(b"*\\n*") >= 6
+    assert replay(trace).difference is None
+
+
+def test_a_client_gives_its_recorder_a_short_key_and_short_headers():
+    records, headers = [], {"X-Api-Key": "Token hunter2", "X-Team": "ammonites"}
+    raw = ByteServer(trace=Recorder(records.append), headers=headers).accept()
+    raw.turn()
+    raw.say("hunter2 of the ammonites")
+    assert b"******* of the *********" in b"".join(records)
