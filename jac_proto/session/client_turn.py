@@ -133,7 +133,8 @@ class ClientTurn:
             return
         if not (result.cancelled and error.reason == "interrupted"):
             text = f"the file {transfer.name} did not arrive: {error.detail}"
-            result.error = TurnError(error.reason, text, result)
+            code = "file_timeout" if error.reason == "timeout" else error.reason
+            result.error = TurnError(code, text, result)
             result.error.__cause__ = error
 
     def _release_halves(self, now: float) -> None:

@@ -57,7 +57,7 @@ def two_files(client, content):
     client.send("file.complete", transfer_id=2, sha256=hashlib.sha256().hexdigest())
     client.until("file.complete")
     client.send("assistant.done")
-    if content != "timeout":
+    if content != "file_timeout":
         client.send("file.data", transfer_id=4, offset=0, data="YWI=")
         data = b"ab" if content == "no_space" else b"other"
         client.send("file.complete", transfer_id=4, sha256=hashlib.sha256(data).hexdigest())
@@ -66,7 +66,7 @@ def two_files(client, content):
 
 
 @pytest.mark.parametrize("iterate", [False, True], ids=["result", "iteration"])
-@pytest.mark.parametrize("fault", ["checksum_mismatch", "no_space", "timeout"])
+@pytest.mark.parametrize("fault", ["checksum_mismatch", "no_space", "file_timeout"])
 async def test_a_failed_download_raises_with_what_did_come(
     rt, tmp_path, monkeypatch, fault, iterate
 ):
@@ -76,7 +76,7 @@ async def test_a_failed_download_raises_with_what_did_come(
         write_all(fd, data)
 
     monkeypatch.setattr(disk, "write_all", write_all)
-    limits, events = Limits(stall_timeout=0.5 if fault == "timeout" else 30), []
+    limits, events = Limits(stall_timeout=0.5 if fault == "file_timeout" else 30), []
     with foreign_server(two_files) as url:
         async with rt.connect(url, api_key=KEY, files=tmp_path, limits=limits) as session:
             turn = session.ask(fault)
