@@ -1,5 +1,6 @@
 """Access records, from both protocols, on every runtime and under ASGI."""
 
+import contextlib
 import json
 import logging
 import threading
@@ -11,11 +12,12 @@ from jac_bindings._driver.runtime.threads import ThreadsRuntime
 from jac_bindings._driver.service import records as delivery
 from jac_bindings.models import echo
 from jac_bindings.threads import connect
-from jac_proto import AccessRecord, LocalProtocolError
+from jac_proto import AccessRecord, JacError, LocalProtocolError, TurnError, Usage
+from jac_proto.responses import RetryPolicy
 from tests.bindings.asgi_hosts import until
 from tests.bindings.http_support import every_server, post
 from tests.bindings.server.test_keys import async_servers, pause, statuses
-from tests.bindings.support import KEY
+from tests.bindings.support import KEY, answer
 
 
 @every_server
@@ -104,6 +106,41 @@ def test_a_callback_that_falls_far_behind_misses_refusals_first(monkeypatch, cap
     until(lambda: kinds)
     for kind in ["refusal"] * 30 + ["turn"] * 30:
         records.add(AccessRecord(kind, "ann", "completed"))
+    records.add(AccessRecord("response", "ann", "completed", output_tokens=1))
     go_on.set()
-    until(lambda: len(kinds) == 21)
+    until(lambda: kinds[21:] == ["response"])
     assert kinds.count("refusal") == 2 and caplog.text.count("will miss some") == 1
+
+
+async def test_no_model_runs_while_its_callback_is_far_behind_and_no_tokens_are_missed(
+    rt, monkeypatch
+):
+    def model(request):
+        ran.append(request)
+        yield Usage(1, 2)
+
+    def blocking(record):
+        go_on.wait(30)
+        records.append(record)
+
+    async def awaiting(record):
+        await rt.until(go_on.is_set)
+        records.append(record)
+
+    monkeypatch.setattr(delivery, "_MOST_WAITING", 6)
+    ran, records, go_on = [], [], threading.Event()
+    async with (
+        rt.serve(model, keys=KEY, on_record=blocking if rt.blocking else awaiting) as server,
+        rt.connect(server.ws_url, api_key=KEY) as session,
+        rt.Responses(server.url, api_key=KEY, retry=RetryPolicy(retries=0)) as client,
+    ):
+        for _ in range(10):
+            with contextlib.suppress(TurnError):
+                await answer(session, "hi")
+        with pytest.raises(JacError, match="behind with its records"):
+            await client.create(input="hi")
+        assert 3 <= len(ran) <= 4
+        go_on.set()
+        await rt.until(lambda: len(records) >= 6)
+        await answer(session, "hi")
+    assert sum(record.output_tokens for record in records) == 2 * len(ran)

@@ -8,6 +8,7 @@ import attrs
 from jac_bindings._driver.runtime.base import Runtime, log
 from jac_bindings._driver.work.callbacks import Reports
 from jac_proto.access import AccessRecord, OnRecord
+from jac_proto.errors import ModelError
 
 access_log = logging.getLogger("jac_proto.access")
 
@@ -28,6 +29,12 @@ class Records:
         if self._callback and not (self._reports and self._reports.rt is rt):
             self._reports = Reports(rt, self._callback, "on_record")
 
+    def admit(self) -> None:
+        """Raise ModelError while the callback is so far behind that no more work should begin."""
+        if self._reports and self._reports.waiting >= _MOST_WAITING // 2:
+            text = "the server is too far behind with its records"
+            raise ModelError(text, status=503, code="records_behind", retry_after=1.0)
+
     def add(self, record: AccessRecord) -> None:
         """Log `record`, and queue it for the callback."""
         if access_log.isEnabledFor(logging.INFO):
@@ -35,12 +42,13 @@ class Records:
         if reports := self._reports:
             # Strangers can cause refusals, so those give way first.
             most = _MOST_WAITING // 10 if record.kind == "refusal" else _MOST_WAITING
-            if reports.waiting < most:
+            # Only a model's run counts tokens, and `admit` lets no more of those begin.
+            if reports.waiting < most or record.input_tokens or record.output_tokens:
                 self._behind = self._behind and reports.waiting > 0
                 reports.put(record, on_runtime=False)
             elif not self._behind:
                 self._behind = True
-                log.error("on_record is %d records behind, and will miss some", most)
+                log.error("on_record is %d records behind, and will miss some without tokens", most)
 
 
 def describe(record: AccessRecord) -> str:

@@ -69,13 +69,14 @@ class Service:
         if unknown := options.keys() - ServiceOptions.__optional_keys__:
             raise TypeError(f"unknown option {', '.join(sorted(unknown))}")
         check_callbacks(options, blocking)
-        self.model = ServedModel(model, blocking, options.get("limits", DEFAULT_LIMITS))
+        self.limits = options.get("limits", DEFAULT_LIMITS)
+        self.records = Records(options.get("on_record"))
+        self.model = ServedModel(model, blocking, self.limits, self.records.admit)
         self.model_name: str | Sequence[str] = (
             options.get("model_name")
             or getattr(model, "names", None)
             or str(getattr(model, "name", None) or getattr(model, "__name__", "model"))
         )
-        self.limits = options.get("limits", DEFAULT_LIMITS)
         self.on_transfer = options.get("on_transfer")
         self.caps = with_caps(SERVER_CAPS, options.get("caps"))
         self.on_extension = options.get("on_extension")
@@ -84,7 +85,6 @@ class Service:
         self.keys = Keyring(options.get("keys"), blocking)
         self.origins = options.get("origins") or ()
         self.budget = Budget(self.limits, threading.Lock())
-        self.records = Records(options.get("on_record"))
 
         files = options.get("files")
         self.store = None if files is None or callable(files) else Store(Path(files), self.limits)

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from time import monotonic
 from typing import Any
 
@@ -28,12 +28,16 @@ _TOKENS = frozenset({str, Thinking, ToolCallDelta, TextDelta, ReasoningDelta, Ar
 class ServedModel:
     """A model, and what its runs on one server share. Refuses one that could only fail later."""
 
-    def __init__(self, model: Model, blocking: bool, limits: Limits) -> None:
+    def __init__(
+        self, model: Model, blocking: bool, limits: Limits, admit: Callable[[], None]
+    ) -> None:
         if not callable(model) or inspect.iscoroutinefunction(model):
             raise LocalProtocolError("a model must be a generator function that takes one request")
         if blocking and any(map(inspect.isasyncgenfunction, (model, type(model).__call__))):
             raise LocalProtocolError("an async model needs the asyncio or trio binding")
         self.function = model
+        self.admit = admit
+        """Raises ModelError while the server starts no runs."""
         self.abandoned = Abandoned(limits)
         self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
 
@@ -79,6 +83,7 @@ class _Run:
     async def run(self) -> None:
         rt, failure = self._monitor.rt, None
         try:
+            self._model.admit()
             await self._model.abandoned.admit(rt, self._reply.request.user)
             if self._occupancy.enter():
                 await self._call_model(RunScope(rt, self._model.hold, self._charge))
