@@ -179,3 +179,15 @@ def test_a_peer_that_never_answers_our_close_is_dropped():
     raw.wait(5)
     assert raw.ours.finished
     assert raw.events() == [Closed()]
+
+
+def test_the_end_waits_for_a_job_that_is_out(raw):
+    raw.ours.send_file(MemorySource("a", b"abc"), 0)
+    job = raw.ours.next_job(0)
+    raw.ours.end(0, wait=False)
+    raw.read()
+    assert raw.events() == []
+    job.run()
+    raw.ours.finish_job(job, 0)
+    raw.read()
+    assert [type(event) for event in raw.events()] == [FileFailed, Closed]

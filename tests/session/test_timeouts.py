@@ -5,6 +5,7 @@ import math
 import pytest
 
 from jac_proto import LocalProtocolError, Recorder, SendFile, TurnError
+from jac_proto.session.result import Mailbox
 from jac_proto.testing import Link, Pair, Pause, replay, script
 from tests.session.peers import summary
 
@@ -71,3 +72,12 @@ def test_it_covers_the_turns_files_and_replays(reply):
     assert timed_out(turn) and pair.now == pytest.approx(start + 2)
     assert pair.ask("b").text == "next"
     assert replay(trace).difference is None
+
+
+def test_a_mailbox_hears_that_its_turn_has_run_out_of_time_in_the_queue(server):
+    raw, mailbox, heard = server().accept(), Mailbox(), []
+    mailbox.on_timeout = lambda: heard.append(timed_out(queued))
+    raw.turn()
+    queued = raw.ours.send_message("b", 0, mailbox=mailbox, timeout=1)
+    raw.wait(1)
+    assert (heard, raw.events()) == ([True], [])
