@@ -35,39 +35,36 @@ class MemoryInbox:
     def __init__(self, capacity: int = 256 * MIB, random: Callable[[int], bytes] = os.urandom):
         self._capacity = capacity
         self._random = random
-        self._sinks: dict[str, _MemorySink] = {}
-        self._named: dict[tuple[str | None, str], list[StoredFile]] = {}
-        self._used = 0
+        self._shelf = _Shelf()
 
     @property
     def files(self) -> list[StoredFile]:
         """The files that have arrived whole."""
-        return [sink.file for sink in self._sinks.values() if sink.file]
+        # A copy, since another thread's job may add one meanwhile.
+        return [sink.file for sink in self._shelf.sinks.copy().values() if sink.file]
 
     def find(self, user: str, name: str) -> list[StoredFile]:
         """This user's files of that name, for a history that names one."""
-        return list(self._named.get((user, name), ()))
+        return list(self._shelf.named.get((user, name), ()))
 
     def __call__(self, offer: Offer) -> Sink:
         """The sink for `offer`."""
-        earlier = self._sinks.get(offer.token or "")
-        if earlier and earlier.identity != (offer.user, offer.name, offer.size):
-            earlier = None
-        if earlier is None:
-            if self._used + _cost(offer) > self._capacity:
+        shelf = self._shelf
+        earlier = shelf.sinks.get(token := offer.token or "")
+        if not (earlier and earlier.identity == (offer.user, offer.name, offer.size)):
+            if shelf.used + _cost(offer) > self._capacity:
                 raise TransferError("no_space", "the inbox is full")
-            self._used += _cost(offer)
-        token = earlier.key if earlier else self._random(16).hex()
-        sink = self._sinks[token] = _MemorySink(
-            offer, token, earlier, self._sinks, self._free, self._keep
-        )
+            shelf.used += _cost(offer)
+            token = self._random(16).hex()
+        sink = shelf.sinks[token] = _MemorySink(shelf, offer, token)
         return sink
 
-    def _keep(self, offer: Offer, file: StoredFile) -> None:
-        self._named.setdefault((offer.user, offer.name), []).append(file)
 
-    def _free(self, offer: Offer) -> None:
-        self._used -= _cost(offer)
+class _Shelf:
+    def __init__(self) -> None:
+        self.sinks: dict[str | None, _MemorySink] = {}  # The latest for each token.
+        self.named: dict[tuple[str | None, str], list[StoredFile]] = {}
+        self.used = 0
 
 
 def _cost(offer: Offer) -> int:
@@ -75,23 +72,16 @@ def _cost(offer: Offer) -> int:
 
 
 class _MemorySink(Sink):
-    def __init__(
-        self,
-        offer: Offer,
-        token: str,
-        earlier: "_MemorySink | None",
-        sinks: "dict[str, _MemorySink]",
-        free: Callable[[Offer], None],
-        keep: Callable[[Offer, StoredFile], None],
-    ) -> None:
-        self.token = self.key = token
+    def __init__(self, shelf: _Shelf, offer: Offer, token: str) -> None:
+        earlier = shelf.sinks.get(token)
+        self.token = token
         self.identity = (offer.user, offer.name, offer.size)
         self.file: StoredFile | None = earlier.file if earlier else None
-        self._sinks, self._free, self._keep = sinks, free, keep
-        self._offer = offer
         self.saved: tuple[int, str | None] = earlier.saved if earlier else (0, None)
         self.offset, self.sha256 = self.saved
         self.data: bytearray = earlier.data[: self.offset] if earlier else bytearray()
+        self._shelf = shelf
+        self._offer = offer
 
     def read(self, offset: int, size: int) -> Data:
         return ((self.file and self.file.data) or self.data)[offset : offset + size]
@@ -103,18 +93,20 @@ class _MemorySink(Sink):
         self.saved = (offset, sha256)
 
     def publish(self, sha256: str) -> StoredFile:
-        if self._sinks.get(self.key) is not self:
+        offer, latest = self._offer, self._shelf.sinks.get(self.token) is self
+        # A client's sessions may fetch one file at once, under one token. Each turn gets its bytes.
+        if not latest and offer.user is not None:
             raise TransferError("interrupted", "a newer connection has taken this file over")
         if self.file is None:
-            offer = self._offer
             self.file = StoredFile(
                 offer.name, offer.size, sha256, offer.mime, data=bytes(self.data)
             )
             self.data, self.saved = bytearray(), (offer.size, sha256)
-            self._keep(offer, self.file)
+            if latest:
+                self._shelf.named.setdefault((offer.user, offer.name), []).append(self.file)
         return self.file
 
     def close(self, keep: bool) -> None:
-        if not keep and not self.file and self._sinks.get(self.key) is self:
-            del self._sinks[self.key]
-            self._free(self._offer)
+        if not keep and not self.file and self._shelf.sinks.get(self.token) is self:
+            del self._shelf.sinks[self.token]
+            self._shelf.used -= _cost(self._offer)

@@ -205,7 +205,7 @@ class Incoming(Side):
     def _on_message(self, message: FileMessage, now: float) -> bool:
         match message:
             case FileData():
-                self.on_data(message.offset, message.data, now)
+                self._on_data(message.offset, message.data, now)
             case FileComplete() if (
                 self.transfer.state is FLOWING and self._received == self.transfer.size
             ):
@@ -215,9 +215,7 @@ class Incoming(Side):
                 return False
         return True
 
-    def on_data(self, offset: int, data: Data, now: float) -> None:
-        """Take the bytes of a `file.data`."""
-        self._now = self.active_at = now
+    def _on_data(self, offset: int, data: Data, now: float) -> None:
         end = offset + len(data)
         if not self._move("file.data"):
             self.violate(f"data while {self.transfer.state.value}")

@@ -225,6 +225,12 @@ def test_calls_and_offers_count_in_a_turn_too():
     assert raw.broke(offer, 4904, "max_output_size")
 
 
+def test_what_a_model_says_in_one_reply():
+    raw = RawClient({"max_output_size": 10}).declare()
+    assert summary(raw.model(raw.ask(), "a" * 10))[-1] == "assistant.done"
+    assert refused(raw.model(raw.ask(), "a" * 10, "b", "c")[2:], 4904, "turn", "max_output_size")
+
+
 def test_thinking_that_is_kept_for_the_end():
     raw = RawClient({"max_output_size": 10}).declare(reasoning={"expose": "on_done"})
     assert len(raw.model(raw.ask(), Thinking("a" * 10))) == 2

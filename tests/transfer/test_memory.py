@@ -28,14 +28,22 @@ def test_a_token_for_another_name_size_or_user_starts_from_zero(name, size, user
     assert (new.offset, new.token == old.token) == (0, False)
 
 
-def test_a_sink_that_was_taken_over_can_neither_publish_nor_delete():
+def test_a_download_that_was_taken_over_still_gives_its_bytes_but_is_kept_only_once():
     inbox = MemoryInbox()
     old = half_done(inbox)
-    inbox(Offer("a", 1000, token=old.token))
+    new = inbox(Offer("a", 1000, token=old.token))
+    assert old.publish("digest").data == b"x" * 600
+    assert [new.publish("digest")] == inbox.files == inbox.find(None, "a")
+
+
+def test_an_upload_that_was_taken_over_can_neither_publish_nor_delete():
+    inbox = MemoryInbox()
+    old = half_done(inbox, "li")
+    inbox(Offer("a", 1000, token=old.token, user="li"))
     with pytest.raises(TransferError, match="taken"):
         old.publish("digest")
     old.close(keep=False)
-    assert inbox(Offer("a", 1000, token=old.token)).offset == 500
+    assert inbox(Offer("a", 1000, token=old.token, user="li")).offset == 500
 
 
 def test_capacity_counts_partials_until_they_are_deleted():

@@ -151,7 +151,8 @@ async def test_a_file_that_its_model_reuses_never_arrives_with_later_bytes(rt, t
     assert kind != "path" or [file.name for file in result.files] == ["first", "b"]
 
 
-async def test_two_sessions_with_one_folder_both_get_the_same_file(rt, tmp_path):
+@pytest.mark.parametrize("in_memory", [False, True], ids=["folder", "memory"])
+async def test_two_sessions_with_one_inbox_both_get_the_same_file(rt, tmp_path, in_memory):
     class Slow(MemorySource):
         def read(self, offset, size):
             time.sleep(0.02 * (len(started) < 2))
@@ -160,13 +161,15 @@ async def test_two_sessions_with_one_folder_both_get_the_same_file(rt, tmp_path)
     async def fetch(after):
         await rt.until(lambda: len(started) == after and (source.token or not after))
         async with rt.connect(server.ws_url, api_key=KEY, **options) as session:
-            return (await session.ask("send").result()).files[0].path.read_bytes()
+            [file] = (await session.ask("send").result()).files
+            return file.data or file.path.read_bytes()
 
     def note(event):
         if isinstance(event, FileStarted):
             started.append(event)
 
     source, started = Slow("report", data := bytes(20_000)), []
-    options = {"files": tmp_path, "on_transfer": note, "limits": Limits(max_window_size=100)}
+    files = MemoryInbox() if in_memory else tmp_path
+    options = {"files": files, "on_transfer": note, "limits": Limits(max_window_size=100)}
     async with rt.serve(lambda request: [SendFile(source)], keys=KEY) as server:
         assert await rt.gather(lambda: fetch(0), lambda: fetch(1)) == [data, data]
