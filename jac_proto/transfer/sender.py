@@ -34,7 +34,7 @@ from jac_proto.wire.messages import (
 )
 
 # Several chunks to a window keep the link full while acks travel, and keep each one short.
-_CHUNKS_PER_WINDOW = 16
+_CHUNKS_PER_WINDOW = 24
 _SMALLEST_CHUNK = 1400  # With its headers, about one TCP segment.
 
 
@@ -223,13 +223,17 @@ class Outgoing(Side):
         self.transfer.granted = max(self.transfer.granted, message.offset + message.credit)
         self._credit = message.credit
 
-    def take_chunk(self) -> tuple[int, memoryview] | None:
-        """The next offset and bytes for the wire. No bytes means that we are still at work."""
+    def take_chunk(self, sharers: int) -> tuple[int, memoryview] | None:
+        """The next offset and bytes for the wire. No bytes means that we are still at work.
+
+        `sharers` counts the files, with this one, among which the peer has divided its window.
+        """
         if self.transfer.state is not FLOWING or not (self._blocks or self._beat_due):
             return None
         chunk = memoryview(b"")
         if self._blocks:
-            size = min(max(self._credit // _CHUNKS_PER_WINDOW, _SMALLEST_CHUNK), self._chunk_limit)
+            size = max(self._credit * sharers // _CHUNKS_PER_WINDOW, _SMALLEST_CHUNK)
+            size = min(size, self._chunk_limit)
             chunk = self._blocks.popleft()
             if len(chunk) > size:
                 self._blocks.appendleft(chunk[size:])

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
+from functools import cached_property
 from inspect import iscoroutinefunction
 from typing import Protocol
 from weakref import WeakSet
@@ -70,7 +71,6 @@ class Transfers:
         self._limits = limits
         self._is_client = is_client
         self._inbox = inbox
-        self._owned: WeakSet[Transfer] = WeakSet()
         self._queued: OrderedDict[Transfer, Side] = OrderedDict()
         self._never_started: list[Transfer] = []
         self._peer_id = -1
@@ -178,11 +178,12 @@ class Transfers:
 
     def chunks(self, budget: int) -> Iterator[tuple[int, int, memoryview]]:
         """Id, offset and bytes of one chunk from each file in turn, until `budget` is used."""
-        senders = deque(self._on_wire.items())
+        senders = deque(pair for pair in self._on_wire.items() if pair[1].sending)
+        sharers = len(senders)
         while senders and budget > 0:
             transfer_id, transfer = pair = senders.popleft()
             side = self.started[transfer]
-            if isinstance(side, Outgoing) and (chunk := side.take_chunk()):
+            if isinstance(side, Outgoing) and (chunk := side.take_chunk(sharers)):
                 senders.append(pair)
                 self._on_wire[transfer_id] = self._on_wire.pop(transfer_id)  # To the back.
                 budget -= len(chunk[1]) + _CHUNK_OVERHEAD
@@ -251,6 +252,11 @@ class Transfers:
     def _incoming(self) -> list[Incoming]:
         sides = [self.started[transfer] for transfer in self._on_wire.values()]
         return [side for side in sides if isinstance(side, Incoming)]
+
+    @cached_property
+    def _owned(self) -> WeakSet[Transfer]:
+        """Made late, since most sessions move no file."""
+        return WeakSet()
 
     def _share(self, transfer: Transfer, window: float, now: float) -> int:
         """An incoming file's part of the window, in whole bytes."""

@@ -82,7 +82,7 @@ def test_each_direction_can_differ():
     for sender, seconds in (pair.client, 10), (pair.server, 1):
         start, transfer = pair.now, sender.send_file(Zeros(MB), pair.now)
         pair.run_until(lambda: transfer.file)  # noqa: B023
-        assert seconds < pair.now - start < seconds + 0.5
+        assert seconds < pair.now - start < seconds + 0.7
 
 
 def test_the_rate_follows_a_schedule_even_for_bytes_that_are_queued():

@@ -53,7 +53,7 @@ def test_a_chunk_is_at_most_max_chunk_and_a_remainder_of_credit_is_used(raw):
     assert [len(chunk[2]) for chunk in peer.accept(701, max_chunk=300)] == [300, 300, 101]
 
 
-@pytest.mark.parametrize(("credit", "size"), [(14_000, 1400), (2**18, 2**14), (2**40, MIB)])
+@pytest.mark.parametrize(("credit", "size"), [(14_000, 1400), (240_000, 10_000), (2**40, MIB)])
 def test_chunks_shrink_with_the_window(raw, credit, size):
     peer = raw()
     peer.start(File(bytes(2 * MIB)))
@@ -274,3 +274,12 @@ def test_the_documented_loop_fills_the_window_in_one_round_trip(raw):
         if session.next_deadline() > 0:  # Here a loop would sleep.
             break
     assert sent == 16 * 2**20
+
+
+def test_files_that_share_a_window_have_chunks_as_large_as_one_file_would(raw):
+    peer, numbers = raw(), []
+    for _ in range(2):
+        peer.start(File(bytes(MIB)))
+        numbers.append(peer.id)
+    accepts = [message("accept", n, offset=0, credit=120_000, max_chunk=MIB) for n in numbers]
+    assert {len(chunk[2]) for chunk in peer.send(*accepts)} == {10_000}
