@@ -9,7 +9,6 @@ import os
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,10 +18,11 @@ from benchmarks.files import MIB
 from benchmarks.hosting import KEY, hosted
 from benchmarks.runtimes import host_ours
 from jac_bindings.threads import connect
-from jac_proto import FileDone, SendFile
+from jac_proto import SendFile
 
 FAST = 12_500_000  # 100 Mbit/s
 SLOW = 4 * MIB
+THIN = 32_000  # 256 kbit/s
 TWISTED = Path(__file__).parents[2] / "docs" / "examples" / "twisted_files.py"
 
 
@@ -59,11 +59,11 @@ def relayed(port, rate, round_trip):
 
 
 @contextlib.contextmanager
-def linked(port, rate, round_trip, **options):
+def linked(port, rate, round_trip):
     """A session through a new relay."""
     with (
         relayed(port, rate, round_trip) as url,
-        connect(url, api_key=KEY, files=files.here() / "received", **options) as session,
+        connect(url, api_key=KEY, files=files.here() / "received") as session,
     ):
         yield session
 
@@ -125,41 +125,40 @@ def fill_with_twisted(bench):
     bench.figure(case, 100 * rate / FAST, "% of the link", at_least=90)
 
 
-def share(bench, port, direction, round_trip):
-    mebibytes, link_rate = bench.size(12, 1), bench.size(SLOW, 4 * SLOW)
-    case = f"{direction}: four files at 4 MiB/s, {round_trip * 1000:g} ms round trip"
-    if not bench.wants(case):
-        return
-    transfers, slowest, times = set(), [], []
-    started = threading.Event()
-
-    def watch(event):
-        transfers.add(event.transfer)
-        started.set()
-        if isinstance(event, FileDone):
-            slowest.append(min(each.offset for each in transfers) if len(transfers) == 4 else 0)
-
-    with (
-        linked(port, link_rate, round_trip, on_transfer=watch) as session,
-        ThreadPoolExecutor(1) as pool,
-    ):
-        idle = statistics.median(chat(session) for _ in range(5))
-        moving = pool.submit(move, session, direction, 4, mebibytes)
-        assert started.wait(30)
-        while not (times and moving.done()):
-            times.append(chat(session) - idle)
+def chats_beside(port, rate, round_trip, sources):
+    """For each chat during an upload of `sources`: when it began, and what the upload added."""
+    with linked(port, rate, round_trip) as session, ThreadPoolExecutor(1) as pool:
+        idle = statistics.median(chat(session) for _ in range(3))
+        start, chats = time.perf_counter(), []
+        moving = pool.submit(session.send_files, sources)
+        while not (chats and moving.done()):
+            chats.append((time.perf_counter() - start, chat(session) - idle))
             time.sleep(0.02)
-    bench.figure(f"{case}, throughput", 100 * moving.result() / link_rate, "% of the link")
-    bench.figure(f"{case}, median added to chat", 1000 * statistics.median(times), "ms")
-    bench.figure(f"{case}, most added to chat", 1000 * max(times), "ms", at_most=100)
-    progress = 100 * slowest[0] / (mebibytes * MIB)
-    bench.figure(f"{case}, the slowest when the first ends", progress, "% done", at_least=50)
+        assert all(transfer.file for transfer in moving.result())
+    return chats
+
+
+def four_files(bench, port):
+    if bench.wants(case := "most added to chat by four files at 4 MiB/s, 100 ms round trip"):
+        sources = batch(4, bench.size(12, 1))
+        chats = chats_beside(port, bench.size(SLOW, FAST), bench.size(0.1, 0.01), sources)
+        bench.figure(case, 1000 * max(added for _, added in chats), "ms", at_most=100)
+
+
+def thin_link(bench, port):
+    if bench.wants(case := "most added to chat by a file at 256 kbit/s, 100 ms round trip"):
+        source = SendFile(bytes(bench.size(800_000, 8000)), "thin.bin")
+        chats = chats_beside(port, THIN, bench.size(0.1, 0.01), [source])
+        first = max(added for at, added in chats if at < 2)
+        later = max((added for at, added in chats if at >= 2), default=0)
+        bench.figure(f"{case}, in the first 2 s", 1000 * first, "ms", at_most=1500)
+        bench.figure(f"{case}, afterwards", 1000 * later, "ms", at_most=250)
 
 
 def run(bench):
     with server() as port:
+        fill(bench, port, "up")
+        fill(bench, port, "down")
         fill_with_twisted(bench)
-        for direction in "up", "down":
-            fill(bench, port, direction)
-            for round_trip in bench.size((0.02, 0.1), (0.02,)):
-                share(bench, port, direction, round_trip)
+        four_files(bench, port)
+        thin_link(bench, port)

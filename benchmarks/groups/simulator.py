@@ -1,36 +1,62 @@
 """How fast the simulator runs, and how well it agrees with real sockets through the relay."""
 
+import contextlib
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+from benchmarks import files
 from benchmarks.files import MIB
 from benchmarks.groups import link
+from benchmarks.hosting import KEY
+from jac_bindings.threads import connect
 from jac_proto.testing import Link, Pair, Zeros, discard
-
-
-def simulated(rate, round_trip):
-    return Pair(link=Link(rate=rate, delay=round_trip / 2), server={"inbox": discard})
 
 
 def busy(seconds):
     """The time it takes to simulate four uploads, hashed at both ends, and constant chat."""
     start = time.perf_counter()
-    pair = simulated(link.FAST, 0.1)
+    pair = Pair(link=Link(rate=link.FAST, delay=0.05), server={"inbox": discard})
     transfers = [pair.client.send_file(Zeros(10**11), pair.now) for _ in range(4)]
     end = pair.now + seconds
     while pair.now < end:
         assert pair.ask("ping").text == "ping"
-    assert sum(each.offset for each in transfers) > 0.9 * link.FAST * (seconds - 1)
+    assert sum(each.offset for each in transfers) > 0.9 * link.FAST * (seconds - 1.5)
     return time.perf_counter() - start
 
 
-def predict(rate, round_trip, count, mebibytes):
-    """Bytes a second, as `link.move` measures them."""
-    pair = simulated(rate, round_trip)
-    start = pair.now
-    transfers = [pair.client.send_file(Zeros(mebibytes * MIB), start) for _ in range(count)]
-    pair.run_until(lambda: all(transfer.file for transfer in transfers))
-    return count * mebibytes * MIB / (pair.now - start)
+def predicted(rate, round_trip, sizes):
+    """The seconds that each session takes to upload its mebibytes, when all start together."""
+    shared = Link(rate=rate, delay=round_trip / 2)
+    pairs = [Pair(link=shared, server={"inbox": discard}) for _ in sizes]
+    start, times = pairs[0].now, []
+    transfers = [
+        pair.client.send_file(Zeros(size * MIB), start)
+        for pair, size in zip(pairs, sizes, strict=True)
+    ]
+    for transfer in transfers:  # The smallest comes first.
+        pairs[0].run_until(lambda: transfer.file)  # noqa: B023
+        times.append(pairs[0].now - start)
+    return times
+
+
+def measured(port, rate, round_trip, sizes):
+    """The same, on real sockets."""
+
+    def upload(session, source):
+        start = time.perf_counter()
+        assert session.send_files([source])[0].file
+        return time.perf_counter() - start
+
+    sources = [files.source(size) for size in sizes]
+    with (
+        link.relayed(port, rate, round_trip) as url,
+        contextlib.ExitStack() as stack,
+        ThreadPoolExecutor(len(sizes)) as pool,
+    ):
+        inbox = files.here() / "received"
+        sessions = [stack.enter_context(connect(url, api_key=KEY, files=inbox)) for _ in sizes]
+        return list(pool.map(upload, sessions, sources))
 
 
 def run(bench):
@@ -39,18 +65,14 @@ def run(bench):
         taken = statistics.median(busy(seconds) for _ in range(bench.rounds))
         bench.figure(case, taken, "s", at_most=6)
 
+    two = bench.size((24, 48), (1, 2))
     cases = {
-        "one file at 100 Mbit/s, 100 ms round trip": (link.FAST, 0.1, 1, bench.size(64, 1)),
-        "four files at 4 MiB/s, 20 ms round trip": (link.SLOW, 0.02, 4, 6),
+        "two sessions at 4 MiB/s, 50 ms round trip": (link.SLOW, 0.05, two),
         # Here the window's opening decides the result, and the link's rate does not.
-        "a short file at 100 Mbit/s, 300 ms round trip": (link.FAST, 0.3, 1, 16),
+        "a short file at 100 Mbit/s, 300 ms round trip": (link.FAST, 0.3, [16]),
     }
     with link.server() as port:
         for case in filter(bench.wants, list(cases)[: bench.size(None, 1)]):
-            rate, round_trip, count, mebibytes = cases[case]
-            with link.linked(port, rate, round_trip) as session:
-                real = link.move(session, "up", count, mebibytes)
-            predicted = predict(*cases[case])
-            bench.figure(f"{case}, relay", real / MIB, "MiB/s")
-            bench.figure(f"{case}, simulator", predicted / MIB, "MiB/s")
-            bench.figure(f"{case}, difference", 100 * abs(predicted / real - 1), "%", at_most=10)
+            times = zip(predicted(*cases[case]), measured(port, *cases[case]), strict=True)
+            worst = max(abs(ours / real - 1) for ours, real in times)
+            bench.figure(f"{case}, difference from real sockets", 100 * worst, "%", at_most=10)

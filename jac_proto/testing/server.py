@@ -141,7 +141,8 @@ class ScriptedServer(ServerConnection):
 
     def _steps(self, request: ModelRequest) -> Generator[Step, None, None]:
         steps = self._model(request)
-        if isinstance(steps, AsyncIterable):  # A lambda or a decorator hid it at set-up.
+        # A lambda or a decorator has hidden it at set-up.
+        if isinstance(steps, AsyncIterable) and not isinstance(steps, Iterable):
             raise LocalProtocolError("the simulator has no event loop for an async model")
         yield from steps
 

@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from jac_bindings.models import echo
 from jac_proto import (
     ClientConnection,
     Closed,
@@ -286,6 +287,12 @@ def test_the_client_answers_calls_to_its_tools(a, b, output, is_error):
     result = pair.server.requests[1].conversation[-1]
     assert isinstance(result, ToolResult)
     assert (output in result.output, result.is_error) == (True, is_error)
+
+
+def test_the_echo_model_runs_here_too():
+    pair = Pair(echo, tools=[divide])
+    assert pair.ask("two words").text == "two words"
+    assert pair.ask('/call divide {"a": 6, "b": 4}').text == "1.5"
 
 
 def test_an_assertion_in_a_model_or_a_tool_reaches_the_test():
