@@ -21,7 +21,7 @@ class BadUpdate(JacError):
     """A `tool.update` that cannot be applied."""
 
 
-class Conversation:
+class SessionMemory:
     """The items, tools and call ids of one session."""
 
     __slots__ = (

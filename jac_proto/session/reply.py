@@ -28,7 +28,7 @@ from jac_proto.responses.gateway.translator import END, Translator, owes_answers
 from jac_proto.responses.relay import RELAYED
 from jac_proto.session.channel import Channel
 from jac_proto.session.chunks import ChunkWriter
-from jac_proto.session.conversation import Conversation
+from jac_proto.session.conversation import SessionMemory
 from jac_proto.session.model_files import ModelFiles
 from jac_proto.wire.codes import Code
 
@@ -36,7 +36,7 @@ from jac_proto.wire.codes import Code
 class Asker(Protocol):
     """The turn that wants a reply."""
 
-    conversation: Conversation
+    conversation: SessionMemory
     chunks: ChunkWriter
     files: ModelFiles
     usage: Usage

@@ -10,7 +10,7 @@ from jac_proto.model import Message, ModelRequest, StoredFile, weigh
 from jac_proto.session import history
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.chunks import ChunkWriter
-from jac_proto.session.conversation import BadUpdate, Conversation
+from jac_proto.session.conversation import BadUpdate, SessionMemory
 from jac_proto.session.extensions import is_extension
 from jac_proto.session.files import Files
 from jac_proto.session.lookups import FindUpload, Lookups
@@ -60,7 +60,7 @@ class ServerTurns:
         self._folder = folder
         self._make_source = make_source
         self._find_upload = find_upload
-        self._conversation = Conversation(channel.limits, channel.account)
+        self._conversation = SessionMemory(channel.limits, channel.account)
         self._context: ModelRequest | None = None
         self._expose: str | None = None
         self._uploads: dict[int | None, StoredFile] = {}

@@ -15,7 +15,7 @@ from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Item, Message, StoredFile, ToolCall, ToolResult, weigh
 from jac_proto.session import history
 from jac_proto.session.account import Account
-from jac_proto.session.conversation import Conversation, unanswered
+from jac_proto.session.conversation import SessionMemory, unanswered
 from jac_proto.session.tool_messages import has_more, result_of
 from jac_proto.transfer.names import safe_name
 from jac_proto.wire.codec import Malformed, decode
@@ -55,7 +55,7 @@ class Transcript:
     def __init__(self, limits: Limits) -> None:
         self._owner: str | None = None
         self._limits = limits
-        self._conversation = Conversation(limits, Account(None, None))
+        self._conversation = SessionMemory(limits, Account(None, None))
         self._unread: list[TurnLog] = []
         self._unread_size = 0
         self._overflow: LimitExceeded | None = None
@@ -97,7 +97,7 @@ class Transcript:
             raise self._overflow
         conversation = self._conversation
         if running:
-            conversation = Conversation(self._limits, Account(None, None))
+            conversation = SessionMemory(self._limits, Account(None, None))
             conversation.restore(self._conversation.items)
             _apply(running, conversation, self._limits)
         return history.write(conversation.items, owner or self._owner)
@@ -112,7 +112,7 @@ class Transcript:
             self._conversation.clear()  # A history with a hole in it would mislead.
 
 
-def _apply(log: TurnLog, conversation: Conversation, limits: Limits) -> None:
+def _apply(log: TurnLog, conversation: SessionMemory, limits: Limits) -> None:
     """Change `conversation` as the turn changed the server's."""
     items, error = list(_items(log, conversation, limits)), log.error
     withdrawn = bool(error and error.withdrawn)
@@ -130,7 +130,7 @@ def _apply(log: TurnLog, conversation: Conversation, limits: Limits) -> None:
     conversation.reserve(0)
 
 
-def _items(log: TurnLog, conversation: Conversation, limits: Limits) -> Iterator[Item]:
+def _items(log: TurnLog, conversation: SessionMemory, limits: Limits) -> Iterator[Item]:
     yield Message("user", (log.content, *map(_as_stored, log.files)))
     said = 0
     for at, calls, results in _rounds(log, limits):

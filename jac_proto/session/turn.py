@@ -7,7 +7,7 @@ from jac_proto.model import Item, ModelRequest, Reply, ToolCall, ToolResult, Usa
 from jac_proto.session.account import outcome_of
 from jac_proto.session.channel import Channel
 from jac_proto.session.chunks import ChunkWriter
-from jac_proto.session.conversation import Conversation, unanswered
+from jac_proto.session.conversation import SessionMemory, unanswered
 from jac_proto.session.model_files import ModelFiles
 from jac_proto.session.reply import JacReply
 from jac_proto.session.tool_messages import encode_call, result_of
@@ -30,7 +30,7 @@ class ServerTurn:
     def __init__(
         self,
         channel: Channel,
-        conversation: Conversation,
+        conversation: SessionMemory,
         context: ModelRequest,
         chunks: ChunkWriter,
         files: ModelFiles,
