@@ -27,14 +27,14 @@ class Head:
 
 
 @attrs.frozen
-class End:
+class ResponseEnd:
     """The end of a response. With an `error`, it is not whole and the connection is of no use."""
 
     error: BadHTTP | ConnectionLost | LimitExceeded | None = None
 
 
 class HTTPClient:
-    """Gives each response as a `Head`, its body in pieces of bytes, and an `End`."""
+    """Gives each response as a `Head`, its body in pieces of bytes, and a `ResponseEnd`."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -73,17 +73,17 @@ class HTTPClient:
             max_bytes -= len(view)
         return b"".join(pieces)
 
-    def receive_data(self, data: bytes) -> list[Head | bytes | End]:
-        """What `data` adds to the response. Feed nothing more between an `End` and a request."""
-        parts: list[Head | bytes | End] = []
+    def receive_data(self, data: bytes) -> list[Head | bytes | ResponseEnd]:
+        """What `data` adds to the response. After its end, feed nothing until the next request."""
+        parts: list[Head | bytes | ResponseEnd] = []
         if self.lane is None:
             while data and self._h11.their_state is h11.SEND_RESPONSE:
                 head, data = self._cut_head(data)
                 if self._head_size > self._limits.max_head_size:
-                    return [End(self._limits.exceeded("max_head_size"))]
+                    return [ResponseEnd(self._limits.exceeded("max_head_size"))]
                 parts += self._through_h11(head, more_follows=bool(data))
             if self.lane is None:
-                if data and not (parts and isinstance(parts[-1], End)):
+                if data and not (parts and isinstance(parts[-1], ResponseEnd)):
                     parts += self._through_h11(data)
                 return parts
         content, rest = self.lane.feed(data)
@@ -94,14 +94,16 @@ class HTTPClient:
             parts += self._through_h11(rest)
         return parts
 
-    def receive_eof(self) -> End:
+    def receive_eof(self) -> ResponseEnd:
         """The end of the response, which is whole only if nothing else marks its end."""
         self._h11.receive_data(b"")
         try:
             self._h11.next_event()
         except h11.RemoteProtocolError:
-            return End(ConnectionLost("the connection closed before the reply was complete"))
-        return End()
+            return ResponseEnd(
+                ConnectionLost("the connection closed before the reply was complete")
+            )
+        return ResponseEnd()
 
     def _cut_head(self, data: bytes) -> tuple[bytes, bytes]:
         """Split after the first blank line, so that h11 holds none of the body."""
@@ -112,7 +114,9 @@ class HTTPClient:
         self._head_size += cut
         return data[:cut], data[cut:]
 
-    def _through_h11(self, data: bytes, more_follows: bool = False) -> Iterator[Head | bytes | End]:
+    def _through_h11(
+        self, data: bytes, more_follows: bool = False
+    ) -> Iterator[Head | bytes | ResponseEnd]:
         self._h11.receive_data(data)
         try:
             while (event := self._h11.next_event()) is not h11.NEED_DATA:
@@ -122,7 +126,7 @@ class HTTPClient:
                     headers = list(event.headers)
                     if (b"transfer-encoding", b"chunked") in headers:
                         if event.http_version < b"1.1":  # RFC 9112 section 6.1
-                            yield End(BadHTTP("HTTP/1.0 has no Transfer-Encoding"))
+                            yield ResponseEnd(BadHTTP("HTTP/1.0 has no Transfer-Encoding"))
                             return
                         self.lane = ChunkLane()
                     yield Head(event.status_code, headers)
@@ -133,8 +137,10 @@ class HTTPClient:
                     if clean and self._h11.our_state is self._h11.their_state is h11.DONE:
                         self._h11.start_next_cycle()
                     self._outgoing = []
-                    yield End()
+                    yield ResponseEnd()
                     return
         except h11.RemoteProtocolError as error:
             too_long = error.error_status_hint == 431
-            yield End(self._limits.exceeded("max_head_size") if too_long else BadHTTP(error))
+            yield ResponseEnd(
+                self._limits.exceeded("max_head_size") if too_long else BadHTTP(error)
+            )

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError
-from jac_proto.http.client import End, Head, HTTPClient
+from jac_proto.http.client import Head, HTTPClient, ResponseEnd
 from jac_proto.http.headers import user_headers
 from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
@@ -151,7 +151,7 @@ class ResponsesConnection:
         for part in self._http.receive_data(data):
             if isinstance(part, Head):
                 self._begin(part)
-            elif isinstance(part, End):
+            elif isinstance(part, ResponseEnd):
                 self._end(part)
             elif self._body:
                 self._body.receive_data(part)
@@ -166,7 +166,7 @@ class ResponsesConnection:
         if reader.headers.get("content-encoding", "").lower() not in ("", "identity"):
             self._close(BadResponse, "the reply is compressed, though we asked for it not to be")
 
-    def _end(self, end: End) -> None:
+    def _end(self, end: ResponseEnd) -> None:
         if isinstance(end.error, ConnectionLost):
             self._close(ResponseCut, str(end.error))
         elif isinstance(end.error, LimitExceeded):

@@ -2,7 +2,7 @@
 
 import h11
 
-from jac_proto.http.client import End, HTTPClient
+from jac_proto.http.client import HTTPClient, ResponseEnd
 from jac_proto.limits import DEFAULT_LIMITS
 from tests.responses.support import SSE_HEAD
 from tests.sse.reference import in_reads
@@ -32,7 +32,7 @@ def by_us(pieces):
     client.send_request("POST", "/", [(b"Host", b"h")], b"")
     for piece in pieces:
         for part in client.receive_data(piece):
-            if isinstance(part, End):
+            if isinstance(part, ResponseEnd):
                 return body, not part.error
             body += part if isinstance(part, bytes) else b""
     return body, not client.receive_eof().error

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jac_proto.errors import ConnectionLost, LocalProtocolError
-from jac_proto.http.client import BadHTTP, End, Head, HTTPClient
+from jac_proto.http.client import BadHTTP, Head, HTTPClient, ResponseEnd
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from tests.fuzz.chunked import check_against_h11
 from tests.responses.support import LAST_CHUNK, SSE_HEAD, chunk, plain, streamed
@@ -44,7 +44,7 @@ def waiting(limits=DEFAULT_LIMITS):
 def parts_of(client, pieces):
     parts = []
     for piece in pieces:
-        if not (parts and isinstance(parts[-1], End)):
+        if not (parts and isinstance(parts[-1], ResponseEnd)):
             parts += client.receive_data(piece)
     return parts
 
@@ -80,7 +80,7 @@ def test_a_connection_is_idle_again_after_a_whole_response(wire, size):
     client = waiting()
     for _ in range(2):
         head, *body, end = parts_of(client, in_reads(b"HTTP/1.1 103 Hints\r\n\r\n" + wire, size))
-        assert (head.status, b"".join(body), end, client.idle) == (200, b"abc", End(), True)
+        assert (head.status, b"".join(body), end, client.idle) == (200, b"abc", ResponseEnd(), True)
         client.send_request("POST", "/", HOST, b"")
         client.data_to_send(1000)
 
@@ -96,21 +96,21 @@ def test_a_connection_is_idle_again_after_a_whole_response(wire, size):
 )
 def test_a_connection_that_is_closing_or_has_stray_bytes_is_not_used_again(wire):
     client = waiting()
-    assert client.receive_data(wire)[-1] == End() and not client.idle
+    assert client.receive_data(wire)[-1] == ResponseEnd() and not client.idle
 
 
 def test_an_answer_before_the_request_has_gone_stops_it():
     client = HTTPClient(DEFAULT_LIMITS)
     client.send_request("POST", "/", HOST, b"x" * 5000)
     client.data_to_send(1000)
-    assert client.receive_data(plain(413, b""))[-1] == End()
+    assert client.receive_data(plain(413, b""))[-1] == ResponseEnd()
     assert not client.idle and client.data_to_send(1000) == b""
 
 
 def test_only_a_body_with_no_length_may_end_with_the_connection():
     client = waiting()
     assert client.receive_data(b"HTTP/1.0 200 OK\n\nabc") == [Head(200, []), b"abc"]
-    assert client.receive_eof() == End()
+    assert client.receive_eof() == ResponseEnd()
     for wire in (b"", b"HTTP/1.1 2", plain(200, b"abc")[:-1], streamed(b"a")[:-5]):
         client = waiting()
         client.receive_data(wire)
@@ -127,7 +127,10 @@ def test_what_is_not_http_is_refused(wire):
 @pytest.mark.parametrize("size", [1, 1000])
 def test_a_head_at_the_limit_passes_and_one_byte_more_is_refused(size):
     wire = plain(200, b"", "X: " + "x" * 100)
-    assert parts_of(waiting(Limits(max_head_size=len(wire))), in_reads(wire, size))[-1] == End()
+    assert (
+        parts_of(waiting(Limits(max_head_size=len(wire))), in_reads(wire, size))[-1]
+        == ResponseEnd()
+    )
     [end] = parts_of(waiting(Limits(max_head_size=len(wire) - 1)), in_reads(wire, size))
     assert end.error.limit == "max_head_size"
 
