@@ -24,7 +24,7 @@ from jac_proto.uai.envelope import (
     Provenance,
     Trust,
 )
-from jac_proto.uai.shapes import Field, Shape
+from jac_proto.uai.shapes import FieldShape, Shape
 from jac_proto.uai.syntax import check_values, refuse_repeated_keys
 
 _ANYTHING_BUT_NULL = bool | int | float | str | list[Any] | dict[str, Any]
@@ -35,7 +35,7 @@ class Lane:
 
     def __init__(self, envelope: Shape, profiles: Mapping[str, Shape]) -> None:
         # The body stays text until the profile has said what it is.
-        fields = envelope.fields | {"body": Field(msgspec.Raw, required=True)}
+        fields = envelope.fields | {"body": FieldShape(msgspec.Raw, required=True)}
         self._decode = msgspec.json.Decoder(_twin(Shape(Packet, fields))).decode
         self._depth = max(map(_depth, profiles.values()))
         self._bodies = {

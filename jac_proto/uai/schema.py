@@ -8,7 +8,7 @@ import msgspec
 
 from jac_proto.uai.issues import Issue, child, quote
 from jac_proto.uai.registry import Registry
-from jac_proto.uai.shapes import Field, Shape
+from jac_proto.uai.shapes import FieldShape, Shape
 
 _indexes = re.compile(r"^(?:\[\d+\])*").findall
 
@@ -53,7 +53,7 @@ def _record_issues(value: Any, shape: Shape, path: str) -> Iterator[Issue]:
             yield Issue(child(path, name), "missing_field", "this field is required")
 
 
-def _field_issues(value: Any, field: Field, path: str) -> Iterator[Issue]:
+def _field_issues(value: Any, field: FieldShape, path: str) -> Iterator[Issue]:
     if value is None:
         advice = "this field is required" if field.required else "leave the field out instead"
         yield Issue(path, "bad_value", f"null is not allowed; {advice}")
@@ -71,7 +71,7 @@ def _field_issues(value: Any, field: Field, path: str) -> Iterator[Issue]:
         yield Issue(path, "bad_value", "expected an array")
 
 
-def _bad_value(reason: str, field: Field, path: str) -> Issue:
+def _bad_value(reason: str, field: FieldShape, path: str) -> Issue:
     if options := msgspec.json.schema(field.hint).get("enum"):
         return Issue(path, "bad_value", f"expected {' or '.join(map(repr, options))}")
     reason, _, inner = reason.replace("`", "").partition(" - at $")

@@ -20,7 +20,7 @@ _SCALARS = (
 ) | (inspect.StrType | inspect.LiteralType)
 
 
-class Field(NamedTuple):
+class FieldShape(NamedTuple):
     """A field holds a `record`, a list of them (`many`), or else plain JSON of type `hint`."""
 
     hint: Any
@@ -33,7 +33,7 @@ class Shape(NamedTuple):
     """A class and its fields in wire order."""
 
     cls: type
-    fields: dict[str, Field]
+    fields: dict[str, FieldShape]
 
 
 def packet_shape(body: Any, order: FieldOrder) -> Shape:
@@ -62,9 +62,9 @@ def _shape(cls: type, order: FieldOrder, given: dict[str, Any], outer: tuple[typ
         required = attribute.default is not None
         if attrs.has(inner):
             record = _shape(inner, order, {}, (*outer, cls))
-            fields[attribute.name] = Field(hint, required, record, many)
+            fields[attribute.name] = FieldShape(hint, required, record, many)
         elif _is_json(inspect.type_info(hint)):
-            fields[attribute.name] = Field(hint, required)
+            fields[attribute.name] = FieldShape(hint, required)
         else:
             raise TypeError(
                 f"{cls.__name__}.{attribute.name} must be plain JSON (str, int, float, bool,"
