@@ -101,7 +101,7 @@ class _Shelf:
             self.remove(oldest)
 
 
-class History:
+class ResponseStore:
     """Every user's stored responses. `lock` guards them, where connections run on threads."""
 
     def __init__(

@@ -6,14 +6,14 @@ from typing import NamedTuple
 from jac_proto.access import OnRecord
 from jac_proto.budget import Budget
 from jac_proto.limits import Limits
-from jac_proto.responses.server.history import History
+from jac_proto.responses.server.history import ResponseStore
 
 
 class Shared(NamedTuple):
     """A site's settings and stored responses."""
 
     limits: Limits
-    history: History
+    history: ResponseStore
     budget: Budget
     model_names: tuple[str, ...]
     started_at: int

@@ -12,7 +12,7 @@ from jac_proto.http.exchange import Exchange, Headers
 from jac_proto.http.gate import Gate
 from jac_proto.http.server import HttpServer, Upgrade
 from jac_proto.limits import DEFAULT_LIMITS, Limits
-from jac_proto.responses.server.history import History
+from jac_proto.responses.server.history import ResponseStore
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.routes import route
 from jac_proto.responses.server.session import SocketSession
@@ -45,7 +45,7 @@ class Site:
         self.wall_time = wall_time
         self.limits = limits
         self.budget = budget or Budget(limits, lock)
-        history = History(limits, self.budget, lock or nullcontext())
+        history = ResponseStore(limits, self.budget, lock or nullcontext())
         names = (model_name,) if isinstance(model_name, str) else tuple(model_name)
         self._shared = Shared(
             limits, history, self.budget, names, int(wall_time()), wall_time, random, on_record
