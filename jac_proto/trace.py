@@ -87,7 +87,7 @@ KINDS: dict[str, dict[str, Any]] = {
 
 
 @attrs.frozen
-class Record:
+class TraceRecord:
     """One entry of a trace. They are numbered from 1."""
 
     number: int
@@ -115,7 +115,7 @@ class TraceReader:
         """After the iteration: the last record was incomplete, and was left out."""
         self._stream = io.BytesIO(trace) if isinstance(trace, bytes | bytearray) else trace
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[TraceRecord]:
         first = self._stream.read(1 + len(_SIGNATURE))
         if not first:
             raise TraceError("the trace is empty")
@@ -165,7 +165,7 @@ def _decode(stream: Any) -> Any:
     return cbor2.load(stream, max_depth=6, semantic_decoders=_NoTags())
 
 
-def _record(number: int, item: Any) -> Record:
+def _record(number: int, item: Any) -> TraceRecord:
     if not (isinstance(item, list) and len(item) >= 2 and isinstance(item[0], str)):
         raise ValueError("it is not an array that starts with a kind and a time")
     kind, time, *values = item
@@ -179,7 +179,7 @@ def _record(number: int, item: Any) -> Record:
         name: msgspec.convert(_bytes_as_texts(value), hint, builtin_types=(bytes,))
         for (name, hint), value in zip(KINDS[kind].items(), values, strict=True)
     }
-    return Record(number, kind, msgspec.convert(time, _Time), fields)
+    return TraceRecord(number, kind, msgspec.convert(time, _Time), fields)
 
 
 def _texts_as_bytes(value: Any) -> Any:

@@ -20,7 +20,7 @@ from jac_proto.session.tool_messages import attached
 from jac_proto.session.turn import ReplyWanted
 from jac_proto.testing.stand_ins import StandIns
 from jac_proto.tools.output import Returned
-from jac_proto.trace import START, Binary, Record, Setup, TraceReader
+from jac_proto.trace import START, Binary, Setup, TraceReader, TraceRecord
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
@@ -158,7 +158,7 @@ class _Engine:
         window.size = size
         return window
 
-    def apply(self, record: Record) -> None:
+    def apply(self, record: TraceRecord) -> None:
         session, now, fields = self._session, record.time, record.fields
         if record.kind == "closed":
             self._close_seen = True

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jac_bindings.cli.terminal import one_line
 from jac_proto.errors import JacError
 from jac_proto.limits import DEFAULT_LIMITS
-from jac_proto.trace import START, Binary, Record
+from jac_proto.trace import START, Binary, TraceRecord
 from jac_proto.wire.codec import decode
 from jac_proto.wire.messages import AssistantChunk
 
@@ -32,7 +32,7 @@ class _Step(NamedTuple):
     size: int = 0
 
 
-def timeline(records: Iterable[Record]) -> Iterator[str]:
+def timeline(records: Iterable[TraceRecord]) -> Iterator[str]:
     """A line for each message: its record's number, the seconds so far, its way and its fields."""
     for step in _steps(records):
         way = {"client": "C->S", "server": "S->C"}.get(step.sender or "", "    ")
@@ -40,14 +40,14 @@ def timeline(records: Iterable[Record]) -> Iterator[str]:
         yield f"{step.number:>6} {step.time:9.3f}  {way}  {text}"
 
 
-def json_lines(records: Iterable[Record]) -> Iterator[str]:
+def json_lines(records: Iterable[TraceRecord]) -> Iterator[str]:
     """Each record whole, as ASCII JSON. File bytes are base64."""
     for record in records:
         head = {"number": record.number, "kind": record.kind, "time": record.time}
         yield json.dumps(head | record.fields, default=lambda data: base64.b64encode(data).decode())
 
 
-def mermaid(records: Iterable[Record]) -> Iterator[str]:
+def mermaid(records: Iterable[TraceRecord]) -> Iterator[str]:
     """A sequence diagram. Chunks, file data and acks that follow each other share an arrow."""
     for index, step in enumerate(_folded(_steps(records))):
         if not index:
@@ -74,7 +74,7 @@ def _folded(steps: Iterable[_Step]) -> Iterator[_Step]:
             yield first if count == 1 else first._replace(detail=detail)
 
 
-def _steps(records: Iterable[Record]) -> Iterator[_Step]:
+def _steps(records: Iterable[TraceRecord]) -> Iterator[_Step]:
     role, start = "", 0.0
     closing: list[_Step] = []  # A session's last messages leave after it has closed.
     for record in records:
