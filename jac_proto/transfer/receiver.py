@@ -9,7 +9,7 @@ from jac_proto.errors import TransferError
 from jac_proto.model import StoredFile
 from jac_proto.transfer.events import FileProgress, FileStarted
 from jac_proto.transfer.jobs import Routine
-from jac_proto.transfer.side import BLOCK, Shared, Side
+from jac_proto.transfer.side import BLOCK, Side, TransferContext
 from jac_proto.transfer.storage import Data, Inbox, Offer, Sink, require
 from jac_proto.transfer.transfer import (
     COMPLETED,
@@ -47,7 +47,7 @@ class Incoming(Side):
 
     def __init__(
         self,
-        shared: Shared,
+        shared: TransferContext,
         transfer: Transfer,
         message: FileOffer,
         inbox: Inbox,

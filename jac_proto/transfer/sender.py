@@ -9,7 +9,7 @@ from jac_proto.model import StoredFile
 from jac_proto.pacing import backoff
 from jac_proto.transfer.events import FileProgress, FileStarted
 from jac_proto.transfer.jobs import Hash, Routine
-from jac_proto.transfer.side import BLOCK, Shared, Side, as_bytes
+from jac_proto.transfer.side import BLOCK, Side, TransferContext, as_bytes
 from jac_proto.transfer.storage import Source, require
 from jac_proto.transfer.transfer import (
     COMPLETED,
@@ -41,7 +41,9 @@ _SMALLEST_CHUNK = 1400  # With its headers, about one TCP segment.
 class Outgoing(Side):
     """Sends one file, in as many attempts as it needs."""
 
-    def __init__(self, shared: Shared, transfer: Transfer, source: Source, now: float) -> None:
+    def __init__(
+        self, shared: TransferContext, transfer: Transfer, source: Source, now: float
+    ) -> None:
         super().__init__(shared, transfer, now)
         self._source = source
         self._stopped: TransferError | None = None

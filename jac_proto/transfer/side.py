@@ -37,7 +37,7 @@ def as_bytes(data: Data) -> memoryview:
 
 
 @attrs.define
-class Shared:
+class TransferContext:
     """What all the transfers of one session work with."""
 
     limits: Limits
@@ -55,7 +55,7 @@ class Shared:
 class Side(ABC):
     """Our end of a `transfer`. Messages change its state at once; its routine follows, by jobs."""
 
-    def __init__(self, shared: Shared, transfer: Transfer, now: float) -> None:
+    def __init__(self, shared: TransferContext, transfer: Transfer, now: float) -> None:
         self.transfer = transfer
         self.after: list[Transfer] = []
         """Interrupted attempts that this one may resume. It waits until they have cleaned up."""

@@ -16,7 +16,7 @@ from jac_proto.transfer.jobs import Hash, Job
 from jac_proto.transfer.names import safe_name
 from jac_proto.transfer.receiver import Incoming
 from jac_proto.transfer.sender import Outgoing
-from jac_proto.transfer.side import Shared, Side
+from jac_proto.transfer.side import Side, TransferContext
 from jac_proto.transfer.storage import Inbox, Offer, Sink, Source
 from jac_proto.transfer.transfer import FAILED, OFFERED, QUEUED, Transfer, explained
 from jac_proto.transfer.window import Window
@@ -66,7 +66,9 @@ class Transfers:
         self.account: Payer | None = None
         self.started: dict[Transfer, Side] = {}
         """Those whose routines run, in the order of their next jobs. One stays for its clean-up."""
-        self._shared = Shared(limits, window, new_hash, send, emit, next_id=1 if is_client else 2)
+        self._shared = TransferContext(
+            limits, window, new_hash, send, emit, next_id=1 if is_client else 2
+        )
         self._on_wire = self._shared.on_wire
         self._limits = limits
         self._is_client = is_client
