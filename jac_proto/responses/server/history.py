@@ -64,7 +64,7 @@ class StoredResponse:
         return sum([stored.size for stored in self.lineage()])
 
 
-class _Shelf:
+class _UserResponses:
     """One user's responses, least recently used first."""
 
     def __init__(self, user: str, budget: Budget) -> None:
@@ -111,7 +111,7 @@ class ResponseStore:
         self._limits = limits
         self._most = min(limits.max_stored_size, budget.share // 2)  # Requests need the rest.
         self._lock = lock
-        self._shelves: OrderedDict[str, _Shelf] = OrderedDict()
+        self._shelves: OrderedDict[str, _UserResponses] = OrderedDict()
 
     def find(self, user: str, response_id: str, now: float) -> StoredResponse | None:
         """The response that `user` stored under this id, if it is still kept."""
@@ -135,7 +135,7 @@ class ResponseStore:
             self._forget_absent_users(now)
         spare = self._budget.take_spare(user, size)  # Not under the lock, which may be its too.
         with self._lock:
-            shelf = self._shelves.get(user) or _Shelf(user, self._budget)
+            shelf = self._shelves.get(user) or _UserResponses(user, self._budget)
             paid_for = shelf.size + spare
             if size > paid_for:
                 self._budget.drop(user, spare)
