@@ -9,7 +9,7 @@ from typing import Any
 from jac_bindings._driver.jac.tools import SessionTools
 from jac_bindings._driver.jac.turns import SessionFeed, TurnFeed
 from jac_bindings._driver.jac.waits import Waits
-from jac_bindings._driver.net.link import Link
+from jac_bindings._driver.net.link import SocketLink
 from jac_bindings._driver.work.callbacks import OnTransfer, delivered
 from jac_bindings._driver.work.files import FileJobs
 from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError, TransferError
@@ -27,7 +27,7 @@ class Client:
 
     def __init__(
         self,
-        link: Link,
+        link: SocketLink,
         connection: ClientConnection,
         toolbox: Toolbox,
         as_source: Callable[[Any, str | None], Source],

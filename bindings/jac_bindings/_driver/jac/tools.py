@@ -3,7 +3,7 @@
 from time import monotonic
 from typing import Any
 
-from jac_bindings._driver.net.link import Link
+from jac_bindings._driver.net.link import SocketLink
 from jac_bindings._driver.work.tools import ToolRunner, Upload
 from jac_proto.errors import LocalProtocolError
 from jac_proto.model import ToolCall
@@ -15,7 +15,7 @@ class SessionTools:
     """Runs the open turn's calls, or keeps them for the caller. Use it under the link's lock."""
 
     def __init__(
-        self, link: Link, session: ClientSession, toolbox: Toolbox, upload: Upload
+        self, link: SocketLink, session: ClientSession, toolbox: Toolbox, upload: Upload
     ) -> None:
         self._link = link
         self._session = session

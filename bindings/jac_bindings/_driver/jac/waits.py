@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import TypeAlias
 
-from jac_bindings._driver.net.link import Link
+from jac_bindings._driver.net.link import SocketLink
 from jac_bindings._driver.runtime.base import Event
 from jac_proto.limits import Limits
 from jac_proto.session.result import Mailbox, TurnResult
@@ -17,7 +17,7 @@ Subject: TypeAlias = TurnResult | Transfer
 class Waits:
     """Unread events stop the reading, unless a call is waiting. Then they have a higher limit."""
 
-    def __init__(self, link: Link, limits: Limits) -> None:
+    def __init__(self, link: SocketLink, limits: Limits) -> None:
         self.link = link
         self.limits = limits
         self.mailboxes: list[Mailbox] = []

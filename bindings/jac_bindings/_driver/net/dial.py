@@ -8,7 +8,7 @@ import ssl
 from concurrent.futures import Future
 from time import monotonic
 
-from jac_bindings._driver.net.link import Link
+from jac_bindings._driver.net.link import SocketLink
 from jac_bindings._driver.net.tls import Tls
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.workers import run_blocking
@@ -18,7 +18,7 @@ from jac_proto.http.url import Url
 from jac_proto.limits import Limits
 
 
-async def dial(rt: Runtime, url: Url, context: ssl.SSLContext | None, limits: Limits) -> Link:
+async def dial(rt: Runtime, url: Url, context: ssl.SSLContext | None, limits: Limits) -> SocketLink:
     """A link to `url`, ready for a machine. Raises ConnectionLost or HandshakeError."""
     proxy = choose_proxy(url, os.environ)
     host, port = (proxy.host, proxy.port) if proxy else (url.host, url.port)
@@ -27,7 +27,7 @@ async def dial(rt: Runtime, url: Url, context: ssl.SSLContext | None, limits: Li
     started = monotonic()
     deadline = started + limits.connect_timeout
     late = limits.exceeded("connect_timeout")
-    link = Link(rt, limits)
+    link = SocketLink(rt, limits)
     try:
         await link.open(await _connect(rt, host, port, deadline))
     except (OSError, UnicodeError) as error:

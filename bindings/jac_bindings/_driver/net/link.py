@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jac_bindings._driver.net.tls import Tls
 
 
-class Link(Monitor):
+class SocketLink(Monitor):
     """One connection. Its owner `install`s a machine, and may later replace it with another.
 
     The stream calls the machine directly, so a message reaches its waiter in one task switch.
@@ -41,7 +41,7 @@ class Link(Monitor):
     async def open(self, sock: socket.socket, set_up: Callable[[], object] | None = None) -> None:
         """Take over `sock`. `set_up` runs under the lock, before anything is read."""
 
-        def attach(stream: Stream) -> Link:
+        def attach(stream: Stream) -> SocketLink:
             with self.lock:
                 self._stream = stream
                 if set_up:

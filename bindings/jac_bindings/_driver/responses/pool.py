@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Protocol, TypeAlias
 
 from jac_bindings._driver.net.dial import dial
-from jac_bindings._driver.net.link import Link
+from jac_bindings._driver.net.link import SocketLink
 from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.feed import Feed
@@ -44,7 +44,7 @@ class Carrier(Machine, Protocol):
 class Line:
     """One connection and its machine."""
 
-    def __init__(self, link: Link, machine: Carrier) -> None:
+    def __init__(self, link: SocketLink, machine: Carrier) -> None:
         self.link = link
         self.machine = machine
         self.inbox = machine.inbox

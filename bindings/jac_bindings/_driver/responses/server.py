@@ -7,7 +7,7 @@ from typing import cast
 
 import attrs
 
-from jac_bindings._driver.net.link import Link
+from jac_bindings._driver.net.link import SocketLink
 from jac_bindings._driver.runtime.base import Cancel
 from jac_bindings._driver.runtime.monitor import Monitor
 from jac_bindings._driver.service.keys import look_up
@@ -61,7 +61,7 @@ class Running:
 class SocketHandler:
     """Runs the model for each request on one WebSocket. It is called under the lock."""
 
-    def __init__(self, link: Link, site: HttpSite, socket: SocketServer) -> None:
+    def __init__(self, link: SocketLink, site: HttpSite, socket: SocketServer) -> None:
         self._link = link
         self._socket = socket
         self._running = Running(link, site)
@@ -80,7 +80,7 @@ class HttpHandler:
     """Runs the model for each request on one link. It is called under the lock."""
 
     def __init__(
-        self, link: Link, site: HttpSite, upgrade: Callable[[Upgrade, float], None]
+        self, link: SocketLink, site: HttpSite, upgrade: Callable[[Upgrade, float], None]
     ) -> None:
         self._link = link
         self._upgrade = upgrade

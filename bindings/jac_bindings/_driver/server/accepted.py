@@ -7,7 +7,7 @@ from ssl import SSLContext
 from time import monotonic
 
 from jac_bindings._driver.jac.server import JacHandler, session_options
-from jac_bindings._driver.net.link import Link
+from jac_bindings._driver.net.link import SocketLink
 from jac_bindings._driver.net.tls import Tls
 from jac_bindings._driver.responses.server import HttpHandler, HttpSite, SocketHandler
 from jac_bindings._driver.runtime.base import Runtime
@@ -36,7 +36,7 @@ class Accepted:
     )
 
     def __init__(self, rt: Runtime, site: HttpSite, on_close: Callable[["Accepted"], None]) -> None:
-        self.link = Link(rt, site.service.limits)
+        self.link = SocketLink(rt, site.service.limits)
         self._site = site
         self._on_close = on_close
         self._draining = self._stalled = False
