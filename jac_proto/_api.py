@@ -43,7 +43,7 @@ from jac_proto.session.extensions import Peer
 from jac_proto.session.recorder import Recorder
 from jac_proto.session.result import Mailbox, TurnError, TurnResult
 from jac_proto.session.server import ServerEvent, ServerOptions, ServerSession
-from jac_proto.session.turn import ReplyWanted
+from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.tools import Approve, Tool, ToolContext, ToolError, ToolLike
 from jac_proto.trace import TraceError, TraceReader
 from jac_proto.transfer.events import FileDone, FileEvent, FileFailed, FileProgress, FileStarted

@@ -15,8 +15,8 @@ from jac_proto.session.files import Files
 from jac_proto.session.lookups import FindUpload
 from jac_proto.session.model_files import MakeSource, memory_source
 from jac_proto.session.options import SessionOptions
+from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.session.server_turns import Folders, ServerTurns
-from jac_proto.session.turn import ReplyWanted
 from jac_proto.transfer.events import FileEvent
 from jac_proto.wire.codes import SERVER_CAPS, Code
 from jac_proto.wire.messages import ErrorMessage, SessionDeclare, Unknown

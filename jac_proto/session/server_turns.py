@@ -16,7 +16,7 @@ from jac_proto.session.files import Files
 from jac_proto.session.lookups import FindUpload, Lookups
 from jac_proto.session.model_files import MakeSource, ModelFiles
 from jac_proto.session.reasoning import resolve
-from jac_proto.session.turn import ServerTurn
+from jac_proto.session.server_turn import ServerTurn
 from jac_proto.transfer.events import FileDone, FileEvent, FileFailed
 from jac_proto.wire.codec import Malformed
 from jac_proto.wire.codes import CAP_FILES, Code

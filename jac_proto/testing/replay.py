@@ -16,8 +16,8 @@ from jac_proto.session.client import ClientOptions, ClientSession
 from jac_proto.session.options import SessionOptions
 from jac_proto.session.recorder import YIELDS, Recorder
 from jac_proto.session.server import ServerSession
+from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.session.tool_messages import attached
-from jac_proto.session.turn import ReplyWanted
 from jac_proto.testing.stand_ins import StandIns
 from jac_proto.tools.output import Returned
 from jac_proto.trace import START, Binary, Setup, TraceReader, TraceRecord

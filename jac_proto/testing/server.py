@@ -15,7 +15,7 @@ from jac_proto.pacing import earliest
 from jac_proto.session.connection import ServerConnection
 from jac_proto.session.extensions import Peer
 from jac_proto.session.server import ServerEvent, ServerOptions
-from jac_proto.session.turn import ReplyWanted
+from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.testing.files import Disk
 from jac_proto.tools.callables import is_async
 from jac_proto.wire.messages import Unknown

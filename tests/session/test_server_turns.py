@@ -14,7 +14,7 @@ from jac_proto import (
     ToolCall,
     Usage,
 )
-from jac_proto.session.turn import ReplyWanted
+from jac_proto.session.server_turn import ReplyWanted
 from tests.responses.support import call, completed, delta, read
 from tests.session.peers import refused, summary
 

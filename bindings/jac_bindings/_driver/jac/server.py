@@ -13,7 +13,7 @@ from jac_proto.model import Reply, SendFile
 from jac_proto.session.channel import Closed
 from jac_proto.session.recorder import Recorder
 from jac_proto.session.server import ServerOptions, ServerSession
-from jac_proto.session.turn import ReplyWanted
+from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.storage import Source
 from jac_proto.wire.messages import Unknown
