@@ -8,7 +8,7 @@ from msgspec import Meta
 from jac_proto.jsontext import FromJson, parse
 from jac_proto.model import Module, ToolCall, ToolSpec, Usage
 from jac_proto.wire.codes import Code
-from jac_proto.wire.states import ALWAYS, DECLARED, IDLE, NEW, READY, TURN, Rule
+from jac_proto.wire.states import ALWAYS, DECLARED, IDLE, NEW, READY, TURN, Row
 
 TransferId: TypeAlias = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -306,39 +306,39 @@ Message: TypeAlias = (
     | FileMessage
 )
 
-MESSAGES: dict[type[Message], Rule] = {
-    SessionDeclare: Rule(
+MESSAGES: dict[type[Message], Row] = {
+    SessionDeclare: Row(
         "session.declare", "client", {NEW: DECLARED}, "turns.on_declare", Code.DECLARED_TWICE
     ),
-    SessionReady: Rule("session.ready", "server", {DECLARED: IDLE}, "turns.on_ready"),
-    UserMessage: Rule("user.message", "client", {IDLE: TURN}, "turns.on_message"),
-    AssistantChunk: Rule("assistant.chunk", "server", READY, "turns.on_chunk"),
-    ToolCall: Rule("tool.call", "server", READY, "turns.on_call"),
-    ToolOutput: Rule("tool.output", "client", READY, "turns.on_output"),
-    ToolUpdate: Rule("tool.update", "client", READY, "turns.on_update"),
-    AssistantDone: Rule("assistant.done", "server", {IDLE: IDLE, TURN: IDLE}, "turns.on_done"),
-    TurnCancel: Rule("turn.cancel", "client", READY, "turns.on_cancel"),
-    SessionEnd: Rule("session.end", "both", ALWAYS, "channel.on_end"),
-    ErrorMessage: Rule("error", "both", ALWAYS, "turns.on_notice"),
-    FileOffer: Rule("file.offer", "both", READY, "files.on_offer"),
-    FileAccept: Rule("file.accept", "both", READY, "files.on_message"),
-    FileReject: Rule("file.reject", "both", READY, "files.on_message"),
-    FileData: Rule("file.data", "both", READY, "files.on_message"),
-    FileAck: Rule("file.ack", "both", READY, "files.on_message"),
-    FileComplete: Rule("file.complete", "both", READY, "files.on_message"),
-    FileCancel: Rule("file.cancel", "both", READY, "files.on_message"),
+    SessionReady: Row("session.ready", "server", {DECLARED: IDLE}, "turns.on_ready"),
+    UserMessage: Row("user.message", "client", {IDLE: TURN}, "turns.on_message"),
+    AssistantChunk: Row("assistant.chunk", "server", READY, "turns.on_chunk"),
+    ToolCall: Row("tool.call", "server", READY, "turns.on_call"),
+    ToolOutput: Row("tool.output", "client", READY, "turns.on_output"),
+    ToolUpdate: Row("tool.update", "client", READY, "turns.on_update"),
+    AssistantDone: Row("assistant.done", "server", {IDLE: IDLE, TURN: IDLE}, "turns.on_done"),
+    TurnCancel: Row("turn.cancel", "client", READY, "turns.on_cancel"),
+    SessionEnd: Row("session.end", "both", ALWAYS, "channel.on_end"),
+    ErrorMessage: Row("error", "both", ALWAYS, "turns.on_notice"),
+    FileOffer: Row("file.offer", "both", READY, "files.on_offer"),
+    FileAccept: Row("file.accept", "both", READY, "files.on_message"),
+    FileReject: Row("file.reject", "both", READY, "files.on_message"),
+    FileData: Row("file.data", "both", READY, "files.on_message"),
+    FileAck: Row("file.ack", "both", READY, "files.on_message"),
+    FileComplete: Row("file.complete", "both", READY, "files.on_message"),
+    FileCancel: Row("file.cancel", "both", READY, "files.on_message"),
 }
 """The dispatch table: each message's `type`, sender, allowed states and handler."""
 ERRORS = {
     "message": MESSAGES[ErrorMessage],
-    "turn": Rule("error", "both", ALWAYS | {TURN: IDLE}, "turns.on_error"),
-    "session": Rule("error", "both", ALWAYS, "channel.on_error"),
+    "turn": Row("error", "both", ALWAYS | {TURN: IDLE}, "turns.on_error"),
+    "session": Row("error", "both", ALWAYS, "channel.on_error"),
 }
 """An `error` has a row for each thing that it can end."""
-UNKNOWN = Rule("any other type", "both", ALWAYS, "turns.on_notice")
+UNKNOWN = Row("any other type", "both", ALWAYS, "turns.on_notice")
 
 
-def rule_for(message: Message | Unknown) -> Rule:
+def rule_for(message: Message | Unknown) -> Row:
     """The row that `message` obeys."""
     if isinstance(message, ErrorMessage):
         return ERRORS[message.ends]

@@ -24,7 +24,7 @@ READY = {IDLE: IDLE, TURN: TURN}
 ALWAYS = {NEW: NEW, DECLARED: DECLARED, **READY}
 
 
-class Rule(NamedTuple):
+class Row(NamedTuple):
     """One row of the dispatch table."""
 
     name: str
