@@ -7,6 +7,7 @@ Times are `time.monotonic()` on every runtime.
 
 import contextlib
 import contextvars
+import inspect
 import logging
 import mmap
 import os
@@ -246,6 +247,23 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
         return result
     coroutine.close()
     raise RuntimeError("async code cannot run on the threads runtime")
+
+
+def needs_a_loop(what: str) -> LocalProtocolError:
+    """The refusal of `what`, which is async, by the threads runtime."""
+    return LocalProtocolError(f"{what} needs the asyncio or trio binding")
+
+
+async def awaited(rt: Runtime, value: Awaitable[T], what: str = "an async function") -> T:
+    """Await what a user's function has returned, if the runtime can.
+
+    A lambda or a decorator can hide an async function from the checks at set-up.
+    """
+    if rt.blocking:
+        if inspect.iscoroutine(value):
+            value.close()  # Or Python would warn that it was never awaited.
+        raise needs_a_loop(what)
+    return await value
 
 
 def read_buffer() -> memoryview:

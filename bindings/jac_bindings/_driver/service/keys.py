@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TypeAlias, cast
 
-from jac_bindings._driver.runtime.base import Cancel, Runtime, log
+from jac_bindings._driver.runtime.base import Cancel, Runtime, log, needs_a_loop
 from jac_proto.errors import LocalProtocolError
 from jac_proto.http.admission import key_fault, verdict_on
 from jac_proto.http.auth import Authenticate, Keys, hide_key
@@ -33,7 +33,7 @@ class Keyring:
         elif not callable(keys):
             raise LocalProtocolError("keys must be a key, a mapping of users to keys or a function")
         elif blocking and is_async(keys):
-            raise LocalProtocolError("an async key function needs the asyncio or trio binding")
+            raise needs_a_loop("an async key function")
         else:
             self._function = cast(Authenticate, keys)
 

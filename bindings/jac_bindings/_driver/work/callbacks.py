@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
+from jac_bindings._driver.runtime.base import Event, Runtime, awaited, log, needs_a_loop, run_sync
 from jac_bindings._driver.runtime.workers import run_from_thread
 from jac_proto.errors import LocalProtocolError
 from jac_proto.tools.callables import is_async
@@ -41,7 +41,7 @@ def check_callbacks(options: Mapping[str, object], blocking: bool) -> None:
         elif is_async(function) and name == "window":
             raise LocalProtocolError("window must be a plain function, not an async one")
         elif is_async(function) and blocking:
-            raise LocalProtocolError(f"an async {name} needs the asyncio or trio binding")
+            raise needs_a_loop(f"an async {name}")
 
 
 def guarded(inbox: Inbox | AsyncInbox, accept: AcceptFile | None) -> Inbox:
@@ -62,15 +62,6 @@ def _resolved(value: T | Awaitable[T]) -> T:
         return value
     rt = job_runtime.get()
     return run_from_thread(rt, lambda: awaited(rt, value))
-
-
-async def awaited(rt: Runtime, value: Awaitable[T]) -> T:
-    """Await what a user's function has returned, if the runtime can."""
-    if rt.blocking:  # A plain function, such as a lambda, has hidden it from `check_callbacks`.
-        if inspect.iscoroutine(value):
-            value.close()
-        raise LocalProtocolError("an async function needs the asyncio or trio binding")
-    return await value
 
 
 class Reports(Generic[T]):

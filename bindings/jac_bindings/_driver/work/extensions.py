@@ -7,10 +7,9 @@ from functools import partial
 from time import monotonic
 from typing import TypeAlias
 
-from jac_bindings._driver.runtime.base import log
+from jac_bindings._driver.runtime.base import awaited, log
 from jac_bindings._driver.runtime.monitor import Monitor
 from jac_bindings._driver.runtime.workers import Worker
-from jac_bindings._driver.work.callbacks import awaited
 from jac_proto.budget import Budget, Hold
 from jac_proto.errors import LimitExceeded
 from jac_proto.session.extensions import Peer

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, Callable, Iterable
 from time import monotonic
 from typing import Any
 
-from jac_bindings._driver.runtime.base import Cancel, Runtime, log
+from jac_bindings._driver.runtime.base import Cancel, Runtime, log, needs_a_loop
 from jac_bindings._driver.runtime.monitor import Monitor
 from jac_bindings._driver.runtime.workers import run_blocking, run_from_thread
 from jac_bindings._driver.work.abandoned import Abandoned, Occupancy
@@ -34,7 +34,7 @@ class ServedModel:
         if not callable(model) or inspect.iscoroutinefunction(model):
             raise LocalProtocolError("a model must be a generator function that takes one request")
         if blocking and any(map(inspect.isasyncgenfunction, (model, type(model).__call__))):
-            raise LocalProtocolError("an async model needs the asyncio or trio binding")
+            raise needs_a_loop("an async model")
         self.function = model
         self.admit = admit
         """Raises ModelError while the server starts no runs."""

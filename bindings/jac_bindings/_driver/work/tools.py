@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from jac_bindings._driver.runtime.base import Cancel, Runtime, log, run_sync
+from jac_bindings._driver.runtime.base import Cancel, Runtime, log, needs_a_loop, run_sync
 from jac_bindings._driver.runtime.workers import Worker, run_from_thread
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
@@ -32,14 +32,10 @@ def check_tools(toolbox: Toolbox, blocking: bool) -> Toolbox:
     """Refuse at set-up the tools that this runtime cannot run."""
     for name, tool in toolbox.tools.items():
         if blocking and tool.is_async:
-            raise _needs_a_loop(f"tool {name}")
+            raise needs_a_loop(f"the async tool {name}")
     if blocking and toolbox.approve and is_async(toolbox.approve):
-        raise _needs_a_loop("`approve`")
+        raise needs_a_loop("the async `approve`")
     return toolbox
-
-
-def _needs_a_loop(what: str) -> LocalProtocolError:
-    return LocalProtocolError(f"the async {what} needs the asyncio or trio binding")
 
 
 def _read(part: Image | StoredFile | SendFile, limits: Limits) -> Image | StoredFile:
@@ -198,7 +194,7 @@ class ToolRunner:
             if self._rt.blocking:
                 if inspect.iscoroutine(value):
                     value.close()
-                log.error("%s", error := _needs_a_loop(what))
+                log.error("%s", error := needs_a_loop(f"the async {what}"))
                 raise ToolError(error)
             value = await value
         return value
