@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from contextlib import AbstractContextManager, nullcontext
 
-from jac_proto.errors import LimitExceeded
+from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.limits import DEFAULT_LIMITS, KIB, Limits
 
 SMALL = 8 * KIB
@@ -12,6 +12,10 @@ SMALL = 8 * KIB
 
 class OverBudget(LimitExceeded):
     """The server has no room just now. Unlike other limits, the same request may fit later."""
+
+    def refusal(self) -> ModelError:
+        """What the client is told. The lack may pass, so it is the server's fault."""
+        return ModelError(str(self), status=503, code=self.limit, retry_after=1)
 
 
 class Budget:

@@ -256,7 +256,7 @@ class ResponseReply:
 
     def _exceed(self, error: LimitExceeded, now: float) -> None:
         if isinstance(error, OverBudget):
-            self.fail(ModelError(error, status=503, code=error.limit, retry_after=1), now)
+            self.fail(error.refusal(), now)
         else:
             self.fail(ModelError(error, code=error.limit, should_retry=False), now)
 

@@ -15,9 +15,9 @@ _SLICE = 256 * KIB  # A few milliseconds' worth.
 
 
 def over_limit(error: LimitExceeded, status: int = 400) -> ModelError:
-    """The refusal that names a limit. A lack of memory may pass, so it is the server's fault."""
+    """The refusal that names a limit."""
     if isinstance(error, OverBudget):
-        return ModelError(str(error), status=503, code=error.limit, retry_after=1)
+        return error.refusal()
     return ModelError(str(error), status=status, code=error.limit)
 
 

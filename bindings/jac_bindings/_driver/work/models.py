@@ -125,7 +125,7 @@ class _Run:
                 if self._hold:
                     self._hold.resize(size)
             except OverBudget as error:
-                raise ModelError(error, status=503, code=error.limit, retry_after=1) from None
+                raise error.refusal() from None
 
     async def _consume(self, outputs: AsyncIterable[Output]) -> None:
         feed = self._feed
