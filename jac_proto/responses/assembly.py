@@ -4,17 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from jac_proto.limits import Limits
+from jac_proto.responses.kinds import BY_EVENT
 from jac_proto.responses.response import JSONObject, member
 
-# For each kind of delta: the item's type, its list of parts, and the part's type and text field.
-PLACES = {
-    "response.output_text.delta": ("message", "content", "output_text", "text"),
-    "response.refusal.delta": ("message", "content", "refusal", "refusal"),
-    "response.reasoning.delta": ("reasoning", "content", "reasoning_text", "text"),
-    "response.reasoning_text.delta": ("reasoning", "content", "reasoning_text", "text"),
-    "response.reasoning_summary_text.delta": ("reasoning", "summary", "summary_text", "text"),
-    "response.function_call_arguments.delta": ("function_call", "", "", "arguments"),
-}
+PLACES = {f"{event}.delta": kind for event, kind in BY_EVENT.items()}
 # About what a part, or an array or object in an item, takes in memory when it is empty.
 _PART_COST = 256
 _CONTAINER_COST = 64
@@ -53,7 +46,7 @@ class Assembly:
             self._spend(_PART_COST)
             parts[key] = bytearray()
             if output_index not in self._items:
-                self._note(output_index, PLACES[delta_type][0])
+                self._note(output_index, PLACES[delta_type].item)
         self._growing, self._counted = parts[key], len(parts[key])
         return self._growing, self._counted + self._room
 
@@ -115,7 +108,7 @@ class Assembly:
         items = {member(item, "type", str): item for item in announced}
         lists: defaultdict[tuple[str, str], list[JSONObject]] = defaultdict(list)
         for (_, delta_type), data in sorted(self._parts[index].items(), key=lambda p: p[0][0]):
-            item_type, list_name, part_type, field = PLACES[delta_type]
+            _, item_type, field, list_name, part_type = PLACES[delta_type]
             item = items.setdefault(item_type, {"type": item_type})
             text = data.decode()
             if list_name:

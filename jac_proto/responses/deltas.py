@@ -144,7 +144,7 @@ class DeltaReader:
                 self.events.append(_CLASSES[kind](text, 0, 0, kind, b""))
 
     def _enter(self, kind: str, item: int | str, part: int) -> None:
-        index = self._assembly.position(PLACES[kind][0], item) if isinstance(item, str) else item
+        index = self._assembly.position(PLACES[kind].item, item) if isinstance(item, str) else item
         place = _CLASSES[kind], kind, index, part
         if place != self._place:
             self.release_half()

@@ -2,40 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from jac_proto.budget import SMALL, Hold
 from jac_proto.limits import Limits
 from jac_proto.mending import mended
 from jac_proto.model import weigh
+from jac_proto.responses.kinds import ANSWER, KINDS, TextKind
 from jac_proto.responses.response import JSONObject, member
 
 _PART_SIZE = 200  # About what an empty part takes.
-
-
-class TextKind(NamedTuple):
-    """Where one kind of streamed text goes. A call's text has no part, and is in the item."""
-
-    event: str
-    """The type of its events, less `.delta` or `.done`."""
-    item: str
-    field: str
-    parts: str = ""
-    part: str = ""
-
-
-ANSWER = TextKind("response.output_text", "message", "text", "content", "output_text")
-SUMMARY = TextKind(
-    "response.reasoning_summary_text", "reasoning", "text", "summary", "summary_text"
-)
-KINDS = (
-    ANSWER,
-    SUMMARY,
-    TextKind("response.refusal", "message", "refusal", "content", "refusal"),
-    TextKind("response.reasoning_text", "reasoning", "text", "content", "reasoning_text"),
-    TextKind("response.function_call_arguments", "function_call", "arguments"),
-    TextKind("response.custom_tool_call_input", "custom_tool_call", "input"),
-)
 PART_EVENTS = {"content": "response.content_part", "summary": "response.reasoning_summary_part"}
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 

@@ -10,22 +10,13 @@ from jac_proto.limits import Limits
 from jac_proto.model import Usage, checked_json
 from jac_proto.responses.events import Delta, Finished, ItemEvent, OtherEvent
 from jac_proto.responses.failure import reported_error
-from jac_proto.responses.lifecycle import (
-    KINDS,
-    PART_EVENTS,
-    Item,
-    Lifecycle,
-    Part,
-    TextKind,
-    kind_of,
-)
+from jac_proto.responses.kinds import BY_EVENT, TextKind
+from jac_proto.responses.lifecycle import PART_EVENTS, Item, Lifecycle, Part, kind_of
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
 
 Relayed: TypeAlias = dict[str, Any] | Delta | ItemEvent | OtherEvent | Finished
 RELAYED = dict, Delta, ItemEvent, OtherEvent, Finished
 
-_KINDS = {kind.event: kind for kind in KINDS}
-_KINDS["response.reasoning"] = _KINDS["response.reasoning_text"]  # Open Responses' own spelling.
 _PARTS = {event: parts for parts, event in PART_EVENTS.items()}
 _PROGRESS = ("response.created", "response.queued", "response.in_progress")
 _ENDINGS = ("response.completed", "response.incomplete")
@@ -142,8 +133,8 @@ class Relay:
         if name == "response.output_item" and stage in ("added", "done"):
             if member(event.get("item"), "type", str):
                 self._item_event(event, stage)
-        elif name in _KINDS and stage in ("delta", "done"):
-            return self._text_event(event, _KINDS[name], stage)
+        elif name in BY_EVENT and stage in ("delta", "done"):
+            return self._text_event(event, BY_EVENT[name], stage)
         elif not (item := self._find(event, None)):
             self._items.emit(event)
         elif name in _PARTS and stage in ("added", "done") and not item.done:

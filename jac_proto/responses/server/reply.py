@@ -18,7 +18,8 @@ from jac_proto.model import (
     weigh,
 )
 from jac_proto.responses.events import Delta
-from jac_proto.responses.lifecycle import ANSWER, SUMMARY, Lifecycle, Part, TextKind
+from jac_proto.responses.kinds import ANSWER, SUMMARY, TextKind
+from jac_proto.responses.lifecycle import Lifecycle, Part
 from jac_proto.responses.relay import RELAYED, Relay, Relayed
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
 from jac_proto.responses.server.order import Order
