@@ -24,12 +24,17 @@ def bearer_headers(
         return []
     if not _KEY.fullmatch(api_key):
         raise LocalProtocolError(f"the API key {_KEY_RULE}")
+    check_private(url, "the API key", allow_cleartext)
+    return [(b"Authorization", b"Bearer " + api_key.encode())]
+
+
+def check_private(url: Url, what: str, allow_cleartext: bool) -> None:
+    """Raise LocalProtocolError if others could read `what` on its way to `url`."""
     if not (url.secure or url.is_loopback or allow_cleartext):
         raise LocalProtocolError(
-            f"the API key would go to {url.origin} unencrypted; use {url.scheme}s://,"
+            f"{what} would go to {url.origin} unencrypted; use {url.scheme}s://,"
             " or pass --allow-cleartext (allow_cleartext=True)"
         )
-    return [(b"Authorization", b"Bearer " + api_key.encode())]
 
 
 def bearer_key(headers: Iterable[tuple[bytes, bytes]]) -> str | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from jac_proto.errors import LocalProtocolError
-from jac_proto.http.auth import bearer_headers, hide_key
+from jac_proto.http.auth import bearer_headers, check_private, hide_key
 from jac_proto.http.url import Url
 
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110 section 5.6.2
@@ -35,11 +35,7 @@ def user_headers(
             raise LocalProtocolError(
                 f"the header {name} must be a str of printable ASCII, with no space at either end"
             )
-        if not (url.secure or url.is_loopback or allow_cleartext):
-            raise LocalProtocolError(
-                f"the header {name} would go to {url.origin} unencrypted; use {url.scheme}s://,"
-                " or pass --allow-cleartext (allow_cleartext=True)"
-            )
+        check_private(url, f"the header {name}", allow_cleartext)
         lines[name.lower().encode()] = value.encode()
     return lines
 
