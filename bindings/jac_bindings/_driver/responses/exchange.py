@@ -73,7 +73,7 @@ class ClientExchange:
 
     def close(self) -> None:
         """Stop the request, its retries and any other wait. Another task may be waiting."""
-        if self._pool.inherited:
+        if self._pool.rt.inherited:
             return
         self.scope.closed = True
         self.scope.interrupt()
@@ -83,8 +83,8 @@ class ClientExchange:
 
     def abandon(self) -> None:
         """Close soon. For a finaliser, which may run under any lock."""
-        if (self.line or self._cancel_timer) and not (self.scope.closed or self._pool.inherited):
-            self._pool.rt.call_soon(self.close)
+        if (self.line or self._cancel_timer) and not self.scope.closed:
+            self._pool.rt.call_soon(self.close)  # In a forked child this does nothing.
 
     def _expire(self, timeout: float) -> None:
         self.scope.late = ResponseTimedOut(f"the call took more than {timeout} s", code="timeout")

@@ -145,18 +145,13 @@ class Pool:
         self._closed = False
 
     @property
-    def inherited(self) -> bool:
-        """Whether this is a forked child's copy. Its sockets and locks are the parent's."""
-        return self.rt.inherited
-
-    @property
     def connected(self) -> bool:
         """Whether it has a connection open. This takes no lock, so a finaliser may ask."""
         return not all(line.link.stopped for line in [*self._idle, *self._in_use.copy()])
 
     def check_open(self) -> None:
         """Raise LocalProtocolError if the pool can no longer be used."""
-        if self.inherited:
+        if self.rt.inherited:
             raise LocalProtocolError("this request was started before the process forked")
         if self._closed:
             raise LocalProtocolError("the client is closed")
@@ -191,7 +186,7 @@ class Pool:
 
     def release(self, line: Line, keep: bool = False) -> None:
         """Keep `line` for another request, or close it."""
-        if self.inherited:
+        if self.rt.inherited:
             return
         with self._lock:
             self._in_use.discard(line)
