@@ -224,7 +224,7 @@ class HttpServer(Generic[Work]):
         except h11.RemoteProtocolError as error:
             # h11's own words quote the offending line, which may hold a key.
             if error.error_status_hint == 431:
-                self._refuse_head_size(self._unread, now)
+                self._refuse_head_size(now)
             elif error.error_status_hint == 501:
                 status = 501 if _chunked_comes_last(self._unread) else 400  # RFC 9112 section 6.3
                 self._refuse(status, "Transfer-Encoding may only be chunked", "bad_http", now)
@@ -235,13 +235,13 @@ class HttpServer(Generic[Work]):
             self._interim = self._h11.send(_CONTINUE)
 
     def _read_head(self, request: h11.Request, now: float) -> None:
-        received, headers = self._unread, list(request.headers)
+        headers = list(request.headers)
         fields = dict(headers)
         self._method = request.method
         self._chunks = 0
         # h11 applies its limit only to a head that is still incomplete.
-        if len(received) - len(self._h11.trailing_data[0]) > self._limits.max_head_size:
-            self._refuse_head_size(received, now)
+        if len(self._unread) - len(self._h11.trailing_data[0]) > self._limits.max_head_size:
+            self._refuse_head_size(now)
         elif self.full:
             self._refuse_limit(503, "max_connections", now)
         elif not request.http_version.startswith(b"1."):
@@ -267,11 +267,8 @@ class HttpServer(Generic[Work]):
         request, self._request = self._request, None
         assert request
         received, self._unread = self._unread, bytearray()
-        method, target, headers = (
-            request.method.decode(),
-            request.target.decode(),
-            [*request.headers],
-        )
+        method, target = request.method.decode(), request.target.decode()
+        headers = list(request.headers)
         if b"websocket" not in dict(headers).get(b"upgrade", b"").lower():
             self._move("key checked", now)
             self._exchange, guest = self._gate.open(method, target, headers, verdict, now)
@@ -323,8 +320,8 @@ class HttpServer(Generic[Work]):
     def _refuse_limit(self, status: int, limit: str, now: float) -> None:
         self._refuse(status, str(self._limits.exceeded(limit)), limit, now)
 
-    def _refuse_head_size(self, head: bytearray, now: float) -> None:
-        self._refuse_limit(oversize_status(head, self._limits), "max_head_size", now)
+    def _refuse_head_size(self, now: float) -> None:
+        self._refuse_limit(oversize_status(self._unread, self._limits), "max_head_size", now)
 
     def _start_answer(self, status: int) -> bytes:
         headers = [(b"date", _http_date(int(self._wall_time()))), *self._exchange.answer.headers]

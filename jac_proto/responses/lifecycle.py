@@ -165,7 +165,8 @@ class Lifecycle:
         for parts in dict.fromkeys(kind.parts for kind in reversed(kinds)):
             for whole in member(data, parts, list) if parts else [data]:
                 kind = kind_of(item, parts, whole)
-                self._add_whole_part(self.open_part(item, kind, parts, _start(kind, whole)), whole)
+                announcement = None if kind else {"part": whole}
+                self._add_whole_part(self.open_part(item, kind, parts, announcement), whole)
         self.close(item, status, {"item": data})
         return item
 
@@ -201,10 +202,6 @@ def kind_of(item: Item, parts: str, part: Any) -> TextKind | None:
     """The kind of text in `part`, which is one of the item's `parts`."""
     place = item.data.get("type"), parts, member(part, "type", str) if parts else ""
     return next((kind for kind in KINDS if (kind.item, kind.parts, kind.part) == place), None)
-
-
-def _start(kind: TextKind | None, whole: Any) -> JSONObject | None:
-    return None if kind else {"part": whole}
 
 
 def _streamed(parts: list[Part]) -> JSONObject:

@@ -147,6 +147,4 @@ def _joined(items: list[JSONObject], parts: str, field: str, between: str = "") 
 
 def _arguments(value: Any) -> str:
     # An object in place of the string must not read as "no arguments".
-    return (
-        value if isinstance(value, str) else "" if value is None else jsontext.dumps(value).decode()
-    )
+    return "" if value is None else jsontext.as_text(value)

@@ -3,22 +3,13 @@
 import os
 from collections.abc import Callable, Mapping
 
-from jac_proto.errors import (
-    ConnectionLost,
-    LocalProtocolError,
-    SessionError,
-)
+from jac_proto.errors import ConnectionLost, LocalProtocolError, SessionError
 from jac_proto.http.headers import user_headers
 from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 from jac_proto.machine import Table
 from jac_proto.pacing import earliest
-from jac_proto.responses.errors import (
-    BadResponse,
-    ResponseCut,
-    ResponseError,
-    ResponseFailed,
-)
+from jac_proto.responses.errors import BadResponse, ResponseCut, ResponseError, ResponseFailed
 from jac_proto.responses.events import Event, Failed, Finished
 from jac_proto.responses.inbox import Inbox
 from jac_proto.responses.operation import Operation

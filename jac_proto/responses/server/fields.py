@@ -19,10 +19,8 @@ _KINDS: dict[type, str] = {
 class BadField(ModelError):
     """A request that no model could honour, because of the field `param`."""
 
-    def __init__(
-        self, param: str, problem: str, code: str = "invalid_value", status: int = 400
-    ) -> None:
-        super().__init__(f"{param} {problem}", status=status, code=code, param=param)
+    def __init__(self, param: str, problem: str, code: str = "invalid_value") -> None:
+        super().__init__(f"{param} {problem}", status=400, code=code, param=param)
         self._problem = problem
 
     def inside(self, parent: str) -> Self:
