@@ -38,10 +38,16 @@ async def test_a_turn_has_its_file_while_many_uploads_run(rt):
             done.append(True)
 
     async def ask():
-        while not done or len(results) < 30:
+        while not done or not results:
             results.append(await session.ask(f"report{len(results)}").result())
 
-    async with talk(rt, sender, {"files": inbox}, files=MemoryInbox()) as session:
+    def slowly(offer):
+        time.sleep(0.005)  # Uploads then hold all four places when a turn's file is offered.
+        return True
+
+    async with talk(
+        rt, sender, {"files": inbox, "accept_file": slowly}, files=MemoryInbox()
+    ) as session:
         await rt.gather(upload, ask)
     files = [[file.data for file in result.files] for result in results]
     assert files == [[b"report%d" % number] for number in range(len(results))]
@@ -148,7 +154,8 @@ async def test_a_file_that_its_model_reuses_never_arrives_with_later_bytes(rt, t
             assert kind != "BytesIO" and "a did not arrive" in str(error)
             result = error.partial
     assert all(file.data == file.name.encode() for file in result.files[1:])
-    assert kind != "path" or [file.name for file in result.files] == ["first", "b"]
+    arrived = {"path": ["first", "b"], "BytesIO": ["first", "a", "b"]}
+    assert kind == "file" or [file.name for file in result.files] == arrived[kind]
 
 
 @pytest.mark.parametrize("in_memory", [False, True], ids=["folder", "memory"])
