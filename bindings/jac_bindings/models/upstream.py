@@ -9,8 +9,6 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any
 
-import attrs
-
 from jac_bindings._driver.net.keys import ApiKey
 from jac_bindings._driver.responses.exchange import ClientExchange
 from jac_bindings._driver.responses.pool import Pool
@@ -22,12 +20,17 @@ from jac_proto.errors import JacError, ModelError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
 from jac_proto.responses import Operation, RetryPolicy
-from jac_proto.responses.gateway.outputs import Passage, as_model_error
-from jac_proto.responses.gateway.request import Plan, Policy, is_slow, memory_for_files
+from jac_proto.responses.gateway.outputs import Passage, as_model_error, lacks_compaction
+from jac_proto.responses.gateway.request import (
+    Plan,
+    Policy,
+    is_slow,
+    memory_for_files,
+    operation_for,
+)
 from jac_proto.responses.response import JSONObject, Response, member
 
 _NO_RETRIES = RetryPolicy(retries=0)
-_NO_COMPACTION = (404, 405, 501)
 
 
 class Upstream:
@@ -106,7 +109,7 @@ class Upstream:
                     body = self._policy.simpler(body, as_model_error(error))
                     if passage.began or not body:
                         raise
-                    exchange.start(_operation(request, body))
+                    exchange.start(operation_for(request, body))
                 else:
                     if body is not plan.body:
                         self._policy.learn(plan.body, body)
@@ -122,14 +125,7 @@ class Upstream:
 
     def _prepare(self, request: ModelRequest) -> tuple[Plan, Operation]:
         plan = self._policy.plan(request, _read)
-        return plan, _operation(request, plan.body)
-
-
-def _operation(request: ModelRequest, body: JSONObject) -> Operation:
-    operation = Operation.create(body)
-    if request.raw is None or request.raw.get("stream"):
-        return operation
-    return attrs.evolve(operation, streamed=False)  # Such a client is owed `reply_timeout`.
+        return plan, operation_for(request, plan.body)
 
 
 async def _compacted(
@@ -140,7 +136,7 @@ async def _compacted(
     try:
         return await exchange.result()
     except JacError as error:
-        if as_model_error(error).status not in _NO_COMPACTION:
+        if not lacks_compaction(error):
             raise
     exchange.start(instead)
     return None

@@ -66,6 +66,11 @@ class Passage:
         return event | {"response": {k: v for k, v in response.items() if k not in self._private}}
 
 
+def lacks_compaction(error: JacError) -> bool:
+    """Whether a request for a compaction has failed because the upstream makes none."""
+    return as_model_error(error).status in (404, 405, 501)
+
+
 def as_model_error(error: JacError) -> ModelError:
     """A failed upstream request, in words that show neither its address nor its key."""
     if isinstance(error, ResponseFailed):

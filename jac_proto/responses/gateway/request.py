@@ -15,6 +15,7 @@ from jac_proto.responses.gateway.conversation import as_input
 from jac_proto.responses.gateway.tools import declarations, with_tools
 from jac_proto.responses.gateway.walls import FETCH, Breach, breaches
 from jac_proto.responses.history import blames_sealing, resendable, with_sealed_reasoning
+from jac_proto.responses.operation import Operation
 from jac_proto.responses.request import input_items, message
 from jac_proto.responses.response import JSONObject, member
 
@@ -150,6 +151,14 @@ class Policy:
         used = len(jsontext.dumps([fields | {"input": bare}, self.options, self.models])) + 100
         files = attachments(request, read, self._limits.max_body_size - used, self._limits)
         return as_input(conversation, files)
+
+
+def operation_for(request: ModelRequest, body: JSONObject) -> Operation:
+    """The operation that sends `body` on behalf of `request`."""
+    operation = Operation.create(body)
+    if request.raw is None or request.raw.get("stream"):
+        return operation
+    return attrs.evolve(operation, streamed=False)  # Such a client is owed `reply_timeout`.
 
 
 def is_slow(request: ModelRequest) -> bool:
