@@ -9,7 +9,7 @@ from jac_proto.limits import Limits
 from jac_proto.mending import mended
 from jac_proto.model import weigh
 from jac_proto.responses.kinds import ANSWER, KINDS, TextKind
-from jac_proto.responses.response import JSONObject, member
+from jac_proto.responses.response import JSONObject, filled, member
 
 _PART_SIZE = 200  # About what an empty part takes.
 PART_EVENTS = {"content": "response.content_part", "summary": "response.reasoning_summary_part"}
@@ -230,10 +230,10 @@ def _filled_item(data: JSONObject, status: str) -> JSONObject:
             gaps = {"summary": []}
         case _:
             gaps = {}
-    return data | {name: value for name, value in gaps.items() if data.get(name) is None}
+    return filled(data, gaps)
 
 
 def _filled_part(part: Any) -> Any:
     if member(part, "type", str) != ANSWER.part:
         return part
-    return part | {name: [] for name in ("annotations", "logprobs") if part.get(name) is None}
+    return filled(part, {"annotations": [], "logprobs": []})

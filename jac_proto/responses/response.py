@@ -21,6 +21,11 @@ def member(value: Any, name: str, kind: type[T]) -> T:
     return found if isinstance(found, kind) else kind()
 
 
+def filled(value: JSONObject, defaults: JSONObject) -> JSONObject:
+    """`value`, with a default for each field that is absent or null."""
+    return value | {name: each for name, each in defaults.items() if value.get(name) is None}
+
+
 def whole_number(value: JSONObject, name: str) -> int:
     """A count or an index, whichever way the number is written. Anything else reads as 0."""
     found = value.get(name)

@@ -5,6 +5,7 @@ from typing import Any
 from jac_proto import jsontext
 from jac_proto.http.exchange import Answer
 from jac_proto.model import ITEM_SIZE
+from jac_proto.responses.response import filled
 from jac_proto.responses.server.fields import BadField, choice
 from jac_proto.responses.server.history import StoredResponse
 from jac_proto.responses.server.steps import Steps
@@ -74,8 +75,7 @@ def as_listed(item: dict[str, Any], item_id: str) -> dict[str, Any]:
 def _whole_part(part: Any) -> Any:
     if not isinstance(part, dict):
         return part
-    defaults = _PART_DEFAULTS.get(str(part.get("type")), {})
-    return part | {name: value for name, value in defaults.items() if part.get(name) is None}
+    return filled(part, _PART_DEFAULTS.get(str(part.get("type")), {}))
 
 
 def _input_by_id(last: StoredResponse) -> Steps[dict[str, dict[str, Any]]]:
