@@ -6,7 +6,7 @@ from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ToolResult
 from jac_proto.responses.response import FunctionCall, JSONObject, Response, member
 
-_SEALED = "reasoning.encrypted_content"
+SEALED = "reasoning.encrypted_content"
 _LONGEST_QUOTE = 1000
 
 
@@ -20,9 +20,9 @@ def is_kept(request: JSONObject, response: Response | None = None) -> bool:
 def with_sealed_reasoning(request: JSONObject, last: Response | None = None) -> JSONObject:
     """`request`, asking for reasoning in a form that can be sent back if none will be stored."""
     include = request.get("include", [])
-    if is_kept(request, last) or not isinstance(include, list | tuple) or _SEALED in include:
+    if is_kept(request, last) or not isinstance(include, list | tuple) or SEALED in include:
         return request
-    return {**request, "include": [*include, _SEALED]}
+    return {**request, "include": [*include, SEALED]}
 
 
 def blames_sealing(param: str | None, message: str) -> bool:

@@ -14,7 +14,7 @@ from jac_proto.jsontext import dumps_exact, loads
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Item, Message, StoredFile, ToolCall, ToolResult, weigh
 from jac_proto.session import history
-from jac_proto.session.account import Account
+from jac_proto.session.account import NO_ACCOUNT
 from jac_proto.session.conversation import SessionMemory, unanswered
 from jac_proto.session.tool_messages import has_more, result_of
 from jac_proto.transfer.names import safe_name
@@ -55,7 +55,7 @@ class Transcript:
     def __init__(self, limits: Limits) -> None:
         self._owner: str | None = None
         self._limits = limits
-        self._conversation = SessionMemory(limits, Account(None, None))
+        self._conversation = SessionMemory(limits, NO_ACCOUNT)
         self._unread: list[TurnLog] = []
         self._unread_size = 0
         self._overflow: LimitExceeded | None = None
@@ -97,7 +97,7 @@ class Transcript:
             raise self._overflow
         conversation = self._conversation
         if running:
-            conversation = SessionMemory(self._limits, Account(None, None))
+            conversation = SessionMemory(self._limits, NO_ACCOUNT)
             conversation.restore(self._conversation.items)
             _apply(running, conversation, self._limits)
         return history.write(conversation.items, owner or self._owner)

@@ -14,7 +14,7 @@ from jac_proto.responses.gateway.attachments import ReadFile, attachments, files
 from jac_proto.responses.gateway.conversation import as_input
 from jac_proto.responses.gateway.tools import declarations, with_tools
 from jac_proto.responses.gateway.walls import FETCH, Breach, breaches
-from jac_proto.responses.history import blames_sealing, resendable, with_sealed_reasoning
+from jac_proto.responses.history import SEALED, blames_sealing, resendable, with_sealed_reasoning
 from jac_proto.responses.operation import Operation
 from jac_proto.responses.request import input_items, message
 from jac_proto.responses.response import JSONObject, member
@@ -101,7 +101,7 @@ class Policy:
             simpler = body | {"input": resendable(opened, False, self._limits)}
             return simpler if opened and simpler != body else None
         include = member(body, "include", list)
-        rest = [extra for extra in include if extra != "reasoning.encrypted_content"]
+        rest = [extra for extra in include if extra != SEALED]
         if not blames_sealing(error.param, str(error)) or rest == include:
             return None
         return {n: v for n, v in (body | {"include": rest}).items() if v or n != "include"}

@@ -127,7 +127,9 @@ class InputReader:
                 raise none_of("role", _ROLES)
             return self._keep(Message(role, self._parts(fields, "content")))
         if kind in _CALLS:
-            call = ToolCall(full_name(fields), self._arguments(fields), _call_id(fields))
+            call = ToolCall(
+                full_name(fields), self._arguments(fields), required(fields, "call_id", str)
+            )
             self._call_ids.add(call.call_id)
             return self._keep(call)
         if kind in _RESULTS:
@@ -153,7 +155,7 @@ class InputReader:
         return arguments if isinstance(arguments, dict) else {}
 
     def _result(self, fields: dict[str, Any]) -> ToolResult:
-        call_id, parts = _call_id(fields), self._parts(fields, "output")
+        call_id, parts = required(fields, "call_id", str), self._parts(fields, "output")
         if call_id not in self._call_ids:
             raise Unusable("call_id", "matches no earlier call")
         text = "".join([part for part in parts if isinstance(part, str)])
@@ -173,8 +175,3 @@ class InputReader:
             except BadField as error:
                 raise error.inside(f"{name}[{index}]") from None
         return tuple(parts)
-
-
-def _call_id(fields: dict[str, Any]) -> str:
-    call_id: str = required(fields, "call_id", str)
-    return call_id
