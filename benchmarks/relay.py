@@ -73,7 +73,8 @@ class Relay:
                 client.close()
                 continue
             alive = [each for each in self._connections if each.thread.is_alive()]
-            self._connections = [*alive, _Connection(self, client, server)]
+            with self._lock:  # No byte passes before `cut` can find the connection.
+                self._connections = [*alive, _Connection(self, client, server)]
 
     def _arrival(self, direction, count):
         """When `count` bytes that enter now reach the far end. Connections share the link."""
