@@ -83,13 +83,10 @@ async def _connect_and_run(rt: Runtime, check: Check, probe: Probe) -> None:
     except JacError as error:
         return probe.connect_failed(error, monotonic())
     try:
-        with link.lock:
-            link.install(probe)
-            link.advance(monotonic())
+        link.start(probe)
         await link.wait(lambda: probe.finished)
     finally:
-        with link.lock:
-            link.abort(monotonic())
+        link.drop()
 
 
 def _as_json(result: Result) -> dict[str, object]:

@@ -145,15 +145,12 @@ class Connector:
                 )
                 on_transfer = options.get("on_transfer")
                 client = Client(link, connection, self._toolbox, self._source, on_transfer)
-                with link.lock:
-                    link.install(connection, client.react)
-                    link.advance(monotonic())
+                link.start(connection, client.react)
                 await link.wait(lambda: connection.ready or connection.closed)
                 if not connection.ready:
                     client.check_open()
             except BaseException:
-                with link.lock:
-                    link.abort(monotonic())
+                link.drop()
                 raise
         except BaseException:
             if trace:

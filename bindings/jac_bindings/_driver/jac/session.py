@@ -88,13 +88,8 @@ class BaseSession:
     def abort(self) -> None:
         """Drop the connection with no goodbye, as a failing link would. Transfers can resume."""
         link = self._client.link
-
-        def drop() -> None:
-            with link.lock:
-                link.abort(monotonic())
-
         if not link.stopped:
-            link.rt.call_soon(drop)
+            link.rt.call_soon(link.drop)
 
     @property
     def _client(self) -> Client:

@@ -37,9 +37,7 @@ async def dial(rt: Runtime, url: Url, context: ssl.SSLContext | None, limits: Li
     try:
         if proxy:
             tunnel = Tunnel(proxy, url, started, limits)
-            with link.lock:
-                link.install(tunnel)
-                link.advance(monotonic())
+            link.start(tunnel)
             await link.wait(lambda: tunnel.done or tunnel.cause)
             if tunnel.cause:
                 raise tunnel.cause
@@ -52,8 +50,7 @@ async def dial(rt: Runtime, url: Url, context: ssl.SSLContext | None, limits: Li
             if not tls.ready:
                 raise tls.error or ConnectionLost(f"{url.authority} did not complete TLS")
     except BaseException:
-        with link.lock:
-            link.abort(monotonic())
+        link.drop()
         raise
     return link
 

@@ -20,7 +20,7 @@ class SocketLink(Monitor):
     """One connection. Its owner `install`s a machine, and may later replace it with another.
 
     The stream calls the machine directly, so a message reaches its waiter in one task switch.
-    Every method but `open` and the stream's callbacks is called under the lock.
+    Every method but `open`, `start`, `drop` and the stream's callbacks is called under the lock.
     """
 
     machine: Machine
@@ -55,11 +55,22 @@ class SocketLink(Monitor):
             await self.rt.open_stream(sock, attach)
         except BaseException:
             if self.opened:
-                with self.lock:
-                    self.abort(monotonic())
+                self.drop()
             else:
                 sock.close()
             raise
+
+    def start(self, machine: Machine, react: Callable[[float], None] = ignore) -> None:
+        """Take the lock, `install` the machine, and advance."""
+        with self.lock:
+            self.install(machine, react)
+            self.advance(monotonic())
+
+    def drop(self) -> None:
+        """Take the lock, and `abort` if there is a socket."""
+        with self.lock:
+            if self.opened:
+                self.abort(monotonic())
 
     def install(self, machine: Machine, react: Callable[[float], None] = ignore) -> None:
         """Send all further input to `machine`. Call `advance` next, unless inside `react`."""
