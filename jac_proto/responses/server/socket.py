@@ -1,10 +1,14 @@
 """WebSocket mode over bytes: a session with the upgrade, framing, pings and close around it."""
 
+from collections.abc import Collection
+
+from jac_proto.http.admission import check_path, choose_subprotocol
 from jac_proto.limits import KIB
 from jac_proto.pacing import earliest
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.session import SocketSession
 from jac_proto.websocket import ServerWebSocket
+from jac_proto.wire import codes
 
 SUBPROTOCOL = "responses"
 """None is needed. A page offers this one beside its key, since a browser wants one chosen."""
@@ -13,6 +17,14 @@ SUBPROTOCOL = "responses"
 def is_its_path(path: str) -> bool:
     """Whether an upgrade at `path` asks for WebSocket mode. Any prefix works."""
     return path.rstrip("/").endswith("/responses")
+
+
+def subprotocol_for(path: str, offered: Collection[str]) -> str | None:
+    """What to answer an upgrade with, for WebSocket mode or else JAC. Raises HandshakeError."""
+    if is_its_path(path):
+        return choose_subprotocol(offered, SUBPROTOCOL, optional=True)
+    check_path(path, codes.PATH)
+    return choose_subprotocol(offered, codes.SUBPROTOCOL)
 
 
 class SocketServer:

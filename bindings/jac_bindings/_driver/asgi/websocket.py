@@ -8,11 +8,10 @@ from jac_bindings._driver.asgi.responses import ResponsesCall
 from jac_bindings._driver.responses.server import HttpSite
 from jac_bindings._driver.runtime.base import Runtime
 from jac_proto.errors import HandshakeError
-from jac_proto.http.admission import check_path, choose_subprotocol
 from jac_proto.http.exchange import Answer
 from jac_proto.http.gate import Guest
-from jac_proto.responses.server import socket
-from jac_proto.wire.codes import PATH, SUBPROTOCOL
+from jac_proto.responses.server.socket import is_its_path, subprotocol_for
+from jac_proto.wire.codes import PATH
 
 _PROTOCOLS = b"sec-websocket-protocol"
 
@@ -31,16 +30,12 @@ async def serve_websocket(
     with contextlib.suppress(OSError):  # How `send` reports a client that has left.
         if not isinstance(guest := gate.upgrade(headers, verdict), Guest):
             return await _refuse(guest, scope, send)
-        responses = socket.is_its_path(scope["path"])
         try:
-            if responses:
-                subprotocol = choose_subprotocol(offered, socket.SUBPROTOCOL, optional=True)
-            else:
-                check_path(scope["path"], PATH)
-                subprotocol = choose_subprotocol(offered, SUBPROTOCOL)
+            subprotocol = subprotocol_for(scope["path"], offered)
         except HandshakeError as error:
             return await _refuse(gate.refuse(guest.user, error), scope, send)
         await send({"type": "websocket.accept", "subprotocol": subprotocol})
+        responses = is_its_path(scope["path"])
         call = ResponsesCall(rt, site, guest) if responses else JacCall(rt, service, guest)
         await call.run(receive, send)
 
