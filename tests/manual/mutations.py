@@ -13,28 +13,23 @@ ROOT = Path(__file__).parents[2]
 
 # A rule, its file, the code that keeps it, and what replaces that.
 MUTATIONS = [
-    ("A second declare gets 4002", "session/server", "Code.DECLARED_TWICE", "Code.OUT_OF_ORDER"),
+    ("A second declare gets 4002", "session/dispatch", "rule.otherwise", "Code.OUT_OF_ORDER"),
     (
         "A declare has 5 seconds",
-        "session/server",
-        "+ self.limits.declare_timeout",
-        "+ self.limits.declare_timeout + 1",
+        "session/server_turns",
+        "+ limits.declare_timeout",
+        "+ limits.declare_timeout + 1",
     ),
-    ("One turn at a time", "session/server", "if self.turn_state is not IDLE:", "if False:"),
+    ("One turn at a time", "wire/messages", "{IDLE: TURN}", "{IDLE: TURN, TURN: TURN}"),
     (
         "Eight rounds of tools",
         "session/server_turn",
         ">= (most",
         "> (most",
     ),
-    ("seq counts from 1", "session/server_turn", "chunk(self._seq,", "chunk(self._seq - 1,"),
-    (
-        "Hidden thinking stays so",
-        "session/server_turn",
-        '_expose == "always"',
-        '_expose != "on_done"',
-    ),
-    ("A role sends only its messages", "session/router", "if sender == self.role:", "if False:"),
+    ("seq counts from 1", "session/chunks", "self.count = 0", "self.count = -1"),
+    ("Hidden thinking stays so", "session/chunks", '_expose == "always"', '_expose != "on_done"'),
+    ("A role sends only its messages", "session/dispatch", "rule.sender == channel.role", "False"),
     ("Closed comes once", "session/base", "_reported_close = True", "_reported_close = False"),
     ("No file without its digest", "transfer/receiver", "sha256 != self._claimed or ", ""),
     (
@@ -43,14 +38,14 @@ MUTATIONS = [
         "offset != self._received",
         "offset < self._received",
     ),
-    ("Credit binds the sender", "transfer/receiver", "end > self._allowed or ", ""),
+    ("Credit binds the sender", "transfer/receiver", "end > self.transfer.granted or ", ""),
     (
         "A sender keeps to its credit",
         "transfer/sender",
-        "BLOCK, self._allowed - position,",
+        "BLOCK, transfer.granted - position,",
         "BLOCK,",
     ),
-    ("A resume checks the prefix", "transfer/sender", "and resume.sha256 and", "and False and"),
+    ("A resume checks the prefix", "transfer/sender", "and resume.sha256", "and False"),
     ("Four transfers at once", "transfer/transfers", "taken >= most", "taken > most"),
     ("Transfer ids only rise", "transfer/transfers", "id <= self._peer_id", "id < self._peer_id"),
     ("A client's frames are masked", "websocket/lane", " and data[1] & MASKED == mask_bit", ""),
@@ -75,7 +70,8 @@ def mutated(file, old, new):
 
 
 def first_failure(tree, file):
-    words = [sys.executable, "-m", "pytest", "-xq", "--timeout=20", f"tests/{file.split('/')[0]}"]
+    package = file.split("/")[0].replace("wire", "session")  # Sessions act on the table.
+    words = [sys.executable, "-m", "pytest", "-xq", "--timeout=20", f"tests/{package}"]
     output = subprocess.run(words, cwd=tree, capture_output=True, text=True).stdout
     failures = [line.split()[1] for line in output.splitlines() if line.startswith("FAILED ")]
     return failures[0].partition("[")[0] if failures else None
