@@ -7,6 +7,7 @@ from jac_proto.errors import TransferError
 from jac_proto.limits import KIB, MIB
 
 _SMALLEST = 2 * KIB
+_MOST_JITTER = 0.1  # Larger swings come from loss, and a longer queue would only feed them.
 _UNNOTICED = 0.02  # Nobody minds this delay, and a window that long lets a fast disk work in bulk.
 
 
@@ -86,7 +87,7 @@ class AdaptiveWindow:
             else:
                 self._adjust(this.shortest, base, allowance, now)
             # Jitter shows in every round, and a queue's swings only in some: so rise slowly.
-            change = this.drop - self._jitter
+            change = min(this.drop, _MOST_JITTER) - self._jitter
             self._jitter += change / 2 if change < 0 else min(change, self._jitter + 0.005) / 8
             self._last_round, self._round = this, _Round(now, seconds)
 
