@@ -235,8 +235,12 @@ class Outgoing(Side):
         chunk = memoryview(b"")
         if self._blocks:
             size = max(self._credit * sharers // _CHUNKS_PER_WINDOW, _SMALLEST_CHUNK)
-            size = min(size, self._chunk_limit)
             chunk = self._blocks.popleft()
+            # A scrap would come back as a scrap of credit, and in time all chunks would be scraps.
+            # On a slow link, short chunks matter more.
+            if size > 4 * _SMALLEST_CHUNK and len(chunk) < 1.5 * size:
+                size = len(chunk)
+            size = min(size, self._chunk_limit)
             if len(chunk) > size:
                 self._blocks.appendleft(chunk[size:])
                 chunk = chunk[:size]

@@ -113,7 +113,7 @@ class AdaptiveWindow:
         fallen = base < self._measured - slight and self._gain < 1
         if self._base == math.inf or fallen or now > self._looked_at + 3 * patience:
             self._looking, self._falls = True, 0
-            self._rate = self.size / max(shortest, base)
+            self._rate = self.size / max(self._round.latest, base)
             self._scale(0.5)
         elif self._falls:
             # The samples may still show the window as it was before the last fall.
@@ -152,11 +152,12 @@ class _Round:
         self.start = start
         self.written = 0
         self.size = 0  # The window at its end.
-        self.shortest = math.inf
+        self.shortest = self.latest = math.inf
         self.drop = 0.0  # The most that a sample fell short of an earlier one.
         self._longest = last_sample  # A small window may bring only one sample a round.
 
     def add(self, seconds: float) -> None:
+        self.latest = seconds
         self.shortest = min(self.shortest, seconds)
         self._longest = max(self._longest, seconds)
         self.drop = max(self.drop, self._longest - seconds)

@@ -283,3 +283,9 @@ def test_files_that_share_a_window_have_chunks_as_large_as_one_file_would(raw):
         numbers.append(peer.id)
     accepts = [message("accept", n, offset=0, credit=120_000, max_chunk=MIB) for n in numbers]
     assert {len(chunk[2]) for chunk in peer.send(*accepts)} == {10_000}
+
+
+def test_a_scrap_goes_with_the_chunk_before_it(raw):
+    peer = raw()
+    peer.start(File(bytes(24_000)))
+    assert [len(chunk[2]) for chunk in peer.accept(240_000, max_chunk=MIB)] == [10_000, 14_000]

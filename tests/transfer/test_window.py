@@ -45,11 +45,11 @@ def test_chat_stays_usable_at_256_kbit(round_trip, files):
     assert added < 0.25
 
 
-@pytest.mark.parametrize("at", [2.0, 2.3, 2.6])
+@pytest.mark.parametrize("at", [2.0, 2.6, 5.3])
 def test_a_fall_from_100_to_10_mbit_holds_chat_up_little_longer_than_it_must(at):
     pair, _, _ = join(Link(rate={0: 12.5 * MB, at: 1.25 * MB}, delay=0.05))
     rows = pair.sample(0.01)
-    pair.run(8)
+    pair.run(at + 5)
     assert 0.8 < max(row["chat_delay"] for row in rows) < 1.1
     assert max(row["chat_delay"] for row in rows[-100:]) < 0.1
 
