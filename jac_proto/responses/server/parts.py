@@ -1,7 +1,6 @@
 """Reads one part of a message or of a tool's output: text, an image or a file."""
 
 import binascii
-import hashlib
 from typing import Any, TypeAlias
 from urllib.parse import unquote_to_bytes
 
@@ -15,6 +14,7 @@ from jac_proto.responses.server.fields import (
     required,
     unsupported,
 )
+from jac_proto.tools.output import file_bytes, is_image_url
 from jac_proto.transfer.names import safe_name
 
 Part: TypeAlias = str | Image | StoredFile
@@ -45,7 +45,7 @@ def read_part(part: Any) -> Part:
 
 def _url(part: Any, name: str) -> str:
     url: str = required(part, name, str)
-    if not url[:8].lower().startswith(("https://", "http://", "data:")):
+    if not is_image_url(url):
         raise BadField(name, "must be an http, https or data URL")
     return url
 
@@ -71,4 +71,4 @@ def _file(part: Any, field: str, text: str) -> StoredFile:
         data = unquote_to_bytes(jsontext.utf8(payload))
     name = safe_name(optional(part, "filename", str) or "")
     mime = head[:_LONGEST_MEDIA_TYPE].partition(";")[0] or None
-    return StoredFile(name, len(data), hashlib.sha256(data).hexdigest(), mime, data=data)
+    return file_bytes(data, name, mime)
