@@ -16,7 +16,7 @@ from jac_proto.check.rules import Findings
 from jac_proto.errors import JacError, LimitExceeded
 from jac_proto.http.auth import bearer_headers
 from jac_proto.http.url import Url
-from jac_proto.jsontext import dumps, loads
+from jac_proto.jsontext import as_text, dumps, loads
 from jac_proto.limits import MIB, Limits
 from jac_proto.pacing import earliest
 from jac_proto.websocket import ClientWebSocket
@@ -203,7 +203,7 @@ class Probe:
 
     def quote(self, value: Any) -> str:
         """A server's value, short and with no secret in it."""
-        text = self._censor(value if isinstance(value, str) else dumps(value).decode())
+        text = self._censor(as_text(value))
         return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
 
     def _censor(self, text: str) -> str:
