@@ -27,8 +27,8 @@ def sender(request):
     yield "Here it is."
 
 
-async def test_a_turn_has_its_file_while_many_uploads_run(rt):
-    inbox, done, results = MemoryInbox(), [], []
+async def test_a_turn_has_its_file_while_many_uploads_run(rt, tmp_path):
+    done, results = [], []
 
     async def upload():
         try:
@@ -41,17 +41,11 @@ async def test_a_turn_has_its_file_while_many_uploads_run(rt):
         while not done or not results:
             results.append(await session.ask(f"report{len(results)}").result())
 
-    def slowly(offer):
-        time.sleep(0.005)  # Uploads then hold all four places when a turn's file is offered.
-        return True
-
-    async with talk(
-        rt, sender, {"files": inbox, "accept_file": slowly}, files=MemoryInbox()
-    ) as session:
+    async with talk(rt, sender, {"files": tmp_path / "up"}, files=tmp_path / "down") as session:
         await rt.gather(upload, ask)
-    files = [[file.data for file in result.files] for result in results]
+    files = [[file.path.read_bytes() for file in result.files] for result in results]
     assert files == [[b"report%d" % number] for number in range(len(results))]
-    assert len(inbox.files) == 160
+    assert len(list(tmp_path.glob("up/default/[!.]*"))) == 160
 
 
 def two_files(client, content):
