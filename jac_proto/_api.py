@@ -38,11 +38,12 @@ from jac_proto.model import (
 )
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession, TurnEvent
-from jac_proto.session.connection import ClientConnection, ServerConnection
+from jac_proto.session.connection import ClientConnection
 from jac_proto.session.extensions import Peer
 from jac_proto.session.recorder import Recorder
 from jac_proto.session.result import Mailbox, TurnError, TurnResult
 from jac_proto.session.server import ServerEvent, ServerOptions, ServerSession
+from jac_proto.session.server_connection import ServerConnection
 from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.tools import Approve, Tool, ToolContext, ToolError, ToolLike
 from jac_proto.trace import TraceError, TraceReader

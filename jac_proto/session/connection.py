@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Unpack
 
-from jac_proto.http.auth import Authenticate
 from jac_proto.http.headers import Secrets, user_headers
 from jac_proto.http.url import parse_url
 from jac_proto.limits import MIB
@@ -13,11 +12,10 @@ from jac_proto.session.base import BaseSession, EventT
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession
 from jac_proto.session.result import Mailbox, TurnResult
-from jac_proto.session.server import ServerEvent, ServerOptions, ServerSession
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.websocket import ClientWebSocket, ServerWebSocket, WebSocket
+from jac_proto.websocket import ClientWebSocket, WebSocket
 from jac_proto.wire.codes import PATH, SUBPROTOCOL
 from jac_proto.wire.messages import SessionReady
 
@@ -214,36 +212,3 @@ class ClientConnection(Connection[ClientEvent]):
         """Say that you have stopped reading, or started again. Pings go on."""
         self.session.hold(held, now)
         self._socket.hold(held, now)
-
-
-class ServerConnection(Connection[ServerEvent]):
-    """A server over bytes. `authenticate` maps the client's key to its user, or to None."""
-
-    session: ServerSession
-    _socket: ServerWebSocket
-
-    def __init__(
-        self, authenticate: Authenticate, now: float, **options: Unpack[ServerOptions]
-    ) -> None:
-        session = ServerSession(now, opened=False, **options)
-        socket = ServerWebSocket(
-            now,
-            path=PATH,
-            subprotocol=SUBPROTOCOL,
-            authenticate=authenticate,
-            limits=session.limits,
-            budget=options.get("budget"),
-            on_record=options.get("on_record"),
-        )
-        super().__init__(session, socket, lambda now: session.open(now, socket.user))
-
-    def receive_data(self, data: bytes | memoryview, now: float) -> bool:
-        """Take bytes from the peer. Never raises because of them, and keeps no reference."""
-        super().receive_data(data, now)
-        self._socket.digested()
-        return False
-
-    @property
-    def user(self) -> str:
-        """Whose connection this is, once it has upgraded."""
-        return self.session.user

@@ -16,7 +16,7 @@ from jac_proto.http.gate import Guest
 from jac_proto.http.server import Upgrade
 from jac_proto.limits import KIB
 from jac_proto.responses.server import SocketServer
-from jac_proto.session.connection import ServerConnection
+from jac_proto.session.server_connection import ServerConnection
 
 _WRITE = 512 * KIB  # About the most that waits for a peer before its model and files are paused.
 
