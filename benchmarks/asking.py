@@ -29,8 +29,8 @@ class Jac(Asker):
     END = b"assistant.done"
     TOKEN = b"assistant.chunk"
 
-    def __init__(self, port):
-        self.peer = bare.connect(port, reasoning={"expose": "always"})
+    def __init__(self, port, tls=None):
+        self.peer = bare.connect(port, tls, reasoning={"expose": "always"})
         self.sock = self.peer.sock
         self.peer.reader.close()
 
@@ -42,12 +42,15 @@ class Responses(Asker):
     END = b"\r\n0\r\n\r\n"
     TOKEN = b'"delta":'
 
-    def __init__(self, port):
-        self.port, self.sock = port, None
+    def __init__(self, port, tls=None):
+        self.port, self.tls, self.sock = port, tls, None
 
     def ask(self, text):
         # Not sooner: a server closes connections that are slow to show a key, if there are many.
-        self.sock = self.sock or dial(self.port)
+        if not self.sock:
+            self.sock = dial(self.port)
+            if self.tls:
+                self.sock = self.tls.wrap_socket(self.sock, server_hostname="127.0.0.1")
         body = json.dumps({"input": text, "stream": True, "reasoning": {}}).encode()
         self.sock.sendall(
             b"POST /v1/responses HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer %b\r\n"

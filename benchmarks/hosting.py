@@ -34,7 +34,7 @@ def allow_many_sockets():
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def run_uvicorn(app):
+def run_uvicorn(app, **options):
     """uvicorn at its best: httptools, uvloop if it is installed, no log and no compression."""
     import uvicorn
 
@@ -50,6 +50,7 @@ def run_uvicorn(app):
         access_log=False,
         proxy_headers=False,
         ws_per_message_deflate=False,
+        **options,
     )
     uvicorn.Server(config).run([listener])
 

@@ -14,6 +14,10 @@ encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 DONE = encode({"type": "assistant.done", "usage": {"input_tokens": 0, "output_tokens": 0}})
 
 
+def fragment(piece):
+    return {"tool_calls": [{"index": piece.index, "function": {"arguments": piece.arguments}}]}
+
+
 def aiohttp_session(model):
     async def session(socket):
         with contextlib.suppress(ConnectionError):  # A client may leave in mid-answer.
@@ -28,7 +32,8 @@ def aiohttp_session(model):
                 seq = 0
                 async for piece in model(message["content"]):
                     seq += 1
-                    chunk = {"type": "assistant.chunk", "seq": seq, "delta": {"content": piece}}
+                    delta = {"content": piece} if type(piece) is str else fragment(piece)
+                    chunk = {"type": "assistant.chunk", "seq": seq, "delta": delta}
                     await socket.send_str(encode(chunk))
                 await socket.send_str(DONE)
 

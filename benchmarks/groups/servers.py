@@ -6,24 +6,27 @@ Unless its name says otherwise, each runs on uvloop. A client only collects the 
 import asyncio
 import contextlib
 import json
+import logging
+import os
 import re
 import selectors
 import statistics
 import time
 from functools import partial
 
-from benchmarks import server_peers
+from benchmarks import bare, server_peers
 from benchmarks.asking import Jac, Responses
 from benchmarks.harness import Timed
 from benchmarks.hosting import KEY, allow_many_sockets, hosted, run_uvicorn
 from benchmarks.runtimes import host_aiohttp, host_ours
 from benchmarks.runtimes import run as run_on
-from jac_proto import Thinking
+from jac_proto import Thinking, ToolCallDelta
 
 OURS, ASGI, AIOHTTP, STARLETTE = "ours", "ours on uvicorn", "aiohttp", "Starlette on uvicorn"
 LIMIT = "the model and one write"
 OTHERS = ["ours, plain asyncio", "ours, trio", "ours, threads"]
-WORDS = {"English": " Triassic", "Chinese": "三叠纪", "thinking": " perhaps"}
+WORDS = {"English": " Triassic", "Chinese": "三叠纪", "thinking": " perhaps", "tool calls": "era"}
+TLS, LOGGING = ", TLS", ", logging"
 INTERVAL = 0.02  # 50 tokens a second
 MOST_DELAY = 0.02
 _DUE = re.compile(rb'"(?:delta|content)":"due ([0-9.]+)')
@@ -81,7 +84,8 @@ def pieces(text, thinking=str):
     script, *arguments = json.loads(text)
     if script == "paced":
         return paced(*arguments)
-    piece = (thinking if arguments[0] == "thinking" else str)(WORDS[arguments[0]])
+    make = {"thinking": thinking, "tool calls": partial(ToolCallDelta, 0)}.get(arguments[0], str)
+    piece = make(WORDS[arguments[0]])
     return (lone if script == "lone" else burst)(piece, *arguments[1:])
 
 
@@ -96,10 +100,15 @@ def plain_model(request):
 
 def host(name):
     allow_many_sockets()
+    tls = bare.server_tls() if name.endswith(TLS) else None
+    if name.endswith(LOGGING):
+        logging.basicConfig(filename=os.devnull, level=logging.INFO)
+    name = name.removesuffix(TLS).removesuffix(LOGGING)
     if name == AIOHTTP:
-        host_aiohttp(server_peers.aiohttp_session(pieces), loop="uvloop")
+        host_aiohttp(server_peers.aiohttp_session(pieces), tls, "uvloop")
     elif name == STARLETTE:
-        run_uvicorn(server_peers.starlette_app(pieces))
+        chain = tls and bare.tls_folder()[0] / "chain"
+        run_uvicorn(server_peers.starlette_app(pieces), ssl_certfile=chain)
     elif name == LIMIT:
         run_on("uvloop", partial(server_peers.bare_server, pieces))
     elif name == ASGI:
@@ -108,7 +117,7 @@ def host(name):
         run_uvicorn(App(model, keys=KEY))
     else:
         runtime = "uvloop" if name == OURS else name.split()[-1]
-        host_ours(runtime, plain_model if runtime == "threads" else model, keys=KEY)
+        host_ours(runtime, plain_model if runtime == "threads" else model, keys=KEY, ssl=tls)
 
 
 def lone_tokens(way, port, words, streams, steps):
@@ -119,7 +128,7 @@ def lone_tokens(way, port, words, streams, steps):
         # One stream is read as it comes. The others' bytes wait in the kernel.
         answers = [asker.answer() for asker in reversed(askers)]
     cost = float(re.search(rb"cost ([0-9.]+)", answers[0])[1])
-    return Timed(cost, {answer.count(way.TOKEN) for answer in answers})
+    return Timed(cost, {answer.count(asker.TOKEN) for answer in answers})
 
 
 def replies(way, port, count, times):
@@ -173,25 +182,32 @@ def run(bench):
     allow_many_sockets()
     ways = {"JAC": (Jac, AIOHTTP, 1), "Responses": (Responses, STARLETTE, 2)}
     streams, steps = bench.size(200, 3), bench.size(40, 3)
-    with hosted(__name__, [OURS, ASGI, AIOHTTP, STARLETTE, LIMIT, *OTHERS]) as ports:
+    tls = bare.client_tls()
+    variants = [OURS + LOGGING, OURS + TLS, AIOHTTP + TLS, STARLETTE + TLS]
+    with hosted(__name__, [OURS, ASGI, AIOHTTP, STARLETTE, LIMIT, *OTHERS, *variants]) as ports:
 
         def compare(case, measure, names, target, **options):
             contenders = {name: partial(measure, ports[name]) for name in names}
             bench.compare(case, contenders, targets={names[1]: target}, **options)
 
         for label, (way, peer, target) in ways.items():
-            for words in WORDS:
-                lone = partial(lone_tokens, way, words=words, streams=streams, steps=steps)
+            more = [OTHERS[0], OURS + LOGGING] + [LIMIT] * (way is Responses)
+            cases = [
+                ("English", way, "English", [OURS, peer, *more], target),
+                ("Chinese", way, "Chinese", [OURS, peer], target),
+                ("thinking", way, "thinking", [OURS, peer], target),
+                ("ASGI", way, "English", [ASGI, STARLETTE], 1),
+                ("TLS", partial(way, tls=tls), "English", [OURS + TLS, peer + TLS], None),
+            ]
+            if way is Jac:  # The Responses server sends no fragments of a local model's calls.
+                cases.append(("tool calls", way, "tool calls", [OURS, peer], target))
+            for case, asker, words, names, goal in cases:
+                lone = partial(lone_tokens, asker, words=words, streams=streams, steps=steps)
                 each = {"amount": 1, "unit": "tokens", "expected": {steps + 1}}
-                names = [OURS, peer]
-                if words == "English":
-                    names += [OTHERS[0], LIMIT] if way is Responses else OTHERS[:1]
-                compare(f"{label}, lone tokens, {words}", lone, names, target, **each)
-                if words == "English":
-                    compare(f"{label}, lone tokens, ASGI", lone, [ASGI, STARLETTE], 1, **each)
+                compare(f"{label}, lone tokens, {case}", lone, names, goal, **each)
             for case, count, times, unit, names in [
                 ("a burst", bench.size(100_000, 50), 1, "tokens", [OURS, peer, *OTHERS]),
-                ("short replies", 20, bench.size(300, 2), "replies", [OURS, peer]),
+                ("short replies", 20, bench.size(300, 2), "replies", [OURS, peer, OURS + LOGGING]),
             ]:
                 measure = partial(replies, way, count=count, times=times)
                 amount, goal = (count, 2) if unit == "tokens" else (times, None)
