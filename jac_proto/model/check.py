@@ -25,15 +25,15 @@ def checked(output: object, limits: Limits) -> Output:
 
     Both words for a whole reply become `stop`. Raises LocalProtocolError or LimitExceeded.
     """
+    if isinstance(output, ToolCallDelta) and _is_count(output.index):  # Too many for a `match`.
+        text, name, call_id = output.arguments, output.name or None, output.call_id or None
+        if isinstance(text, str) and _is_name(name or "") and _is_name(call_id or ""):
+            return ToolCallDelta(output.index, str.__str__(text), name, call_id)
     match output:
         case str():
             return str.__str__(output)
         case Thinking(str() as text):
             return Thinking(str.__str__(text))
-        case ToolCallDelta(index, str() as arguments, name, call_id) if (
-            _is_count(index) and _is_name(name or "") and _is_name(call_id or "")
-        ):
-            return ToolCallDelta(index, str.__str__(arguments), name or None, call_id or None)
         case ToolCall(name, dict() as given, call_id) if _is_name(name) and _is_name(call_id):
             data = _exact(output, f"the arguments for {name}")
             if len(data) + ITEM_SIZE > limits.max_message_size:

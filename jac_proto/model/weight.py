@@ -16,10 +16,10 @@ def weigh(value: object) -> int:
 
     Bytes are taken for JSON text, and weigh what they would once parsed.
     """
+    if isinstance(value, str):
+        # One emoji makes every character of a Python string four bytes wide.
+        return len(value) * (1 if value.isascii() else 4 if _has_wide(value) else 2)
     match value:
-        case str():
-            # One emoji makes every character of a Python string four bytes wide.
-            return len(value) * (1 if value.isascii() else 4 if _has_wide(value) else 2)
         case bytes():
             return len(value) + ITEM_SIZE // 2 * count_values(value)
         case Message():

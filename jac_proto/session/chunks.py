@@ -2,12 +2,11 @@
 
 from io import StringIO
 
-import attrs
-
+from jac_proto.jsontext import dumps
 from jac_proto.mending import mended
 from jac_proto.model import ITEM_SIZE, ToolCallDelta
 from jac_proto.session.channel import Channel
-from jac_proto.wire.chunk import Delta, encode_chunk, fragment
+from jac_proto.wire.chunk import TYPE, Chunk, Delta, fragment
 
 
 class ChunkWriter:
@@ -33,9 +32,9 @@ class ChunkWriter:
     def preview(self, delta: ToolCallDelta, call_id: str | None, now: float) -> None:
         """Queue a fragment of a tool call, in several chunks if one could not hold it."""
         text, step = delta.arguments, self._longest
-        self._send(fragment(attrs.evolve(delta, arguments=text[:step]), call_id), now)
+        self._send(fragment(delta.index, text[:step], delta.name, call_id), now)
         for start in range(step, len(text), step):
-            self._send(fragment(ToolCallDelta(delta.index, text[start : start + step]), None), now)
+            self._send(fragment(delta.index, text[start : start + step]), now)
 
     def think(self, text: str, now: float) -> None:
         """Send, keep or drop reasoning. Raises LimitExceeded."""
@@ -55,11 +54,11 @@ class ChunkWriter:
         """If nothing has gone out since the last beat, send an empty chunk as a sign of life."""
         if self.count == self._count_at_beat and not self._channel.outbox:
             self.count += 1
-            self._channel.outbox.append(encode_chunk(self.count, Delta()))
+            self._channel.outbox.append(dumps(Chunk(TYPE, self.count, Delta())))
         self._count_at_beat = self.count
 
     def _send(self, delta: Delta, now: float) -> None:
         if self.first_at is None:
             self.first_at = now
         self.count += 1
-        self._channel.outbox.append(encode_chunk(self.count, delta))
+        self._channel.outbox.append(dumps(Chunk(TYPE, self.count, delta)))

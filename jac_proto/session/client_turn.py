@@ -60,7 +60,8 @@ class ClientTurn:
         channel, mailbox, size = self._channel, self._mailbox, 0
         channel.waiting_since = now
         for chunk in chunks:
-            self._room -= self._text.write(chunk.content)
+            if chunk.content:
+                self._room -= self._text.write(chunk.content)
             if chunk.thinking:
                 self._room -= self._thinking.write(chunk.thinking)
             size += len(chunk.raw or "") + EVENT_SIZE
@@ -68,7 +69,7 @@ class ClientTurn:
             channel.events += chunks
         elif mailbox.wanted:
             mailbox.size = size = size + mailbox.size if mailbox.events else size
-            mailbox.events += chunks
+            mailbox.events.extend(chunks)
         if self._room < 0:
             channel.exceed("max_output_size", now)
             return False

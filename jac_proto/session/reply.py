@@ -139,7 +139,7 @@ class JacReply:
 
     def _add_other(self, output: Output, now: float) -> None:
         output = checked(output, self._limits)
-        if isinstance(output, str | Thinking) or not self.active:
+        if type(output) in (str, Thinking) or not self.active:
             return self.add(output, now)
         conversation = self._conversation
         if self._trace:

@@ -49,6 +49,8 @@ _TEXT_HEADERS = [write_header(TEXT, size, 0) for size in range(512)]
 
 def write_texts(texts: list[bytes]) -> bytes:
     """A server's frames for these texts."""
+    if len(texts) == 1 and len(text := texts[0]) < 512:  # A token that has come alone.
+        return _TEXT_HEADERS[len(text)] + text
     parts = []
     for text in texts:
         size = len(text)
@@ -61,6 +63,9 @@ def read_texts(data: bytes, messages: list[Message]) -> int:
     """Add the texts of a server's frames at the start of `data`, and count the bytes used."""
     at, total = 0, len(data)
     try:
+        if data[1] == total - 2 < 126 and data[0] == 0x81:  # A token that has come alone.
+            messages.append(data[2:].decode())
+            return total
         while True:
             if at == total or data[at] != 0x81:
                 return at

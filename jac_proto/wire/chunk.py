@@ -10,9 +10,8 @@ from typing import Any, Final, Literal
 import msgspec
 
 from jac_proto.errors import LimitExceeded
-from jac_proto.jsontext import check_shape, dumps
+from jac_proto.jsontext import check_shape
 from jac_proto.limits import Limits
-from jac_proto.model import ToolCallDelta
 from jac_proto.wire.messages import AssistantChunk
 
 TYPE: Final = "assistant.chunk"
@@ -100,15 +99,8 @@ def flatten(chunk: Chunk, raw: str) -> AssistantChunk:
     )
 
 
-def encode_chunk(seq: int | None, delta: Delta) -> bytes:
-    """The JSON of a chunk."""
-    return dumps(Chunk(TYPE, seq, delta))
-
-
-def fragment(delta: ToolCallDelta, call_id: str | None) -> Delta:
+def fragment(index: int, text: str, name: str | None = None, call_id: str | None = None) -> Delta:
     """A preview of a tool call, in the Chat API form."""
-    function = {"arguments": delta.arguments}
-    if delta.name is not None:
-        function["name"] = delta.name
+    function = {"arguments": text} if name is None else {"arguments": text, "name": name}
     head = {"id": call_id, "type": "function"} if call_id else {}
-    return Delta(tool_calls=[{"index": delta.index, **head, "function": function}])
+    return Delta(tool_calls=[{"index": index, **head, "function": function}])

@@ -34,9 +34,11 @@ class Malformed(JacError):
 
 def encode(message: Message) -> bytes:
     """The UTF-8 JSON of `message`. Fields that are None are left out."""
+    if type(message) is ToolOutput and message.is_error is None and message.attachments is None:
+        return dumps({"type": "tool.output", "call_id": message.call_id, "output": message.output})
     if isinstance(message, AssistantChunk):
         delta = chunk.Delta(message.content or None, message.thinking or None, message.tool_calls)
-        return chunk.encode_chunk(message.seq, delta)
+        return dumps(chunk.Chunk(chunk.TYPE, message.seq, delta))
     fields = _present(message, {"type": MESSAGES[type(message)].name})
     if isinstance(message, ToolOutput):
         fields["output"] = message.output  # The user's value, as it is, and null is a value too.
@@ -56,11 +58,11 @@ def decode(text: str, limits: Limits) -> Message | Unknown:
         message: Any = _decode_generously(text) if name == "error" else _decoder(name)(text)
     except (*REFUSED, KeyError):
         message = _decode_generously(text)
-    if isinstance(message, chunk.Chunk):
+    if type(message) is chunk.Chunk:
         return chunk.flatten(message, text)
-    if isinstance(message, ToolCall) and not message.call_id:
+    if type(message) is ToolCall and not message.call_id:
         raise Malformed("tool.call: `call_id` is missing")
-    if not isinstance(message, Unknown):
+    if type(message) is not Unknown:
         object.__setattr__(message, "_raw", text)
     return typing.cast("Message | Unknown", message)
 

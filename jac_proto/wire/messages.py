@@ -340,6 +340,6 @@ UNKNOWN = Row("any other type", "both", ALWAYS, "turns.on_notice")
 
 def rule_for(message: Message | Unknown) -> Row:
     """The row that `message` obeys."""
-    if isinstance(message, ErrorMessage):
+    if type(message) is ErrorMessage:
         return ERRORS[message.ends]
     return UNKNOWN if isinstance(message, Unknown) else MESSAGES[type(message)]

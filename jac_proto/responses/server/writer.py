@@ -21,7 +21,7 @@ def encode(value: Any) -> bytes:
 
 
 def _one_line(text: bytes) -> bytes:
-    if text.isascii():
+    if not (0xC2 in text or 0xE2 in text):  # Looking for one byte is far quicker than `replace`.
         return text
     text = text.replace(b"\xc2\x85", b"\\u0085")
     return text.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")

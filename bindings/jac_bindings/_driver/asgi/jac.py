@@ -44,13 +44,14 @@ class JacCall(SocketCall):
 
     def _take(self) -> list[Message]:
         session = self._session
-        if messages := session.messages_to_send(WRITE_SIZE):
-            return [
-                {"type": "websocket.send", "text" if type(data) is str else "bytes": data}
-                for data in messages
-            ]
-        if not session.closed:
-            return []
+        texts, frames = session.parts_to_send(WRITE_SIZE)
+        messages: list[Message] = []
+        for text in texts:
+            messages.append({"type": "websocket.send", "text": text.decode()})
+        for parts in frames:
+            messages.append({"type": "websocket.send", "bytes": b"".join(parts)})
+        if messages or not session.closed:
+            return messages
         self._finished = True
         return [{"type": "websocket.close", "code": session.close_code}]
 

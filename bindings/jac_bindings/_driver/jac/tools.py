@@ -69,6 +69,6 @@ class SessionTools:
             session.send_tool_outcome(call.call_id, output, is_error, now := monotonic())
             if session.transferring:
                 return link.advance(now)
-            link.flush(now)  # There is nothing to react to, but the wait for the server resumes.
+            link.send_token(now)  # Nothing needs a reaction, but the wait for the server resumes.
             if (deadline := session.next_deadline()) is not None:
                 link.advance_by(deadline)

@@ -156,9 +156,9 @@ class _Run:
             finally:
                 self._occupancy.leave()
 
-    def _feed(self, output: Output) -> bool:
+    def _feed(self, output: Any) -> bool:
         """Pass `output` on, and tell whether it is time to pause."""
-        monitor, reply = self._monitor, self._reply
+        monitor, reply, kind = self._monitor, self._reply, type(output)
         with monitor.lock:
             now = monotonic()
             reply.add(output, now)
@@ -167,14 +167,14 @@ class _Run:
                 monitor.advance_by(self._next_write)
             else:
                 self._next_write = now + self._gather
-                if self._came_alone and type(output) in _TOKENS:
+                if self._came_alone and kind in _TOKENS:
                     monitor.send_token(now)  # This one is likely to be alone too, so why wait?
                 else:
                     monitor.soon()
-                self._came_alone = bool(self._gather)
-        if type(output) is str:
+                    self._came_alone = bool(self._gather)
+        if kind is str:
             self._fed += len(output) + 64
-        elif type(output) in _TOKENS:
+        elif kind in _TOKENS:
             self._fed += 256
         else:  # An event or an item can be of any size.
             self._fed += _SLICE if monitor.busy else 4096

@@ -67,7 +67,7 @@ class _Lane:
 
     def __init__(self, rt: Runtime, run: ToolRun) -> None:
         self.run: ToolRun | None = run
-        self.woken = rt.event()
+        self.bell = rt.bell()
         self.cancel: Cancel = lambda: None
         self.worker = None if rt.blocking else Worker(rt)
 
@@ -109,7 +109,7 @@ class ToolRunner:
         with self._lock:
             self._round.cancel()
             for lane in self._lanes:
-                lane.woken.set()
+                lane.bell.ring()
                 if lane.run:
                     lane.cancel()
 
@@ -119,7 +119,7 @@ class ToolRunner:
             if self._idle:
                 lane = self._idle.pop()
                 lane.run = run
-                lane.woken.set()
+                lane.bell.ring()
             else:
                 self._lanes.append(lane := _Lane(rt, run))
                 if rt.blocking:  # Unlike a task, a thread can be abandoned.
@@ -146,10 +146,10 @@ class ToolRunner:
                     if round.cancelled:
                         return
                     round.finish(run)
-                    lane.woken = rt.event()
                     self._idle.append(lane)
                     self._dispatch()
-                await lane.woken.wait()
+                while not (lane.run or round.cancelled):
+                    await lane.bell.wait()
         finally:
             if lane.worker:
                 lane.worker.close()
