@@ -21,7 +21,7 @@ from jac_proto.wire.states import READY, State
 EventT = TypeVar("EventT")
 
 
-class BaseSession(Generic[EventT]):
+class MessageSession(Generic[EventT]):
     """A JAC session over whole WebSocket messages. It has a channel, files, and a role's turns."""
 
     def __init__(

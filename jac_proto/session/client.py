@@ -10,7 +10,7 @@ from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.http.headers import Secrets
 from jac_proto.jsontext import check_shape, dumps_exact
 from jac_proto.model import Effort, Module, StoredFile, ToolCall, ToolSpec
-from jac_proto.session.base import BaseSession
+from jac_proto.session.base import MessageSession
 from jac_proto.session.channel import Closed
 from jac_proto.session.client_turn import ClientTurn
 from jac_proto.session.client_turns import ClientTurns
@@ -70,7 +70,7 @@ class ClientOptions(Context, SessionOptions, total=False):
     tools: Iterable[ToolSpec]
 
 
-class ClientSession(BaseSession[ClientEvent]):
+class ClientSession(MessageSession[ClientEvent]):
     """A client over whole WebSocket messages. It declares by itself.
 
     Make it when the WebSocket opens. Or make it earlier with `opened=False`, and call `open` then.

@@ -8,7 +8,7 @@ from jac_proto.http.url import parse_url
 from jac_proto.limits import MIB
 from jac_proto.model import ToolSpec
 from jac_proto.pacing import earliest
-from jac_proto.session.base import BaseSession, EventT
+from jac_proto.session.base import EventT, MessageSession
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession
 from jac_proto.session.result import Mailbox, TurnResult
@@ -26,7 +26,10 @@ class Connection(Generic[EventT]):
     """What both roles do with bytes. Its commands are those of its `session`."""
 
     def __init__(
-        self, session: BaseSession[EventT], socket: WebSocket, on_upgrade: Callable[[float], None]
+        self,
+        session: MessageSession[EventT],
+        socket: WebSocket,
+        on_upgrade: Callable[[float], None],
     ) -> None:
         self.session = session
         self.limits = session.limits

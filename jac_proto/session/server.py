@@ -8,7 +8,7 @@ from jac_proto.access import OnRecord
 from jac_proto.budget import Budget
 from jac_proto.errors import LimitExceeded
 from jac_proto.session.account import Account
-from jac_proto.session.base import BaseSession
+from jac_proto.session.base import MessageSession
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.extensions import Command, Peer, with_caps
 from jac_proto.session.files import Files
@@ -40,7 +40,7 @@ class ServerOptions(SessionOptions, total=False):
     random: Callable[[int], bytes]
 
 
-class ServerSession(BaseSession[ServerEvent]):
+class ServerSession(MessageSession[ServerEvent]):
     """A server over whole WebSocket messages, for a `user` whom you have authenticated.
 
     Make it when the WebSocket opens. Or make it earlier with `opened=False`, and call `open` then.

@@ -5,7 +5,7 @@ from typing import Any
 
 from jac_proto.limits import MIB
 from jac_proto.model import StoredFile
-from jac_proto.session.base import BaseSession
+from jac_proto.session.base import MessageSession
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Offer, Sink, Source
 from jac_proto.websocket.masking import load_numpy
@@ -14,7 +14,7 @@ from jac_proto.websocket.masking import load_numpy
 class Disk:
     """Runs a session's file jobs, each of which takes `job_time` on the virtual clock."""
 
-    def __init__(self, session: BaseSession[Any], job_time: float) -> None:
+    def __init__(self, session: MessageSession[Any], job_time: float) -> None:
         self._session = session
         self._job_time = job_time
         self._running: deque[tuple[float, Job]] = deque()

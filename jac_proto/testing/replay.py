@@ -11,7 +11,7 @@ import msgspec
 from jac_proto.errors import JacError, LimitExceeded, ModelError
 from jac_proto.limits import MIB, Limits
 from jac_proto.model import Reply, SendFile, Thinking, ToolSpec
-from jac_proto.session.base import BaseSession
+from jac_proto.session.base import MessageSession
 from jac_proto.session.client import ClientOptions, ClientSession
 from jac_proto.session.options import SessionOptions
 from jac_proto.session.recorder import YIELDS, Recorder
@@ -137,7 +137,7 @@ class _Engine:
             "trace": self._sent,
             "caps": setup.get("caps", ()),
         }
-        self._session: BaseSession[Any]
+        self._session: MessageSession[Any]
         if setup["role"] == "client":
             declare = decode(setup.get("declare", ""), options["limits"])
             self._session = ClientSession(now, **_declaring(declare, options))

@@ -14,7 +14,7 @@ from jac_bindings._driver.work.callbacks import (
     job_runtime,
 )
 from jac_proto.limits import KIB, MIB
-from jac_proto.session.base import BaseSession
+from jac_proto.session.base import MessageSession
 from jac_proto.transfer.events import FileEvent, FileFailed
 from jac_proto.transfer.jobs import Job
 from jac_proto.websocket.masking import load_numpy
@@ -33,7 +33,7 @@ class FileJobs:
     """
 
     def __init__(
-        self, monitor: Monitor, session: BaseSession[Any], on_transfer: OnTransfer | None
+        self, monitor: Monitor, session: MessageSession[Any], on_transfer: OnTransfer | None
     ) -> None:
         self._monitor = monitor
         self._session = session
