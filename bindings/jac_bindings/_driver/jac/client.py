@@ -95,8 +95,7 @@ class Client:
                 with self.rt.shield():
                     await link.wait(lambda: link.stopped and self.feed.closed, deadline)
             finally:
-                with link.lock:
-                    link.abort(monotonic())
+                link.drop()
                 await self.rt.join(deadline + self.limits.close_timeout / 5)
             await delivered(self.rt)
 

@@ -86,12 +86,6 @@ class Accepted:
                 else:
                     self.link.abort(now)
 
-    def abort(self) -> None:
-        """Close the socket."""
-        with self.link.lock:
-            if self.link.opened:
-                self.link.abort(monotonic())
-
     def _set_up(self, ssl: SSLContext | None, full: bool) -> None:
         link = self.link
         link.on_stop = self._closed

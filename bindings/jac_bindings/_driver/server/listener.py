@@ -127,7 +127,7 @@ class BaseServer:
             with self._lock:
                 oldest = self._lobby.make_room(monotonic())
             if oldest:
-                oldest.abort()
+                oldest.link.drop()
             elif self._lobby.crowded:
                 await rt.sleep_until(monotonic() + 0.01)
 
@@ -173,7 +173,7 @@ class BaseServer:
                     await self._until(lambda: not self._lobby.clients, start + share * timeout)
         finally:
             for client in self._snapshot():
-                client.abort()
+                client.link.drop()
             self.service.model.close(rt)
             try:
                 await rt.join(monotonic() + timeout)
