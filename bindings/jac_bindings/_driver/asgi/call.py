@@ -27,7 +27,7 @@ def headers_of(scope: Scope) -> Headers:
     return [(name.lower(), value) for name, value in scope["headers"]]
 
 
-async def awaited(rt: Runtime, verdict: object, limits: Limits) -> object:
+async def final_verdict(rt: Runtime, verdict: object, limits: Limits) -> object:
     """The verdict on a key, once any lookup has ended or run out of time."""
     if not isinstance(verdict, KeyLookup):
         return verdict

@@ -10,7 +10,7 @@ from jac_bindings._driver.asgi.call import (
     Receive,
     Scope,
     Send,
-    awaited,
+    final_verdict,
     headers_of,
 )
 from jac_bindings._driver.responses.server import HttpSite
@@ -26,7 +26,7 @@ async def serve_request(
     gate = site.core.gate
     query = scope.get("query_string", b"").decode("latin-1")
     head = scope["method"], f"{quote(scope['path'], errors='replace')}?{query}", headers_of(scope)
-    verdict = await awaited(rt, gate.check(*head), site.service.limits)
+    verdict = await final_verdict(rt, gate.check(*head), site.service.limits)
     await _HttpCall(rt, site, *gate.open(*head, verdict, monotonic())).run(receive, send)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from jac_bindings._driver.asgi.call import Receive, Scope, Send, awaited, headers_of
+from jac_bindings._driver.asgi.call import Receive, Scope, Send, final_verdict, headers_of
 from jac_bindings._driver.asgi.jac import JacCall
 from jac_bindings._driver.asgi.responses import ResponsesCall
 from jac_bindings._driver.responses.server import HttpSite
@@ -26,7 +26,7 @@ async def serve_websocket(
     # A server may keep the subprotocols, and with them a page's key, out of the headers.
     headers = [pair for pair in headers_of(scope) if pair[0] != _PROTOCOLS]
     headers += [(_PROTOCOLS, name.encode(errors="replace")) for name in offered]
-    verdict = await awaited(rt, gate.check("GET", PATH, headers), service.limits)
+    verdict = await final_verdict(rt, gate.check("GET", PATH, headers), service.limits)
     with contextlib.suppress(OSError):  # How `send` reports a client that has left.
         if not isinstance(guest := gate.upgrade(headers, verdict), Guest):
             return await _refuse(guest, scope, send)
