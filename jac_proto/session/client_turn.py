@@ -57,14 +57,15 @@ class ClientTurn:
 
     def add_chunks(self, chunks: list[AssistantChunk], now: float) -> bool:
         """The short path, for printable chunks. True if that is all there is to do about them."""
-        channel, mailbox, size = self._channel, self._mailbox, 0
+        channel, mailbox = self._channel, self._mailbox
+        said, size = 0, EVENT_SIZE * len(chunks)
         channel.waiting_since = now
         for chunk in chunks:
-            if chunk.content:
-                self._room -= self._text.write(chunk.content)
+            said += self._text.write(chunk.content)
             if chunk.thinking:
-                self._room -= self._thinking.write(chunk.thinking)
-            size += len(chunk.raw or "") + EVENT_SIZE
+                said += self._thinking.write(chunk.thinking)
+            size += len(chunk.raw or "")
+        self._room -= said
         if mailbox is None:
             channel.events += chunks
         elif mailbox.wanted:

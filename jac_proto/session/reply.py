@@ -84,6 +84,8 @@ class JacReply:
                 if self._trace:
                     self._trace.yielded(output, now)
                 self._chunks.think(output.text, now)
+            elif type(output) is ToolCallDelta and not self._translator:
+                self._add_other(output, now)
             elif type(output) is not str:
                 for plain in self._translated(output):
                     self._add_other(plain, now)
@@ -144,11 +146,11 @@ class JacReply:
         conversation = self._conversation
         if self._trace:
             self._trace.yielded(output, now)
+        if type(output) is ToolCallDelta:
+            if (wanted := output.call_id) and wanted not in self._previewed:
+                self._previewed[wanted] = conversation.new_call_id(wanted)
+            return self._chunks.preview(output, self._previewed[wanted] if wanted else None, now)
         match output:
-            case ToolCallDelta():
-                if (wanted := output.call_id) and wanted not in self._previewed:
-                    self._previewed[wanted] = conversation.new_call_id(wanted)
-                self._chunks.preview(output, self._previewed.get(wanted or ""), now)
             case ToolCall():
                 self._add_call(output)
             case Memo():

@@ -63,8 +63,9 @@ class ChunkReader:
         chunks: list[AssistantChunk] = []
         try:
             for text in messages:
-                # Looking for the type is quicker than a refusal from msgspec.
-                if type(text) is not str or len(text) > self._longest or TYPE not in text:
+                if type(text) is not str or len(text) > self._longest:
+                    break
+                if not chunks and TYPE not in text:  # Quicker than a refusal from msgspec.
                     break
                 wire = _decode(text)
                 delta = wire.delta or _NOTHING
