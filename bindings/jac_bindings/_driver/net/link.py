@@ -41,18 +41,17 @@ class SocketLink(Monitor):
     async def open(self, sock: socket.socket, set_up: Callable[[], object] | None = None) -> None:
         """Take over `sock`. `set_up` runs under the lock, before anything is read."""
 
-        def attach(stream: Stream) -> SocketLink:
+        def attach(stream: Stream) -> None:
             with self.lock:
                 self._stream = stream
                 if set_up:
                     set_up()
                 self.advance(monotonic())
-            return self
 
         try:
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await self.rt.open_stream(sock, attach)
+            await self.rt.open_stream(sock, self, attach)
         except BaseException:
             if self.opened:
                 self.drop()

@@ -12,12 +12,12 @@ from typing import Any, cast
 from jac_bindings._driver.runtime.base import (
     SECOND_WAITER_POLL,
     AsyncFunction,
+    Attach,
     Bell,
     Cancel,
     Event,
     Receiver,
     Runtime,
-    Stream,
     read_buffer,
 )
 
@@ -75,10 +75,10 @@ class AsyncioRuntime(Runtime):
     async def accept(self, listener: socket.socket) -> socket.socket:
         return (await self._loop.sock_accept(listener))[0]
 
-    async def open_stream(self, sock: socket.socket, attach: Callable[[Stream], Receiver]) -> None:
+    async def open_stream(self, sock: socket.socket, receiver: Receiver, attach: Attach) -> None:
         # asyncio's own loops allocate 256 KiB for each read unless they are given a buffer.
         kind = _BufferedStream if isinstance(self._loop, asyncio.BaseEventLoop) else _Stream
-        await self._loop.create_connection(lambda: kind(self, attach, sock), sock=sock)
+        await self._loop.create_connection(lambda: kind(self, sock, receiver, attach), sock=sock)
 
 
 class _AsyncioBell:
@@ -125,23 +125,22 @@ class _AsyncioEvent:
 
 class _Stream(asyncio.Protocol):
     def __init__(
-        self, rt: AsyncioRuntime, attach: Callable[[Stream], Receiver], sock: socket.socket
+        self, rt: AsyncioRuntime, sock: socket.socket, receiver: Receiver, attach: Attach
     ) -> None:
         self.busy = False
         self._sock = sock
         self._buffer = read_buffer()
         self._rt = rt
+        self._receiver = receiver
         self._attach = attach
+        self.data_received = receiver.on_data  # type: ignore[method-assign]
 
     def connection_made(self, transport: Any) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(0)
         self._rt.hold(self)  # Its socket closes a loop turn after `abort`.
-        self._receiver = self._attach(self)
+        self._attach(self)
         del self._attach
-
-    def data_received(self, data: bytes) -> None:
-        self._receiver.on_data(data)
 
     def eof_received(self) -> bool:
         self._receiver.on_eof()

@@ -86,6 +86,9 @@ class Stream(Protocol):
         """Close at once."""
 
 
+Attach: TypeAlias = Callable[[Stream], object]
+
+
 class Runtime(ABC):
     """A runtime's primitives, and the group of tasks and threads that one client or server owns."""
 
@@ -139,8 +142,8 @@ class Runtime(ABC):
         """The next connection on a non-blocking listener."""
 
     @abstractmethod
-    async def open_stream(self, sock: socket.socket, attach: Callable[[Stream], Receiver]) -> None:
-        """Take over a connected socket. `attach` gets the stream before anything is read."""
+    async def open_stream(self, sock: socket.socket, receiver: Receiver, attach: Attach) -> None:
+        """Take over a connected socket. `attach` gets the stream before `receiver` hears of it."""
 
     def shield(self) -> contextlib.AbstractContextManager[object]:
         """Lets clean-up wait although its task has been cancelled."""

@@ -4,15 +4,14 @@ import contextlib
 import socket
 import threading
 from abc import abstractmethod
-from collections.abc import Callable
 
 from jac_bindings._driver.runtime.base import (
     AsyncFunction,
+    Attach,
     Cancel,
     Event,
     Receiver,
     Runtime,
-    Stream,
     read_buffer,
 )
 
@@ -30,15 +29,15 @@ class PollingRuntime(Runtime):
             with contextlib.suppress(BlockingIOError):
                 return listener.accept()[0]
 
-    async def open_stream(self, sock: socket.socket, attach: Callable[[Stream], Receiver]) -> None:
-        _SocketStream(self, sock, attach)
+    async def open_stream(self, sock: socket.socket, receiver: Receiver, attach: Attach) -> None:
+        _SocketStream(self, sock, receiver, attach)
 
 
 class _SocketStream:
     """A task reads. Writes go straight to the kernel; a second task sends what did not fit."""
 
     def __init__(
-        self, rt: PollingRuntime, sock: socket.socket, attach: Callable[[Stream], Receiver]
+        self, rt: PollingRuntime, sock: socket.socket, receiver: Receiver, attach: Attach
     ) -> None:
         self.busy = False
         self._rt = rt
@@ -47,7 +46,8 @@ class _SocketStream:
         self._lock = threading.Lock()
         self._tasks: dict[object, Cancel] = {}
         self._aborted = False
-        self._receiver = attach(self)
+        self._receiver = receiver
+        attach(self)
         self._spawn(self._read)
 
     def write(self, data: bytes | bytearray) -> None:
