@@ -40,14 +40,14 @@ def fail(error):
 class Load:
     """`script` is the server's part. It has `scheme`, `greet(peer)` and `token(number)`."""
 
-    def __init__(self, script, streams, steps, secure):
+    def __init__(self, script, streams, steps, secure, pause):
         self.script, self.streams, self.steps = script, streams, steps
         self.client_tls = bare.client_tls() if secure else None
         self.server_tls = bare.server_tls() if secure else None
         self.listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.url = f"{script.scheme}{'s' * secure}://127.0.0.1:{self.listener.getsockname()[1]}/"
         self.peers, self.costs, self.characters, self.left = [], [], 0, 0
-        self.done = None
+        self.done, self.pause = None, pause
 
     def accept_all(self):
         for _ in range(self.streams):
@@ -83,6 +83,8 @@ class Load:
         for step in range(self.steps):
             self.write(step, (event := asyncio.Event()).set)
             await event.wait()
+            if self.pause:
+                await asyncio.sleep(self.pause)
             self.stop()
         self.report()
 
@@ -129,15 +131,19 @@ class Load:
             fail(error)
 
     def report(self):
-        self.pipe.send(Timed(statistics.median(self.costs), self.characters))
+        average = statistics.mean if self.pause else statistics.median
+        self.pipe.send(Timed(average(self.costs), self.characters))
         os._exit(0)
 
 
-def measure(script, loop, reader, streams, steps, secure=False):
-    """The seconds of CPU for one token, and the characters that the readers got."""
+def measure(script, loop, reader, streams, steps, secure=False, pause=0):
+    """The seconds of CPU for one token, and the characters that the readers got.
+
+    With a `pause` after each step, work that is put off counts too.
+    """
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
-    load = Load(script, streams, steps, secure)
+    load = Load(script, streams, steps, secure, pause)
     process = context.Process(target=load.run, args=(loop, reader, theirs), daemon=True)
     process.start()
     theirs.close()

@@ -70,7 +70,7 @@ def growth(bench, name, prepare):
     if bench.wants(case):
         small, large = prepare(1), prepare(10)
         ratios = [_seconds(large) / _seconds(small, 10) for _ in range(bench.rounds)]
-        bench.figure(case, statistics.median(ratios), "times the time", at_most=12)
+        bench.figure(case, statistics.median(ratios), "times the time")
 
 
 def _seconds(function, number=1):

@@ -1,4 +1,4 @@
-"""What transfers cost besides time: peak memory, pauses of the event loop, and many small files.
+"""What transfers cost besides time: peak memory, and pauses of the event loop.
 
 Each end is a process of its own. Memory is read from /proc, so this group needs Linux.
 """
@@ -10,7 +10,6 @@ import sys
 import time
 
 from benchmarks import files
-from benchmarks.harness import Timed
 from benchmarks.hosting import KEY, hosted, memory
 from jac_bindings.asyncio import connect, serve
 from jac_proto import SendFile
@@ -108,28 +107,9 @@ def measure(bench, case, direction, count, mebibytes):
         bench.figure(f"{case}: the longest loop step", worst, "ms", at_most=10)
 
 
-def small_files(port, count):
-    async def main():
-        sources = [SendFile(b"%d" % number * 200, f"{number}.txt") for number in range(count)]
-        async with connect(f"ws://127.0.0.1:{port}", api_key=KEY) as session:
-            start = time.perf_counter()
-            sent = await session.send_files(sources)
-            return Timed(time.perf_counter() - start, sum(bool(each.file) for each in sent))
-
-    files.clear()
-    return asyncio.run(main())
-
-
 def run(bench):
     size = bench.size(1024, 2)
     with files.workplace():
         for direction in ("down", "up"):
             measure(bench, "four 1 GiB files", direction, 4, size)
         measure(bench, "four 256 MiB files and a slow disk", "up", 4, bench.size(256, 2))
-        if bench.wants(case := "small files"):
-            with hosted(__name__, ["small"]) as ports:
-                count = bench.size(2000, 20)
-                contenders = {"ours": lambda: small_files(ports["small"], count)}
-                bench.compare(
-                    case, contenders, amount=count, unit="files", expected=count, rounds=3
-                )

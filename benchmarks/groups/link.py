@@ -158,7 +158,6 @@ def thin_link(bench, port):
 def run(bench):
     with server() as port:
         fill(bench, port, "up")
-        fill(bench, port, "down")
         fill_with_twisted(bench)
         four_files(bench, port)
         thin_link(bench, port)

@@ -141,21 +141,26 @@ def replies(way, port, count, times):
 
 
 def delay(way, port, streams, count):
-    """The 99th percentile of the time from a token being due to its arrival."""
+    """The 99th percentile of the time from a token being due to its arrival.
+
+    All the streams begin within 20 ms, as real ones do not, so their first tokens do not count.
+    """
     with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
         askers = [stack.enter_context(way(port)) for _ in range(streams)]
         start, reads = time.monotonic() + 0.2 + streams / 1000, []
         for number, asker in enumerate(askers):
             # Half as many again follow, so that no stream's ending delays a token that counts.
-            asker.ask(json.dumps(["paced", count * 3 // 2, start + INTERVAL * number / streams]))
+            asker.ask(json.dumps(["paced", count * 2, start + INTERVAL * number / streams]))
             selector.register(asker.sock, selectors.EVENT_READ)
-        last, delays = start + count * INTERVAL, []
+        first, delays = start + count // 2 * INTERVAL, []
+        last = first + count * INTERVAL
         while (now := time.monotonic()) < last + 4 * MOST_DELAY:
             reads += [
                 (key.fileobj.recv(65536), time.monotonic()) for key, _ in selector.select(0.1)
             ]
     for data, at in reads:
-        delays += [at - due for due in map(float, _DUE.findall(data)) if due < last - 1e-5]
+        dues = map(float, _DUE.findall(data))
+        delays += [at - due for due in dues if first <= due + 1e-5 < last]
     delays += [now - start] * (streams * count - len(delays))  # These never came.
     return statistics.quantiles(delays, n=100)[98]
 

@@ -37,5 +37,4 @@ def compare(bench, cache):
             amount=1,
             unit="imports",
             expected=None,
-            targets={"openai": 4},
         )

@@ -243,7 +243,7 @@ def responses_openai_threads(url, tls, tick):
 def run(bench):
     streams, steps = bench.size(200, 3), bench.size(40, 5)
 
-    def compare(case, script, loop, readers, targets=None, secure=False):
+    def compare(case, script, loop, readers, targets=None, secure=False, pause=0):
         """A reader may be given with a loop of its own."""
         contenders = {
             name: partial(
@@ -253,6 +253,7 @@ def run(bench):
                 streams,
                 steps,
                 secure,
+                pause,
             )
             for name, reader in readers.items()
         }
@@ -266,11 +267,13 @@ def run(bench):
         ("Responses", Sse, responses_ours, responses, {"aiohttp": 1.5, "openai": 6}),
     ):
         everyone, english = {"ours": partial(ours, "asyncio")} | peers, script("English")
+        fastest = {name: everyone[name] for name in ("ours", "aiohttp")}
         for kind in WORDS:
-            compare(f"{name}, {kind}, uvloop", script(kind), "uvloop", everyone, targets)
-        compare(f"{name}, TLS, uvloop", english, "uvloop", everyone, secure=True)
-        compare(f"{name}, plain asyncio", english, "asyncio", everyone)
-        compare(f"{name}, TLS, plain asyncio", english, "asyncio", everyone, secure=True)
+            readers = everyone if kind in ("English", "Chinese") else fastest
+            compare(f"{name}, {kind}, uvloop", script(kind), "uvloop", readers, targets)
+        compare(f"{name}, TLS, uvloop", english, "uvloop", fastest, secure=True)
+        compare(f"{name}, plain asyncio", english, "asyncio", fastest)
+        compare(f"{name}, TLS, plain asyncio", english, "asyncio", fastest, secure=True)
         on_uvloop = {"ours on uvloop": ("uvloop", everyone["ours"])}
         compare(f"{name}, trio", english, "trio", {"ours": partial(ours, "trio")} | on_uvloop)
         compare(f"{name}, anyio", english, "uvloop", {"ours": partial(ours, "anyio")} | on_uvloop)
@@ -279,7 +282,7 @@ def run(bench):
         "ours": partial(responses_ours, "asyncio", websocket=True),
         "openai": responses_openai_socket,
     }
-    for kind in WORDS:
+    for kind in ("English", "Chinese"):
         case = f"Responses over WebSocket, {kind}, uvloop"
         compare(case, Socket(kind), "uvloop", over_socket, {"openai": 3})
 
@@ -292,4 +295,6 @@ def run(bench):
     with tempfile.TemporaryDirectory() as folder:
         traces = (f"{folder}/{os.getpid()}-{number}" for number in itertools.count())
         traced = {"ours": partial(jac_ours, "asyncio", traces=traces)}
-        compare("JAC, traced", english, "uvloop", traced | on_uvloop)
+        compare(
+            "JAC, traced, at 50 tokens a second", english, "uvloop", traced | on_uvloop, pause=0.02
+        )

@@ -213,7 +213,7 @@ def compare_all(bench):
             compare("a spare core", way, targets, server="bare")
             compare("both ends", way, {"picows": 1, "websockets": None, "aiohttp": None})
             compare("both ends, TLS", way, {"websockets": None}, size=size // 4)
-            compare("runtimes", way, {"trio": None, "threads": None}, size=size // 2)
+        compare("runtimes", "up", {"trio": None, "threads": None}, size=size // 2)
         compare("without numpy", "up", {"websockets": None}, None, "asyncio, no numpy", size // 2)
         small_files(bench, ports["asyncio"])
     if bench.wants("on disk, down"):

@@ -47,6 +47,8 @@ class Recorder:
     def __init__(
         self, write: Callable[[bytes], object], *, files: bool = False, secret: str | None = None
     ) -> None:
+        self.closed = False
+        """Whether the session has ended, so that only its last few records are still to come."""
         self._write = write
         self._files = files
         self._hidden = Hidden()
@@ -82,7 +84,7 @@ class Recorder:
     def add(self, kind: str, now: float, *fields: Any) -> None:
         """Write a record."""
         self.flush()
-        self._now = now
+        self._now, self.closed = now, kind == "closed" or (self.closed and kind != START)
         self._put(kind, *fields)
 
     def extend(self, kind: str, now: float, entry: Any) -> None:

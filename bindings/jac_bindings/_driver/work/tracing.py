@@ -11,7 +11,10 @@ from jac_bindings._driver.runtime.base import Runtime, log
 from jac_proto.limits import MIB
 from jac_proto.session.recorder import Recorder
 
-_GATHER = 0.02  # How long records wait to share a write. A crash loses about that much.
+# How long records wait to share a write. A crash loses about that much. A write costs as much as
+# fifty tokens, so it must not come with each of them.
+_GATHER = 0.25
+_WORTH_A_WRITE = MIB
 _MOST_WAITING = 64 * MIB
 
 
@@ -57,11 +60,16 @@ class TraceFile:
             if not self._writing:
                 self.rt.start_thread(self._write)
                 self._writing = self._used = True
+            elif self._is_due():
+                self._taken.notify_all()
+
+    def _is_due(self) -> bool:
+        return self.recorder.closed or self._size > _WORTH_A_WRITE
 
     def _write(self) -> None:
         while True:
-            time.sleep(_GATHER)
             with self._taken:
+                self._taken.wait_for(self._is_due, _GATHER)
                 records, self._waiting, self._size = self._waiting, [], 0
                 self._taken.notify_all()
             try:
