@@ -7,29 +7,24 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 # A label, and the group, case and peer of its row. A later file outranks an earlier one.
+STARLETTE = "Starlette on uvicorn"
 BARS = [
-    ("Responses client / openai", "responses", "core: 200-byte events, 64 KiB reads", "openai"),
-    ("Canonical JSON / rfc8785", "uai", "Canonical JSON, six profiles, 1 KB each", "rfc8785"),
+    ("Responses client / openai", "tokens", "Responses, English, uvloop", "openai"),
+    ("Responses client / aiohttp", "tokens", "Responses, English, uvloop", "aiohttp"),
     (
-        "Responses server / Starlette",
-        "servers",
-        "Responses, lone tokens, English",
-        "Starlette on uvicorn",
+        "Responses WebSocket / openai",
+        "tokens",
+        "Responses over WebSocket, English, uvloop",
+        "openai",
     ),
+    ("JAC client / websockets", "tokens", "JAC, English, uvloop", "websockets"),
+    ("JAC client / aiohttp", "tokens", "JAC, English, uvloop", "aiohttp"),
     ("JAC server / aiohttp", "servers", "JAC, lone tokens, English", "aiohttp"),
-    ("JAC client / websockets", "chat", "100-byte chunks", "websockets + json"),
-    ("SSE / httpx-sse", "sse", "200-byte events, 64 KiB reads", "httpx-sse"),
-    ("JAC client / aiohttp", "chat", "100-byte chunks", "aiohttp + json"),
-    (
-        "UAI-1 parsing / pydantic",
-        "uai",
-        "Parse with the schema check, six profiles, minified",
-        "pydantic",
-    ),
-    ("Download / websockets", "transfer", "both ends, down", "websockets"),
-    ("Upload / websockets", "transfer", "both ends, up", "websockets"),
+    ("Responses server / Starlette", "servers", "Responses, lone tokens, English", STARLETTE),
+    ("Gateway / nginx", "gateway", "lone tokens to a Responses client", "nginx"),
     ("Tool round trip / websockets", "round_trip", "asyncio, an async tool", "websockets"),
-    ("JAC client / picows + msgspec", "chat", "100-byte chunks", "picows + msgspec"),
+    ("Download / picows", "transfer", "both ends, down", "picows"),
+    ("Upload / picows", "transfer", "both ends, up", "picows"),
 ]
 
 

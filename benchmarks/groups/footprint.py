@@ -101,7 +101,7 @@ def measure(bench, case, direction, count, mebibytes):
     files.clear()
     assert digests == [files.digest(mebibytes)] * count
     peak = max(end["peak"] for end in ends)
-    bench.figure(f"{case}: peak memory of either end", peak, "MiB", at_most=80)
+    bench.figure(f"{case}: peak memory of either end", peak, "MiB", at_most=65)
     if "slow" not in case:
         worst = 1000 * max(end["wall"] for end in ends)
         bench.figure(f"{case}: the longest loop step", worst, "ms", at_most=10)

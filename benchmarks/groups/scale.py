@@ -69,7 +69,7 @@ def run(bench):
         if bench.wants(case := f"idle sessions, {name}"):
             with hosted(__name__, [name]) as ports:
                 each = idle(ports[name], bench.size(10_000, 20))
-            bench.figure(case, each, "KiB each", at_most=32 if name == "ours" else None)
+            bench.figure(case, each, "KiB each", at_most=11 if name == "ours" else None)
     if bench.wants(case := "a short turn: what records add when nobody listens"):
         turns, hook = bench.size(2000, 5), Records(None).add
         ratios = [
