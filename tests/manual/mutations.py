@@ -71,7 +71,8 @@ def mutated(file, old, new):
 
 def first_failure(tree, file):
     package = file.split("/")[0].replace("wire", "session")  # Sessions act on the table.
-    words = [sys.executable, "-m", "pytest", "-xq", "--timeout=20", f"tests/{package}"]
+    # Cached bytecode would outlive a mutation of the same size that is undone within a second.
+    words = [sys.executable, "-B", "-m", "pytest", "-xq", "--timeout=20", f"tests/{package}"]
     output = subprocess.run(words, cwd=tree, capture_output=True, text=True).stdout
     failures = [line.split()[1] for line in output.splitlines() if line.startswith("FAILED ")]
     return failures[0].partition("[")[0] if failures else None

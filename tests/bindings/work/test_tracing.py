@@ -30,13 +30,17 @@ def server():
 async def test_tools_and_a_resumed_file_replay_in_both_roles(rt, served, tmp_path):
     source, folder = MemorySource("bones.bin", DATA), tmp_path / "traces"
     options = {"api_key": KEY, "tools": [dig], "files": tmp_path / "in"}
-    async with served(echo, keys=KEY, files=tmp_path / "store", traces=folder) as server:
+    events = []
+    settings = {"files": tmp_path / "store", "traces": folder, "on_transfer": events.append}
+    async with served(echo, keys=KEY, **settings) as server:
         with Relay(server.port) as relay:
             relay.cut_after(1_000_000, "up")
             url = f"ws://127.0.0.1:{relay.port}"
             async with rt.connect(url, trace=tmp_path / "cut", **options) as session:
                 with pytest.raises(TransferError):
                     await session.send_file(source)
+        # An offer that comes before the server has seen the cut resumes from an older checkpoint.
+        await rt.until(lambda: events and events[-1].transfer.ended)
         async with rt.connect(server.ws_url, trace=tmp_path / "resumed", **options) as session:
             assert (await session.send_file(source)).resumed_at > 0
             assert await answer(session, '/call dig {"era": "Triassic"}') == "8"
