@@ -1,9 +1,15 @@
-"""HTTP proxies: choosing one from the environment, and opening a tunnel through it."""
+"""HTTP proxies: choosing one from the environment, and the two ways to go through it.
+
+A plain HTTP request is sent to the proxy itself, with the whole URL as its target, and the proxy
+forwards it. TLS and WebSockets need a stream of bytes, so they ask for a tunnel with CONNECT.
+Plain HTTP is not tunnelled, because proxies such as Squid allow CONNECT only to port 443.
+"""
 
 import base64
 import ipaddress
 import sys
 from collections.abc import Mapping
+from http import HTTPStatus
 from urllib.parse import unquote_to_bytes
 
 import attrs
@@ -24,15 +30,47 @@ from jac_proto.limits import DEFAULT_LIMITS, Limits
 
 @attrs.frozen
 class Proxy:
-    """An `http://` proxy. `authorization` is the value of its Proxy-Authorization header."""
+    """An `http://` proxy, and how one connection goes through it."""
 
     host: str
     port: int
     authorization: bytes | None = attrs.field(default=None, repr=False)
+    """The value of the Proxy-Authorization header."""
+    forwards: bool = attrs.field(default=False, repr=False)
+    """True if requests are sent to the proxy itself. Otherwise a `Tunnel` is opened first."""
+
+    @property
+    def name(self) -> str:
+        """What an error calls the proxy."""
+        return f"the proxy {Url('http', self.host, self.port).host_and_port}"
+
+    @property
+    def headers(self) -> dict[bytes, bytes]:
+        """The headers to add to a request that the proxy itself reads."""
+        return {b"Proxy-Authorization": self.authorization} if self.authorization else {}
+
+    @property
+    def secrets(self) -> dict[bytes, bytes]:
+        """What to keep out of errors, as headers for `Secrets`. A proxy may quote either form."""
+        token = (self.authorization or b"").partition(b" ")[2]
+        password = base64.b64decode(token).partition(b":")[2]
+        return self.headers | ({b"proxy-password": password} if password else {})
+
+    def refusal(self, what: str, status: int) -> str:
+        """The message for a refusal. It leaves out the body, which may quote the credentials."""
+        message = f"{self.name} refused {what}: {error_message(status, b'')}"
+        if status != HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+            return message
+        advice = "check the" if self.authorization else "put a"
+        return f"{message} ({advice} user and password in the proxy's URL)"
 
 
-def choose_proxy(url: Url, environ: Mapping[str, str]) -> Proxy | None:
-    """The proxy that `environ` sets for `url`, if any. Loopback is always reached directly."""
+def choose_proxy(url: Url, environ: Mapping[str, str], websocket: bool = True) -> Proxy | None:
+    """The proxy that `environ` sets for `url`, if any. Loopback is always reached directly.
+
+    Pass `websocket=False` for a connection that will carry only HTTP requests. The URL's scheme
+    does not settle that, since either kind of connection can be made from either kind of URL.
+    """
     name, value = _variable("https_proxy" if url.secure else "http_proxy", environ)
     if not value:
         name, value = _variable("all_proxy", environ)
@@ -48,11 +86,12 @@ def choose_proxy(url: Url, environ: Mapping[str, str]) -> Proxy | None:
         where = parse_url(f"http://{address}")
     except LocalProtocolError as error:
         raise LocalProtocolError(f"{name} is not usable: {error}") from None
+    forwards = not (url.secure or websocket)
     if not credentials:
-        return Proxy(where.host, where.port)
+        return Proxy(where.host, where.port, None, forwards)
     user, _, password = credentials.encode(errors="surrogateescape").partition(b":")
     token = base64.b64encode(unquote_to_bytes(user + b":" + password))
-    return Proxy(where.host, where.port, b"Basic " + token)
+    return Proxy(where.host, where.port, b"Basic " + token, forwards)
 
 
 def _variable(name: str, environ: Mapping[str, str]) -> tuple[str, str]:
@@ -94,13 +133,11 @@ class Tunnel:
         """The proxy has answered, or never will."""
         self.cause: JacError | None = None
         """Why there is no tunnel."""
-        self._name = f"the proxy {Url('http', proxy.host, proxy.port).host_and_port}"
+        self._proxy = proxy
         self._limits = limits
         self._deadline = now + limits.connect_timeout
         self._opening = Opening(h11.CLIENT, limits)
-        headers = [(b"Host", url.host_and_port.encode())]
-        if proxy.authorization:
-            headers.append((b"Proxy-Authorization", proxy.authorization))
+        headers = [(b"Host", url.host_and_port.encode()), *proxy.headers.items()]
         self._request = self._opening.request("CONNECT", url.host_and_port, headers)
 
     def receive_data(self, data: bytes | memoryview, now: float) -> None:
@@ -113,19 +150,21 @@ class Tunnel:
                     self._finish(self._judge(event.status_code))
                     break
         except h11.RemoteProtocolError:
-            self._finish(HandshakeError(f"{self._name} did not answer in HTTP"))
+            self._finish(HandshakeError(f"{self._proxy.name} did not answer in HTTP"))
         except LimitExceeded as error:
-            self._finish(HandshakeError(f"{self._name} answered at too great a length: {error}"))
+            self._finish(
+                HandshakeError(f"{self._proxy.name} answered at too great a length: {error}")
+            )
 
     def receive_eof(self, now: float) -> None:
         """The transport has ended."""
-        self._finish(ConnectionLost(f"{self._name} closed the connection without an answer"))
+        self._finish(ConnectionLost(f"{self._proxy.name} closed the connection without an answer"))
 
     def handle_timer(self, now: float) -> None:
         """Give up if the deadline has passed."""
         if now >= self._deadline:
             late = self._limits.exceeded("connect_timeout")
-            self._finish(ConnectionLost(f"{self._name} did not answer: {late}"))
+            self._finish(ConnectionLost(f"{self._proxy.name} did not answer: {late}"))
 
     def data_to_send(self, max_bytes: int = sys.maxsize) -> bytes:
         """The next bytes for the proxy."""
@@ -138,11 +177,9 @@ class Tunnel:
 
     def _judge(self, status: int) -> JacError | None:
         if status >= 300:
-            # The body is left out, since a proxy's error page may quote the credentials.
-            refusal = error_message(status, b"")
-            return HandshakeError(f"{self._name} refused the tunnel: {refusal}", status)
+            return HandshakeError(self._proxy.refusal("the tunnel", status), status)
         if self._opening.rest():  # In TLS and in HTTP the client speaks first.
-            return HandshakeError(f"{self._name} sent stray bytes after its answer", status)
+            return HandshakeError(f"{self._proxy.name} sent stray bytes after its answer", status)
         return None
 
     def _finish(self, cause: JacError | None) -> None:

@@ -66,6 +66,10 @@ class Url:
         """The request target for an endpoint such as `/v1/responses`."""
         return f"{self.prefix}{endpoint}?{self.query}" if self.query else self.prefix + endpoint
 
+    def absolute(self, target: str) -> str:
+        """A request target in the absolute form that a proxy needs (RFC 9112 section 3.2.2)."""
+        return f"{self.scheme}://{self.authority}{target}"
+
     def responses_target(self, below: str = "", query: str = "") -> str:
         """The request target for the Responses endpoint, or for a path `below` it."""
         if self.path.endswith("/responses"):

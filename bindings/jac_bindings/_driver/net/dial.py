@@ -13,14 +13,24 @@ from jac_bindings._driver.net.tls import Tls
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.workers import run_blocking
 from jac_proto.errors import ConnectionLost
-from jac_proto.http.proxy import Tunnel, choose_proxy
+from jac_proto.http.proxy import Proxy, Tunnel, choose_proxy
 from jac_proto.http.url import Url
 from jac_proto.limits import Limits
 
 
-async def dial(rt: Runtime, url: Url, context: ssl.SSLContext | None, limits: Limits) -> SocketLink:
-    """A link to `url`, ready for a machine. Raises ConnectionLost or HandshakeError."""
-    proxy = choose_proxy(url, os.environ)
+async def dial(
+    rt: Runtime,
+    url: Url,
+    context: ssl.SSLContext | None,
+    limits: Limits,
+    proxy: Proxy | None = None,
+) -> SocketLink:
+    """A link to `url`, ready for a machine. Raises ConnectionLost or HandshakeError.
+
+    If `proxy` forwards requests, the link ends at the proxy, and the machine must be given it too.
+    With no `proxy`, the link is tunnelled through any proxy that the environment sets.
+    """
+    proxy = proxy or choose_proxy(url, os.environ)
     host, port = (proxy.host, proxy.port) if proxy else (url.host, url.port)
     if url.secure and context is None:
         context = await run_blocking(rt, _default_context)
@@ -35,7 +45,7 @@ async def dial(rt: Runtime, url: Url, context: ssl.SSLContext | None, limits: Li
         whom = "the proxy " if proxy else ""
         raise ConnectionLost(f"cannot connect to {whom}{host}:{port}: {why}") from None
     try:
-        if proxy:
+        if proxy and not proxy.forwards:
             tunnel = Tunnel(proxy, url, started, limits)
             link.start(tunnel)
             await link.wait(lambda: tunnel.done or tunnel.cause)
