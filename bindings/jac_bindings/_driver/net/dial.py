@@ -8,6 +8,7 @@ import ssl
 from concurrent.futures import Future
 from time import monotonic
 
+from jac_bindings._driver.net.keepalive import enable_keepalive
 from jac_bindings._driver.net.link import SocketLink
 from jac_bindings._driver.net.tls import Tls
 from jac_bindings._driver.runtime.base import Runtime
@@ -109,6 +110,7 @@ def _open(family: int, address: tuple[object, ...], timeout: float) -> socket.so
     try:
         sock.settimeout(timeout)
         sock.connect(address)
+        enable_keepalive(sock)
     except BaseException:
         sock.close()
         raise

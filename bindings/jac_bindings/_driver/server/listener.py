@@ -12,6 +12,7 @@ from ssl import SSLContext
 from time import monotonic
 from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
+from jac_bindings._driver.net.keepalive import enable_keepalive
 from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
 from jac_bindings._driver.work.callbacks import delivered
 from jac_proto.errors import LocalProtocolError
@@ -112,6 +113,7 @@ class BaseServer:
     def _admit(self, rt: Runtime, sock: socket.socket) -> None:
         from jac_bindings._driver.server.accepted import Accepted
 
+        enable_keepalive(sock)
         client = Accepted(rt, self._site, self._forget)
         with self._lock:
             full = not self._lobby.enter(client, monotonic())
