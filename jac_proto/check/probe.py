@@ -19,6 +19,7 @@ from jac_proto.http.url import Url
 from jac_proto.jsontext import as_text, dumps, loads
 from jac_proto.limits import MIB, Limits
 from jac_proto.pacing import earliest
+from jac_proto.redaction import Redactor
 from jac_proto.websocket import ClientWebSocket
 from jac_proto.wire.codec import Malformed, decode
 from jac_proto.wire.codes import PATH, SUBPROTOCOL
@@ -207,10 +208,10 @@ class Probe:
         return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
 
     def _censor(self, text: str) -> str:
-        # One character stands in until the end, or secrets that occur in the label would multiply.
-        for secret in filter(None, (self.target.api_key, *self.target.tokens)):
-            text = text.replace(secret, "\0").replace(dumps(secret)[1:-1].decode(), "\0")
-        return text.replace("\0", "[secret]")
+        redactor = Redactor()
+        for secret in (self.target.api_key, *self.target.tokens):
+            redactor.add(secret)
+        return redactor.hide(text, "[secret]")
 
     def _read(self, text: str) -> None:
         try:

@@ -12,7 +12,6 @@ Authenticate = Callable[[str | None], str | None]
 """From a request's bearer key, or None if it has none, to the user's name. All else refuses."""
 
 _KEY = re.compile(r"[!-~]+")
-_TELLING_LENGTH = 8
 _KEY_RULE = "must be printable ASCII, with no space or line end"
 
 
@@ -44,16 +43,6 @@ def bearer_key(headers: Iterable[tuple[bytes, bytes]]) -> str | None:
     if len(words) == 2 and words[0].lower() == b"bearer":
         return words[1].decode("latin-1")
     return None
-
-
-def hide_key(text: str, key: str | None) -> str:
-    """`text` without any word that holds `key` or a telling part of it. Servers do quote keys."""
-    if not key:
-        return text
-    if len(key) < _TELLING_LENGTH:
-        return re.sub(rf"(?<![A-Za-z0-9]){re.escape(key)}(?![A-Za-z0-9])", "[key]", text)
-    parts = [key[at : at + _TELLING_LENGTH] for at in range(len(key) - _TELLING_LENGTH + 1)]
-    return _KEY.sub(lambda word: "[key]" if any(p in word[0] for p in parts) else word[0], text)
 
 
 class Keys:

@@ -7,6 +7,7 @@ from http import HTTPStatus
 from jac_proto import jsontext
 from jac_proto.errors import LimitExceeded
 from jac_proto.limits import DEFAULT_LIMITS
+from jac_proto.redaction import Redactor
 
 _LONGEST_LINE = 300
 _PAGE_START = 4096
@@ -23,10 +24,15 @@ def error_body(
     return jsontext.dumps({"error": error})
 
 
-def error_message(status: int, body: bytes | bytearray) -> str:
-    """One short line, such as `HTTP 401: wrong key`, from a JSON, HTML or other body."""
+def error_message(status: int, body: bytes | bytearray, redactor: Redactor | None = None) -> str:
+    """One short line, such as `HTTP 401: wrong key`, from a JSON, HTML or other body.
+
+    The secrets of `redactor` are hidden before each cut, which could leave most of one behind.
+    """
+    hide = (redactor or Redactor()).hide
     text = body.decode("utf-8-sig", "replace")
-    detail = one_line(_from_json(text) or _from_page(text[:_PAGE_START])) or PHRASES.get(status)
+    said = _from_json(text) or _from_page(hide(text)[:_PAGE_START])
+    detail = one_line(hide(said)) or PHRASES.get(status)
     return f"HTTP {status}: {detail}" if detail else f"HTTP {status}"
 
 

@@ -1,16 +1,15 @@
 """The headers that a client's user supplies. Any of them may be a credential."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from jac_proto.errors import LocalProtocolError
-from jac_proto.http.auth import bearer_headers, check_private, hide_key
+from jac_proto.http.auth import bearer_headers, check_private
 from jac_proto.http.url import Url
+from jac_proto.redaction import Redactor
 
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110 section 5.6.2
 _VALUE = re.compile(r"([!-~]+([ \t]+[!-~]+)*)?")
-_KEY_NAME = re.compile(rb"(?i)auth|key|token|secret|cookie|pass|sign|credential")
-_LONG_WORD = 12
 _OURS = re.compile(
     r"host|connection|upgrade|content-length|transfer-encoding|accept-encoding|sec-websocket-.*"
 )
@@ -40,30 +39,4 @@ def user_headers(
     return lines
 
 
-class Secrets:
-    """Takes the values of a request's headers out of what the server says, which may quote them."""
-
-    def __init__(self, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
-        self.values: list[str] = []
-        """Each whole value, and each long word of one."""
-        self.keys: list[str] = []
-        """The values, or the words of them, that are credentials."""
-        for name, line in headers:
-            words = (value := line.decode("latin-1")).split()
-            if _KEY_NAME.search(name):
-                self.keys += words[1:] or words  # The first of two is a scheme, such as Bearer.
-            self.values += [value, *(word for word in words if len(word) >= _LONG_WORD)]
-
-    def hide(self, text: str) -> str:
-        """`text` without any value. Of a key, even a part is hidden.
-
-        To hide parts of other values too would garble words such as `previous_response_id`.
-        """
-        for key in self.keys:
-            text = hide_key(text, key)
-        for value in self.values:
-            if len(value) >= _LONG_WORD:
-                text = text.replace(value, "[key]")
-            elif value and value in text:
-                text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "[key]", text)
-        return text
+Secrets = Redactor

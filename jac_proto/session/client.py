@@ -7,9 +7,9 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, cast
 import attrs
 
 from jac_proto.errors import LimitExceeded, LocalProtocolError
-from jac_proto.http.headers import Secrets
 from jac_proto.jsontext import check_shape, dumps_exact
 from jac_proto.model import Effort, Module, StoredFile, ToolCall, ToolSpec
+from jac_proto.redaction import Redactor
 from jac_proto.session.base import MessageSession
 from jac_proto.session.channel import Closed
 from jac_proto.session.client_turn import ClientTurn
@@ -111,9 +111,9 @@ class ClientSession(MessageSession[ClientEvent]):
         if opened:
             self.open(now)
 
-    def open(self, now: float, secrets: Secrets | None = None) -> None:
+    def open(self, now: float, secrets: Redactor | None = None) -> None:
         """The WebSocket has opened. `secrets` are hidden if the server quotes them."""
-        self._dispatcher.secrets = secrets or Secrets()
+        self._dispatcher.secrets = secrets or Redactor()
         self._open(now, declare=self._channel.outbox[0])
 
     @property

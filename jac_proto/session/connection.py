@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Unpack
 
-from jac_proto.http.headers import Secrets, user_headers
+from jac_proto.http.headers import user_headers
 from jac_proto.http.url import parse_url
 from jac_proto.limits import MIB
 from jac_proto.model import ToolSpec
 from jac_proto.pacing import earliest
+from jac_proto.redaction import Redactor, header_secrets
 from jac_proto.session.base import EventT, MessageSession
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession
@@ -156,9 +157,9 @@ class ClientConnection(Connection[ClientEvent]):
     ) -> None:
         self.url = parse_url(url)
         lines = user_headers(self.url, api_key, headers, allow_cleartext).items()
-        secrets = Secrets(lines)
+        secrets = Redactor(lines)
         if trace := options.get("trace"):
-            for value in (*secrets.values, *secrets.keys):
+            for value in header_secrets(lines):
                 trace.hide(value)
         session = ClientSession(now, opened=False, **options)
         socket = ClientWebSocket(

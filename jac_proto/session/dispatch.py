@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import attrs
 
 from jac_proto.errors import LimitExceeded
-from jac_proto.http.headers import Secrets
 from jac_proto.jsontext import utf8
+from jac_proto.redaction import Redactor
 from jac_proto.session.channel import Channel
 from jac_proto.session.files import Files
 from jac_proto.wire.codec import Malformed, decode, encode, type_of
@@ -35,7 +35,7 @@ _WHEN = {
     IDLE: "after the session was ready",
     TURN: "during a turn",
 }
-_LONGEST_EXPLANATION = 10_000  # Looking for a key is slow. `raw` has the rest.
+_LONGEST_EXPLANATION = 10_000  # The message's `raw` has the rest.
 
 
 class Turns(Protocol):
@@ -61,8 +61,8 @@ class Dispatcher:
         self.channel = channel
         self.turns = turns
         self.files = files
-        self.secrets = Secrets()
-        """A key that the peer's explanations must not show."""
+        self.secrets = Redactor()
+        """Takes the key and the headers' values out of the peer's explanations."""
         self.unread = 0
         """Messages that have come while our answers lay untaken."""
 
@@ -103,7 +103,7 @@ class Dispatcher:
             if 4 * len(data) > most and _size(data) > most:  # A character takes up to four bytes.
                 raise limits.exceeded("max_message_size")
             message = decode(data, limits) if isinstance(data, str) else self.files.decode(data)
-            if self.secrets.values and type(message) in _EXPLANATIONS:
+            if type(message) in _EXPLANATIONS and self.secrets:
                 message, data = self._without_secret(message, data)
             return message  # type: ignore[no-any-return]
         finally:
@@ -112,11 +112,15 @@ class Dispatcher:
 
     def _without_secret(self, message: Any, data: str | bytes | bytearray) -> tuple[Any, Any]:
         """A server may quote the key. The trace gets the changed text, so that it replays alike."""
-        field = _EXPLANATIONS[type(message)]
-        said = getattr(message, field) or ""
-        if (shown := self.secrets.hide(said[:_LONGEST_EXPLANATION])) == said:
+        field, shown = _EXPLANATIONS[type(message)], {}
+        if said := getattr(message, field):
+            shown[field] = self.secrets.hide(said)[:_LONGEST_EXPLANATION]
+        for name in ("code", "model_code"):
+            if isinstance(code := getattr(message, name, None), str):
+                shown[name] = self.secrets.hide_in_code(code)
+        if all(getattr(message, name) == text for name, text in shown.items()):
             return message, data
-        message = attrs.evolve(message, **{field: shown})
+        message = attrs.evolve(message, **shown)
         object.__setattr__(message, "_raw", data)
         return message, encode(message).decode()
 

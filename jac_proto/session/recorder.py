@@ -22,7 +22,8 @@ from jac_proto.model import (
     ToolCallDelta,
     Usage,
 )
-from jac_proto.session.hidden import Hidden
+from jac_proto.redaction import Redactor
+from jac_proto.session.hidden import without_short_secrets
 from jac_proto.trace import START, VERSION, Binary, Outcome, encode_record
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Sink, Source
@@ -51,7 +52,7 @@ class Recorder:
         """Whether the session has ended, so that only its last few records are still to come."""
         self._write = write
         self._files = files
-        self._hidden = Hidden()
+        self._redactor = Redactor()
         self._limits = DEFAULT_LIMITS
         self._now = 0.0
         self._run_kind = ""
@@ -179,12 +180,13 @@ class Recorder:
 
     def hide(self, secret: str | None) -> None:
         """Keep one more secret out of the trace."""
-        if secret:
-            self._hidden.add(secret)
+        self._redactor.add(secret)
 
     def _put(self, kind: str, *fields: Any) -> None:
-        record = encode_record(kind, self._now, *self._hidden.in_fields(kind, fields))
-        self._write(self._hidden.in_record(record))
+        # A secret becomes stars of the same length, so that the trace replays alike.
+        if self._redactor.has_short:
+            fields = without_short_secrets(self._redactor, kind, fields)
+        self._write(self._redactor.star_long(encode_record(kind, self._now, *fields)))
 
     def _entry(self, message: Any, data: str | bytes | bytearray) -> str | Binary:
         if isinstance(message, FileData):

@@ -9,10 +9,10 @@ from wsproto.utilities import generate_accept_token
 
 from jac_proto.errors import HandshakeError, LimitExceeded
 from jac_proto.http.errors import error_message
-from jac_proto.http.headers import Secrets
 from jac_proto.http.opening import Headers, Opening, has_token, header_lines, header_values
 from jac_proto.http.url import Url
 from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.redaction import Redactor
 from jac_proto.websocket.connection import WebSocket
 
 
@@ -46,7 +46,7 @@ class ClientWebSocket(WebSocket):
             *((b"Sec-WebSocket-Protocol", name) for name in self._subprotocols),
             *headers,
         ]
-        self._secrets = Secrets(headers)
+        self._redactor = Redactor(headers)
         self.answer_headers: Headers = ()
         """The headers of the server's answer, whether it agreed or refused."""
         self.refusal: int | None = None
@@ -98,7 +98,7 @@ class ClientWebSocket(WebSocket):
         if self.refusal is None:
             self._abort(HandshakeError(otherwise))
             return
-        said = self._secrets.hide(error_message(self.refusal, self.refusal_body))
+        said = error_message(self.refusal, self.refusal_body, self._redactor)
         message = f"the server refused the WebSocket: {said}"
         self._abort(HandshakeError(message, self.refusal))
 

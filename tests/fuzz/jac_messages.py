@@ -74,7 +74,5 @@ def run(data: bytes) -> None:
     messages = [line if line[:1] == b"\1" else line.decode(errors="replace") for line in lines]
     for make in (ClientSession, ServerSession):
         session = make(0, limits=LIMITS, inbox=MemoryInbox(10_000))
-        session._dispatcher.secret = (
-            "a"  # As a connection sets it, so that quotes of it are looked for.
-        )
+        session._dispatcher.secrets.add("a")  # So that quotes of a key are looked for.
         play(session, messages)

@@ -3,14 +3,11 @@
 import pytest
 from wsproto.events import CloseConnection
 
-from jac_proto import MemorySource, Recorder
+from jac_proto import ClientConnection, MemorySource, Recorder
 from jac_proto.testing import replay
 from tests.session.peers import KEY, ByteServer
 
-QUOTES = pytest.mark.parametrize("quote", [KEY, KEY[:12] + "..."])
 
-
-@QUOTES
 @pytest.mark.parametrize(
     ("type", "field", "fields"),
     [
@@ -20,23 +17,51 @@ QUOTES = pytest.mark.parametrize("quote", [KEY, KEY[:12] + "..."])
         ("file.cancel", "reason", {"transfer_id": 1}),
     ],
 )
-def test_a_key_that_a_message_quotes_is_hidden(quote, type, field, fields):
+def test_a_key_that_a_message_quotes_is_hidden(type, field, fields):
     raw = ByteServer().accept()
     upload = raw.ours.send_file(MemorySource("a", b"a"), 0)
     raw.read()
     result = raw.turn()
-    raw.send(type, **{field: f"revoked: {quote}"}, **fields)
+    raw.send(type, **{field: f"revoked: {KEY}"}, **fields)
     shown = repr([raw.events(), result.error, upload.error])
     assert "revoked: [key]" in shown and KEY[:8] not in shown
 
 
-@QUOTES
-def test_a_key_that_a_close_frame_quotes_is_hidden(quote):
+def test_a_key_that_a_close_frame_quotes_is_hidden():
     raw = ByteServer().accept()
-    raw.ours.receive_data(raw.socket.send(CloseConnection(1008, f"revoked: {quote}")), 0)
+    raw.ours.receive_data(raw.socket.send(CloseConnection(1008, f"revoked: {KEY}")), 0)
     raw.read()
     shown = repr(raw.events())
     assert "revoked: [key]" in shown and KEY[:8] not in shown
+
+
+def error_after(**fields):
+    raw = ByteServer().accept()
+    result = raw.turn()
+    raw.send("error", scope="turn", **fields)
+    return result.error
+
+
+@pytest.mark.parametrize("near", [KEY[:-1], KEY[1:], KEY[:8], KEY.upper()])
+def test_text_that_is_only_near_the_key_is_left_alone(near):
+    assert error_after(code=4906, message=f"no {near}").message == f"no {near}"
+
+
+def test_a_key_in_an_errors_codes_is_hidden():
+    error = error_after(code=KEY, model_code=KEY, message="no")
+    assert (error.code, error.model_code) == ("[key]", "[key]")
+
+
+def test_cutting_a_long_explanation_leaves_no_part_of_the_key():
+    assert error_after(code=4906, message="." * 9993 + KEY).message == "." * 9993 + "[key]"
+
+
+@pytest.mark.parametrize("start", ["." * 290, "<p>" + "<b>" * 1362], ids=["line", "page"])
+def test_cutting_a_refused_upgrade_leaves_no_part_of_the_key(start):
+    client = ClientConnection("ws://127.0.0.1", 0, api_key=KEY)
+    client.receive_data(f"HTTP/1.1 400 No\r\n\r\n{start}{KEY}".encode(), 0)
+    client.receive_eof(0)
+    assert str(client.closed.cause).endswith("[key]")
 
 
 def test_an_unknown_message_keeps_its_text_out_of_its_repr():
@@ -49,7 +74,7 @@ def test_an_unknown_message_keeps_its_text_out_of_its_repr():
 def test_a_session_whose_key_was_quoted_replays_from_its_trace():
     records = []
     raw = ByteServer(trace=Recorder(records.append, secret=KEY)).accept()
-    raw.send("error", code=4001, message=f"{KEY}, that is {KEY[:12]}...", scope="session")
+    raw.send("error", code=4001, message=f"{KEY}, that is {KEY}...", scope="session")
     assert KEY[:8].encode() not in b"".join(records)
     assert replay(b"".join(records)).difference is None
 

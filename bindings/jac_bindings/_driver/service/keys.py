@@ -9,14 +9,13 @@ from typing import TypeAlias, cast
 from jac_bindings._driver.runtime.base import Cancel, Runtime, log, needs_a_loop
 from jac_proto.errors import LocalProtocolError
 from jac_proto.http.admission import key_fault, verdict_on
-from jac_proto.http.auth import Authenticate, Keys, hide_key
+from jac_proto.http.auth import Authenticate, Keys
 from jac_proto.http.gate import KeyLookup
+from jac_proto.redaction import Redactor
 from jac_proto.tools.callables import is_async
 
 FixedKeys: TypeAlias = str | Mapping[str, str | Iterable[str]]
 KeyFunction: TypeAlias = Callable[[str | None], Awaitable[str | None] | str | None]
-
-_LONGEST_HIDDEN = 256  # A word that holds this much of a key is hidden whole.
 
 
 class Keyring:
@@ -70,5 +69,7 @@ def _logged(verdict: object, key: str | None) -> object:
     if fault := key_fault(verdict):
         # As text, since an exception such as KeyError quotes the key.
         text = "".join(traceback.format_exception(fault)).rstrip()
-        log.error("the key check failed: %s", hide_key(text, key and key[:_LONGEST_HIDDEN]))
+        redactor = Redactor()
+        redactor.add(key)
+        log.error("the key check failed: %s", redactor.hide(text))
     return verdict
