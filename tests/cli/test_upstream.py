@@ -5,6 +5,7 @@ import pytest
 from jac_bindings.cli.terminal import UsageError
 from jac_bindings.cli.upstream import add_upstream_arguments, chosen_model
 from jac_bindings.threads import Responses, serve
+from jac_proto import Limits
 from jac_proto.responses import StatusError
 from tests.bindings.scripted import Scripted
 from tests.responses.support import answer
@@ -14,7 +15,7 @@ def model_for(*arguments):
     parser = argparse.ArgumentParser()
     parser.set_defaults(allow_cleartext=False)
     add_upstream_arguments(parser)
-    return chosen_model(parser.parse_args(arguments))
+    return chosen_model(parser.parse_args(arguments), Limits())
 
 
 def test_the_flags_set_models_fields_and_headers(monkeypatch):

@@ -1,35 +1,116 @@
-"""The file behind `--key-file`: a user's name and one key on each line."""
+"""The file behind `--key-file`, and the test of whether a key is fit to guard a server.
+
+Each line of the file holds a user's name and one key. No message quotes a line, since any word in
+it may be a key.
+"""
 
 import re
+from collections import defaultdict
+
+import attrs
 
 from jac_proto.errors import LocalProtocolError
 
-_LINE = re.compile(r"([\w.@+-]+)\s+([!-~]+)")
-_HEADING = re.compile(r"(api[_-]?)?(key|token|secret|password)s?:?|[-=_]+", re.IGNORECASE)
+_SHORTEST_KEY = 16
+_NAME = re.compile(r"[\w.@+-]+")
+_KEY = re.compile(r"[!-~]+")
+_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
+_PLACEHOLDER = re.compile(
+    r"replace-with-.*|key-for-your-clients|key-for-the-upstream|the-upstreams-key", re.IGNORECASE
+)
+_EMAIL = re.compile(r"[\w.+-]+@[\w-]+(\.[\w-]+)+")
+_WORD = re.compile(r"(?:[a-z]*(?:[A-Z][a-z]{2,})*|[A-Z]+)[0-9]{0,4}")
+
+
+@attrs.frozen
+class KeyFile:
+    """What a key file holds. A bad line adds a fault and no key."""
+
+    keys: dict[str, list[str]] = attrs.field(repr=False)
+    """Each user's keys."""
+    faults: dict[int, str]
+    """What is wrong with each bad line, by its number and in order."""
+
+
+def read_key_file(path: str) -> KeyFile:
+    """Read the good lines and note the bad ones. Raises OSError if the file cannot be read."""
+    faults: dict[int, str] = {}
+    holders: defaultdict[str, dict[int, str]] = defaultdict(dict)
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            words = line.split()
+            if not words or words[0].startswith("#"):
+                continue
+            if fault := _line_fault(words):
+                faults[number] = fault
+            else:
+                holders[words[1]][number] = words[0]
+    keys: dict[str, list[str]] = {}
+    for key, lines in holders.items():
+        user, *others = set(lines.values())
+        if others:  # Either user could pass for the other, so neither line counts.
+            faults |= dict.fromkeys(lines, "another user has the same key")
+        else:
+            keys.setdefault(user, []).append(key)
+    return KeyFile(keys, dict(sorted(faults.items())))
 
 
 def read_keys(path: str) -> dict[str, list[str]]:
-    """Each user's keys. No error quotes the file, since any word in it may be a key."""
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            lines = [line.strip() for line in file]
-    except UnicodeDecodeError:
-        raise LocalProtocolError(f"{path} is not UTF-8 text") from None
-    keys: dict[str, list[str]] = {}
-    owners: dict[str, str] = {}
-    for number, line in enumerate(lines, 1):
-        if not line or line.startswith("#"):
-            continue
-        if not (found := _LINE.fullmatch(line)):
-            fault = "expected a user's name, a space and an ASCII key"
-        elif _HEADING.fullmatch(found[2]):
-            fault = "this looks like a heading, and anyone could guess it; start it with #"
-        elif owners.setdefault(found[2], found[1]) != found[1]:
-            fault = "another user has the same key"
-        else:
-            keys.setdefault(found[1], []).append(found[2])
-            continue
-        raise LocalProtocolError(f"{path}, line {number}: {fault}")
-    if not keys:
+    """Return each user's keys. Raises LocalProtocolError if a line is bad or there is no key."""
+    found = read_key_file(path)
+    if found.faults:
+        (number, fault), *others = found.faults.items()
+        more = ", ".join(str(other) for other, _ in others[:10]) + ", ..." * (len(others) > 10)
+        also = f" (other bad lines: {more})" if more else ""
+        raise LocalProtocolError(f"{path}, line {number}: {fault}{also}")
+    if not found.keys:
         raise LocalProtocolError(f"{path} has no keys")
-    return keys
+    return found.keys
+
+
+def key_fault(key: str) -> str | None:
+    """Say why `key` is easy to guess or is not what its writer meant, or return None."""
+    if key[0] in _QUOTES and key[-1] in _QUOTES:
+        return "is in quotes, which would be part of it"
+    if len(key) < _SHORTEST_KEY:
+        return f"has under {_SHORTEST_KEY} characters"
+    if _PLACEHOLDER.fullmatch(key):
+        return "is a placeholder from the manual"
+    if not any(map(str.isalnum, key)):
+        return "has no letter or digit"
+    if _EMAIL.fullmatch(key):
+        return "is an email address"
+    return None
+
+
+def _line_fault(words: list[str]) -> str | None:
+    if any("\ufffd" in word or "\0" in word for word in words):
+        return "this is not UTF-8 text"
+    if len(words) != 2 or not _NAME.fullmatch(words[0]):
+        return "expected a user's name, a space and an ASCII key; start a comment with #"
+    name, key = words
+    if fault := key_fault(key):
+        return f"the key, which is the second word, {fault}"
+    if not _KEY.fullmatch(key):
+        return "the key has a character that is not printable ASCII"
+    if _may_be_swapped(name, key):
+        return (
+            "the name could be a key, so the columns may be swapped; put the name first, and give"
+            f" a name of {_SHORTEST_KEY} characters or more as plain words, with a random key"
+        )
+    return None
+
+
+def _may_be_swapped(name: str, key: str) -> bool:
+    """Whether the first word may be the real key, which the log would then show as a name.
+
+    If either word would do as a key, the line counts only when it is clear which is which.
+    """
+    if key_fault(name) or not name.isascii():
+        return False
+    return not _reads_as_words(name) or _reads_as_words(key)
+
+
+def _reads_as_words(text: str) -> bool:
+    """True for `marketing-department` or `MargaretHamilton2`, and false for a random key."""
+    return all(map(_WORD.fullmatch, re.split(r"[._@+-]", text)))

@@ -8,7 +8,8 @@ import ssl
 import sys
 
 from jac_bindings.asyncio import Server, serve
-from jac_bindings.cli.keyfile import read_keys
+from jac_bindings.cli.keyfile import key_fault, read_key_file, read_keys
+from jac_bindings.cli.limits import add_limit_arguments, chosen_limits
 from jac_bindings.cli.logs import log, start_logging
 from jac_bindings.cli.options import (
     add_cleartext_argument,
@@ -19,8 +20,7 @@ from jac_bindings.cli.options import (
 )
 from jac_bindings.cli.terminal import UsageError, one_line
 from jac_bindings.cli.upstream import add_upstream_arguments, chosen_model
-from jac_proto.errors import JacError
-from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
+from jac_proto.http.url import Url
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,14 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="let this origin's web pages use the server; may be repeated",
     )
     add("--log-json", action="store_true", help="write the log as one JSON object on each line")
-    for name, whose in (("max_memory", "all users"), ("max_user_memory", "one user")):
-        add(
-            "--" + name.replace("_", "-"),
-            type=_mebibytes,
-            default=getattr(DEFAULT_LIMITS, name) // MIB,
-            metavar="MIB",
-            help=f"the memory to hold for {whose} (default: %(default)s)",
-        )
+    add_limit_arguments(parser)
     add_upstream_arguments(parser)
     add_cleartext_argument(parser)
     add_trace_arguments(parser, "DIR", "record each JAC session in a file of its own here")
@@ -66,14 +59,15 @@ def run(args: argparse.Namespace) -> int:
     """Serve until a signal comes."""
     if args.cert_key and not args.cert:
         raise UsageError("--cert-key needs --cert")
+    limits = chosen_limits(args)
     server = serve(
-        chosen_model(args),
+        chosen_model(args, limits),
         args.host,
         args.port,
         ssl=_tls(args.cert, args.cert_key) if args.cert else None,
-        keys=read_keys(args.key_file) if args.key_file else api_key(),
+        keys=read_keys(args.key_file) if args.key_file else _single_key(args.host),
         origins=args.origin,
-        limits=Limits(max_memory=args.max_memory * MIB, max_user_memory=args.max_user_memory * MIB),
+        limits=limits,
         files=args.files,
         traces=trace_path(args),
         trace_files=args.trace_files,
@@ -102,28 +96,52 @@ async def _serve(server: Server, args: argparse.Namespace) -> None:
         await stop.wait()
 
 
+def _single_key(host: str) -> str | None:
+    """Return JAC_API_KEY. A key that is easy to guess will do only on loopback."""
+    key = api_key()
+    if key and not Url("http", host.lower(), 0).is_loopback and (fault := key_fault(key)):
+        raise UsageError(
+            f"JAC_API_KEY {fault}, and --host is not loopback, so it needs a random key;"
+            ' make one with: python -c "import secrets; print(secrets.token_urlsafe())"'
+        )
+    return key
+
+
 def _reload(server: Server, args: argparse.Namespace) -> None:
+    """Read each file by itself, so that a bad certificate cannot keep a revoked key alive."""
+    if args.key_file:
+        _reload_keys(server, args.key_file)
+    if args.cert:
+        try:
+            server.ssl = _tls(args.cert, args.cert_key, ask=False)
+        except OSError as error:
+            log.error("the certificate was not reloaded: %s", one_line(str(error)))
+        else:
+            log.info("reloaded %s", args.cert)
+    if not (args.key_file or args.cert):
+        log.info("reloaded nothing, since there is no --key-file or --cert")
+
+
+def _reload_keys(server: Server, path: str) -> None:
+    """Admit the keys on the good lines and no others, even if that leaves none."""
     try:
-        context = _tls(args.cert, args.cert_key, ask=False) if args.cert else None
-        if args.key_file:
-            server.replace_keys(read_keys(args.key_file))
-    except (OSError, JacError, UsageError) as error:
-        log.error("nothing was reloaded: %s", one_line(str(error)))
-    else:
-        server.ssl = context
-        files = ", ".join(filter(None, (args.key_file, args.cert)))
-        log.info("reloaded %s", files or "nothing, since there is no --key-file or --cert")
+        found = read_key_file(path)
+    except OSError as error:
+        log.error(
+            "the keys were not reloaded, so the old ones still work: %s", one_line(str(error))
+        )
+        return
+    server.replace_keys(found.keys)
+    for number, fault in found.faults.items():
+        log.error("%s, line %d admits nobody: %s", path, number, fault)
+    if not found.keys:
+        log.error("%s has no valid key, so every client is refused", path)
+    log.info("reloaded %s", path)
 
 
 def _port(text: str) -> int:
     if not (text.isdecimal() and int(text) < 65536):
         raise argparse.ArgumentTypeError("must be a number from 0 to 65535")
-    return int(text)
-
-
-def _mebibytes(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError("must be a whole number of MiB, above 0")
     return int(text)
 
 

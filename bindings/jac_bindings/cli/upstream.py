@@ -8,7 +8,7 @@ from jac_bindings.cli.terminal import UsageError
 from jac_bindings.models import Upstream, echo
 from jac_proto import jsontext
 from jac_proto.errors import JacError
-from jac_proto.limits import DEFAULT_LIMITS
+from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Model
 
 _LISTS = {
@@ -30,7 +30,7 @@ def add_upstream_arguments(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
 
 
-def chosen_model(args: argparse.Namespace) -> Model:
+def chosen_model(args: argparse.Namespace, limits: Limits) -> Model:
     """The upstream that the arguments describe, or else `echo`."""
     if bool(args.upstream) != bool(args.model):
         raise UsageError("--upstream and --model go together")
@@ -56,6 +56,7 @@ def chosen_model(args: argparse.Namespace) -> Model:
         options={name: _value(name, text) for name, text in fields.items()},
         headers=headers,
         allow=args.upstream_allow,
+        limits=limits,
     )
 
 
