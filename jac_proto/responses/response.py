@@ -32,6 +32,11 @@ def whole_number(value: JSONObject, name: str) -> int:
     return int(found) if isinstance(found, int | float) and 0 <= found < 2**63 else 0
 
 
+def joined_name(namespace: str | None, name: str) -> str:
+    """One name for a tool of a namespace, for code that knows tools by name alone."""
+    return f"{namespace}__{name}" if namespace else name
+
+
 @attrs.frozen
 class FunctionCall:
     """A `function_call` item. `arguments` is JSON text, which may be cut if not `complete`."""
@@ -40,16 +45,21 @@ class FunctionCall:
     name: str
     arguments: str
     complete: bool = True
+    namespace: str | None = None
+    """The namespace that holds the tool. `name` alone may be that of another tool."""
 
     def parse(self, limits: Limits = DEFAULT_LIMITS) -> ToolCall:
-        """The call with its arguments decoded. Raises ValueError unless they are an object."""
+        """The call with its arguments decoded. Raises ValueError unless they are an object.
+
+        A `ToolCall` has no namespace, so `delete` in the namespace `crm` is named `crm__delete`.
+        """
         try:
             arguments = jsontext.loads(self.arguments.strip() or "{}", limits)
         except LimitExceeded as error:
             raise ValueError(str(error)) from None
         if not isinstance(arguments, dict):
             raise ValueError("expected an object")
-        return ToolCall(self.name, arguments, self.call_id)
+        return ToolCall(joined_name(self.namespace, self.name), arguments, self.call_id)
 
 
 @attrs.frozen
@@ -104,6 +114,7 @@ class Response:
                 member(item, "name", str),
                 _arguments(item.get("arguments")),
                 (item.get("status") or self.status) == "completed",
+                jsontext.as_text(item["namespace"]) if item.get("namespace") else None,
             )
             for item in self._of_type("function_call")
         ]

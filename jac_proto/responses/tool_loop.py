@@ -13,7 +13,7 @@ from jac_proto.responses.history import (
     with_sealed_reasoning,
 )
 from jac_proto.responses.request import input_items
-from jac_proto.responses.response import FunctionCall, JSONObject, Response, member
+from jac_proto.responses.response import FunctionCall, JSONObject, Response, joined_name, member
 
 
 class ToolLoop:
@@ -47,6 +47,7 @@ class ToolLoop:
         """Record a response. Gives the calls to run, or None if the loop is over.
 
         A call whose arguments are not a JSON object is left out, and answered with an error.
+        So is a call into a namespace that could be mistaken for a call to another tool.
         """
         if self._open:
             raise LocalProtocolError("the last response's calls have not been answered")
@@ -63,7 +64,12 @@ class ToolLoop:
         self._rounds += 1
         self._last = response
         runnable = []
+        names = {member(tool, "name", str) for tool in member(self.request, "tools", list)}
         for call in calls:
+            if call.namespace and joined_name(call.namespace, call.name) in names:
+                why = f"there is no tool named {call.name} in the namespace {call.namespace}"
+                self._open.append((call, ToolResult(call.call_id, why, True)))
+                continue
             try:
                 runnable.append(call.parse(self._limits))
                 self._open.append((call, None))

@@ -157,3 +157,14 @@ def test_a_server_that_refuses_to_seal_reasoning_is_not_asked_again(asked):
     loop.receive(reply(call("f", "{}")))
     loop.answer([ToolResult("call_1", "")])
     assert loop.request.get("include") == asked.get("include") and not loop.refused(refusal)
+
+
+def test_a_call_into_a_namespace_is_never_given_under_its_bare_name():
+    response = reply(call("delete", "{}", namespace="crm"), call("delete", "{}", "call_2"))
+    loop = ToolLoop({})
+    assert [each.name for each in loop.receive(response)] == ["crm__delete", "delete"]
+    assert [(each.namespace, each.name) for each in response.calls] == [
+        ("crm", "delete"),
+        (None, "delete"),
+    ]
+    assert loop.history == response.output

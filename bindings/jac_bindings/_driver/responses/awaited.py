@@ -69,11 +69,24 @@ class AsyncResponses(BaseResponses):
         input: Input | None = None,
         tools: Iterable[AnyTool] = (),
         approve: Approve | None = None,
+        max_tool_rounds: int | None = None,
         **fields: Any,
     ) -> AsyncResponseStream:
-        """Like `stream`, but runs the tools that the model calls and asks again, until it stops."""
+        """Like `stream`, but runs the tools that the model calls and asks again, until it stops.
+
+        `max_tool_rounds` replaces the client's limit of that name for this call. A round past it
+        raises BadResponse.
+        """
         return AsyncResponseStream(
-            self._client.start(model, input, tools, fields, run=True, approve=approve)
+            self._client.start(
+                model,
+                input,
+                tools,
+                fields,
+                run=True,
+                approve=approve,
+                max_tool_rounds=max_tool_rounds,
+            )
         )
 
     async def parse(

@@ -65,11 +65,24 @@ class SyncResponses(BaseResponses):
         input: Input | None = None,
         tools: Iterable[AnyTool] = (),
         approve: Approve | None = None,
+        max_tool_rounds: int | None = None,
         **fields: Any,
     ) -> SyncResponseStream:
-        """Like `stream`, but runs the tools that the model calls and asks again, until it stops."""
+        """Like `stream`, but runs the tools that the model calls and asks again, until it stops.
+
+        `max_tool_rounds` replaces the client's limit of that name for this call. A round past it
+        raises BadResponse.
+        """
         return SyncResponseStream(
-            self._client.start(model, input, tools, fields, run=True, approve=approve)
+            self._client.start(
+                model,
+                input,
+                tools,
+                fields,
+                run=True,
+                approve=approve,
+                max_tool_rounds=max_tool_rounds,
+            )
         )
 
     def parse(

@@ -86,6 +86,7 @@ _MISTAKES = {
     "stream": "call create() or stream()",
     "headers": "use extra_headers",
     "approve": "only run() runs tools",
+    "max_tool_rounds": "only run() runs tools",
     "api_key": "give it to the client",
     "extra_query": "put the query in the client's URL",
 }
@@ -124,9 +125,14 @@ class ResponsesClient:
         stream: bool = True,
         run: bool = False,
         approve: Approve | None = None,
+        max_tool_rounds: int | None = None,
     ) -> ResponseCall:
         """A call that asks for a response, and with `run` answers its tool calls."""
-        options = _Options(self._remote, fields)
+        options, limits = _Options(self._remote, fields), self._remote.limits
+        if max_tool_rounds is not None:
+            if type(max_tool_rounds) is not int or max_tool_rounds < 1:
+                raise LocalProtocolError("max_tool_rounds must be a positive integer, or None")
+            limits = attrs.evolve(limits, max_tool_rounds=max_tool_rounds)
         if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable):
             raise LocalProtocolError("tools must be a list")
         tools = list(tools)
@@ -136,7 +142,7 @@ class ResponsesClient:
             model=model, input=input, tools=specs, stream=stream or None, **fields
         )
         request.update(options.body)
-        loop = ToolLoop(request, self._remote.limits)
+        loop = ToolLoop(request, limits)
         if run:
             check_tools(toolbox, blocking=self._event_loop is None)
             request = loop.request
