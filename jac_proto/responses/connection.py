@@ -54,6 +54,8 @@ class ResponsesConnection:
         self.state = "idle"
         """A state of the table `CLIENT`."""
         self.inbox = Inbox(limits)
+        self.holds_conversation = False
+        """Always false, since a server ties nothing to an HTTP connection."""
         self._headers = user_headers(self._url, api_key, headers, allow_cleartext)
         self._allow_cleartext = allow_cleartext
         self._limits = limits
@@ -71,7 +73,7 @@ class ResponsesConnection:
         return not operation.websocket
 
     def suits(self, operation: Operation) -> bool:
-        """Whether no other connection that takes `operation` would be better."""
+        """Always true, since one HTTP connection is as good as another."""
         return True
 
     def send_request(self, request: Operation | bytes, now: float) -> None:

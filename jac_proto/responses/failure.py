@@ -1,17 +1,23 @@
-"""A Responses server's failure as the failure of a model that relays it."""
+"""What a Responses server's error says: its status, its code, and whether to ask again."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
+from jac_proto import jsontext
 from jac_proto.errors import ModelError
 from jac_proto.responses.response import JSONObject, member
-from jac_proto.responses.retry import retry_after
 
 # An error in a stream has no status of its own. These are the codes and types that imply one.
 _STATUSES = {
     "insufficient_quota": 429,
+    "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
     "too_many_requests": 429,
     "server_error": 500,
+    "overloaded_error": 503,
+    "server_is_overloaded": 503,
+    "service_unavailable_error": 503,
+    "slow_down": 503,
     "context_length_exceeded": 400,
     "exceed_context_size_error": 400,
     "invalid_base64_image": 400,
@@ -47,6 +53,31 @@ def reported_error(
         retry_after=retry_after(headers),
         should_retry={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
     )
+
+
+def event_headers(event: JSONObject) -> dict[str, str]:
+    """The headers, such as Retry-After, that an `error` event carries in place of HTTP's.
+
+    OpenAI puts them inside `error`, and some servers beside it.
+    """
+    headers = member(event, "headers", dict) | member(event.get("error"), "headers", dict)
+    return {name.lower(): jsontext.as_text(value) for name, value in headers.items()}
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds for which a reply's headers ask us to wait."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            if (value := float(headers[name])) >= 0:
+                return value / per_second
+    if "retry-after" in headers and "date" in headers:
+        from email.utils import parsedate_to_datetime as parse  # Slow to import, and rare.
+
+        # A date is measured against the server's own clock, so ours may be wrong.
+        with suppress(ValueError, OverflowError):
+            then, now = (parse(headers[n]).replace(tzinfo=None) for n in ("retry-after", "date"))
+            return max(0.0, (then - now).total_seconds())
+    return None
 
 
 def _implied_status(*words: object) -> int | None:

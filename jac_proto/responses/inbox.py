@@ -22,6 +22,7 @@ class Inbox:
         self.held = False
         self._limits = limits
         self._size = 0
+        self._taken_last = False
 
     @property
     def full(self) -> bool:
@@ -31,6 +32,7 @@ class Inbox:
     def expect(self, operation: Operation, headers: Mapping[bytes, bytes], now: float) -> None:
         """Prepare for the reply to a request that has the user's `headers`."""
         self.operation, self.heard_at, self.events = operation, now, deque(self.take())
+        self._taken_last = False
         self.reader = operation.new_reader(self._limits)
         self.reader.start(self.events, Secrets(headers.items()))
 
@@ -42,6 +44,10 @@ class Inbox:
 
     def take(self) -> list[Event]:
         """The events that wait."""
+        # The reader of a resumed stream goes on to another connection, and its events with it.
+        if self._taken_last:
+            return []
+        self._taken_last = self.reader.outcome is not None
         return self.reader.events()
 
     def hold(self, held: bool, now: float) -> None:

@@ -9,6 +9,7 @@ import attrs
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.responses.errors import BadResponse
+from jac_proto.responses.history import is_kept
 from jac_proto.responses.request import encode_request
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
 from jac_proto.responses.stream import EventReader
@@ -38,6 +39,8 @@ class Operation:
     """The reader of a cut stream that this one continues."""
     websocket: bool = False
     """`body` is a message for `ResponsesWebSocket`."""
+    stored: bool = True
+    """The request lets the server store the response."""
     follows: str | None = None
     """The id of the response that it continues."""
     short_body: bytes = attrs.field(default=b"", repr=False)
@@ -55,6 +58,7 @@ class Operation:
             background=bool(request.get("background")),
             max_output_tokens=whole_number(request, "max_output_tokens"),
             websocket=websocket,
+            stored=is_kept(request),
             follows=member(continuation or request, "previous_response_id", str) or None,
             short_body=encode(continuation) if websocket and continuation else b"",
         )

@@ -118,7 +118,7 @@ class ResponseReader:
                 return self._reader.read_whole(data, "failed" if judged else status, judged)
             if status in _STATUSES or reply == "object":
                 return self._reader.read_whole(data, status or "completed", reply == "answer")
-        seen = error_message(self._status, self._body[:MAX_ERROR_BODY])
+        seen = error_message(self._status, self._body[:MAX_ERROR_BODY], self._reader.secrets)
         self.fail(BadResponse, f"the reply is not a response ({seen})")
 
     def _read_error_body(self) -> None:

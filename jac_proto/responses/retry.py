@@ -1,25 +1,29 @@
 """Whether to send a failed request again, and when."""
 
 import os
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 import attrs
 
-from jac_proto.errors import ConnectionLost, JacError
+from jac_proto.errors import ConnectionLost, JacError, ModelError
 from jac_proto.pacing import backoff
-from jac_proto.responses.errors import ResponseCut, ResponseError, StatusError
+from jac_proto.responses.errors import ResponseCut, ResponseError, ResponseFailed, StatusError
+from jac_proto.responses.failure import reported_error
 from jac_proto.responses.operation import Operation
-from jac_proto.responses.stream import EventReader
+from jac_proto.responses.stream import NOT_FOUND, EventReader
 
 Shown: TypeAlias = Literal["events", "text", "nothing"]
 """What the caller has seen of a reply that it must not be given twice."""
+_SILENCE = ("silence_timeout", "reply_timeout")
 
 
 @attrs.frozen(kw_only=True)
 class RetryPolicy:
-    """Retries a lost connection and the statuses 408, 409, 429 and 5xx. Times are in seconds."""
+    """Retries a lost connection and the statuses 408, 409, 429 and 5xx. Times are in seconds.
+
+    An error inside a response is judged by the status that it implies, if no output came before it.
+    """
 
     retries: int = 2
     first_wait: float = 0.5
@@ -31,20 +35,23 @@ class RetryPolicy:
     def wait(self, error: Exception, attempt: int, delivered: bool = False) -> float | None:
         """The wait before the next try, or None to give up.
 
-        `attempt` counts the retries so far. `delivered` says that the caller has had an event,
-        which another try would repeat.
+        `attempt` counts the retries so far. `delivered` says that the caller has had something
+        that another try would repeat.
         """
         if delivered or attempt >= self.retries:
             return None
-        if isinstance(error, StatusError):
-            if not _worth_retrying(error.status or 0, error.headers):
+        if isinstance(error, ResponseCut | ResponseFailed) and error.code in _SILENCE:
+            return None  # The model may well be at work, and would run twice.
+        if isinstance(error, StatusError | ResponseFailed):
+            status = error.status if isinstance(error, StatusError) else None
+            reported = reported_error(error.data, status, error.headers)
+            refused = isinstance(error, StatusError) or not error.partial.output
+            if not (refused and _worth_retrying(reported)):
                 return None
-            if (asked := retry_after(error.headers)) is not None:
+            if (asked := reported.retry_after) is not None:
                 return asked if asked <= self.longest_retry_after else None
         elif not isinstance(error, ConnectionLost):
             return None
-        elif isinstance(error, ResponseCut) and error.code in ("silence_timeout", "reply_timeout"):
-            return None  # The model may well be at work, and would run twice.
         # Up to a quarter less, so that clients which failed together do not return together.
         jitter = 1 - self.random(1)[0] / 1024
         return backoff(attempt, self.first_wait, self.longest_wait) * jitter
@@ -65,13 +72,25 @@ class Attempts:
 
     def wait(self, error: JacError, reader: EventReader | None, shown: Shown) -> float | None:
         """The wait before the next try, or None to give up. `reader` read the failed one."""
+        operation = self.operation
+        if isinstance(error, ResponseCut) and error.code == NOT_FOUND and operation.short_body:
+            # The server has forgotten what the short form continues. The whole request has not
+            # been tried yet, so it goes at once and is no retry.
+            self.operation = attrs.evolve(operation, short_body=b"", follows=None)
+            return 0.0
+        if isinstance(error, ResponseFailed) and (
+            operation.background or operation.method == "GET"
+        ):
+            return None  # Reading a failed response again would only give the same failure.
         if reader and self.operation.background and (bookmark := reader.bookmark()):
             resumed = self.operation.resumed(*bookmark, reader)
             if resumed.query != self.operation.query:
                 self._count = 0  # Only tries that bring nothing are counted.
             self.operation = resumed
         delivered = shown == "events" and bool(reader and reader.began)
-        if shown == "text" and isinstance(error, ResponseError):
+        if isinstance(error, StatusError | ResponseFailed):
+            delivered = bool(reader and reader.had_output)
+        elif shown == "text" and isinstance(error, ResponseError):
             delivered = bool(error.partial.text or error.partial.commentary)
         if self.operation.reader:
             delivered = False
@@ -81,23 +100,10 @@ class Attempts:
         return self._policy.wait(error, self._count - 1, delivered)
 
 
-def _worth_retrying(status: int, headers: Mapping[str, str]) -> bool:
-    if (advice := headers.get("x-should-retry")) in ("true", "false"):
-        return advice == "true"
+def _worth_retrying(reported: ModelError) -> bool:
+    if "insufficient_quota" in (reported.code, reported.type):
+        return False  # It has the status of a rate limit, but waiting does not end it.
+    if reported.should_retry is not None:
+        return reported.should_retry
+    status = reported.status or 0
     return status in (408, 409, 429) or status >= 500
-
-
-def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds for which a reply's headers ask us to wait."""
-    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            if (value := float(headers[name])) >= 0:
-                return value / per_second
-    if "retry-after" in headers and "date" in headers:
-        from email.utils import parsedate_to_datetime as parse  # Slow to import, and rare.
-
-        # A date is measured against the server's own clock, so ours may be wrong.
-        with suppress(ValueError, OverflowError):
-            then, now = (parse(headers[n]).replace(tzinfo=None) for n in ("retry-after", "date"))
-            return max(0.0, (then - now).total_seconds())
-    return None

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import attrs
 
@@ -11,6 +10,7 @@ from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.http.errors import error_message, one_line
 from jac_proto.http.headers import Secrets
 from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.model import Usage
 from jac_proto.responses.assembly import Assembly
 from jac_proto.responses.deltas import DeltaReader, is_delta, output_index
 from jac_proto.responses.errors import (
@@ -22,12 +22,15 @@ from jac_proto.responses.errors import (
     StatusError,
 )
 from jac_proto.responses.events import Event, Failed, Finished, ItemAdded, ItemDone, OtherEvent
+from jac_proto.responses.failure import event_headers
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
 
 MAX_ERROR_BODY = 64 * 1024
 NOT_FOUND = "previous_response_not_found"
 TOO_OLD = "websocket_connection_limit_reached"
 _ENDINGS = {"response.completed", "response.incomplete", "response.failed"}
+# An event of an unknown type is taken for output if it has one of these fields.
+_OUTPUT_FIELDS = frozenset({"output_index", "item_id", "delta"})
 
 
 class EventReader:
@@ -42,6 +45,8 @@ class EventReader:
     ) -> None:
         self.outcome: Finished | Failed | None = None
         """The last event, once it has come. Later input is ignored."""
+        self.terminated = False
+        """The server has sent the response's terminal event. An `error` event is not one."""
         self.status: int | None = None
         """The HTTP status, for errors to carry. The transport sets it, and `headers`."""
         self.headers: dict[str, str] = {}
@@ -57,12 +62,18 @@ class EventReader:
         self._seen_up_to = -1
         self._partway = partway
         self._had_other = False
+        self._had_output = False
         self._untaken: Event | None = None
 
     @property
     def began(self) -> bool:
         """Whether it has given any event before its last."""
         return self._had_other or bool(self._deltas.seen)
+
+    @property
+    def had_output(self) -> bool:
+        """Whether any of the model's output has come. `response.created` and its like are none."""
+        return self._had_output or bool(self._deltas.seen)
 
     def start(self, events: deque[Event], secrets: Secrets) -> None:
         """Put all but the last event in `events`. After a failure, go on from `bookmark`."""
@@ -103,7 +114,7 @@ class EventReader:
         """Take an HTTP error's body, or its like. `advice` is added if the body blames nothing."""
         self.status, body = status, body[:MAX_ERROR_BODY]
         data = self.parse(body) or {}
-        detail, message = member(data, "error", dict), error_message(status, body)
+        detail, message = member(data, "error", dict), error_message(status, body, self.secrets)
         if detail.get("param") or detail.get("code") in ("model_not_found", NOT_FOUND):
             advice = ""
         self._end_in_error(StatusError, message, detail, data, advice=advice)
@@ -155,7 +166,7 @@ class EventReader:
         data = parse_object(raw, self._limits)
         kind = member(data, "type", str)
         if data is None:
-            shown = raw[:MAX_ERROR_BODY].decode("utf-8", "replace")
+            shown = raw.decode("utf-8", "replace")
             self.fail(BadResponse, f"an event is not a JSON object: {shown}")
         elif is_delta(data):
             self._deltas.read_unusual(data, raw)
@@ -164,15 +175,18 @@ class EventReader:
             if done:
                 self._deltas.release_half()
             index = self._assembly.add_item(output_index(data), item, len(raw), done)
-            self._had_other = True
+            self._had_other = self._had_output = True
             self._events.append((ItemDone if done else ItemAdded)(item, index, kind, data, raw))
         elif kind in _ENDINGS:
             self._finish(member(data, "response", dict), kind.removeprefix("response."), data, raw)
+            self.terminated = True
         elif kind in ("error", "response.error") or (not kind and data.get("error")):
+            self.headers = self.headers | event_headers(data)
             self._end_in_server_error(data, data)
         else:
             self._latest = member(data, "response", dict) or self._latest
             self._had_other = True
+            self._had_output |= not _OUTPUT_FIELDS.isdisjoint(data)
             self._events.append(OtherEvent(kind, data, raw))
 
     def _finish(self, data: JSONObject, status: str, event: JSONObject, raw: bytes) -> None:
@@ -200,10 +214,8 @@ class EventReader:
         self._deltas.release_half()
         output = self._assembly.output(items, status == "completed")
         response = Response(status, output, self._latest, self.headers)
-        # llama.cpp and Ollama say `completed` when they stop at the limit.
         allowed = self._max_output_tokens or whole_number(self._latest, "max_output_tokens")
-        used = response.usage.output_tokens if response.usage else 0
-        if status == "completed" and used >= allowed > 0:
+        if status == "completed" and _stopped_at(allowed, response.usage):
             return attrs.evolve(response, status="incomplete", out_of_tokens=True)
         return response
 
@@ -224,27 +236,30 @@ class EventReader:
         partial: Response | None = None,
         advice: str = "",
     ) -> None:
+        # Secrets are hidden first, since `one_line` could cut one in two and leave its start.
+        secrets = self.secrets
         code, param = (
-            self._safe(str(value)) if isinstance(value, str | int) else None
+            one_line(secrets.hide_in_code(str(value))) if isinstance(value, str | int) else None
             for value in (detail.get("code"), detail.get("param"))
         )
         partial = partial or self._response("failed", {})
-        message, said = self._safe(message) + advice, self._hidden(said)
+        message, said = one_line(secrets.hide(message)) + advice, secrets.hide_in_error(said)
         self._end(Failed(kind(message, self.status, partial, code, param, self.headers, said)))
-
-    def _safe(self, text: str) -> str:
-        return self.secrets.hide(one_line(text))
-
-    def _hidden(self, value: Any) -> Any:
-        """`value` without the secrets. A response's output is the model's, and stays as it is."""
-        if isinstance(value, dict):
-            return {k: v if k in ("output", "type") else self._hidden(v) for k, v in value.items()}
-        if isinstance(value, list):
-            return [self._hidden(each) for each in value]
-        return self.secrets.hide(value) if isinstance(value, str) else value
 
     def _end(self, outcome: Finished | Failed) -> None:
         self.outcome = self._untaken = outcome
+
+
+def _stopped_at(limit: int, usage: Usage | None) -> bool:
+    """Whether a response that is said to be `completed` was really cut at `max_output_tokens`.
+
+    llama.cpp and Ollama stop exactly at the limit, say `completed`, and report no reasoning tokens.
+    xAI counts reasoning in `output_tokens` but not against the limit, so its total can pass the
+    limit or equal it by chance. A total that is part reasoning and part answer thus proves nothing.
+    """
+    if not (usage and usage.output_tokens == limit > 0):
+        return False
+    return not 0 < usage.thinking_tokens < limit
 
 
 def parse_object(raw: bytes, limits: Limits) -> JSONObject | None:

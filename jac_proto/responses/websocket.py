@@ -1,4 +1,11 @@
-"""The client's end of the Responses API's WebSocket mode, from bytes to events."""
+"""The client's end of the Responses API's WebSocket mode, from bytes to events.
+
+Nothing in a message says which request it answers. So a connection is used again only when we know
+that its last response has ended, and only a terminal event such as `response.completed` or
+`response.failed` shows that. An `error` does not, with or without a `status`: some servers send
+nothing after it, and others send `response.failed` a moment later, which the next request would
+take for its own. After an `error`, or any message that no request awaits, the connection closes.
+"""
 
 import os
 from collections.abc import Callable, Mapping
@@ -9,11 +16,19 @@ from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 from jac_proto.machine import Table
 from jac_proto.pacing import earliest
-from jac_proto.responses.errors import BadResponse, ResponseCut, ResponseError, ResponseFailed
-from jac_proto.responses.events import Event, Failed, Finished
+from jac_proto.responses.errors import (
+    BadResponse,
+    ResponseCut,
+    ResponseError,
+    ResponseFailed,
+    ResponseRefused,
+)
+from jac_proto.responses.events import Event, Finished
+from jac_proto.responses.failure import event_headers
+from jac_proto.responses.history import is_kept
 from jac_proto.responses.inbox import Inbox
 from jac_proto.responses.operation import Operation
-from jac_proto.responses.response import JSONObject, member, whole_number
+from jac_proto.responses.response import member, whole_number
 from jac_proto.responses.stream import NOT_FOUND, TOO_OLD, header_dict
 from jac_proto.websocket import ClientWebSocket
 from jac_proto.websocket.connection import NORMAL
@@ -55,6 +70,8 @@ class ResponsesWebSocket:
         """A state of the table `WEBSOCKET_CLIENT`."""
         self.inbox = Inbox(limits)
         self.inbox.heard_at = now
+        self.holds_conversation = False
+        """Its latest response is not stored, so only this connection can continue it."""
         self._given = dict(headers or {})
         self._headers = user_headers(url, api_key, headers, allow_cleartext)
         self._limits = limits
@@ -68,9 +85,8 @@ class ResponsesWebSocket:
             random=random,
         )
         self._unsent = b""
-        self._fallback = b""  # The whole request, while its short form is on trial.
+        self._can_fall_back = False  # A short form was sent, and the whole request would fit.
         self._latest: str | None = None  # The response that the server remembers for us.
-        self._failed: str | None = None  # A response whose `response.failed` may yet come.
 
     @property
     def finished(self) -> bool:
@@ -82,7 +98,7 @@ class ResponsesWebSocket:
         return operation.websocket and operation.headers == self._given
 
     def suits(self, operation: Operation) -> bool:
-        """Whether no other connection that takes `operation` would be better."""
+        """Whether it holds just the response that `operation` continues, which may be none."""
         return operation.follows == self._latest
 
     def send_request(self, request: Operation, now: float) -> None:
@@ -95,7 +111,9 @@ class ResponsesWebSocket:
         if len(short or request.body) > self._limits.max_message_size:
             too_large = self._limits.exceeded("max_message_size")
             raise LocalProtocolError(f"the request cannot be sent: {too_large}")
-        self._unsent, self._fallback = short or request.body, request.body if short else b""
+        self._unsent = short or request.body
+        self._can_fall_back = bool(short) and len(request.body) <= self._limits.max_message_size
+        self.holds_conversation = not request.stored
         self.inbox.expect(request, self._headers, now)
         self._move("request")
         self._follow_socket()
@@ -103,17 +121,18 @@ class ResponsesWebSocket:
     def receive_data(self, data: bytes | memoryview, now: float) -> bool:
         """Take bytes from the server. True if they brought nothing but events."""
         socket, inbox = self._socket, self.inbox
+        reader = inbox.reader
         messages = socket.receive_data(data, now)
         # Only the reply ends a silence. Pongs do not, and nor do they keep an idle connection.
         room = inbox.count(len(data), now) if messages else False
         for message in messages:
             text = message.encode() if isinstance(message, str) else bytes(message)
-            if self.state == "reading":
-                inbox.reader.read((text,))
+            if self.state == "reading" and not reader.outcome:
+                reader.read((text,))
             else:
                 self._read(text)
                 room = False
-        if room and not (inbox.reader.outcome or socket.stirred):
+        if room and not (reader.outcome or socket.stirred):
             return True
         self._see_outcome()
         socket.stirred = False
@@ -162,38 +181,41 @@ class ResponsesWebSocket:
         return self.inbox.heard_at + kept
 
     def _read(self, text: bytes) -> None:
-        """Take a message that comes before a response has begun, or between two."""
+        """Take a message that comes before a response has begun, or after it has ended."""
+        self._see_outcome()
+        if self.state != "waiting":
+            return self._close(ResponseCut, "")
         reader = self.inbox.reader
         data = reader.parse(text) or {}
         kind, code = member(data, "type", str), member(data.get("error"), "code", str)
-        stale = self._failed and member(data.get("response"), "id", str) == self._failed
         if code == TOO_OLD:
             self._close(ResponseCut, "the server has ended the connection for its age", code)
-        elif self.state in ("idle", "closed") or (stale and kind == "response.failed"):
-            return
-        elif code == NOT_FOUND and 0 < len(self._fallback) <= self._limits.max_message_size:
-            self._unsent, self._fallback = self._fallback, b""
+        elif code == NOT_FOUND and self._can_fall_back:
+            # As after a lost connection, the next try sends the whole request on another.
+            self._close(ResponseCut, "the server has forgotten the previous response", code)
         elif kind == "error" and (status := whole_number(data, "status")) >= 400:
-            reader.headers = _headers_in(data)
+            reader.headers = event_headers(data)
             reader.read_refusal(status, text)
         else:
             reader.status, reader.headers = 200, header_dict(self._socket.answer_headers)
             if kind.startswith("response."):
                 self._move("first event")
             reader.read([text])
-        self._see_outcome()
 
     def _see_outcome(self) -> None:
-        outcome = self.inbox.reader.outcome
+        reader = self.inbox.reader
+        if not (outcome := reader.outcome) or self.state not in ("waiting", "reading"):
+            return
+        if not reader.terminated:
+            return self._close(ResponseCut, "")
         if isinstance(outcome, Finished):
-            self._latest, self._failed = outcome.response.id, None
-        elif isinstance(outcome, Failed):
-            self._latest, self._failed = None, outcome.error.partial.id
-            # Where it was we who gave up, the rest of this reply is still on its way.
-            if isinstance(outcome.error, BadResponse | ResponseCut):
-                self._close(ResponseCut, "")
-        if outcome:
-            self._move("last event")
+            response = outcome.response
+        else:  # To the server, a response in which the model declines is like any other.
+            response = outcome.error.partial if isinstance(outcome.error, ResponseRefused) else None
+        self._latest = response.id if response else None
+        stored = is_kept({"store": self.inbox.operation.stored}, response)
+        self.holds_conversation = bool(self._latest) and not stored
+        self._move("last event")
 
     def _follow_socket(self) -> None:
         socket, reader = self._socket, self.inbox.reader
@@ -217,14 +239,9 @@ class ResponsesWebSocket:
     def _close(self, kind: type[ResponseError], message: str, code: str | None = None) -> None:
         if self.state in ("waiting", "reading"):
             self.inbox.reader.fail(kind, message, code)
-        self._unsent = b""
+        self._unsent, self.holds_conversation = b"", False
         self._socket.close(NORMAL, "", self.inbox.heard_at)
         self._move("close")
 
     def _move(self, trigger: str) -> None:
         self.state = WEBSOCKET_CLIENT.after(self.state, trigger) or self.state
-
-
-def _headers_in(error: JSONObject) -> dict[str, str]:
-    """An error event may carry the headers, such as Retry-After, that HTTP would have had."""
-    return {name.lower(): str(value) for name, value in member(error, "headers", dict).items()}

@@ -17,6 +17,7 @@ from tests.fuzz import responses_events
 from tests.responses.support import (
     DONE,
     JSON,
+    SSE,
     completed,
     delta,
     error_of,
@@ -118,10 +119,10 @@ def test_an_endless_error_page_is_not_read_to_its_end():
 @pytest.mark.parametrize("key", ["sk-0123456789abcdef", "k3y"])
 @pytest.mark.parametrize("status", [200, 401])
 def test_an_error_holds_neither_the_key_nor_a_terminal_escape(key, status):
-    detail = {"message": f"bad key {key[:12]}...\n\x1b[2J", "code": key, "param": key}
+    detail = {"message": f"bad key {key}...\n\x1b[2J", "code": key, "param": key}
     error = error_of(as_json({"error": detail}), status=status, headers=JSON, api_key=key)
     assert "bad key [key]" in str(error) and str(error).isprintable()
-    assert key[:8] not in f"{error!r} {error.code} {error.param}"
+    assert key[:8] not in repr(error) and "sk-" not in f"{error.code} {error.param}"
 
 
 def test_an_error_survives_pickling():
@@ -178,3 +179,27 @@ def test_nesting_that_would_overflow_the_stack_is_refused():
 @given(st.binary(min_size=20, max_size=200))
 def test_events_with_values_of_any_type_never_raise(choices):
     responses_events.run(b"\x03" + choices)
+
+
+@pytest.mark.parametrize("padding", [262, 274, 280, 4080, 4090])
+@pytest.mark.parametrize("form", ["event", "bad event", "refusal", "escaped", "page", "not ours"])
+def test_cutting_a_message_short_leaves_no_start_of_a_secret(padding, form):
+    key = "Zq/7Wx9Kp2Lm4Nv6Bc8Df0Gh"
+    text = f"{('x' if padding < 300 else ' ') * padding} {key} is wrong"
+    body = json.dumps({"message": text}).encode()
+    data, status, headers = {
+        "event": (event("error", message=text), 200, SSE),
+        "bad event": (f"data: {text}\n\n".encode(), 200, SSE),
+        "refusal": (body, 401, JSON),
+        "escaped": (body.replace(b"/", b"\\/"), 401, JSON),
+        "page": (text.encode(), 401, {}),
+        "not ours": (body, 200, JSON),
+    }[form]
+    assert "Zq" not in str(error_of(data, status=status, headers=headers, api_key=key))
+
+
+@pytest.mark.parametrize("odd", [b"1e999", b"NaN", b"9" * 400, b'"\\ud83e"', b'"\xff"'])
+def test_an_error_with_odd_json_is_still_an_error(odd):
+    body = b'{"error": {"message": "no", "headers": {"a": %b}}}' % odd
+    assert error_of(body, status=400, headers=JSON).status == 400
+    assert error_of(b"data: %b\n\n" % body).status == 200

@@ -48,7 +48,7 @@ def exchange(operation, *replies, url="http://127.0.0.1", **options):
 
 
 def test_a_users_headers_replace_ours_and_stay_out_of_errors():
-    headers = {"api-key": "azure-secret-1", "User-Agent": "mine", "X-Token": "Scheme t0ken"}
+    headers = {"api-key": "azure-secret-1", "User-Agent": "mine", "X-Token": "Token t0ken"}
     quoted = {"message": "bad azure-secret-1 or t0ken", "seen": [{"key": "azure-secret-1"}]}
     head, connection = exchange(b"{}", plain(401, {"error": quoted}), headers=headers)
     assert "api-key: azure-secret-1" in head and "jac-proto" not in head
@@ -186,3 +186,18 @@ def test_a_stream_that_is_resumed_after_its_text_does_not_give_it_again():
     _, connection = exchange(Operation.resume("r", 9), streamed(completed(said("hi"))))
     [finished] = connection.events()
     assert finished.response.text == "hi" and json.loads(finished.raw) == finished.data
+
+
+def test_a_resumed_streams_events_do_not_reach_the_next_user_of_its_old_connection():
+    attempts = Attempts(Operation.create({"stream": True, "background": True}), RetryPolicy())
+    created = event("created", response={"id": "r"}, sequence_number=0)
+    old = ResponsesConnection("http://127.0.0.1")
+    old.send_request(attempts.operation, 0)
+    old.data_to_send()
+    old.receive_data(streamed(created), 0)
+    assert attempts.wait(old.events()[-1].error, old.inbox.reader, "events")
+    _, new = exchange(attempts.operation, SSE_HEAD + chunk(*numbered("Ann", start=1)))
+    old.send_request(Operation.create({"stream": True}), 0)
+    old.data_to_send()
+    old.receive_data(streamed(delta("Bob"), completed()), 0)
+    assert [joined(each.events(), TextDelta) for each in (old, new)] == ["Bob", "Ann"]

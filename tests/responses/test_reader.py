@@ -264,6 +264,23 @@ def test_a_reply_that_used_all_its_tokens_was_cut_short_whatever_the_server_says
     assert reader.result().data["status"] == "completed"
 
 
+@pytest.mark.parametrize(
+    ("used", "reasoning", "status"),
+    [
+        (267, 252, "completed"),  # xAI does not count reasoning against the limit.
+        (101, 0, "completed"),
+        (100, 85, "completed"),  # So its total may equal the limit by chance.
+        (100, 0, "incomplete"),  # Ollama
+        (100, None, "incomplete"),  # llama.cpp
+        (100, 100, "incomplete"),
+    ],
+)
+def test_only_a_stop_at_the_limit_overrules_the_server(used, reasoning, status):
+    usage = {"output_tokens": used, "output_tokens_details": {"reasoning_tokens": reasoning}}
+    response = response_of(completed(call("f", "{}"), usage=usage, max_output_tokens=100))
+    assert (response.status, response.calls[0].complete) == (status, status == "completed")
+
+
 def test_a_response_has_its_headers_and_cached_tokens():
     ending = completed(usage=USAGE | {"input_tokens_details": {"cached_tokens": 8}})
     response = response_of(ending, headers=SSE | {"X-Request-Id": "req_1"})

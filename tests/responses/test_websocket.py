@@ -18,7 +18,8 @@ from jac_proto.responses import (
     RetryPolicy,
     StatusError,
 )
-from tests.responses.support import ended, failure, piece, plain, started
+from jac_proto.responses.retry import Attempts
+from tests.responses.support import ended, failure, piece, plain, said, started
 
 LIMITS = Limits(silence_timeout=30, ping_interval=10, max_message_size=1000)
 ASK = Operation.create({"input": "q", "stream": True}, websocket=True)
@@ -102,35 +103,84 @@ def test_only_the_new_items_go_where_the_server_remembers_the_rest(latest, sent)
     assert pair.ask(NEXT)[0]["input"] == sent
 
 
-def test_the_whole_history_goes_once_if_the_server_has_forgotten_after_all():
+def test_the_whole_history_goes_once_and_elsewhere_if_the_server_has_forgotten_after_all():
     pair, lost = Pair(), failure(400, "previous_response_not_found")
+    attempts = Attempts(NEXT, RetryPolicy(retries=0))
     pair.say(ended("r1"))
-    pair.client.events()
-    pair.ask(NEXT)
+    pair.ask(attempts.operation)
     pair.say(lost)
-    assert (pair.heard()[0]["input"], pair.client.events()) == ("all", [])
+    assert pair.heard() == [Opcode.CLOSE]
+    assert attempts.wait(pair.last.error, pair.client.inbox.reader, "events") == 0
+    pair = Pair(attempts.operation)
+    assert pair.heard()[0]["input"] == "all"
     pair.say(lost)
-    assert pair.last.error.code == "previous_response_not_found"
+    error = pair.last.error
+    assert (type(error), error.code) == (StatusError, "previous_response_not_found")
+    assert attempts.wait(error, pair.client.inbox.reader, "events") is None
 
 
-def test_a_refused_request_is_a_status_error_and_leaves_the_connection_usable():
+def test_a_refused_request_is_a_status_error():
     pair = Pair()
-    pair.say(failure(429, "slow", "not sk-secret") | {"headers": {"Retry-After": 3}})
+    pair.say(failure(429, "slow", "not sk-secret"))
     error = pair.last.error
     assert (type(error), error.status, str(error)) == (StatusError, 429, "HTTP 429: not [key]")
-    assert RetryPolicy().wait(error, 0) == 3
-    pair.ask(ASK)
-    pair.say({"type": "rate_limits"}, piece("hi"), ended("r2"), {"type": "rate_limits"})
-    assert pair.last.response.text == "hi"
 
 
-def test_a_late_response_failed_is_not_taken_for_the_next_requests():
+@pytest.mark.parametrize("before", [[], [started("r1")]])
+@pytest.mark.parametrize("status", [None, 503])
+@pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.parametrize(
+    ("headers", "wait"), [({"Retry-After": 3}, 3), ({"X-Should-Retry": "false"}, None)]
+)
+def test_an_errors_retry_headers_are_obeyed(before, status, inside, headers, wait):
+    pair, error = Pair(), failure(status, "server_is_overloaded")
+    (error["error"] if inside else error)["headers"] = headers
+    pair.say(*before, error)
+    assert RetryPolicy().wait(pair.last.error, 0) == wait
+
+
+@pytest.mark.parametrize("before", [[], [{"type": "rate_limits"}], [started("r1")]])
+@pytest.mark.parametrize("status", [None, 400, 500])
+def test_an_error_ends_the_connection_since_more_may_follow_it(before, status):
     pair = Pair()
-    pair.say(started("r1"), failure(500, "broke"))
-    assert type(pair.last.error) is ResponseFailed
-    assert pair.ask(NEXT)[0]["input"] == "all"
-    pair.say(ended("r1") | {"type": "response.failed"}, piece("hi"), ended("r2"))
+    pair.say(*before, failure(status, "broke"))
+    assert pair.last.error.code == "broke"
+    assert pair.client.finished and pair.heard()[-1] is Opcode.CLOSE
+
+
+@pytest.mark.parametrize("name", ["completed", "incomplete", "failed"])
+def test_a_terminal_event_leaves_the_connection_usable(name):
+    pair = Pair()
+    pair.say(started("r1"), ended("r1") | {"type": f"response.{name}"})
+    pair.ask(ASK)
+    pair.say({"type": "rate_limits"}, piece("hi"), ended("r2"))
     assert pair.last.response.text == "hi"
+
+
+@pytest.mark.parametrize("before", [[], [started("r1")]])
+@pytest.mark.parametrize("same_read", [False, True])
+@pytest.mark.parametrize("stray", [{"type": "rate_limits"}, piece("more"), ended("r1"), "hello"])
+def test_a_message_that_no_request_awaits_ends_the_connection(before, same_read, stray):
+    pair, messages = Pair(), [*before, ended("r1", said("hi")), stray]
+    for read in [messages] if same_read else [[each] for each in messages]:
+        pair.say(*read)
+    assert pair.last.response.text == "hi" and pair.client.finished
+
+
+@pytest.mark.parametrize(
+    ("asked", "answered", "holds"),
+    [
+        ({}, {}, False),
+        ({"store": False}, {}, True),
+        ({}, {"store": False}, True),
+        ({"store": False}, {"status": "failed"}, False),
+        ({"store": False}, {"incomplete_details": {"reason": "content_filter"}}, True),
+    ],
+)
+def test_a_connection_holds_a_conversation_if_its_response_is_not_stored(asked, answered, holds):
+    pair = Pair(Operation.create(asked, websocket=True))
+    pair.say({"type": "response.completed", "response": {"id": "r1", **answered}})
+    assert pair.client.holds_conversation is holds
 
 
 @pytest.mark.parametrize(
@@ -190,7 +240,9 @@ def test_pongs_do_not_end_a_silence_and_silence_is_not_retried(fields, wait):
     assert RetryPolicy().wait(pair.last.error, 0) is None
 
 
-@pytest.mark.parametrize(("last", "kept"), [(ended("r1"), 3600), (failure(400, "no"), 75)])
+@pytest.mark.parametrize(
+    ("last", "kept"), [(ended("r1"), 3600), (ended("r1") | {"type": "response.failed"}, 75)]
+)
 def test_an_idle_connection_is_kept_longer_if_it_holds_a_response(last, kept):
     pair = Pair()
     pair.say(last)

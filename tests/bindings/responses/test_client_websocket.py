@@ -4,18 +4,23 @@ import contextlib
 import json
 import socket
 import threading
+import time
 
 import pytest
+from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
+from jac_bindings.models import echo
 from jac_proto.errors import LocalProtocolError
-from jac_proto.responses import ResponseCut, RetryPolicy, StatusError, TextDelta
+from jac_proto.responses import ResponseCut, ResponseError, ResponseFailed, RetryPolicy, TextDelta
 from tests.responses.support import call, ended, failure, joined, piece, said, started
 
 QUICK = RetryPolicy(first_wait=0.001)
 CUT = "hang up"
+PAUSE = "pause"
 CALLS = [started("r1"), ended("r1", call("count", "{}"))]
 ANSWER = [started("r2"), piece("done"), ended("r2", said("done"))]
+FAILED = {"type": "response.failed", "response": {"id": "r0", "error": {"message": "broke"}}}
 
 
 @contextlib.contextmanager
@@ -24,6 +29,10 @@ def scripted(*steps, tls=None):
     steps = list(steps)
 
     def talk(ws):
+        with contextlib.suppress(ConnectionClosed):
+            follow_script(ws)
+
+    def follow_script(ws):
         server.peers.append(ws)
         for text in ws:
             server.requests.append(json.loads(text))
@@ -31,7 +40,7 @@ def scripted(*steps, tls=None):
             for each in steps.pop(0) if steps[1:] else steps[0]:
                 if each == CUT:
                     return ws.socket.shutdown(socket.SHUT_RDWR)
-                ws.send(json.dumps(each))
+                time.sleep(0.02) if each == PAUSE else ws.send(json.dumps(each))
 
     with serve(talk, "127.0.0.1", 0, ssl=tls) as server:
         server.peers, server.requests, server.used = [], [], []
@@ -53,11 +62,11 @@ class Counter:
 
 @pytest.mark.parametrize("secure", [False, True])
 async def test_every_way_of_asking_shares_one_connection_past_a_failure(rt, tls, secure):
-    steps = ANSWER, [failure(400, "bad")], ANSWER, CALLS, ANSWER
+    steps = ANSWER, [FAILED], ANSWER, CALLS, ANSWER
     with scripted(*steps, tls=tls[0] if secure else None) as server:
         async with rt.Responses(server.url, websocket=True, api_key="k", ssl=tls[1]) as client:
             assert (await client.create(input="q")).text == "done"
-            with pytest.raises(StatusError, match="400"):
+            with pytest.raises(ResponseFailed, match="broke"):
                 await client.create(input="q")
             assert joined([e async for e in client.stream(input="q")], TextDelta) == "done"
             assert (await client.run(input="q", tools=[Counter().count]).result()).text == "done"
@@ -134,3 +143,66 @@ async def test_a_new_key_or_other_headers_get_a_connection_of_their_own(rt):
     assert server.used[:4] == [0, 0, 1, 2]
     headers = server.peers[2].request.headers
     assert (headers["Authorization"], headers["X-Request"]) == ("Bearer b", "0")
+
+
+def answering(text):
+    return [started(text), ended(text, said(text))]
+
+
+@pytest.mark.parametrize("before", [[], [started("r0")]], ids=["at once", "after created"])
+@pytest.mark.parametrize("status", [None, 400])
+async def test_a_failure_that_is_told_twice_is_not_charged_to_the_next_request(rt, before, status):
+    twice = [*before, failure(status, "broke"), PAUSE, FAILED | {"response": {"id": "other"}}]
+    with scripted(twice, answering("Ann"), answering("Bob")) as server:
+        async with rt.Responses(server.url, websocket=True) as client:
+            with pytest.raises(ResponseError) as caught:
+                await client.create(input="q")
+            assert caught.value.code == "broke"
+            for name in ("Ann", "Bob"):
+                assert (await client.create(input=name)).text == name
+    assert server.used == [0, 1, 1]
+
+
+async def test_nor_to_the_whole_history_that_follows_a_short_form(rt):
+    forgotten = [failure(400, "previous_response_not_found"), PAUSE, FAILED]
+    with scripted(CALLS, forgotten, answering("Ann"), answering("Bob")) as server:
+        async with rt.Responses(server.url, websocket=True, retry=RetryPolicy(retries=0)) as client:
+            assert (await client.run(input="q", tools=[Counter().count]).result()).text == "Ann"
+            assert (await client.create(input="q")).text == "Bob"
+    assert server.used == [0, 0, 1, 1]
+
+
+async def test_twenty_conversations_that_are_not_stored_share_a_client(rt):
+    async with (
+        rt.serve(echo, keys="a-key-of-some-length") as server,
+        rt.Responses(server.url, api_key="a-key-of-some-length", websocket=True) as client,
+    ):
+        latest = dict.fromkeys(range(20))
+        for turn in range(3):
+            for who, previous in latest.items():
+                text = f"{who} {turn}"
+                got = await client.create(input=text, store=False, previous_response_id=previous)
+                assert (got.text, got.data["previous_response_id"]) == (text, previous)
+                latest[who] = got.id
+            await client.delete((await client.create(input="stored")).id)  # This goes over HTTP.
+
+
+@pytest.mark.parametrize(("asked", "said_so"), [(False, None), (None, False)])
+async def test_past_32_conversations_the_least_recently_used_gives_way(rt, asked, said_so):
+    steps = [[ended("") | {"response": {"id": str(n), "store": said_so}}] for n in range(35)]
+    with scripted(*steps) as server:
+        async with rt.Responses(server.url, websocket=True) as client:
+            for previous in [*[None] * 32, "0", None, None]:
+                await client.create(input="q", store=asked, previous_response_id=previous)
+            await client.create(input="q", store=asked, extra_headers={"X-Other": "1"})
+            await rt.until(lambda: server.peers[3].close_code)
+            assert sum(not ws.close_code for ws in server.peers) == 32
+    assert server.used == [*range(32), 0, 1, 2, 32]
+
+
+async def test_stored_conversations_need_only_one_connection(rt):
+    with scripted(*(answering(str(n)) for n in range(6))) as server:
+        async with rt.Responses(server.url, websocket=True) as client:
+            for previous in (None, None, "0", "1", None, "2"):
+                await client.create(input="q", previous_response_id=previous)
+    assert server.used == [0] * 6

@@ -14,25 +14,20 @@ from jac_proto.errors import LocalProtocolError
 from jac_proto.machine import Machine
 from jac_proto.responses import Event, Operation
 from jac_proto.responses.inbox import Inbox
+from jac_proto.responses.reuse import Reusable, choose
 
 # The end of a body usually follows its last event at once. Past this, a new connection is quicker.
 _DRAIN_WAIT = 0.1
-# Idle connections that a request cannot use, past which it closes one as it opens its own.
-_MOST_UNFIT = 16
 
 Tap: TypeAlias = Callable[[Event], bool]
 """Takes an event on an event loop, or declines it."""
 
 
-class Carrier(Machine, Protocol):
+class Carrier(Machine, Reusable, Protocol):
     """What the pool needs of a machine. `ResponsesConnection` describes these members."""
 
     state: str
     inbox: Inbox
-
-    def takes(self, operation: Operation) -> bool: ...
-
-    def suits(self, operation: Operation) -> bool: ...
 
     def send_request(self, request: Operation, now: float) -> None: ...
 
@@ -159,18 +154,14 @@ class Pool:
     def reuse(self, operation: Operation) -> Line | None:
         """The kept connection that is best for `operation`, if there is one. `release` it."""
         with self._lock:
-            found = None
-            for line in reversed(self._idle):
-                if line.machine.takes(operation):
-                    found = line  # Failing one that suits, the oldest is the least missed.
-                    if line.machine.suits(operation):
-                        break
+            idle = {line.machine: line for line in self._idle if line.machine.state != "closed"}
+            use, close = choose(operation, list(idle), [line.machine for line in self._in_use])
+            found, surplus = idle.pop(use) if use else None, idle.pop(close) if close else None
+            self._idle = list(idle.values())
             if found:
-                self._idle.remove(found)
                 self._in_use.add(found)
-            unfit = self._idle.pop(0) if not found and len(self._idle) > _MOST_UNFIT else None
-        if unfit:
-            unfit.close()
+        if surplus:
+            surplus.close()
         return found
 
     async def open(self, operation: Operation) -> Line:
