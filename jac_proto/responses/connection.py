@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError
 from jac_proto.http.client import Head, HTTPClient, ResponseEnd
 from jac_proto.http.headers import user_headers
+from jac_proto.http.proxy import Proxy
 from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 from jac_proto.machine import Table
-from jac_proto.responses.errors import BadResponse, ResponseCut, ResponseError
+from jac_proto.responses.errors import BadResponse, ResponseCut, ResponseError, StatusError
 from jac_proto.responses.events import Event
 from jac_proto.responses.inbox import Inbox
 from jac_proto.responses.operation import Operation
@@ -38,7 +39,10 @@ def check_http_url(url: Url) -> None:
 
 
 class ResponsesConnection:
-    """Carries one request at a time. Each one's events end in one `Finished` or `Failed`."""
+    """Carries one request at a time. Each one's events end in one `Finished` or `Failed`.
+
+    `proxy` is what `choose_proxy` gave, if the transport goes through one.
+    """
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class ResponsesConnection:
         headers: Mapping[str, str] | None = None,
         allow_cleartext: bool = False,
         limits: Limits = DEFAULT_LIMITS,
+        proxy: Proxy | None = None,
     ) -> None:
         self._url = parse_url(url) if isinstance(url, str) else url
         check_http_url(self._url)
@@ -59,6 +64,7 @@ class ResponsesConnection:
         self._headers = user_headers(self._url, api_key, headers, allow_cleartext)
         self._allow_cleartext = allow_cleartext
         self._limits = limits
+        self._proxy = proxy if proxy and proxy.forwards else None
         self._http = HTTPClient(limits)
         self._body: ResponseReader | None = None
         self._used = False
@@ -88,6 +94,9 @@ class ResponsesConnection:
         content = {b"content-type": b"application/json"} if operation.body else {}
         headers = {b"host": url.authority.encode(), **_HEADERS, **content, **given}
         target = url.responses_target(operation.path, operation.query)
+        if proxy := self._proxy:
+            target, headers = url.absolute(target), proxy.headers | headers
+            given = proxy.secrets | given
         self._http.send_request(operation.method, target, [*headers.items()], operation.body)
         self.inbox.expect(operation, given, now)
         self._move("request")
@@ -165,7 +174,10 @@ class ResponsesConnection:
         self._body = ResponseReader(
             head.status, head.headers, limits=self._limits, operation=operation, into=reader
         )
-        if reader.headers.get("content-encoding", "").lower() not in ("", "identity"):
+        if self._proxy and head.status == 407:
+            self._body = None  # The body is not read, since it may quote the credentials.
+            self._close(StatusError, self._proxy.refusal("the request", head.status))
+        elif reader.headers.get("content-encoding", "").lower() not in ("", "identity"):
             self._close(BadResponse, "the reply is compressed, though we asked for it not to be")
 
     def _end(self, end: ResponseEnd) -> None:

@@ -77,13 +77,13 @@ def as_model_error(error: JacError) -> ModelError:
         failure = reported_error(error.data, None, {}, error.message)
         failure.status = failure.status or 502
         return failure
-    if isinstance(error, StatusError) and (error.status or 0) >= 400:
+    if isinstance(error, StatusError) and (error.status or 0) >= 400 and error.status != 407:
         failure = reported_error(error.data, error.status, error.headers, error.message)
         if error.status in (401, 403):
             # Such messages quote the key, often in a masked form that we cannot recognise.
             failure.args = (f"the upstream server refused the gateway (HTTP {error.status})",)
         return failure
-    if isinstance(error, StatusError):  # A redirect, which would show an address.
+    if isinstance(error, StatusError):  # A redirect or our proxy's 407, which shows an address.
         return ModelError(f"upstream: HTTP {error.status}", status=502, code="upstream_error")
     if isinstance(error, ResponseCut) and error.code:
         # The model may still be at work, and would run twice.

@@ -1,5 +1,6 @@
 """A Responses client's connections: opened on need, used by one request at a time, then kept."""
 
+import os
 import threading
 from collections.abc import Callable
 from time import monotonic
@@ -11,6 +12,7 @@ from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.feed import Feed
 from jac_proto.errors import LocalProtocolError
+from jac_proto.http.proxy import choose_proxy
 from jac_proto.machine import Machine
 from jac_proto.responses import Event, Operation
 from jac_proto.responses.inbox import Inbox
@@ -167,9 +169,10 @@ class Pool:
     async def open(self, operation: Operation) -> Line:
         """A new connection for `operation`. `release` it."""
         remote = self.remote
+        proxy = choose_proxy(remote.url, os.environ, operation.websocket)
         line = Line(
-            await dial(self.rt, remote.url, remote.ssl, remote.limits),
-            remote.machine(operation),
+            await dial(self.rt, remote.url, remote.ssl, remote.limits, proxy),
+            remote.machine(operation, proxy),
         )
         with self._lock:
             self._in_use.add(line)

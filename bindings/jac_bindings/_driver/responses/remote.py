@@ -8,6 +8,7 @@ import attrs
 
 from jac_bindings._driver.net.keys import ApiKey, check_credentials
 from jac_proto.http.headers import user_headers
+from jac_proto.http.proxy import Proxy
 from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses import Operation, ResponsesConnection, ResponsesWebSocket, RetryPolicy
@@ -53,7 +54,9 @@ class Remote:
         lines = user_headers(self.url, key, headers, self._allow_cleartext)
         return attrs.evolve(operation, headers={n.decode(): v.decode() for n, v in lines.items()})
 
-    def machine(self, operation: Operation) -> ResponsesConnection | ResponsesWebSocket:
+    def machine(
+        self, operation: Operation, proxy: Proxy | None
+    ) -> ResponsesConnection | ResponsesWebSocket:
         """The machine for a new connection that takes the signed `operation`."""
         url, cleartext, limits = self.url, self._allow_cleartext, self.limits
         if operation.websocket:
@@ -66,4 +69,4 @@ class Remote:
             )
         # A client in WebSocket mode has only `create` there, and may have been given a ws:// URL.
         url = attrs.evolve(url, scheme="https" if url.secure else "http")
-        return ResponsesConnection(url, allow_cleartext=cleartext, limits=limits)
+        return ResponsesConnection(url, allow_cleartext=cleartext, limits=limits, proxy=proxy)
