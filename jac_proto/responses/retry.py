@@ -42,6 +42,8 @@ class RetryPolicy:
             return None
         if isinstance(error, ResponseCut | ResponseFailed) and error.code in _SILENCE:
             return None  # The model may well be at work, and would run twice.
+        if isinstance(error, ResponseFailed) and error.code == "model_error":
+            return None  # Our own server reports a fault in its model's code this way.
         if isinstance(error, StatusError | ResponseFailed):
             status = error.status if isinstance(error, StatusError) else None
             reported = reported_error(error.data, status, error.headers)

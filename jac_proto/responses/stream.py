@@ -181,7 +181,6 @@ class EventReader:
             self._finish(member(data, "response", dict), kind.removeprefix("response."), data, raw)
             self.terminated = True
         elif kind in ("error", "response.error") or (not kind and data.get("error")):
-            self.headers = self.headers | event_headers(data)
             self._end_in_server_error(data, data)
         else:
             self._latest = member(data, "response", dict) or self._latest
@@ -222,6 +221,7 @@ class EventReader:
     def _end_in_server_error(
         self, error: JSONObject, said: JSONObject, partial: Response | None = None
     ) -> None:
+        self.headers = self.headers | event_headers(error)
         detail = member(error, "error", dict) or error
         why = member(detail, "message", str) or member(error, "error", str) or "no reason given"
         kind = ResponseCut if detail.get("code") == TOO_OLD else ResponseFailed

@@ -28,7 +28,7 @@ from jac_proto.responses.failure import event_headers
 from jac_proto.responses.history import is_kept
 from jac_proto.responses.inbox import Inbox
 from jac_proto.responses.operation import Operation
-from jac_proto.responses.response import member, whole_number
+from jac_proto.responses.response import Response, member, whole_number
 from jac_proto.responses.stream import NOT_FOUND, TOO_OLD, header_dict
 from jac_proto.websocket import ClientWebSocket
 from jac_proto.websocket.connection import NORMAL
@@ -208,6 +208,7 @@ class ResponsesWebSocket:
             return
         if not reader.terminated:
             return self._close(ResponseCut, "")
+        response: Response | None
         if isinstance(outcome, Finished):
             response = outcome.response
         else:  # To the server, a response in which the model declines is like any other.

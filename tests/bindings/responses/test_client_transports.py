@@ -17,6 +17,7 @@ from tests.responses.support import call, ended, failure, piece, plain, said, st
 
 BEGUN = [started("r0"), started("r0") | {"type": "response.in_progress"}]
 OVERLOAD = failure(None, "server_is_overloaded")
+FINAL = {"code": "server_error", "headers": {"x-should-retry": "false"}}
 
 
 def over_sse(*steps):
@@ -73,6 +74,8 @@ async def test_an_overload_before_any_output_is_retried(connect, trouble):
         [*BEGUN, failed("insufficient_quota")],
         [{"type": "error", "status": 429, "error": {"type": "insufficient_quota", "code": "x"}}],
         [*BEGUN, failed("context_length_exceeded")],
+        [*BEGUN, {"type": "error", "error": {"type": "server_error", "code": "model_error"}}],
+        [*BEGUN, {"type": "response.failed", "response": {"error": FINAL}}],
         [*BEGUN, {"type": "error", "error": {"type": "server_error", "code": "silence_timeout"}}],
         [*BEGUN, piece("so far"), OVERLOAD],
         [*BEGUN, {"type": "response.output_item.added", "item": call("f", "")}, OVERLOAD],
