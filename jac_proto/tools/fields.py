@@ -17,6 +17,7 @@ import attrs
 import msgspec
 
 from jac_proto.jsontext import dumps, dumps_exact
+from jac_proto.tools.formats import complete_msgspec, pydantic_generator
 from jac_proto.tools.schema import Schema, portable
 
 NO_DEFAULT: Any = inspect.Parameter.empty
@@ -83,6 +84,7 @@ def _by_msgspec(name: str, hint: Any, definitions: Schema) -> Field:
         held = msgspec.convert({name: value}, holder, str_keys=True, dec_hook=_read_path)
         return getattr(held, _HELD)
 
+    complete_msgspec(holder, found[_HOLDER], found)
     return Field(name, portable(found[_HOLDER]["properties"][name], found, definitions), read)
 
 
@@ -117,7 +119,7 @@ def _by_pydantic(name: str, hint: Any, default: Any, definitions: Schema) -> Fie
 
         given: Any = {_HELD: (hint, default if _is_field_info(default) else pydantic.Field())}
         holder = pydantic.create_model(_HOLDER, **given)
-        whole = holder.model_json_schema()
+        whole = holder.model_json_schema(schema_generator=pydantic_generator())
     except Exception as error:  # Its errors share no base, and it may be missing or too old.
         raise TypeError(f"pydantic 2 cannot describe it: {error}".splitlines()[0]) from None
     [(key, schema)] = whole["properties"].items()

@@ -1,5 +1,6 @@
 """JSON Schemas in the forms that model servers accept."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -22,6 +23,8 @@ _STRICT_FORMATS |= {"email", "hostname", "ipv4", "ipv6"}
 _STRICT_WORDS = {"type", "description", "enum", "const", "anyOf", "$ref", "$defs", "properties"}
 _STRICT_WORDS |= {"items", "minItems", "maxItems", "pattern", "format", "multipleOf"}
 _STRICT_WORDS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(\\.|[^\]\\])*\]")
 
 
 def target(schema: Schema) -> str:
@@ -58,8 +61,13 @@ def strict(schema: Schema) -> Schema:
     if not schema.keys() & {"type", "anyOf", "enum"}:
         raise ValueError("a value of any type")
     kept = _mapped({k: v for k, v in schema.items() if k in _STRICT_WORDS}, strict)
-    if kept.get("format") not in _STRICT_FORMATS:
-        kept.pop("format", None)
+    if "format" in kept and kept["format"] not in _STRICT_FORMATS:
+        _move_to_description(kept, "format")
+    if "enum" in kept and "type" not in kept:  # Strict mode wants a type for each value.
+        by_kind: dict[str, list[Any]] = {}
+        for value in kept.pop("enum"):
+            by_kind.setdefault(KINDS[type(value)], []).append(value)
+        kept["anyOf"] = [{"type": kind, "enum": values} for kind, values in by_kind.items()]
     if kept.get("type") == "object":
         if "properties" not in kept:
             raise ValueError("an object with any keys")
@@ -70,6 +78,8 @@ def strict(schema: Schema) -> Schema:
 def _plain(node: Schema) -> Schema:
     """Leave out what only costs tokens, and spell out what servers insist on."""
     node.pop("title", None)
+    if _LOOKAROUND.search(_ESCAPE_OR_CLASS.sub("_", node.get("pattern", ""))):
+        _move_to_description(node, "pattern")  # OpenAI refuses it, even outside strict mode.
     if node.pop("discriminator", None) and "oneOf" in node:  # Tags keep the options apart.
         node["anyOf"] = node.pop("oneOf")
     if "type" not in node and len(kinds := {KINDS[type(v)] for v in node.get("enum", ())}) == 1:
@@ -80,6 +90,12 @@ def _plain(node: Schema) -> Schema:
         options = [place for index, place in enumerate(places) if place not in places[:index]]
         node["items"] = options[0] if len(options) == 1 else {"anyOf": options}
     return node
+
+
+def _move_to_description(node: Schema, word: str) -> None:
+    """Tell the model in words of a keyword that servers refuse. The type still checks it."""
+    note = f"({word}: {node.pop(word)})"
+    node["description"] = f"{node.get('description', '')} {note}".lstrip()
 
 
 def _mapped(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
