@@ -14,6 +14,7 @@ from jac_proto.http.admission import path_of
 from jac_proto.http.errors import PHRASES
 from jac_proto.http.exchange import Exchange, Work
 from jac_proto.http.gate import Gate, Guest, KeyLookup
+from jac_proto.http.lobby import Standing
 from jac_proto.http.opening import has_valid_host, oversize_status
 from jac_proto.limits import KIB, Limits
 from jac_proto.machine import Table
@@ -97,12 +98,22 @@ class HttpServer(Generic[Work]):
         self._chunks = 0
         self._reusable = True
         self._progress = False
+        self._answered = False
         self._since = now  # when the wait that `next_deadline` bounds began
 
     @property
     def pending(self) -> int:
         """About how many bytes wait to be sent. Hold the model back while this is large."""
         return self._exchange.pending
+
+    @property
+    def standing(self) -> Standing:
+        """How far the client is from showing a valid key, for the server's `Lobby`."""
+        if self.guest:
+            return "known"
+        if self.state == "key":
+            return "kept waiting"
+        return "answered" if self._answered else "expected"
 
     def events(self) -> list[Work | Upgrade]:
         """What has happened since the last call."""
@@ -324,6 +335,7 @@ class HttpServer(Generic[Work]):
         self._refuse_limit(oversize_status(self._unread, self._limits), "max_head_size", now)
 
     def _start_answer(self, status: int) -> bytes:
+        self._answered = True
         headers = [(b"date", _http_date(int(self._wall_time()))), *self._exchange.answer.headers]
         if self.state == "refusing" or not self._reusable:
             headers.append((b"connection", b"close"))

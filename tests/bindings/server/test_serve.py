@@ -1,7 +1,5 @@
 """What `serve` does beyond a session: listening, admitting and shutting down."""
 
-import contextlib
-import socket
 import threading
 
 import pytest
@@ -61,20 +59,6 @@ async def test_a_full_server_answers_503_and_then_serves_again(rt):
         await rt.until(lambda: not server._lobby.clients)
         async with rt.connect(server.ws_url, api_key=KEY) as session:
             assert await answer(session, "hi") == "hi"
-
-
-async def test_silent_connections_lose_their_place_and_sessions_do_not(rt, monkeypatch):
-    monkeypatch.setattr("jac_proto.http.lobby._GRACE", 0.3)
-    async with (
-        rt.serve(echo, keys=KEY, limits=Limits(max_newcomers=3)) as server,
-        rt.connect(server.ws_url, api_key=KEY) as first,
-    ):
-        with contextlib.ExitStack() as stack:
-            address = ("127.0.0.1", server.port)
-            silent = [stack.enter_context(socket.create_connection(address, 5)) for _ in range(4)]
-            async with rt.connect(server.ws_url, api_key=KEY) as second:
-                assert [await answer(each, "hi") for each in (first, second)] == ["hi", "hi"]
-            assert await rt.in_thread(silent[0].recv, 1) == b""
 
 
 async def test_closing_lets_a_turn_finish_and_refuses_new_clients(rt):

@@ -16,7 +16,7 @@ from jac_bindings._driver.net.keepalive import enable_keepalive
 from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
 from jac_bindings._driver.work.callbacks import delivered
 from jac_proto.errors import LocalProtocolError
-from jac_proto.http.lobby import Lobby
+from jac_proto.http.lobby import POLL_INTERVAL, Lobby
 from jac_proto.http.url import Url
 from jac_proto.model import Model
 
@@ -125,17 +125,22 @@ class BaseServer:
             raise
 
     async def _make_room(self, rt: Runtime) -> None:
-        while self._lobby.crowded:
+        """Wait until the lobby has room, and close the connections that it gives up on."""
+        while True:
             with self._lock:
-                oldest = self._lobby.make_room(monotonic())
-            if oldest:
-                oldest.link.drop()
-            elif self._lobby.crowded:
-                await rt.sleep_until(monotonic() + 0.01)
+                overdue = self._lobby.make_room(now := monotonic())
+                crowded, closed = self._lobby.crowded, self._lobby.report(now)
+            if closed:
+                log.warning("closed %d connections that showed no key, to let others in", closed)
+            for client in overdue:
+                client.link.drop()
+            if not crowded:
+                return
+            await rt.sleep_until(monotonic() + POLL_INTERVAL)
 
     def _forget(self, client: Accepted) -> None:
         with self._lock:
-            self._lobby.leave(client)
+            self._lobby.leave(client, monotonic())
             if self._closing and not self._lobby.clients:
                 self._wake_waiters()
 
