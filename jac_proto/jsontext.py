@@ -91,7 +91,10 @@ def check_shape(text: str | bytes, limits: Limits) -> None:
 
 
 def count_values(data: bytes) -> int:
-    """About how many values a JSON text of ours holds."""
+    """About how many values are in JSON text that is ours or has passed `check_shape`.
+
+    Commas and brackets inside strings are only text, so they do not count.
+    """
     marks = _outside_strings(_marks(data))
     return len(marks) - marks.count(b"]") - marks.count(b"}")
 

@@ -31,5 +31,4 @@ def weigh(value: object) -> int:
         case StoredFile():
             return ITEM_SIZE + weigh(value.name) + len(value.data or b"")
     text = dumps(value)
-    objects = text.count(b",") + text.count(b"[") + text.count(b"{")
-    return weigh(text.decode()) + ITEM_SIZE // 2 * objects
+    return weigh(text.decode()) + ITEM_SIZE // 2 * count_values(text)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from jac_proto import jsontext
+from jac_proto.budget import Hold
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Item, Memo, Message, ToolCall, ToolResult, weigh
 from jac_proto.responses.server.fields import BadField, Unusable, none_of, optional, required
@@ -29,10 +30,13 @@ _KINDS = ("message", *_CALLS, *_RESULTS, "reasoning", "additional_tools", "compa
 class InputReader:
     """Reads items in order, within `max_conversation_size`. Raises BadField or LimitExceeded.
 
-    `find` gives the JSON text of the user's stored output item with an id.
+    `find` gives the JSON text of the user's stored output item with an id. `hold` pays for the
+    objects that are parsed out of each call's `arguments`.
     """
 
-    def __init__(self, tools: Toolset, find: Callable[[str], bytes | None], limits: Limits) -> None:
+    def __init__(
+        self, tools: Toolset, find: Callable[[str], bytes | None], hold: Hold, limits: Limits
+    ) -> None:
         self.conversation: list[Item] = []
         """The items as a plain model sees them."""
         self.raw: list[dict[str, Any]] = []
@@ -41,6 +45,7 @@ class InputReader:
         """The first thing that `conversation` had to leave out."""
         self._tools = tools
         self._find = find
+        self._hold = hold
         self._limits = limits
         self._room = self._room_for_references = limits.max_conversation_size
         self._call_ids: set[str] = set()
@@ -148,8 +153,11 @@ class InputReader:
     def _arguments(self, call: dict[str, Any]) -> dict[str, Any]:
         if call["type"] == "custom_tool_call":
             return {"input": required(call, "input", str)}
+        text = required(call, "arguments", str)
+        jsontext.check_shape(data := jsontext.utf8(text), self._limits)
+        self._hold.resize(self._hold.size + ITEM_SIZE * jsontext.count_values(data))
         try:
-            arguments = jsontext.loads(required(call, "arguments", str), self._limits)
+            arguments = jsontext.parse(text)
         except ValueError:  # A model once wrote this, and the client can only send it back.
             return {}
         return arguments if isinstance(arguments, dict) else {}

@@ -30,7 +30,7 @@ def parse_body(data: bytes, hold: Hold, limits: Limits) -> Steps[dict[str, Any]]
     jsontext.check_shape(data, limits)
     yield len(data)
     # The text, the strings that come of it, a copy for the history, and the objects.
-    objects = min(sum(map(data.count, (b",", b"[", b"{"))), limits.max_json_items)
+    objects = jsontext.count_values(data)
     hold.resize(len(data) * (3 if data.isascii() else 6) + objects * ITEM_SIZE)
     yield len(data)
     try:
@@ -88,7 +88,7 @@ def read_order(
             hold.resize(hold.size + 2 * weigh(text))
         return text
 
-    reader = InputReader(tools, find, shared.limits)
+    reader = InputReader(tools, find, hold, shared.limits)
     if parent:
         charge_history(parent, hold)
         for stored in reversed([*parent.lineage()]):

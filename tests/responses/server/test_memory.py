@@ -51,6 +51,15 @@ def test_requests_count_against_their_users_share_until_they_are_answered():
     assert Call(body, site).reply
 
 
+def test_commas_cost_memory_only_where_they_separate_values():
+    def status(arguments):
+        made = {"type": "function_call", "call_id": "c", "name": "f"}
+        body = {"input": [made | {"arguments": json.dumps({"a": arguments})}]}
+        return Call(body, make_site(max_user_memory=1_000_000)).status
+
+    assert (status("[]," * 20_000), status([[]] * 20_000)) == (None, 503)
+
+
 def test_a_body_that_would_not_fit_is_refused_from_its_head():
     headers = [*key_of("ann"), (b"content-length", b"600000")]
     exchange = make_site(max_user_memory=500_000).route("POST", "/responses/compact", headers, 0)
