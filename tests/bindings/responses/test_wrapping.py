@@ -1,14 +1,17 @@
 """The built-in models are ordinary callables, inside a plain model or an async one."""
 
 import contextlib
+import contextvars
 import gc
 import select
+import threading
 
 import attrs
 import pytest
 
 from jac_bindings.models import Upstream, echo
-from jac_proto.errors import LocalProtocolError, ModelError
+from jac_proto.errors import JacError, LocalProtocolError, ModelError
+from jac_proto.limits import Limits
 from jac_proto.model import Message, ModelRequest, Usage
 from jac_proto.responses import RetryPolicy, TextDelta
 from tests.bindings.scripted import Scripted
@@ -124,6 +127,103 @@ async def test_an_upstream_that_is_made_for_one_request_closes_when_it_is_droppe
         async with talk(rt, lambda request: upstream(behind)(request)) as session:
             await session.ask("q").result()
             await rt.until(lambda: gc.collect() is None or not behind.open)
+
+
+@pytest.mark.parametrize("protocol", ["jac", "responses"])
+async def test_a_function_that_blocks_before_it_returns_a_reply_stalls_nobody(rt, served, protocol):
+    blocked, release, waits = threading.Event(), threading.Event(), []
+
+    def model(request):
+        if request.message.text == "slow":
+            blocked.set()
+            waits.append(release.wait(5))
+        return echo(request)
+
+    async def ask(text):
+        if protocol == "jac":
+            async with rt.connect(server.ws_url, api_key="key-ann") as session:
+                return (await session.ask(text).result()).text
+        async with rt.Responses(f"http://127.0.0.1:{server.port}", api_key="key-ann") as client:
+            return (await client.create(input=text)).text
+
+    async def overtake():
+        await rt.until(blocked.is_set)
+        text = await ask("quick")
+        release.set()
+        return text
+
+    async with served(model, keys={"ann": "key-ann"}) as server:
+        assert await rt.gather(lambda: ask("slow"), overtake) == ["slow", "quick"]
+    assert waits == [True]
+
+
+@pytest.mark.parametrize("inner", [lambda model: model, in_plain], ids=["returned", "generator"])
+async def test_a_blocked_function_counts_as_abandoned_and_its_reply_never_starts(rt, inner):
+    blocked, release, threads = threading.Event(), threading.Event(), []
+
+    def model(request):
+        threads.append(threading.current_thread())
+        blocked.set()
+        release.wait(10)
+        return inner(upstream(behind))(request)
+
+    with Scripted(answer("late")) as behind:
+        async with (
+            rt.serve(model, limits=Limits(max_user_abandoned_runs=1)) as server,
+            rt.connect(server.ws_url, api_key=server.key) as session,
+        ):
+            turn = session.ask("go")
+            await rt.until(blocked.is_set)
+            turn.cancel()
+            with pytest.raises(JacError, match="max_user_abandoned_runs"):
+                await session.ask("again").result()
+            release.set()
+            await rt.until(lambda: not threads[0].is_alive())
+    assert not behind.accepted
+
+
+async def test_async_and_built_in_models_start_no_thread(rt, monkeypatch):
+    if rt.blocking:
+        pytest.skip("threads run no async model")
+    started, start = [], threading.Thread.start
+
+    def noted_start(thread):
+        started.append(thread)
+        start(thread)
+
+    with Scripted(answer("hi")) as behind:
+        for model in (echo, in_async(echo), upstream(behind)):
+            async with talk(rt, model) as session:
+                await session.ask("hi").result()  # This opens the connection to the upstream.
+                with monkeypatch.context() as patch:
+                    patch.setattr(threading.Thread, "start", noted_start)
+                    assert (await session.ask("hi").result()).text == "hi"
+    assert not started
+
+
+async def test_a_returned_reply_sees_the_context_variables_that_its_function_set(rt):
+    tenant, seen = contextvars.ContextVar("tenant", default=None), []
+
+    def model(request):
+        tenant.set("ann")
+        return inner(request)
+
+    with Scripted(answer("hi")) as behind:
+        inner = Upstream(behind.url, "m", api_key=lambda: seen.append(tenant.get()) or "key")
+        async with talk(rt, model) as session:
+            await session.ask("q").result()
+    assert seen == ["ann"]
+
+
+async def test_a_function_may_read_the_start_of_a_reply_and_return_the_rest(rt):
+    def model(request):
+        next(outputs := upstream(behind)(request))  # A fallback would catch a failure here.
+        return outputs
+
+    with Scripted(answer("hi")) as behind:
+        async with talk(rt, model) as session:
+            assert (await session.ask("q").result()).text == "hi"
+    assert len(behind.requests) == 1
 
 
 async def test_they_can_be_called_outside_a_server(rt):

@@ -2,7 +2,8 @@
 
 import inspect
 import weakref
-from collections.abc import AsyncIterable, Callable, Iterable
+from collections.abc import AsyncIterable, Callable
+from contextvars import Context, copy_context
 from time import monotonic
 from typing import Any
 
@@ -33,9 +34,15 @@ class ServedModel:
     ) -> None:
         if not callable(model) or inspect.iscoroutinefunction(model):
             raise LocalProtocolError("a model must be a generator function that takes one request")
-        if blocking and any(map(inspect.isasyncgenfunction, (model, type(model).__call__))):
+        call = type(model).__call__
+        is_async = any(map(inspect.isasyncgenfunction, (model, call)))
+        if blocking and is_async:
             raise needs_a_loop("an async model")
         self.function = model
+        # A subclass of a built-in model that has a `__call__` of its own is the user's code.
+        built_in = getattr(call, "__module__", "").startswith("jac_bindings.models.")
+        self.may_block = not (is_async or built_in)
+        """True if merely calling the model runs the user's code, which needs a worker thread."""
         self.admit = admit
         """Raises ModelError while the server starts no runs."""
         self.abandoned = Abandoned(limits)
@@ -105,13 +112,13 @@ class _Run:
     async def _call_model(self, scope: RunScope) -> None:
         try:
             current_scope.set(scope)
-            outputs = self._model.function(self._reply.request)
-            if isinstance(outputs, Outputs) and not scope.rt.blocking:
-                outputs.tap = self._tap
-            if isinstance(outputs, AsyncIterable):
+            if not self._model.may_block:
+                await self._consume(self._model.function(self._reply.request))
+            elif returned := await run_blocking(scope.rt, self._call_in_thread):
+                outputs, context = returned
+                for variable, value in context.items():  # The reply sees what the function set.
+                    variable.set(value)
                 await self._consume(outputs)
-            else:
-                await run_blocking(scope.rt, lambda: self._consume_plain(outputs))
         finally:
             self._occupancy.leave()
             if self._hold:
@@ -127,10 +134,26 @@ class _Run:
             except OverBudget as error:
                 raise error.refusal() from None
 
-    async def _consume(self, outputs: AsyncIterable[Output]) -> None:
+    def _call_in_thread(self) -> tuple[AsyncIterable[Output], Context] | None:
+        """Call the model, and read a plain reply here. An async one is returned for the runtime."""
+        if not self._occupancy.enter():
+            return None
+        try:
+            outputs = self._model.function(self._reply.request)
+            begun = isinstance(outputs, Outputs) and outputs.read_plainly
+            if isinstance(outputs, AsyncIterable) and not begun:
+                return outputs, copy_context()
+            self._consume_plain(outputs)
+            return None
+        finally:
+            self._occupancy.leave()
+
+    async def _consume(self, outputs: Any) -> None:
         feed = self._feed
         if not self._monitor.rt.blocking:
             self._gather = _GATHER
+            if isinstance(outputs, Outputs):
+                outputs.tap = self._tap
         try:
             async for output in outputs:
                 if feed(output) and not await self._pause():
@@ -139,22 +162,18 @@ class _Run:
             if aclose := getattr(outputs, "aclose", None):
                 await aclose()
 
-    def _consume_plain(self, outputs: Iterable[Output]) -> None:
+    def _consume_plain(self, outputs: Any) -> None:
         feed, reply = self._feed, self._reply
-        if not self._occupancy.enter():
-            return
         try:
-            for output in outputs:
+            # The client may have given up while the function was blocked.
+            for output in outputs if reply.active else ():
                 if feed(output) and not (
                     reply.active and run_from_thread(self._monitor.rt, self._pause)
                 ):
                     break
         finally:
-            try:
-                if close := getattr(outputs, "close", None):
-                    close()
-            finally:
-                self._occupancy.leave()
+            if close := getattr(outputs, "close", None):
+                close()
 
     def _feed(self, output: Any) -> bool:
         """Pass `output` on, and tell whether it is time to pause."""

@@ -72,6 +72,11 @@ class Outputs:
         self._plain: Generator[Output, None, None] | None = None
         self._async: AsyncGenerator[Output, None] | None = None
 
+    @property
+    def read_plainly(self) -> bool:
+        """True once plain code has begun to read this. `async for` would then start it again."""
+        return self._plain is not None
+
     def __iter__(self) -> Generator[Output, None, None]:
         self._plain = self._plain or _read_plain(self._batches)
         return self._plain
