@@ -9,7 +9,7 @@ from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.jsontext import dumps_exact, loads
 from jac_proto.limits import Limits
 from jac_proto.mending import mended
-from jac_proto.model.conversation import Memo, ToolCall
+from jac_proto.model.conversation import Memo, RelayedMemo, ToolCall
 from jac_proto.model.output import Finish, Output, SendFile, Thinking, ToolCallDelta, Usage
 from jac_proto.model.weight import ITEM_SIZE
 
@@ -39,6 +39,8 @@ def checked(output: object, limits: Limits) -> Output:
             if len(data) + ITEM_SIZE > limits.max_message_size:
                 raise limits.exceeded("max_message_size")
             return ToolCall(name, loads(data, limits)["arguments"] if given else {}, call_id)
+        case RelayedMemo():  # Its items are already checked copies.
+            return output
         case Memo(dict() as data):
             return Memo(loads(_exact(data, "a Memo"), limits))
         case Usage() if all(map(_is_count, attrs.astuple(output))):

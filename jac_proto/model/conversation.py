@@ -90,5 +90,19 @@ class Memo:
     data: dict[str, Any]
 
 
+@attrs.frozen
+class RelayedMemo(Memo):
+    """The memo in which a JAC session keeps the items of a relayed Responses reply.
+
+    It is known by its type and its `data` is empty, so no model's own memo can be taken for it,
+    and no model can take it for its own. It is not part of the public API.
+    """
+
+    data: dict[str, Any] = attrs.Factory(dict)
+    items: list[dict[str, Any]] = attrs.Factory(list)
+    answers: list[dict[str, Any]] = attrs.Factory(list)
+    """A `function_call_output` item with the error, for each call whose arguments were broken."""
+
+
 Item: TypeAlias = Message | ToolCall | ToolResult | Memo
 """One entry of a conversation."""

@@ -170,6 +170,15 @@ class Lifecycle:
         self.close(item, status, {"item": data})
         return item
 
+    def reserve(self, data: JSONObject) -> None:
+        """Count a call that is held back, so that `add_reserved` cannot exceed a limit later."""
+        self.spend(_reserved_size(data))
+
+    def add_reserved(self, data: JSONObject) -> Item:
+        """Stream a call for which `reserve` has made room."""
+        self.spend(-_reserved_size(data))
+        return self.add_whole(data)
+
     def spend(self, size: int, item: Item | None = None) -> None:
         """Count `size` more bytes, which `item` holds."""
         room = self._room - size
@@ -202,6 +211,11 @@ def kind_of(item: Item, parts: str, part: Any) -> TextKind | None:
     """The kind of text in `part`, which is one of the item's `parts`."""
     place = item.data.get("type"), parts, member(part, "type", str) if parts else ""
     return next((kind for kind in KINDS if (kind.item, kind.parts, kind.part) == place), None)
+
+
+def _reserved_size(call: JSONObject) -> int:
+    """The most that `add_whole` counts for a call, including its part while that is streamed."""
+    return weigh(call) + 2 * _PART_SIZE
 
 
 def _streamed(parts: list[Part]) -> JSONObject:

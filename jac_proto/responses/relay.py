@@ -39,6 +39,9 @@ class Relay:
 
     One response may follow another, as when a model falls back. Their items add up.
     `progress` is given the events that hold a response which has not ended.
+
+    Events are passed on at once, but a call that comes as a whole item waits for `release_calls`,
+    because the model may yet fail or be cut short.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class Relay:
         self._limits = limits
         self._progress = progress
         self._own: list[Item] = []
+        self._held: list[JSONObject] = []
         self._known: dict[int | str, Item] = {}
         self._parts: dict[tuple[Item, str, object], Part] = {}
         self._place: tuple[str, int, int] | None = None
@@ -109,10 +113,15 @@ class Relay:
                 self.ending, self.counted = {}, False
             self._progress(data)
         elif isinstance(output, dict) and not _is_event(data):
-            self._own.append(self._items.add_whole(data))
+            self._whole_item(data)
         else:
             self._event(data)
         return None
+
+    def release_calls(self) -> None:
+        """Pass on the calls that came as whole items."""
+        held, self._held = self._held, []
+        self._own += map(self._items.add_reserved, held)
 
     def rest(self, status: str = "incomplete") -> Response:
         """End the items since the last response, and give them as one."""
@@ -127,6 +136,17 @@ class Relay:
 
     def _checked(self, data: JSONObject) -> JSONObject:
         return checked_json(data, self._limits)
+
+    def _whole_item(self, data: JSONObject) -> None:
+        if data["type"].endswith("_output"):
+            self.release_calls()  # The model has run its calls itself, and they must come first.
+        elif data["type"] == "function_call" or data.get("call_id"):
+            if len(self._held) >= self._limits.max_tools:
+                raise self._limits.exceeded("max_tools")
+            self._items.reserve(data)
+            self._held.append(data)
+            return
+        self._own.append(self._items.add_whole(data))
 
     def _event(self, event: JSONObject) -> Part | None:
         name, _, stage = event["type"].rpartition(".")
@@ -223,6 +243,9 @@ class Relay:
         cut = event["type"] == "response.incomplete" or data.get("status") == "incomplete"
         status = "incomplete" if cut else "completed"
         finals = [item for item in member(data, "output", list) if member(item, "type", str)]
+        # A held call that the response lists is sent as part of it, and must not be sent twice.
+        listed = set(map(_call_id, finals))
+        self._held = [call for call in self._held if _call_id(call) not in listed]
         ordered = []
         for final, item in zip(finals, _matches(finals, self._own), strict=True):
             if item is None:
@@ -248,6 +271,10 @@ def _data(output: JSONObject | ItemEvent | OtherEvent | Finished) -> JSONObject:
 
 def _is_event(data: JSONObject) -> bool:
     return data["type"].startswith("response.") or "sequence_number" in data
+
+
+def _call_id(item: JSONObject) -> tuple[str, str]:
+    return item["type"], member(item, "call_id", str) or member(item, "id", str)
 
 
 def _names(event: JSONObject) -> list[int | str]:

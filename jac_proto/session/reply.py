@@ -24,8 +24,10 @@ from jac_proto.model import (
     checked_error,
     weigh,
 )
-from jac_proto.responses.gateway.translator import END, Translator, owes_answers
+from jac_proto.model.conversation import RelayedMemo
+from jac_proto.responses.gateway.translator import END, Translator, broken_calls
 from jac_proto.responses.relay import RELAYED
+from jac_proto.responses.response import Response
 from jac_proto.session.channel import Channel
 from jac_proto.session.chunks import ChunkWriter
 from jac_proto.session.conversation import SessionMemory
@@ -49,7 +51,10 @@ class Asker(Protocol):
 
 
 class JacReply:
-    """A `jac_proto.model.Reply` in a JAC turn."""
+    """A `jac_proto.model.Reply` in a JAC turn.
+
+    The client gets the calls after all of the text, and the conversation keeps them in that order.
+    """
 
     def __init__(self, channel: Channel, turn: Asker, request: ModelRequest) -> None:
         self.request = request
@@ -62,7 +67,9 @@ class JacReply:
         self._chunks = turn.chunks
         self._text = StringIO()  # A list of short pieces would take many times their size.
         self._items: list[Item] = []
+        self._held: list[Item] = []  # The first call and what follows it, apart from text.
         self._calls: list[ToolCall] = []
+        self._has_broken_calls = False
         self._previewed: dict[str, str] = {}
         self._reason = "stop"
         self._least_room = turn.conversation.room - channel.limits.max_output_size
@@ -71,7 +78,7 @@ class JacReply:
     @property
     def again(self) -> bool:
         """Whether the model made only calls that cannot be read, and so is owed another try."""
-        return self._reason == "stop" and not self._calls and owes_answers(self._items)
+        return self._reason == "stop" and not self._calls and self._has_broken_calls
 
     def add(self, output: Output, now: float) -> None:
         """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
@@ -105,6 +112,7 @@ class JacReply:
     def finish(self, now: float) -> None:
         """The model has ended. Its tool calls go out now, as one round."""
         if self._translator:
+            self._translator.cut_short = self._reason != "stop"
             self.add(END, now)
         if self.active:
             if self._trace:
@@ -130,7 +138,8 @@ class JacReply:
         """Take no more, and give what was said. Calls that never went out are left out."""
         self.active = False
         self._end_text()
-        return [item for item in self._items if with_calls or not isinstance(item, ToolCall)]
+        unsent = set() if with_calls else set(map(id, self._calls))
+        return self._items + [item for item in self._held if id(item) not in unsent]
 
     def _translated(self, output: Output) -> Iterable[Output]:
         if not self._translator:
@@ -153,6 +162,12 @@ class JacReply:
         match output:
             case ToolCall():
                 self._add_call(output)
+            case RelayedMemo():
+                # The gateway looks for a relayed reply's calls straight after its memo.
+                self._add_item(output, hold=bool(Response(output=output.items).calls))
+                for item in broken_calls(output):
+                    self._add_item(item)
+                self._has_broken_calls = bool(output.answers)
             case Memo():
                 self._add_item(output)
             case SendFile():
@@ -170,13 +185,16 @@ class JacReply:
         call = ToolCall(
             call.name, call.arguments, call_id or self._conversation.new_call_id(call.call_id)
         )
-        self._add_item(call)
+        self._add_item(call, hold=True)
         self._calls.append(call)
 
-    def _add_item(self, item: Item) -> None:
+    def _add_item(self, item: Item, hold: bool = False) -> None:
         self._conversation.reserve(weigh(item))
-        self._end_text()
-        self._items.append(item)
+        if hold or self._held:
+            self._held.append(item)
+        else:
+            self._end_text()
+            self._items.append(item)
 
     def _end_text(self) -> None:
         if counted := self._text.tell():

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import json
 import signal
 import sys
 import threading
@@ -10,11 +11,12 @@ import time
 import attrs
 import pytest
 
+from jac_bindings.models import Upstream
 from jac_bindings.threads import Responses, connect, serve
 from jac_proto.errors import JacError, ModelError
 from jac_proto.limits import Limits
-from jac_proto.model import Finish, Memo, Thinking, ToolCall, ToolResult, Usage
-from jac_proto.responses import ResponseRefused, RetryPolicy, TextDelta
+from jac_proto.model import Finish, Memo, Message, Thinking, ToolCall, ToolResult, Usage
+from jac_proto.responses import Response, ResponseRefused, RetryPolicy, TextDelta
 from tests.bindings.runtimes import leftovers
 from tests.responses.support import USAGE, call, said
 
@@ -26,16 +28,30 @@ class Outcome:
     ran: list = attrs.Factory(list)
     usage: Usage = attrs.Factory(Usage)
     finish: str = "stop"
+    calls: list = attrs.field()
+    """The name of each call that the client was sent, whether or not it ran."""
+
+    @calls.default
+    def _those_that_ran(self):
+        return ["note"] * len(self.ran)
 
 
 class Jac:
     def __init__(self, stack, server, tools):
-        self.session = connect(server.ws_url, api_key=server.key, tools=tools, expose="always")
+        thinking = {"effort": "low", "expose": "always"}
+        self.session = connect(server.ws_url, api_key=server.key, tools=tools, **thinking)
         stack.enter_context(self.session)
 
     def ask(self, text):
         self.turn = self.session.ask(text)
-        return (piece for event in self.turn if (piece := getattr(event, "content", None)))
+        return self.pieces(self.turn)
+
+    def pieces(self, events):
+        for event in events:
+            if isinstance(event, ToolCall):
+                self.calls.append(event.name)
+            elif piece := getattr(event, "content", None):
+                yield piece
 
     def outcome(self):
         result = self.turn.result()
@@ -57,12 +73,29 @@ class Http:
 
     def ask(self, text):
         self.run = self.client.run(input=text, tools=self.tools, reasoning={"summary": "auto"})
-        return (event.delta for event in self.run if isinstance(event, TextDelta))
+        self.text = ""
+        return self.pieces(self.run)
+
+    def pieces(self, events):
+        with contextlib.suppress(ResponseRefused):  # `outcome` meets it again.
+            for event in events:
+                if isinstance(event, TextDelta):
+                    self.text += event.delta
+                    yield event.delta
+                elif getattr(event, "type", None) == "response.output_item.added":
+                    calls = Response(output=[event.item]).calls
+                    self.calls += [each.parse().name for each in calls]
 
     def outcome(self):
-        response = self.run.result()
-        finish = {None: "stop", "max_output_tokens": "length"}[response.incomplete_reason]
-        return Outcome(response.text, response.reasoning, [], self.run.usage, finish)
+        try:
+            response = self.run.result()
+        except ResponseRefused as error:  # This client raises for a content filter.
+            response = error.partial
+        reason = response.incomplete_reason
+        finish = {None: "stop", "max_output_tokens": "length"}.get(reason, reason)
+        # A JAC result holds the text of every round, and a response only that of the last.
+        assert self.text.endswith(response.text)
+        return Outcome(self.text, response.reasoning, [], self.run.usage, finish)
 
     def cancel(self):
         self.run.close()
@@ -74,16 +107,19 @@ class WebSocket(Http):
 
 @pytest.fixture(params=[Jac, Http, WebSocket], ids=lambda way: way.__name__)
 def talk(request):
-    """Serves a model, and gives a client that has the tool `note`."""
+    """Serves a model, perhaps behind a gateway, and gives a client that has the tool `note`."""
 
-    def start(model, **limits):
+    def start(model, gateway=False, **limits):
         def note(word: str = "") -> str:
             client.ran.append(word)
-            return "noted"
+            return CSV if word == "table" else "noted"
 
         server = stack.enter_context(serve(model, port=0, limits=Limits(**limits)))
+        if gateway:
+            upstream = Upstream(server.url, "m", server.key, retry=RetryPolicy(retries=0))
+            server = stack.enter_context(serve(upstream, port=0, limits=Limits(**limits)))
         client = request.param(stack, server, [note])
-        client.ran = []
+        client.ran, client.calls = [], []
         return client
 
     with leftovers(), contextlib.ExitStack() as stack:
@@ -94,23 +130,38 @@ def script(*outputs):
     """Yields or raises `outputs`. After a round of tools it says `done`."""
 
     def model(request):
+        model.conversations.append(request.conversation)
         for output in ["done"] if isinstance(request.conversation[-1], ToolResult) else outputs:
             if isinstance(output, BaseException):
                 raise output
             yield output
 
+    model.conversations = []
     return model
 
 
 def outcome(client, text="q"):
     pieces = list(client.ask(text))
-    result = attrs.evolve(client.outcome(), ran=client.ran)
+    result = attrs.evolve(client.outcome(), ran=client.ran, calls=client.calls)
     assert "".join(pieces) == result.text
     return result
 
 
 NOTE = ToolCall("note", {"word": "a"})
 ENDING = {"type": "response.completed", "response": {"output": [said("hi")], "usage": USAGE}}
+NOTE_ITEM = call("note", '{"word": "b"}')
+CUT_ENDING = {
+    "type": "response.incomplete",
+    "response": {"output": [said("a")], "incomplete_details": {"reason": "max_output_tokens"}},
+}
+LENGTH, FILTER = Finish("length"), Finish("content_filter")
+
+
+def response(*output):
+    ending = {"type": "response.completed", "response": {"output": list(output)}}
+    return [{"type": "response.created", "response": {}}, ending]
+
+
 CASES = {
     "nothing": ([], Outcome()),
     "text": (["a", "", "侏", enum.StrEnum("Word", {"B": "b"}).B], Outcome("a侏b")),
@@ -126,23 +177,66 @@ CASES = {
     "tool_calls with none": (["a", Finish("tool_calls")], Outcome("a")),
     "length": (["a", NOTE, Finish("length")], Outcome("a", finish="length")),
     "same id twice": ([ToolCall("note", {}, "c")] * 2, Outcome("done", ran=["", ""])),
-    "unknown tool": ([ToolCall("other")], Outcome("done")),
+    "unknown tool": ([ToolCall("other")], Outcome("done", calls=["other"])),
     "item": ([said("hi")], Outcome("hi")),
     "call as an item": ([call("note", '{"word": "a"}')], Outcome("done", ran=["a"])),
     "event": ([ENDING], Outcome("hi", usage=Usage(12, 356))),
+    "content filter": (["a", NOTE, FILTER], Outcome("a", finish="content_filter")),
+    "length before the call": ([LENGTH, NOTE], Outcome(finish="length")),
+    "length taken back": ([NOTE, LENGTH, Finish("stop")], Outcome("done", ran=["a"])),
+    "text around a call": (["a", NOTE, "b"], Outcome("abdone", ran=["a"])),
+    "emoji around a call": (["\ud83e", NOTE, "\udd96"], Outcome("🦖done", ran=["a"])),
+    "item, then length": (["a", NOTE_ITEM, LENGTH], Outcome("a", finish="length")),
+    "item, then filter": (["a", NOTE_ITEM, FILTER], Outcome("a", finish="content_filter")),
+    "unfinished item, then length": (
+        [call("note", '{"wo', status="incomplete"), LENGTH],
+        Outcome(finish="length"),
+    ),
+    "items, then length": ([said("a"), NOTE_ITEM, LENGTH], Outcome("a", finish="length")),
+    "same item twice": ([NOTE_ITEM] * 2, Outcome("done", ran=["b", "b"])),
+    "call and item": ([NOTE_ITEM, NOTE], Outcome("done", ran=["a", "b"])),
+    "item, then a response": ([NOTE_ITEM, *response(said("a"))], Outcome("adone", ran=["b"])),
+    "item that a response lists": ([NOTE_ITEM, *response(NOTE_ITEM)], Outcome("done", ran=["b"])),
+    "call, then a cut response": ([NOTE, CUT_ENDING], Outcome("a", finish="length")),
+    "cut response, then a whole one": ([CUT_ENDING, *response(said("b"))], Outcome("ab")),
+    "length, then a whole response": (
+        [NOTE, LENGTH, *response(said("a"))],
+        Outcome("a", finish="length"),
+    ),
+    "call in a namespace": (
+        [NOTE_ITEM | {"namespace": "crm"}],
+        Outcome("done", calls=["crm__note"]),
+    ),
+    "memo with any key": (["a", Memo({"responses": {"items": [], "answers": [1]}})], Outcome("a")),
+    "memo with any fields": (["a", Memo({"items": [], "answers": [1]})], Outcome("a")),
 }
 
 
+@pytest.mark.parametrize("gateway", [False, True], ids=["direct", "gateway"])
 @pytest.mark.parametrize(("outputs", "expected"), CASES.values(), ids=CASES)
-def test_outputs(talk, outputs, expected):
-    assert outcome(talk(script(*outputs))) == expected
+def test_outputs(talk, outputs, expected, gateway):
+    model = script(*outputs)
+    assert outcome(talk(model, gateway)) == expected
+    assert len(model.conversations) == (2 if expected.calls else 1)
 
 
-def test_a_content_filter_runs_no_call(talk):
-    client = talk(script("a", NOTE, Finish("content_filter")))
-    with contextlib.suppress(ResponseRefused):  # The Responses client raises for it.
-        assert outcome(client).finish == "content_filter"
-    assert not client.ran
+@pytest.mark.parametrize("gateway", [False, True], ids=["direct", "gateway"])
+def test_the_model_finds_its_calls_after_its_text_and_next_to_their_results(talk, gateway):
+    first = ToolCall("note", {}, "c")
+    model = script("a", first, "b")
+    outcome(talk(model, gateway))
+    expected = Message("assistant", ("ab",)), first, ToolResult("c", "noted")
+    assert model.conversations[1][1:] == expected
+
+
+@pytest.mark.parametrize("gateway", [False, True], ids=["direct", "gateway"])
+def test_a_model_is_told_of_its_call_with_broken_arguments(talk, gateway):
+    model = script(call("note", "{broken"))
+    result = outcome(talk(model, gateway))
+    assert (result.text, result.ran, len(model.conversations)) == ("done", [], 2)
+    _, made, answer = [item for item in model.conversations[1] if not isinstance(item, Memo)]
+    assert (made, answer.call_id) == (ToolCall("note", {}, "call_1"), "call_1")
+    assert "{broken" in answer.output
 
 
 FAILURES = {
@@ -159,13 +253,22 @@ FAILURES = {
 
 
 @pytest.mark.parametrize(("output", "words"), FAILURES.values(), ids=FAILURES)
-def test_a_failure_keeps_the_text_so_far_and_runs_no_call(talk, output, words):
-    client = talk(script("so far", NOTE, output))
+def test_a_failure_keeps_the_text_so_far_and_sends_no_call(talk, output, words):
+    client = talk(script("so far", NOTE, NOTE_ITEM, output))
     for _ in range(2):  # The client can go on.
         with pytest.raises(JacError, match=words) as caught:
             outcome(client)
-        assert (caught.value.partial.text, client.ran) == ("so far", [])
+        assert (caught.value.partial.text, client.calls, client.ran) == ("so far", [], [])
         assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("output", "words"), FAILURES.values(), ids=FAILURES)
+def test_a_failure_before_any_text_sends_no_call(talk, output, words):
+    client = talk(script(NOTE, output))
+    for _ in range(2):
+        with pytest.raises(JacError, match=words):
+            outcome(client)
+    assert client.calls == []
 
 
 def test_a_models_code_reaches_the_client(talk):
@@ -183,6 +286,26 @@ def test_a_conversation_is_measured_alike(talk, character):
     assert outcome(client, character * (95_000 // width)).text == "ok"
 
 
+CSV = "1,2,[3],{4}," * 133_333  # 1.6 MB, of which two thirds look like JSON's structure
+WITH_CSV = {
+    "arguments": [ToolCall("note", {"word": CSV})],
+    "call item": [call("note", json.dumps({"word": CSV}))],
+    "other item": [{"type": "web_search_call", "results": CSV}, NOTE],
+    "message item": [said(CSV), NOTE],
+    "memo": [Memo({"table": CSV}), NOTE],
+    "tool output": [ToolCall("note", {"word": "table"})],
+}
+
+
+@pytest.mark.parametrize("gateway", [False, True], ids=["direct", "gateway"])
+@pytest.mark.parametrize("outputs", WITH_CSV.values(), ids=WITH_CSV)
+def test_commas_and_brackets_in_a_string_weigh_as_text(talk, outputs, gateway):
+    # A JAC session keeps a relayed item twice: as it came, and in its plain form.
+    limits = {"max_conversation_size": 3_400_000, "max_user_memory": 20_000_000}
+    result = outcome(talk(script(*outputs), gateway, **limits))
+    assert (result.text[-4:], len(result.ran)) == ("done", 1)
+
+
 @pytest.mark.parametrize("limit", ["max_output_size", "max_conversation_size"])
 @pytest.mark.parametrize("output", ["侏" * 100, Memo({"k": "x" * 100})], ids=["text", "memo"])
 def test_a_model_that_never_ends_is_stopped(talk, limit, output):
@@ -190,12 +313,13 @@ def test_a_model_that_never_ends_is_stopped(talk, limit, output):
         outcome(talk(script(*[output] * 2000), **{limit: 100_000}))
 
 
-def test_calls_are_bounded(talk):
-    assert outcome(talk(script(NOTE, NOTE), max_tools=2)).ran == ["a", "a"]
-    client = talk(script(NOTE, NOTE, NOTE), max_tools=2)
+@pytest.mark.parametrize("made", [NOTE, NOTE_ITEM], ids=["call", "item"])
+def test_calls_are_bounded(talk, made):
+    assert len(outcome(talk(script(made, made), max_tools=2)).ran) == 2
+    client = talk(script(made, made, made), max_tools=2)
     with pytest.raises(JacError, match="max_tools"):
         outcome(client)
-    assert not client.ran
+    assert not client.calls
 
 
 def test_cancelling_stops_the_model_and_runs_no_call(talk):

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
-from jac_proto.model import Item, Memo, Message, StoredFile, ToolCall, ToolResult
+from jac_proto.model import Item, Message, StoredFile, ToolCall, ToolResult
+from jac_proto.model.conversation import RelayedMemo
 from jac_proto.responses.gateway.attachments import Attachment
 from jac_proto.responses.gateway.names import upstream_name
-from jac_proto.responses.gateway.translator import MEMO
 from jac_proto.responses.request import input_items, message
 from jac_proto.responses.response import JSONObject, Response
 
@@ -23,10 +23,10 @@ def as_input(conversation: Iterable[Item], files: Mapping[int, Attachment]) -> l
                 parts = [files[id(p)] if isinstance(p, StoredFile) else p for p in content]
                 if role != "assistant" or not (rest and _replaces(rest[0], item.text)):
                     items.append(message(role, *parts))
-                elif isinstance(memo := rest.popleft(), Memo):
-                    items += _as_they_came(memo.data[MEMO], rest, with_text=True)
-            case Memo(data) if MEMO in data:
-                items += _as_they_came(data[MEMO], rest, with_text=False)
+                elif isinstance(memo := rest.popleft(), RelayedMemo):
+                    items += _as_they_came(memo, rest, with_text=True)
+            case RelayedMemo():
+                items += _as_they_came(item, rest, with_text=False)
             case ToolCall(name):
                 items += input_items([attrs.evolve(item, name=upstream_name(name))])
             case ToolResult():
@@ -36,16 +36,16 @@ def as_input(conversation: Iterable[Item], files: Mapping[int, Attachment]) -> l
 
 def _replaces(item: Item, text: str) -> bool:
     """Whether `item` is a memo of all of `text`. A model that relays may have added to it."""
-    if not (isinstance(item, Memo) and MEMO in item.data):
-        return False
-    return Response(output=item.data[MEMO]["items"]).text == text
+    return isinstance(item, RelayedMemo) and Response(output=item.items).text == text
 
 
-def _as_they_came(memo: JSONObject, rest: deque[Item], with_text: bool) -> list[JSONObject]:
+def _as_they_came(memo: RelayedMemo, rest: deque[Item], with_text: bool) -> list[JSONObject]:
     """The memo's items. They take their calls from `rest`, and leave out those that never ran."""
-    answered = {answer["call_id"] for answer in memo["answers"]}
+    answered = {answer["call_id"] for answer in memo.answers}
+    while rest and isinstance(rest[0], ToolCall | ToolResult) and rest[0].call_id in answered:
+        rest.popleft()  # These only repeat the memo's broken calls and answers for a plain model.
     items = []
-    for item in memo["items"]:
+    for item in memo.items:
         if item["type"] == "function_call" and item["call_id"] not in answered:
             if rest and isinstance(call := rest[0], ToolCall):
                 rest.popleft()
@@ -54,7 +54,7 @@ def _as_they_came(memo: JSONObject, rest: deque[Item], with_text: bool) -> list[
             items.append(item)
     while items and items[-1]["type"] == "reasoning":  # Servers want what it led to.
         items.pop()
-    return [*items, *memo["answers"]]
+    return [*items, *memo.answers]
 
 
 def _with_files(result: ToolResult, files: Mapping[int, Attachment]) -> ToolResult:

@@ -8,8 +8,7 @@ import attrs
 from jac_proto.model import ModelRequest
 from jac_proto.responses.gateway.names import upstream_name
 from jac_proto.responses.request import build_request
-from jac_proto.responses.response import JSONObject, member
-from jac_proto.responses.server.toolset import joined_name
+from jac_proto.responses.response import JSONObject, joined_name, member
 
 
 def declarations(items: list[Any]) -> list[JSONObject]:

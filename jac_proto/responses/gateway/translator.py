@@ -1,6 +1,6 @@
 """The JAC edge: turns a model's Responses events and items into its plain outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import attrs
 
@@ -8,25 +8,23 @@ from jac_proto.errors import ModelError
 from jac_proto.limits import Limits
 from jac_proto.model import (
     Finish,
-    Item,
-    Memo,
     ModelRequest,
     Output,
     Thinking,
     ToolCall,
     ToolCallDelta,
+    ToolResult,
     Usage,
 )
+from jac_proto.model.conversation import RelayedMemo
 from jac_proto.responses.events import Delta, Finished
 from jac_proto.responses.gateway.names import upstream_name
 from jac_proto.responses.history import bad_arguments
 from jac_proto.responses.lifecycle import Lifecycle
 from jac_proto.responses.relay import RELAYED, Relay
 from jac_proto.responses.request import input_items
-from jac_proto.responses.response import JSONObject, Response, member, whole_number
+from jac_proto.responses.response import JSONObject, Response, joined_name, member, whole_number
 
-MEMO = "responses"
-"""The key of the memo that holds a response's `items`, and the `answers` to its broken calls."""
 END: JSONObject = {}
 """Stands for the model's end, which ends the items that no response has."""
 _TEXTS = {
@@ -41,6 +39,8 @@ class Translator:
     """Translates one reply. Its methods raise ModelError for a response that is of no use."""
 
     def __init__(self, request: ModelRequest, limits: Limits) -> None:
+        self.cut_short = False
+        """Set this before `END` if the reply was cut short, so that its last calls are dropped."""
         self._limits = limits
         self._names = {upstream_name(tool.name): tool.name for tool in request.tools}
         self._items = Lifecycle("jac", limits, self._on_event)
@@ -50,6 +50,7 @@ class Translator:
         self._streamed: set[int] = set()
         self._paragraph: object = None
         self._latest: Output | None = None
+        self._cut_by_response = False  # A response gave the last `Finish`, so another may undo it.
 
     def token(self, output: Output) -> Output | None:
         """The short path: what a delta amounts to if it goes where the last one did."""
@@ -66,14 +67,21 @@ class Translator:
         """What `output` amounts to. A plain one stays as it is."""
         if not isinstance(output, RELAYED):
             self._relay.counted |= isinstance(output, Usage)
+            self._cut_by_response &= not isinstance(output, Finish)
             return [output]
         self._outputs, self._latest = [], None
         if output is END:
+            if not self.cut_short:
+                self._relay.release_calls()
             if (rest := self._relay.rest("completed")).output:
                 self._end(rest)
         elif response := self._relay.add(output):
             cut = isinstance(output, Finished) and output.response.out_of_tokens
-            self._end(attrs.evolve(response, status="incomplete") if cut else response)
+            response = attrs.evolve(response, status="incomplete") if cut else response
+            if self._cut_by_response:
+                self._outputs.append(Finish("stop"))
+            self._cut_by_response = response.status == "incomplete"
+            self._end(response)
         return self._outputs
 
     def _on_event(self, event: JSONObject) -> None:
@@ -81,8 +89,8 @@ class Translator:
         item = member(event, "item", dict)
         if name == "response.output_item.added" and item.get("type") == "function_call":
             number = self._calls.setdefault(index, len(self._calls))
-            called, call_id = self._name(member(item, "name", str)), member(item, "call_id", str)
-            self._outputs.append(ToolCallDelta(number, "", called, call_id))
+            call_id = member(item, "call_id", str)
+            self._outputs.append(ToolCallDelta(number, "", self._name(item), call_id))
         elif name == "response.output_item.done" and item and index not in self._streamed:
             whole = Response(output=[item])
             if text := whole.text or whole.commentary or whole.reasoning:
@@ -112,24 +120,39 @@ class Translator:
         if response.status == "incomplete":
             filtered = response.incomplete_reason == "content_filter"
             self._outputs.append(Finish("content_filter" if filtered else "length"))
-        else:
-            for call in response.calls:
+        elif not self.cut_short:
+            items = [item for item in response.output if item["type"] == "function_call"]
+            for item, call in zip(items, response.calls, strict=True):
                 if not call.complete:
                     raise ModelError("the response left a tool call unfinished")
                 try:
                     arguments = call.parse(self._limits).arguments
-                    calls.append(ToolCall(self._name(call.name), arguments, call.call_id))
+                    calls.append(ToolCall(self._name(item), arguments, call.call_id))
                 except ValueError as error:
                     answers.append(bad_arguments(call, error))
         if response.output:
-            memo = {"items": response.output, "answers": input_items(answers)}
-            self._outputs += (Memo({MEMO: memo}), *calls)
+            memo = RelayedMemo(items=response.output, answers=input_items(answers))
+            self._outputs += (memo, *calls)
 
-    def _name(self, called: str) -> str:
-        return self._names.get(called, called)
+    def _name(self, call: JSONObject) -> str:
+        """The name under which the client gets a call.
+
+        JAC has no namespaces, so a call in one is for none of the client's tools. It gets a name
+        that the client has not declared, and the client answers that it has no such tool.
+        """
+        name = member(call, "name", str)
+        if not (namespace := call.get("namespace")):
+            return self._names.get(name, name)
+        name = joined_name(str(namespace), name)
+        while name in self._names.values():
+            name += "_"
+        return name
 
 
-def owes_answers(items: Sequence[Item]) -> bool:
-    """Whether the last of a reply's items holds errors that the model has yet to see."""
-    memos = [item.data for item in items[-1:] if isinstance(item, Memo)]
-    return any(member(data.get(MEMO), "answers", list) for data in memos)
+def broken_calls(memo: RelayedMemo) -> Iterator[ToolCall | ToolResult]:
+    """Each call whose arguments were broken, and then its error, for a plain model to read."""
+    names = {call.call_id: call.name for call in Response(output=memo.items).calls}
+    for answer in memo.answers:
+        call_id = member(answer, "call_id", str)
+        yield ToolCall(names.get(call_id, ""), {}, call_id)
+        yield ToolResult(call_id, member(answer, "output", str), True)

@@ -29,6 +29,8 @@ class Order:
     """A model's call as an item, in the form in which the client declared the tool."""
     record: StoredResponse | None
     """What is to be remembered, if anything is."""
+    websocket: bool = False
+    """Whether the request came in WebSocket mode, where a failure must be one message."""
     kept: bool = False
     """Whether the response ended well, so that `record` is whole."""
     stored: bool = False

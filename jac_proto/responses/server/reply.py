@@ -39,6 +39,8 @@ class ResponseReply:
     """The `jac_proto.model.Reply` to one request. Run the model on `request` and feed it here.
 
     Nothing is written before the model's first output, so its failure can still set the status.
+    Calls are held until the model has ended, and are sent after its text. Clients run a call as
+    soon as they see it, so a reply that fails or is cut short sends none.
     """
 
     def __init__(self, order: Order, outlet: Outlet, now: float) -> None:
@@ -62,9 +64,11 @@ class ResponseReply:
         self._deltas: list[str] = []
         self._mender = Mender()
         self._memos: list[tuple[int, Memo]] = []
+        self._held: list[JSONObject | Memo] = []  # The calls, and each memo that follows one.
         self._calls = 0
         self._call_ids: set[str] | None = None
         self._cut: JSONObject | None = None  # The `incomplete_details` of a reply cut short.
+        self._cut_by_response = False  # A relayed response set `_cut`, so a later one may clear it.
 
     def add(self, output: Output, now: float) -> None:
         """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
@@ -95,6 +99,7 @@ class ResponseReply:
         if not self._end_text(status):
             return
         self._items.close_all(self._items.items, status)
+        self._release_held()
         outcome, ending = self._outcome(status), self._relay.ending if self._relay else {}
         if self._cut is None:
             when = member(ending, "response", dict).get("completed_at")
@@ -189,13 +194,16 @@ class ResponseReply:
                 self._add_text(ANSWER, output, now)
             case Thinking() if self._order.settings["reasoning"] is not None:
                 self._add_text(SUMMARY, output.text, now)
-            case ToolCall() if self._end_text():
-                self._add_call(output)
+            case ToolCall():
+                self._hold_call(output)
+            case Memo() if self._held:
+                self._items.spend(weigh(output.data))
+                self._held.append(output)
             case Memo() if self._end_text():
                 self._items.spend(weigh(output.data))
                 self._memos.append((len(self._items.items), output))
             case Finish(reason):
-                self._cut = _CUTS[reason]
+                self._cut, self._cut_by_response = _CUTS[reason], False
             case SendFile():
                 message = "the model sent a file, which needs a JAC session"
                 self.fail(ModelError(message, code="unsupported_output", should_retry=False), now)
@@ -211,8 +219,11 @@ class ResponseReply:
         if response:
             self._writer.adopt(response.data)
             self.usage += relay.uncounted(response)
-            details = member(response.data, "incomplete_details", dict)
-            self._cut = details if response.status == "incomplete" else None
+            if response.status == "incomplete":
+                self._cut = member(response.data, "incomplete_details", dict)
+                self._cut_by_response = True
+            elif self._cut_by_response:
+                self._cut = None
 
     def _add_text(self, kind: TextKind, text: str, now: float) -> None:
         if text and not (self._part and self._part.kind is kind):
@@ -226,7 +237,7 @@ class ResponseReply:
             self._answering, self._thinking = kind is ANSWER, kind is SUMMARY
         self._add_delta(text, now)
 
-    def _add_call(self, call: ToolCall) -> None:
+    def _hold_call(self, call: ToolCall) -> None:
         self._calls += 1
         if self._calls > self._limits.max_tools:
             raise self._limits.exceeded("max_tools")
@@ -236,7 +247,19 @@ class ResponseReply:
         if not call.call_id or call.call_id in self._call_ids:
             call = ToolCall(call.name, call.arguments, self._order.shared.new_id("call"))
         self._call_ids.add(call.call_id)
-        self._items.add_whole(self._order.call_item(call) | {"status": "completed"})
+        item = self._order.call_item(call) | {"status": "completed"}
+        self._items.reserve(item)
+        self._held.append(item)
+
+    def _release_held(self) -> None:
+        """Send the calls, unless the reply was cut short. Each memo keeps its place among them."""
+        for held in self._held:
+            if isinstance(held, Memo):
+                self._memos.append((len(self._items.items), held))
+            elif self._cut is None:
+                self._items.add_reserved(held)
+        if self._relay and self._cut is None:
+            self._relay.release_calls()
 
     def _end_text(self, status: str = "completed") -> bool:
         """End the open text, and tell whether the reply can go on."""
@@ -263,13 +286,21 @@ class ResponseReply:
 
     def _fail(self, error: ModelError) -> None:
         self._stop(error.code or "model_error")
-        # Clients repeat a request after a 500, so a stream has one only if the model asks for it.
-        if not self._writer.sequence and (error.status or not self._order.stream):
-            return self._outlet.refuse(error)
+        websocket = self._order.websocket
+        if not self._writer.sequence:
+            # Clients repeat a request after a 500, and a stream should be repeated only if the
+            # model asks for it. So SSE fails inside a 200, and WebSocket mode says not to retry.
+            if websocket and not error.status and error.should_retry is None:
+                error.should_retry = False
+            if websocket or error.status or not self._order.stream:
+                return self._outlet.refuse(error)
         self._items.close_all(self._items.items, "incomplete")
         detail = error_object(error)
-        self._writer.event({"type": "error", "error": detail})
         brief = {"code": detail["code"] or detail["type"], "message": str(error)}
+        if websocket:  # A client would take a second final message for its next request's answer.
+            brief = detail | brief
+        else:
+            self._writer.event({"type": "error", "error": detail})
         self._writer.end({"type": "response.failed"}, self._outcome("failed") | {"error": brief})
 
 

@@ -39,11 +39,18 @@ class _Messages:
 
     def end(self, *response: bytes) -> None: ...
 
-    def refuse(self, error: ModelError) -> None:
-        event = {"type": "error", "sequence_number": 0, "status": error.status or 500}
-        event["error"] = error_object(error)
-        if headers := retry_headers(error):
-            event["headers"] = {name.decode(): value.decode("latin-1") for name, value in headers}
+    def refuse(self, error: ModelError, stream_id: str | None = None) -> None:
+        detail = error_object(error)
+        event = {"type": "error", "status": error.status or 500, "error": detail}
+        # The openai package takes a numbered error for the end of a response. So the refusal of
+        # another type of message, such as `response.steer`, has no number.
+        if error.param != "type":
+            event["sequence_number"] = 0
+        if stream_id is not None:
+            event["stream_id"] = stream_id
+        if headers := {name.decode(): value.decode() for name, value in retry_headers(error)}:
+            # The openai package has the headers inside the error, and Codex reads them beside it.
+            event["headers"] = detail["headers"] = headers
         self.waiting.append(jsontext.dumps(event))
 
 
@@ -69,6 +76,7 @@ class SocketSession:
         self._answering: tuple[Order, ResponseReply] | None = None
         self._latest: StoredResponse | None = None
         self._continues_latest = False
+        self._stream_id: str | None = None  # The client routes the request's refusal by this.
         self._draining = False
         self._now = now
         self._ends_at = now + shared.limits.websocket_lifetime
@@ -160,11 +168,12 @@ class SocketSession:
         self._queue_hold.resize(self._queue_hold.size - len(data))
         yield len(data)  # Receiving it was a step of its own.
         body = yield from parse_body(data, self._request_hold, self._limits)
+        self._stream_id = optional(body, "stream_id", str)
         latest = self._latest
         self._continues_latest = bool(latest and body.get("previous_response_id") == latest.id)
         if required(body, "type", str) != _CREATE:
             raise none_of("type", [_CREATE])
-        if body.get("stream_id") is not None:
+        if self._stream_id is not None:
             raise BadField("stream_id", "is not supported by this server", "unsupported_parameter")
         generate = optional(body, "generate", bool) is not False
         for name in _TRANSPORT_FIELDS:
@@ -174,7 +183,7 @@ class SocketSession:
         order = yield from read_order(
             body, parent, user, shared, hold, now, remember=True, may_be_empty=not generate
         )
-        order.stream = True
+        order.stream = order.websocket = True
         return order, generate
 
     def _read_on(self, reading: Paced[tuple[Order, bool]], now: float) -> None:
@@ -198,7 +207,7 @@ class SocketSession:
             self._remember(None if order.stored else order.record)
         elif self._continues_latest:
             self._remember(None)
-        self._reading = self._answering = None
+        self._reading = self._answering = self._stream_id = None
         self._continues_latest = False
         self._request_hold.release()
 
@@ -211,7 +220,7 @@ class SocketSession:
 
     def _refuse(self, error: ModelError) -> None:
         error.status = error.status or 400
-        self._out.refuse(error)
+        self._out.refuse(error, self._stream_id)
         self._on_refusal(error.code or "")
 
     def _close(self, code: int) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jac_proto import jsontext
 from jac_proto.limits import Limits
 from jac_proto.model import ToolCall, ToolSpec
+from jac_proto.responses.response import joined_name
 from jac_proto.responses.server.fields import (
     BadField,
     Unusable,
@@ -92,7 +93,9 @@ class Toolset:
     def _add(self, tool: Any, namespace: str | None, about: str, names: set[str]) -> None:
         name = required(tool, "name", str)
         full = joined_name(namespace, name)
-        if not name or full in names:
+        # A later list may replace a tool, but `a__b` must not replace `b` of the namespace `a`.
+        earlier = self._tools.get(full)
+        if not name or full in names or (earlier and earlier.name != name):
             raise BadField("name", "must be neither empty nor the name of another tool")
         names.add(full)
         description = optional(tool, "description", str) or ""
@@ -143,11 +146,6 @@ def echo_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         for tool in tools
         if tool["type"] == "function"
     ]
-
-
-def joined_name(namespace: str | None, name: str) -> str:
-    """The name by which a model knows a tool of a namespace."""
-    return f"{namespace}__{name}" if namespace else name
 
 
 def _forced(param: str) -> Unusable:

@@ -1,10 +1,16 @@
 """WebSocket mode, stored responses and compaction, as the `openai` package sees them."""
 
+import contextlib
 import json
 import threading
 
 import openai
 import pytest
+from openai.lib.responses_websocket import (
+    ResponsesWebSocketError,
+    ResponsesWebSocketLimits,
+    ResponsesWebSocketSession,
+)
 from openai.types.responses import ResponsesServerEvent
 from pydantic import TypeAdapter
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -12,7 +18,7 @@ from websockets.sync.client import connect
 
 from jac_bindings import threads
 from jac_bindings.threads import Responses, serve
-from jac_proto import JacError
+from jac_proto import JacError, ModelError
 from jac_proto.limits import Limits
 from tests.bindings.http_support import ANN, every_server, post
 
@@ -61,6 +67,73 @@ def test_openai_runs_a_tool_over_one_websocket_and_survives_a_refusal(visit):
             assert last_event(connection).response.output_text == "a bone"
 
     visit(client)
+
+
+def moody(request):
+    text = request.message.text
+    if text == "busy":
+        raise ModelError("later", status=429, code="slow_down", retry_after=2)
+    if text == "crash":
+        raise RuntimeError("a secret")
+    yield text
+    if text == "fail":
+        raise ModelError("out of fossils", code="no_fossils")
+
+
+@contextlib.contextmanager
+def openai_session(port):
+    limits = ResponsesWebSocketLimits(4, 1000, 1000, 10**6, 10**6)
+    with (
+        sdk(port) as ann,
+        ann.responses.connect() as connection,
+        ResponsesWebSocketSession(connection, limits=limits) as session,
+    ):
+        yield session
+
+
+def final_response(lane, text):
+    lane.send({"type": "response.create", "model": "m", "input": text})
+    return lane.get_final_response(timeout=20)
+
+
+def refusal_of(lane, text):
+    with pytest.raises(ResponsesWebSocketError) as caught:
+        final_response(lane, text)
+    return caught.value.event
+
+
+@every_server
+def test_openais_session_gets_each_failure_once_and_then_its_own_answer(visit):
+    def client(port):
+        with openai_session(port) as session:
+            lane = session.default
+            failed = final_response(lane, "fail")
+            assert (failed.status, failed.output_text) == ("failed", "fail")
+            assert (failed.error.code, failed.error.message) == ("no_fossils", "out of fossils")
+            assert final_response(lane, "one").output_text == "one"
+            crash = refusal_of(lane, "crash")
+            assert (crash.status, crash.error.headers) == (500, {"x-should-retry": "false"})
+            assert final_response(lane, "two").output_text == "two"
+            busy = refusal_of(lane, "busy")
+            assert (busy.status, busy.error.headers["retry-after"]) == (429, "2")
+            assert final_response(lane, "three").output_text == "three"
+
+    visit(client, moody)
+
+
+@every_server
+def test_openais_session_gets_the_refusal_of_a_lane_or_a_steer_and_goes_on(visit):
+    def client(port):
+        with openai_session(port) as session:
+            event = refusal_of(session.lane("side"), "hi")
+            assert (event.status, event.stream_id, event.error.param) == (400, "side", "stream_id")
+            lane = session.default
+            first = final_response(lane, "one")
+            lane.send({"type": "response.steer", "previous_response_id": first.id, "input": "no"})
+            assert lane.recv(timeout=20).error.param == "type"
+            assert final_response(lane, "two").output_text == "two"
+
+    visit(client, moody)
 
 
 @every_server

@@ -80,4 +80,4 @@ def test_a_jac_client_gets_what_our_responses_client_reads(shared_data, name):
         assert [each for each in plain if isinstance(each, ToolCall)] == calls
         assert sum((each for each in plain if isinstance(each, Usage)), Usage()) == response.usage
         [memo] = [each for each in plain if isinstance(each, Memo)]
-        assert_holds(memo.data["responses"]["items"], response.output, {"id"})
+        assert_holds(memo.items, response.output, {"id"})

@@ -73,6 +73,20 @@ def test_a_call_is_previewed_and_given_only_when_the_response_is_complete():
     assert (only((Finish, ToolCall), cut), resent(cut)) == ([Finish("length")], [])
 
 
+def test_a_call_in_a_namespace_is_for_none_of_the_clients_tools_and_goes_back_as_it_came():
+    declared = {"delete", "crm__delete", "crm__delete_", "crm.delete"}
+    item = call("delete", "{}", id="fc_1", status="completed", namespace="crm")
+    plain = outputs(completed(item), tools=tuple(map(ToolSpec, declared)))
+    [name] = {each.name for each in only((ToolCall, ToolCallDelta), plain)} - {None}
+    assert name not in declared
+    assert resent(plain) == [item]
+
+
+def test_a_models_own_memo_is_not_sent_upstream_whatever_its_keys():
+    for data in ({"responses": 1}, {"responses": {"items": [said("x")], "answers": []}}):
+        assert len(sent(user("q"), Memo(data))["input"]) == 1
+
+
 def test_a_reply_that_used_all_its_tokens_is_cut_short_whatever_the_server_says():
     assert Finish("length") in outputs(completed(said("a"), usage=USAGE, max_output_tokens=356))
 

@@ -1,7 +1,9 @@
 import gc
 import tracemalloc
 
-from jac_proto.model import Memo, Message, Thinking, ToolCall, ToolResult
+import pytest
+
+from jac_proto.model import Finish, Memo, Message, Thinking, ToolCall, ToolResult
 from tests.responses.server.support import Call, make_site
 
 
@@ -34,6 +36,17 @@ def test_context_is_the_earlier_input_then_its_output_then_the_new_input():
     )
     assert request.instructions is None
     assert second["previous_response_id"] == first["id"]
+
+
+@pytest.mark.parametrize("reason", ["stop", "length"])
+def test_memos_keep_their_places_among_calls_that_were_held(reason):
+    site, memos = make_site(), [Memo({"n": n}) for n in range(3)]
+    one, two = ToolCall("f", {}, "c1"), ToolCall("f", {}, "c2")
+    outputs = [memos[0], "a", one, memos[1], "b", two, memos[2], Finish(reason)]
+    first = Call({"input": "one"}, site).answer(*outputs).json
+    request = Call({"previous_response_id": first["id"]}, site).reply.request
+    rest = [one, memos[1], two, memos[2]] if reason == "stop" else memos[1:]
+    assert request.conversation[1:] == (memos[0], Message("assistant", ("ab",)), *rest)
 
 
 def test_two_branches_of_a_conversation_do_not_see_each_other():

@@ -13,6 +13,7 @@ PLAIN = {"input": "hi"}
 STREAM = {"input": "hi", "stream": True}
 THINK = {**STREAM, "reasoning": {"effort": "low"}}
 ITEM = {"type": "web_search_call"}
+CALL_ITEM = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
 EVERYTHING = [
     *[Thinking("h"), Thinking("m"), "a", "b", Memo({"k": 1})],
     *[ToolCallDelta(0, "{"), ToolCall("weather", {"at": "北京"}), Usage(1, 2, 1), Usage(3, 4)],
@@ -123,6 +124,46 @@ def test_thinking_is_shown_only_to_a_request_that_has_reasoning():
 
 def test_a_preview_alone_is_never_shown_as_a_call():
     assert Call(PLAIN).answer(ToolCallDelta(0, "{}", "weather", "c1")).json["output"] == []
+
+
+@pytest.mark.parametrize("made", [ToolCall("f"), CALL_ITEM], ids=["call", "item"])
+def test_a_call_is_held_until_the_model_ends_and_the_stream_stays_alive_meanwhile(made):
+    call = Call(STREAM).add("a")
+    for now in (5, 10, 15):
+        call.reply.add(made, now)
+    assert b"function_call" not in call.body
+    call.exchange.handle_timer(25)
+    assert call.body.endswith(b": ping\n\n")
+    output = call.answer("b").events[-1]["response"]["output"]
+    assert [item["type"] for item in output[-4:]] == ["message", *["function_call"] * 3]
+
+
+@pytest.mark.parametrize("kind", ["custom_tool_call", "apply_patch_call", "shell_call"])
+def test_every_kind_of_call_item_is_withheld_from_a_reply_cut_short(kind):
+    assert (
+        kind.encode() not in Call(STREAM).answer(CALL_ITEM | {"type": kind}, Finish("length")).body
+    )
+
+
+def test_a_call_that_the_model_ran_itself_stays_before_its_output():
+    items = [{"type": kind, "call_id": "c"} for kind in ("shell_call", "shell_call_output")]
+    output = Call(PLAIN).answer(*items, "a").json["output"]
+    assert [item["type"] for item in output] == ["shell_call", "shell_call_output", "message"]
+
+
+def test_a_call_in_an_event_is_passed_on_at_once():
+    call = Call(STREAM).add({"type": "response.output_item.done", "item": CALL_ITEM})
+    assert call.events[-1]["item"]["call_id"] == "c"
+
+
+@pytest.mark.parametrize("character", ["x", "🦖"])
+def test_a_limit_never_fails_a_reply_that_has_begun_to_send_its_calls(character):
+    endings = set()
+    for size in range(0, 2000, 7):
+        calls = [ToolCall("f"), ToolCall("f", {"a": character * size}), CALL_ITEM]
+        call = Call(STREAM, make_site(max_output_size=4000)).answer(*calls)
+        endings.add((call.types[-1], len(call.events[-1]["response"]["output"])))
+    assert endings == {("completed", 3), ("failed", 0)}
 
 
 def test_call_ids_are_kept_unless_empty_or_used():

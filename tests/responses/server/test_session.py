@@ -210,16 +210,33 @@ def test_a_models_refusal_keeps_its_status_and_its_hint(shared_data):
     (event,) = client.read()
     validate_as(shared_data, "WebSocketErrorEvent", event)
     assert (event["status"], event["headers"]["retry-after"]) == (429, "2")
+    assert event["error"]["headers"] == event["headers"]
     assert client.turn()
 
 
-def test_a_failure_in_mid_stream_ends_that_response_only():
+@pytest.mark.parametrize("kind", ["response.create", "content_part_buffer.create"])
+def test_a_refusal_echoes_the_stream_id_of_its_own_request(kind):
+    client = Client()
+    assert client.refusal(type=kind, input="hi", stream_id="side")["stream_id"] == "side"
+    client.session.receive_message("{", 0)
+    assert "stream_id" not in client.read()[0]
+
+
+def test_a_failure_in_mid_stream_is_one_message_and_ends_that_response_only(shared_data):
     client = Client()
     client.send(input="hi")
     reply = client.reply()
     reply.add("one", 0)
-    reply.fail("no more", 0)
-    assert client.read()[-1]["type"] == "response.failed"
+    reply.fail(ModelError("no more", code="spent", param="input", type="quota"), 0)
+    events = client.read()
+    assert [event["type"] for event in events[-2:]] == [
+        "response.output_item.done",
+        "response.failed",
+    ]
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    detail = {"message": "no more", "code": "spent", "param": "input", "type": "quota"}
+    assert events[-1]["response"]["error"] == detail
+    validate(shared_data, events[-1])
     assert client.turn()
 
 

@@ -141,3 +141,10 @@ def test_tools_in_namespaces_count_towards_the_limit():
 def test_two_tools_that_would_have_one_name_are_refused():
     clash = {**WEATHER, "name": "museum__weather"}
     assert post([clash, MUSEUM]).error["param"] == "tools[1].tools[0].name"
+
+
+def test_a_later_tool_cannot_take_the_calls_of_a_tool_in_a_namespace():
+    crm = {"type": "namespace", "name": "crm", "tools": [{"type": "function", "name": "delete"}]}
+    later = {"type": "additional_tools", "tools": [{"type": "function", "name": "crm__delete"}]}
+    call = Call({"tools": [crm], "input": [later, {"role": "user", "content": "hi"}]})
+    assert (call.status, call.error["param"]) == (400, "input[0].tools[0].name")
