@@ -23,6 +23,10 @@ _PRIVATE = frozenset(
     {"instructions", "tools", "prompt", "conversation", "metadata"}
     | {"user", "safety_identifier", "prompt_cache_key"}
 )
+# An error in a stream has no HTTP status. These codes and types say that it is about the key.
+_KEY_REFUSALS = frozenset(
+    {"invalid_api_key", "authentication_error", "auth_error", "permission_error", "401", "403"}
+)
 
 
 class Passage:
@@ -76,13 +80,10 @@ def as_model_error(error: JacError) -> ModelError:
     if isinstance(error, ResponseFailed):
         failure = reported_error(error.data, None, {}, error.message)
         failure.status = failure.status or 502
-        return failure
+        return _without_masked_key(failure)
     if isinstance(error, StatusError) and (error.status or 0) >= 400 and error.status != 407:
         failure = reported_error(error.data, error.status, error.headers, error.message)
-        if error.status in (401, 403):
-            # Such messages quote the key, often in a masked form that we cannot recognise.
-            failure.args = (f"the upstream server refused the gateway (HTTP {error.status})",)
-        return failure
+        return _without_masked_key(failure)
     if isinstance(error, StatusError):  # A redirect or our proxy's 407, which shows an address.
         return ModelError(f"upstream: HTTP {error.status}", status=502, code="upstream_error")
     if isinstance(error, ResponseCut) and error.code:
@@ -91,3 +92,12 @@ def as_model_error(error: JacError) -> ModelError:
     if isinstance(error, ResponseError):
         return ModelError(f"upstream: {error}", status=502, code=error.code or "upstream_error")
     return ModelError("the upstream server cannot be reached", status=502, code="upstream_error")
+
+
+def _without_masked_key(failure: ModelError) -> ModelError:
+    """Replace the message of a refusal of our key, which often quotes the key's start and end."""
+    if failure.status in (401, 403):
+        failure.args = (f"the upstream server refused the gateway (HTTP {failure.status})",)
+    elif not _KEY_REFUSALS.isdisjoint((failure.code, failure.type)):
+        failure.args = ("the upstream server refused the gateway",)
+    return failure

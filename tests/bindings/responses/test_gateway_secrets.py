@@ -85,3 +85,28 @@ def test_a_key_that_the_upstream_quotes_reaches_no_client_and_no_log(fail, caplo
     told, _ = replies(KEY, lambda text: fail(f"{text} with {KEY}"))
     assert all("hi with [key]" in each["message"] for each in told)
     assert "with [key]" in caplog.text and KEY[:6] not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "fields", [{"code": "invalid_api_key"}, {"type": "authentication_error"}, {"code": 403}]
+)
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda said: plain(401, {"error": said}),
+        lambda said: plain(400, {"error": said}),
+        lambda said: plain(200, {"error": said}),
+        lambda said: streamed(event("error", error=said)),
+        lambda said: streamed(delta("a"), event("failed", response={"error": said})),
+    ],
+    ids=["401", "400", "200", "event", "late"],
+)
+def test_a_refusal_that_quotes_a_masked_key_is_replaced_however_it_comes(wrap, fields):
+    told, _ = replies(KEY, lambda text: wrap(error(f"bad key {KEY[:7]}***{KEY[-4:]}", **fields)))
+    assert all(each["message"].startswith("the upstream server refused") for each in told)
+    assert KEY[:7] not in repr(told)
+
+
+def test_a_header_that_is_part_of_a_code_does_not_garble_it():
+    told, _ = replies(KEY, FAILURES["status"], headers={"X-Feature": "missing_required"})
+    assert [each["code"] for each in told] == [CODE] * 4
