@@ -22,6 +22,7 @@ from jac_proto.model import (
     ToolCallDelta,
     Usage,
 )
+from jac_proto.model.conversation import RelayedMemo
 from jac_proto.redaction import Redactor
 from jac_proto.session.hidden import without_short_secrets
 from jac_proto.trace import START, VERSION, Binary, Outcome, encode_record
@@ -30,7 +31,9 @@ from jac_proto.transfer.storage import Data, Sink, Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.messages import MESSAGES, FileAccept, FileData, FileMessage, FileOffer
 
-YIELDS: dict[str, type] = {c.__name__: c for c in (ToolCall, ToolCallDelta, Memo, Usage, Finish)}
+YIELDS: dict[str, type] = {
+    c.__name__: c for c in (ToolCall, ToolCallDelta, Memo, RelayedMemo, Usage, Finish)
+}
 """What a model may yield besides text, thinking and files."""
 
 _PRIVATE = re.compile(r'("(token|data)"\s*:\s*")((?:[^"\\]|\\.)*+)')

@@ -10,7 +10,8 @@ import msgspec
 
 from jac_proto.errors import JacError, LimitExceeded, ModelError
 from jac_proto.limits import MIB, Limits
-from jac_proto.model import Reply, SendFile, Thinking, ToolSpec
+from jac_proto.model import Memo, Reply, SendFile, Thinking, ToolSpec
+from jac_proto.model.conversation import RelayedMemo
 from jac_proto.session.base import MessageSession
 from jac_proto.session.client import ClientOptions, ClientSession
 from jac_proto.session.options import SessionOptions
@@ -259,7 +260,11 @@ class _Engine:
             reply.fail(ModelError(text, status=status, code=code), now)
         elif kind == "yield":
             cls = _found(YIELDS.get(fields["type"]), "output of a model")
-            reply.add(msgspec.convert(_parsed(json.loads, fields["value"]), cls), now)
+            output: Any = msgspec.convert(_parsed(json.loads, fields["value"]), cls)
+            match output:  # Version 0.2.0 recorded a relayed reply as a plain memo of this shape.
+                case Memo({"responses": {"items": [_, *_], "answers": [_, *_]} as relayed}):
+                    output = msgspec.convert(relayed, RelayedMemo)
+            reply.add(output, now)
         else:
             for piece in fields["pieces"]:
                 reply.add(Thinking(piece) if kind == "thinking" else piece, now)

@@ -164,6 +164,7 @@ def test_any_session_replays(seed):
 
     steps = ["a", "化", Thinking("b"), Pause(0.03), ToolCall("dig", {"era": "x"}), ToolCall("no")]
     steps += [SendFile(DATA, "down"), Memo({}), Usage(1, 2), Finish("length"), ModelError("no")]
+    steps += [{"type": "function_call", "call_id": "c", "name": "dig", "arguments": "{broken"}]
     pair = Recorded(
         model,
         Link(rate=500_000, delay=0.005, jitter=0.002),
