@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from jac_proto.errors import LocalProtocolError
 from jac_proto.http.auth import bearer_headers, check_private
 from jac_proto.http.url import Url
-from jac_proto.redaction import Redactor
 
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110 section 5.6.2
 _VALUE = re.compile(r"([!-~]+([ \t]+[!-~]+)*)?")
@@ -37,6 +36,3 @@ def user_headers(
         check_private(url, f"the header {name}", allow_cleartext)
         lines[name.lower().encode()] = value.encode()
     return lines
-
-
-Secrets = Redactor

@@ -51,7 +51,7 @@ class Proxy:
 
     @property
     def secrets(self) -> dict[bytes, bytes]:
-        """What to keep out of errors, as headers for `Secrets`. A proxy may quote either form."""
+        """Headers for a `Redactor`, since a proxy may quote the credentials in either form."""
         token = (self.authorization or b"").partition(b" ")[2]
         password = base64.b64decode(token).partition(b":")[2]
         return self.headers | ({b"proxy-password": password} if password else {})

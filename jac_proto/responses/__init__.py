@@ -1,7 +1,7 @@
 """The client's side of the Responses API. The server's is in `jac_proto.responses.server`."""
 
-from jac_proto.http.headers import Secrets
 from jac_proto.model import Image
+from jac_proto.redaction import Redactor as Secrets
 from jac_proto.responses.connection import ResponsesConnection
 from jac_proto.responses.errors import (
     BadResponse,

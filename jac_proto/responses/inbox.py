@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Mapping
 
-from jac_proto.http.headers import Secrets
 from jac_proto.limits import Limits
+from jac_proto.redaction import Redactor
 from jac_proto.responses.events import Event
 from jac_proto.responses.operation import Operation
 from jac_proto.responses.stream import EventReader
@@ -34,7 +34,7 @@ class Inbox:
         self.operation, self.heard_at, self.events = operation, now, deque(self.take())
         self._taken_last = False
         self.reader = operation.new_reader(self._limits)
-        self.reader.start(self.events, Secrets(headers.items()))
+        self.reader.start(self.events, Redactor(headers.items()))
 
     def count(self, size: int, now: float) -> bool:
         """Note bytes of the reply, before they are read. True if there is room for more."""

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 
 from jac_proto.errors import LimitExceeded
 from jac_proto.http.errors import error_message
-from jac_proto.http.headers import Secrets
 from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.redaction import Redactor
 from jac_proto.responses.errors import BadResponse, ResponseError
 from jac_proto.responses.events import Event, Failed, Finished
 from jac_proto.responses.operation import Operation
@@ -41,7 +41,7 @@ class ResponseReader:
         self._reader = into or self._operation.new_reader(limits)
         self._reader.status, self._reader.headers = status, header_dict(headers)
         if api_key:
-            self._reader.secrets = Secrets([(b"api-key", api_key.encode())])
+            self._reader.secrets = Redactor([(b"api-key", api_key.encode())])
         self._status = status
         self._limits = limits
         self._body = bytearray()

@@ -8,9 +8,9 @@ import attrs
 from jac_proto import jsontext
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.http.errors import error_message, one_line
-from jac_proto.http.headers import Secrets
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Usage
+from jac_proto.redaction import Redactor
 from jac_proto.responses.assembly import Assembly
 from jac_proto.responses.deltas import DeltaReader, is_delta, output_index
 from jac_proto.responses.errors import (
@@ -50,7 +50,7 @@ class EventReader:
         self.status: int | None = None
         """The HTTP status, for errors to carry. The transport sets it, and `headers`."""
         self.headers: dict[str, str] = {}
-        self.secrets = Secrets()
+        self.secrets = Redactor()
         """What is kept out of errors."""
         self._limits = limits
         self._max_output_tokens = max_output_tokens
@@ -75,7 +75,7 @@ class EventReader:
         """Whether any of the model's output has come. `response.created` and its like are none."""
         return self._had_output or bool(self._deltas.seen)
 
-    def start(self, events: deque[Event], secrets: Secrets) -> None:
+    def start(self, events: deque[Event], secrets: Redactor) -> None:
         """Put all but the last event in `events`. After a failure, go on from `bookmark`."""
         self._seen_up_to = bookmark[1] if (bookmark := self.bookmark()) else -1
         self.outcome, self.status, self.headers, self.secrets = None, None, {}, secrets

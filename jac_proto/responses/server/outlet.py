@@ -101,6 +101,12 @@ def error_object(error: ModelError) -> dict[str, Any]:
     return {"message": str(error), "type": kind, "param": error.param, "code": code}
 
 
+def error_in_event(error: ModelError) -> dict[str, Any]:
+    """Like `error_object`, with the headers that an HTTP status would have come with."""
+    headers = {name.decode(): value.decode() for name, value in retry_headers(error)}
+    return error_object(error) | ({"headers": headers} if headers else {})
+
+
 def retry_headers(error: ModelError) -> Headers:
     """The headers that say whether, and when, to ask again."""
     headers = []

@@ -23,7 +23,7 @@ from jac_proto.responses.lifecycle import Lifecycle, Part
 from jac_proto.responses.relay import RELAYED, Relay, Relayed
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
 from jac_proto.responses.server.order import Order
-from jac_proto.responses.server.outlet import Outlet, error_object
+from jac_proto.responses.server.outlet import Outlet, error_in_event
 from jac_proto.responses.server.writer import Writer
 
 _EVENT_SIZE = 200  # About what an event adds to its text.
@@ -287,15 +287,14 @@ class ResponseReply:
     def _fail(self, error: ModelError) -> None:
         self._stop(error.code or "model_error")
         websocket = self._order.websocket
-        if not self._writer.sequence:
-            # Clients repeat a request after a 500, and a stream should be repeated only if the
-            # model asks for it. So SSE fails inside a 200, and WebSocket mode says not to retry.
-            if websocket and not error.status and error.should_retry is None:
-                error.should_retry = False
-            if websocket or error.status or not self._order.stream:
-                return self._outlet.refuse(error)
+        # Clients repeat a request after a 500, and a stream should be repeated only if the model
+        # asks for that by giving a status.
+        if self._order.stream and not (error.status or self._items.items or error.should_retry):
+            error.should_retry = False
+        if not self._writer.sequence and (websocket or error.status or not self._order.stream):
+            return self._outlet.refuse(error)
         self._items.close_all(self._items.items, "incomplete")
-        detail = error_object(error)
+        detail = error_in_event(error)
         brief = {"code": detail["code"] or detail["type"], "message": str(error)}
         if websocket:  # A client would take a second final message for its next request's answer.
             brief = detail | brief

@@ -11,7 +11,7 @@ from jac_proto.errors import ModelError
 from jac_proto.responses.server.fields import BadField, none_of, optional, required
 from jac_proto.responses.server.history import StoredResponse
 from jac_proto.responses.server.order import Order
-from jac_proto.responses.server.outlet import error_object, retry_headers
+from jac_proto.responses.server.outlet import error_in_event
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.request import find_previous, parse_body, read_order
 from jac_proto.responses.server.shared import Shared
@@ -40,7 +40,7 @@ class _Messages:
     def end(self, *response: bytes) -> None: ...
 
     def refuse(self, error: ModelError, stream_id: str | None = None) -> None:
-        detail = error_object(error)
+        detail = error_in_event(error)
         event = {"type": "error", "status": error.status or 500, "error": detail}
         # The openai package takes a numbered error for the end of a response. So the refusal of
         # another type of message, such as `response.steer`, has no number.
@@ -48,9 +48,9 @@ class _Messages:
             event["sequence_number"] = 0
         if stream_id is not None:
             event["stream_id"] = stream_id
-        if headers := {name.decode(): value.decode() for name, value in retry_headers(error)}:
+        if "headers" in detail:
             # The openai package has the headers inside the error, and Codex reads them beside it.
-            event["headers"] = detail["headers"] = headers
+            event["headers"] = detail["headers"]
         self.waiting.append(jsontext.dumps(event))
 
 

@@ -410,3 +410,18 @@ async def test_a_client_that_does_not_stream_outwaits_a_silent_upstream(rt):
 
     async with responses_gateway(rt, slow, limits=Limits(silence_timeout=0.02)) as (client, _):
         assert (await client.create(input="hi")).text == "ok"
+
+
+@pytest.mark.parametrize("websocket", [False, True])
+async def test_retries_of_an_overload_in_a_stream_do_not_multiply_either(rt, websocket):
+    overload = streamed(event("created", response={}), event("error", code="server_is_overloaded"))
+    with Scripted(*[overload] * 9) as behind:
+        async with (
+            rt.serve(upstream(behind)) as front,
+            rt.Responses(
+                front.url, api_key=front.key, retry=QUICKLY, websocket=websocket
+            ) as client,
+        ):
+            with pytest.raises(ResponseFailed):
+                await client.stream(input="q").result()
+    assert len(behind.requests) == 3
