@@ -10,16 +10,19 @@ import json
 import os
 import sys
 import time
+from itertools import chain
 from pathlib import Path
+from threading import Thread
 
 import PIL.Image
 from pydantic import BaseModel, Field
 
 from jac_bindings.threads import connect
-from jac_proto import ConnectionLost, ToolCall
+from jac_proto import ConnectionLost, ToolCall, ToolContext
 from jac_proto.responses import image_bytes
 
 url, saved, key = sys.argv[1], Path(sys.argv[2]), os.environ["JAC_API_KEY"]
+typed: list[str] = []  # Unlike `input`, a wait for this list can end without taking a line.
 
 
 class Chart(BaseModel):
@@ -35,8 +38,17 @@ def draw(chart: Chart):
     return f"Drew {len(chart.bars)} bars.", image_bytes(png.getvalue())
 
 
-def approve(call: ToolCall) -> bool:
-    return input(f"Run {call.name} with {call.arguments}? [y/N]\n") == "y"
+def next_line(context: ToolContext | None = None) -> str:
+    while not (context and context.cancelled):
+        if typed:
+            return typed.pop(0) if typed[0] else ""  # The empty string marks the end of the input.
+        time.sleep(0.05)
+    return ""
+
+
+def approve(call: ToolCall, context: ToolContext) -> bool:
+    print(f"Run {call.name} with {call.arguments}? [y/N]", flush=True)
+    return next_line(context).strip() == "y"
 
 
 def ask(question: str) -> str:
@@ -48,10 +60,15 @@ def ask(question: str) -> str:
     return answer
 
 
-for line in sys.stdin:
+keyboard = open(0, closefd=False)  # noqa: SIM115  (A thread in `sys.stdin` can crash Python's exit.)
+Thread(target=typed.extend, args=[chain(keyboard, [""])], daemon=True).start()
+while line := next_line():
     while True:
         try:
             print(ask(line.strip()), flush=True)
+            break
+        except KeyboardInterrupt:
+            print("Cancelled.", flush=True)
             break
         except ConnectionLost as error:  # Any server can carry on from the saved history.
             print(f"{error}; trying again", file=sys.stderr, flush=True)

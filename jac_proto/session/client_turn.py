@@ -86,6 +86,8 @@ class ClientTurn:
     def add_call(self, call: ToolCall, now: float) -> None:
         """Add a tool call."""
         self._release_halves(now)  # The text of a reply comes before its calls.
+        if self._mailbox and self._mailbox.on_call:
+            self._mailbox.on_call(call)
         self.put(call)
         self.result.tool_calls.append(call)
         self.log.add_call(call.raw or "", self._text.tell())

@@ -23,7 +23,7 @@ def event_size(event: object) -> int:
 class Mailbox:
     """Takes one turn's events, in place of the session's `events()`. Pop them from the left."""
 
-    __slots__ = ("events", "on_timeout", "size", "wanted")
+    __slots__ = ("events", "on_call", "on_timeout", "size", "wanted")
 
     def __init__(self) -> None:
         self.events: deque[Any] = deque()
@@ -31,6 +31,8 @@ class Mailbox:
         """What has come since it was last empty, so no less than what is unread."""
         self.wanted = True
         """Set it to False when nobody will read on. The turn's result still fills."""
+        self.on_call: Callable[[ToolCall], None] | None = None
+        """Called with each tool call before it becomes an event, which a reader could change."""
         self.on_timeout: Callable[[], None] | None = None
         """Called if the turn runs out of time, which it can do while it waits behind others."""
 

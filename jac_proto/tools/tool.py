@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 import attrs
@@ -22,13 +23,13 @@ class ToolError(JacError):
 
 @attrs.define
 class ToolContext:
-    """Given to a tool that has a parameter of this type."""
+    """Given to a tool, or to `approve`, if it has a parameter of this type."""
 
     call_id: str
     send_file: Callable[..., Any]
     """`send_file(source, name=None)` uploads a file in a JAC session. An async tool awaits it."""
     cancelled: bool = False
-    """Nobody waits for the result any more, so a long tool should return."""
+    """Nobody waits for the result any more, so a function that takes long should return."""
 
 
 class Tool:
@@ -123,15 +124,14 @@ class Tool:
                 continue
             name = parameter.name
             try:
-                if ToolContext in union_members(hint := found.hint(parameter)):
+                if _is_context(found, parameter):
                     self._contexts.append(name)
                 elif self._checked:
+                    hint = found.hint(parameter)
                     field = describe(name, hint, parameter.default, self._definitions)
                     self._fields[field.key] = name, field
             except Exception as error:  # Evaluating an annotation can raise anything.
-                # Beside an explicit schema, it may name what only a type checker imports.
-                if self._checked or "ToolContext" in str(parameter.annotation):
-                    raise TypeError(f"its parameter {name}: {error}") from None
+                raise TypeError(f"its parameter {name}: {error}") from None
 
     def _schema(self, notes: dict[str, str]) -> Schema:
         fields = self._fields.values()
@@ -147,9 +147,49 @@ class Tool:
         return schema | {"$defs": self._definitions} if self._definitions else schema
 
 
+def _is_context(found: Unwrapped, parameter: inspect.Parameter) -> bool:
+    """Return True if the parameter is annotated as a `ToolContext`."""
+    try:
+        return ToolContext in union_members(found.hint(parameter))
+    except Exception:
+        # Any other annotation may name something that only a type checker imports.
+        if "ToolContext" in str(parameter.annotation):
+            raise
+        return False
+
+
 ToolLike: TypeAlias = Tool | Callable[..., Any]
-Approve: TypeAlias = Callable[[ToolCall], bool | Awaitable[bool]]
+Approve: TypeAlias = (
+    Callable[[ToolCall], bool | Awaitable[bool]]
+    | Callable[[ToolCall, ToolContext], bool | Awaitable[bool]]
+)
 """Asked before each tool runs. Only `True` lets it."""
+
+
+class Approver:
+    """Calls an `approve` function with a `ToolCall`, and with a `ToolContext` if it takes one."""
+
+    def __init__(self, function: Approve) -> None:
+        if not callable(function):
+            raise LocalProtocolError("`approve` must be a function of a ToolCall")
+        self.is_async = is_async(function)
+        self._function: Callable[..., object] = function
+        try:
+            found = unwrap(function)
+            named = [each for each in found.parameters if each.kind not in STARRED]
+            contexts = [each for each in named if _is_context(found, each)]
+        except Exception as error:  # Evaluating an annotation can raise anything.
+            raise LocalProtocolError(f"cannot read the parameters of `approve`: {error}") from None
+        # The call is passed by position, so any context that comes before it must be too.
+        placed = [each for each in found.parameters if each.kind < each.VAR_POSITIONAL]
+        self._before = len(list(takewhile(contexts.__contains__, placed)))
+        self._after = sum(each.kind is each.POSITIONAL_ONLY for each in contexts[self._before :])
+        self._keywords = [each.name for each in contexts[self._before + self._after :]]
+
+    def bind(self, call: ToolCall, context: ToolContext) -> Callable[[], object]:
+        """Return a function that asks about `call`."""
+        placed = [*[context] * self._before, call, *[context] * self._after]
+        return partial(self._function, *placed, **dict.fromkeys(self._keywords, context))
 
 
 class Toolbox:
@@ -158,9 +198,10 @@ class Toolbox:
     def __init__(
         self, tools: Iterable[ToolLike | ToolSpec] = (), approve: Approve | None = None
     ) -> None:
-        if not (approve is None or callable(approve)):
-            raise LocalProtocolError("`approve` must be a function of a ToolCall")
+        if isinstance(tools, str) or not isinstance(tools, Iterable):
+            raise LocalProtocolError(f"tools must be given as a list, not as {tools!r:.80}")
         self.approve = approve
+        self.approver = None if approve is None else Approver(approve)
         self.tools: dict[str, Tool] = {}
         self.specs: list[ToolSpec] = []
         """All of them, as a model sees them."""

@@ -1,10 +1,13 @@
 """The agent example, against a server that is killed in the middle of the conversation."""
 
 import contextlib
+import signal
 import subprocess
 import sys
 from pathlib import Path
 from subprocess import PIPE
+
+import pytest
 
 from tests.commands import environment
 
@@ -39,8 +42,25 @@ def running(*arguments):
             process.kill()
 
 
-def test_it_is_at_most_60_lines():
-    assert len(AGENT.read_text().splitlines()) <= 60
+def test_it_is_at_most_80_lines():
+    assert len(AGENT.read_text().splitlines()) <= 80
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGINT")
+def test_after_ctrl_c_at_an_approval_the_next_line_is_a_question(tmp_path):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it.
+    try:
+        with running("-c", SERVER, 0) as server:
+            port = int(server.stdout.readline())
+            with running(AGENT, f"ws://127.0.0.1:{port}", tmp_path / "chat.json") as agent:
+                print('/call draw {"chart": {"bars": [3]}}', file=agent.stdin)
+                assert agent.stdout.readline().startswith("Run draw")
+                agent.send_signal(signal.SIGINT)
+                assert agent.stdout.readline() == "Cancelled.\n"
+                assert agent.communicate("y\n", timeout=30) == ("y\n", "")
+                assert agent.returncode == 0
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def test_its_tool_rounds_and_their_images_survive_a_killed_server(tmp_path):

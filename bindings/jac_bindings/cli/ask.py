@@ -131,11 +131,8 @@ def _over_jac(args: argparse.Namespace) -> None:
                 raise
 
         def show_turn(text: str) -> TurnResult:
-            turn = session.ask(text, attachments)
-            attachments.clear()
-            with contextlib.ExitStack() as stack:
-                stack.callback(turn.cancel)
-                answer = stack.enter_context(Printer())
+            with session.ask(text, attachments) as turn, Printer() as answer:
+                attachments.clear()
                 for event in turn:
                     if isinstance(event, AssistantChunk):
                         answer.thinking(event.thinking)

@@ -1,11 +1,16 @@
 """Tools in a JAC session."""
 
+import contextlib
+import contextvars
 import threading
 
 import pytest
 
+from jac_bindings._driver.runtime.base import in_context, run_sync
 from jac_bindings.models import echo
 from jac_proto import (
+    AssistantChunk,
+    ConnectionLost,
     Limits,
     LocalProtocolError,
     MemoryInbox,
@@ -216,3 +221,156 @@ async def test_a_call_that_is_approved_after_its_turn_was_cancelled_does_not_run
         await rt.until(answered.is_set)
         assert await answer(session, "hi") == "hi"
     assert not ran
+
+
+async def test_one_string_is_never_read_as_a_list_of_letters(rt):
+    async with talk(rt, tools=[ToolSpec("a"), ToolSpec("d"), ToolSpec("add")]) as session:
+        with pytest.raises(LocalProtocolError, match="`remove` takes a list"):
+            session.update_tools(remove="add")
+        with pytest.raises(LocalProtocolError, match="as a list, not as 'add'"):
+            session.update_tools(add="add")
+        with pytest.raises(LocalProtocolError, match="`attachments` takes a list"):
+            session.ask("hi", "notes.txt")
+        session.update_tools(remove=["a", "d", "add"])
+
+
+class Explained:
+    """A model that explains its one call once it is let go, and an `approve` that takes notes."""
+
+    def __init__(self):
+        self.go, self.log = threading.Event(), []
+        self.options = {"tools": [half], "approve": self.approve}
+
+    def __call__(self, request):
+        if request.message.text == "go" and not isinstance(request.conversation[-1], ToolResult):
+            self.go.wait(20)
+            yield from ["I will ", "halve it.", ToolCall("half", {"number": 3})]
+
+    def approve(self, call):
+        self.log.append("approve")
+        return True
+
+
+async def test_approve_is_asked_once_the_loop_has_taken_the_call(rt):
+    async with talk(rt, model := Explained(), **model.options) as session:
+        turn = session.ask("go")
+        threading.Timer(0.02, model.go.set).start()
+        async for event in turn:
+            if isinstance(event, AssistantChunk):
+                await rt.sleep(0.05)
+                model.log.append(event.content)
+            elif isinstance(event, ToolCall):
+                await rt.until(lambda: "approve" in model.log, 5)
+    assert "".join(model.log) == "I will halve it.approve"
+
+
+@pytest.mark.parametrize("reader", ["none", "left", "result", "waits for another turn"])
+async def test_nothing_but_a_running_loop_delays_approve(rt, reader):
+    async with talk(rt, model := Explained(), **model.options) as session:
+        turn = session.ask("go")
+        if reader != "none":
+            events = iter(turn._value) if rt.blocking else aiter(turn)
+        model.go.set()
+        await rt.sleep(0.05)
+        if reader == "left":
+            del events
+        elif reader == "result":
+            await turn.result()
+        elif reader != "none":
+            await session.ask("other", timeout=10).result()
+        await rt.until(lambda: model.log, 5)
+
+
+async def test_a_loop_that_changes_a_calls_event_does_not_change_the_call(rt):
+    changed = threading.Event()
+    tools = [half, Tool(lambda: changed.wait(20), name="wait")]
+    model = calling(ToolCall("wait"), ToolCall("half", {"number": 3}))
+    async with talk(rt, model, tools=tools) as session:
+        async for event in (turn := session.ask("hi")):
+            if isinstance(event, ToolCall) and event.name == "half":
+                event.arguments["number"] = 900
+                changed.set()
+        assert (await turn.result()).text == "true;1.5;"
+
+
+async def test_a_cancel_reaches_the_context_of_a_plain_approve(rt):
+    contexts, release = [], threading.Event()
+
+    def approve(call, context: ToolContext):
+        contexts.append(context)
+        return release.wait(20)
+
+    async with talk(rt, tools=[half], approve=approve) as session:
+        turn = session.ask('/call half {"number": 3}')
+        await rt.until(lambda: contexts, 5)
+        turn.cancel()
+        release.set()
+        assert contexts[0].cancelled
+
+
+def as_tool(rt, function):
+    """An async function, as the kind of function that this runtime can run."""
+    return (lambda call=None: run_sync(function())) if rt.blocking else function
+
+
+@pytest.mark.parametrize("role", ["tool", "approve"])
+@pytest.mark.parametrize("wait", ["result", "loop", "its own turn", "through another session"])
+async def test_a_tool_that_waits_for_its_own_session_is_told_at_once(rt, role, wait):
+    errors, turns = [], []
+
+    async def ask_again(call=None):
+        try:
+            if wait == "loop":
+                async for _ in session.ask("inner"):
+                    pass
+            elif wait == "its own turn":
+                await rt.until(lambda: turns)
+                await turns[0].result()
+            else:
+                await session.ask("inner").result()
+        except LocalProtocolError as error:
+            errors.append(error)
+        return True
+
+    async def delegate(call=None):
+        async with talk(rt, tools=[Tool(as_tool(rt, ask_again), name="ask")]) as other:
+            await answer(other, "/call ask", timeout=5)
+        return True
+
+    function = as_tool(rt, delegate if wait == "through another session" else ask_again)
+    options = {"approve": function} if role == "approve" else {}
+    tool = Tool(function if role == "tool" else lambda: True, name="ask")
+    async with talk(rt, tools=[tool], **options) as session:
+        turns.append(session.ask("/call ask", timeout=5))
+        assert (await turns[0].result()).text == "true"
+        assert await answer(session, "next") == "next"
+        assert "inner" not in str(session.history)
+    assert len(errors) == 1 and "cannot wait for a turn of its own session" in str(errors[0])
+
+
+async def test_a_tool_may_queue_a_turn_that_is_awaited_once_the_tool_has_returned(rt):
+    queued = []
+
+    async def queue():
+        queued.append((session.ask('/call half {"number": 3}'), contextvars.copy_context()))
+
+    async with talk(rt, tools=[half, Tool(as_tool(rt, queue), name="queue")]) as session:
+        await answer(session, "/call queue")
+        [(turn, context)] = queued  # A task that the tool started would have this context.
+        assert (await in_context(context, answer(session, "hi"))) == "hi"
+        assert (await turn.result()).text == "1.5"
+
+
+async def test_a_tool_can_close_its_own_session(rt):
+    returned = []
+
+    async def leave():
+        await session.close()
+        returned.append(True)
+
+    tools = [Tool(as_tool(rt, leave), name="leave")]
+    async with talk(rt, tools=tools, limits=Limits(close_timeout=30)) as session:
+        with contextlib.suppress(ConnectionLost):
+            await answer(session, "/loop 8 leave")
+        await rt.until(lambda: returned and session.closed, 5)
+    assert returned == [True]

@@ -1,5 +1,6 @@
 """The rules for tools that both protocols share, each run through both."""
 
+import contextvars
 import dataclasses
 import json
 import threading
@@ -8,7 +9,7 @@ from pathlib import Path
 import pydantic
 import pytest
 
-from jac_bindings.models import Upstream
+from jac_bindings.models import Upstream, echo
 from jac_proto import (
     Image,
     LocalProtocolError,
@@ -16,6 +17,7 @@ from jac_proto import (
     StoredFile,
     Tool,
     ToolCall,
+    ToolContext,
     ToolError,
     ToolResult,
 )
@@ -195,3 +197,83 @@ async def test_an_exceptions_text_is_logged_and_stays_on_the_client(results, cap
 
     [result] = await results([ToolCall("fetch")], tools=[fetch])
     assert result.output.endswith("the tool failed with OSError") and "key=secret" in caplog.text
+
+
+async def test_the_tool_gets_the_arguments_that_were_approved_and_they_are_checked_again(results):
+    changes = [{"euros": 50}, {"euros": "40"}, {"euros": "many"}, {"tip": 1}]
+
+    def pay(euros: int):
+        return euros
+
+    def approve(call):
+        call.arguments.update(changes.pop(0))
+        return True
+
+    seen = await results([ToolCall("pay", {"euros": 900})] * 4, tools=[pay], approve=approve)
+    assert [result.output for result in seen[:2]] == ["50", "40"]
+    assert all("invalid arguments for pay" in result.output for result in seen[2:])
+
+
+async def test_a_change_after_the_verdict_does_not_reach_the_tool(results):
+    shown = []
+
+    def pay(**arguments):
+        shown[0].arguments["to"].append("mallory")
+        return arguments["to"]
+
+    [result] = await results(
+        [ToolCall("pay", {"to": ["ann"]})],
+        tools=[Tool(pay, parameters={})],
+        approve=lambda call: shown.append(call) is None,
+    )
+    assert result.output == '["ann"]'
+
+
+async def test_approve_may_take_a_context(results):
+    def approve(call, context: ToolContext):
+        return context.call_id == call.call_id and not context.cancelled
+
+    tools = [Tool(lambda: "paid", name="pay")]
+    assert (await results([ToolCall("pay")], tools=tools, approve=approve))[0].output == "paid"
+
+
+USER = contextvars.ContextVar("user", default="nobody")
+
+
+@pytest.mark.parametrize("protocol", ["jac", "responses"])
+@pytest.mark.parametrize("kind", ["plain", "async", "hidden async"])
+async def test_tools_and_approve_get_their_own_copy_of_the_askers_context(rt, protocol, kind):
+    if rt.blocking and kind != "plain":
+        pytest.skip("threads run no async function")
+    seen = []
+
+    def plain(call=None):
+        seen.append(USER.get())
+        USER.set("leaked")
+        return True
+
+    async def later(call=None):
+        token = USER.set("mine")
+        await rt.sleep(0)
+        assert USER.get() == "mine"
+        USER.reset(token)
+        return plain()
+
+    function = {"plain": plain, "async": later, "hidden async": lambda call=None: later()}[kind]
+    options = {"tools": [Tool(function, name="who")], "approve": function}
+    outside = USER.set("connect")
+    async with (
+        rt.serve(echo, keys=KEY) as server,
+        rt.connect(server.ws_url, api_key=KEY, **options) as session,
+        rt.Responses(server.url, api_key=KEY) as client,
+    ):
+        for user in "ann", "bob":
+            USER.set(user)
+            if protocol == "jac":
+                turn = session.ask("/loop 2 who")
+                USER.set("later")
+            else:
+                turn = client.run(input="/loop 2 who", **options)
+            await turn.result()
+    USER.reset(outside)
+    assert seen == ["ann"] * 4 + ["bob"] * 4

@@ -3,6 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -57,12 +58,25 @@ class Client:
             self.link.advance(monotonic())
         return turn
 
+    def command(self, function: Callable[[], object]) -> None:
+        """Call `function` under the lock, and send its output shortly."""
+
+        def locked() -> None:
+            with self.link.lock:
+                function()
+                self.link.soon()
+
+        self.rt.protected(locked)
+
     async def send_file(self, source: Any, name: str | None = None) -> Transfer:
         """Upload one file. Raises TransferError."""
         return check_sent(await self.send_files([self._as_source(source, name)]))[0]
 
     async def send_files(self, sources: Sequence[Source]) -> list[Transfer]:
         """Upload files until each has ended, well or not. Cancellation interrupts them."""
+        return await self.rt.protect(partial(self._send_files, sources))
+
+    async def _send_files(self, sources: Sequence[Source]) -> list[Transfer]:
         transfers: list[Transfer] = []
         try:
             with self.link.lock:
@@ -83,21 +97,27 @@ class Client:
     async def close(self, graceful: bool) -> None:
         """End the session. If `graceful`, running transfers finish first."""
         link = self.link
+        if not self.rt.blocking and self.tools.encloses_caller():
+            # Closing cancels the tool's task and waits for it, so the tool cannot wait in turn.
+            return self.end(wait=graceful)
         try:
             if graceful:
-                self.end(wait=True)
-                with contextlib.suppress(LimitExceeded):
-                    await self._waits.until(lambda: self.session.closed)
+                await self.rt.protect(self._finish_transfers)
         finally:
-            self.end(wait=False)
             deadline = monotonic() + self.limits.close_timeout
             try:
+                self.rt.protected(partial(self.end, wait=False))
                 with self.rt.shield():
                     await link.wait(lambda: link.stopped and self.feed.closed, deadline)
             finally:
                 link.drop()
                 await self.rt.join(deadline + self.limits.close_timeout / 5)
             await delivered(self.rt)
+
+    async def _finish_transfers(self) -> None:
+        self.end(wait=True)
+        with contextlib.suppress(LimitExceeded):
+            await self._waits.until(lambda: self.session.closed)
 
     def end(self, wait: bool) -> None:
         """Begin to close."""

@@ -1,11 +1,11 @@
 """The client session as users see it: once async, once blocking."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Self, Unpack
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator
+from typing import Any, Self, Unpack
 
 from jac_bindings._driver.jac.connect import ConnectOptions, Connector, FileLike
-from jac_bindings._driver.jac.session import BaseSession
-from jac_bindings._driver.jac.turns import SessionEvent, TurnFeed
+from jac_bindings._driver.jac.session import BaseSession, BaseTurn
+from jac_bindings._driver.jac.turns import SessionEvent
 from jac_bindings._driver.runtime.base import run_sync
 from jac_bindings._driver.runtime.feed import AsyncReader, SyncReader
 from jac_proto.model import StoredFile
@@ -14,39 +14,55 @@ from jac_proto.session.result import TurnResult
 from jac_proto.transfer.transfer import Transfer
 
 
-class _Turn:
-    def __init__(self, feed: TurnFeed, session: BaseSession) -> None:
-        self._feed = feed
-        self._session = session  # Dropping the session would close it.
+class AsyncTurn(BaseTurn):
+    """One turn. Cancelling a task that waits for it or loops over it cancels the turn.
 
-    def cancel(self) -> None:
-        """Stop the model and this turn's tools. The turn then ends with what has come so far."""
-        self._feed.cancel()
-
-    def __del__(self) -> None:
-        self._feed.drop()
-
-
-class AsyncTurn(_Turn):
-    """One turn. If you leave its loop early, dropping it or asking again cancels it."""
+    So does leaving its `async with` block, dropping it, or asking again after leaving its loop.
+    """
 
     def __aiter__(self) -> AsyncIterator[TurnEvent]:
+        self._feed.begin_loop()
         return AsyncReader(self._feed, self)
 
-    async def result(self) -> TurnResult:
-        """Skip the remaining events, and wait for the turn and its files. Raises TurnError."""
-        return await self._feed.finish()
+    def result(self) -> Coroutine[Any, Any, TurnResult]:
+        """Skip the remaining events, and wait for the turn and its files. Raises TurnError.
+
+        Cancelling this wait cancels the turn.
+        """
+        return self._feed.rt.if_never_started(self._result(), self._feed.cancel)
+
+    async def _result(self) -> TurnResult:
+        return await self._feed.finish()  # This frame keeps the turn from being dropped meanwhile.
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self._feed.cancel()
 
 
-class SyncTurn(_Turn):
-    """One turn. If you leave its loop early, dropping it or asking again cancels it."""
+class SyncTurn(BaseTurn):
+    """One turn. Ctrl-C while you wait for its result or its next event cancels the turn.
+
+    So does leaving its `with` block, dropping it, or asking again after leaving its loop.
+    """
 
     def __iter__(self) -> Iterator[TurnEvent]:
+        self._feed.begin_loop()
         return SyncReader(self._feed, self)
 
     def result(self) -> TurnResult:
-        """Skip the remaining events, and wait for the turn and its files. Raises TurnError."""
+        """Skip the remaining events, and wait for the turn and its files. Raises TurnError.
+
+        Ctrl-C during this wait cancels the turn.
+        """
         return run_sync(self._feed.finish())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._feed.cancel()
 
 
 class AsyncSession(BaseSession):
@@ -63,7 +79,7 @@ class AsyncSession(BaseSession):
 
         If it has not ended after `timeout` seconds, it is cancelled and raises TurnError.
         """
-        return AsyncTurn(self._client.ask(content, list(attachments), timeout), self)
+        return self._ask(AsyncTurn, content, attachments, timeout)
 
     async def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
         """Upload a file, or resume its upload. Raises TransferError."""
@@ -108,7 +124,7 @@ class SyncSession(BaseSession):
 
         If it has not ended after `timeout` seconds, it is cancelled and raises TurnError.
         """
-        return SyncTurn(self._client.ask(content, list(attachments), timeout), self)
+        return self._ask(SyncTurn, content, attachments, timeout)
 
     def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
         """Upload a file, or resume its upload. Raises TransferError."""

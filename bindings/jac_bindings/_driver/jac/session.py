@@ -1,13 +1,14 @@
-"""The calls of a client session that are the same whether it blocks or not."""
+"""The calls of a client session and its turns that are the same whether they block or not."""
 
 import warnings
 from collections.abc import Iterable, Mapping
 from functools import partial
 from time import monotonic
-from typing import Any, ClassVar, Self, Unpack, cast
+from typing import Any, ClassVar, Self, TypeVar, Unpack, cast
 
 from jac_bindings._driver.jac.client import Client, check_sent
 from jac_bindings._driver.jac.connect import ConnectOptions, Connector, FileLike
+from jac_bindings._driver.jac.turns import TurnFeed
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.work.tools import check_tools
 from jac_proto.errors import LocalProtocolError
@@ -15,6 +16,27 @@ from jac_proto.model import ToolSpec
 from jac_proto.tools import Toolbox, ToolLike
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.messages import SessionReady
+
+
+class BaseTurn:
+    """What a turn has on every runtime."""
+
+    def __init__(self, feed: TurnFeed, session: "BaseSession") -> None:
+        self._feed = feed
+        self._session = session  # Dropping the session would close it.
+
+    def cancel(self) -> None:
+        """Stop the model and this turn's tools. The turn then ends with what has come so far.
+
+        Once this returns, no further tool or `approve` of the turn starts.
+        """
+        self._feed.cancel()
+
+    def __del__(self) -> None:
+        self._feed.drop()
+
+
+TurnT = TypeVar("TurnT", bound=BaseTurn)
 
 
 class BaseSession:
@@ -56,34 +78,36 @@ class BaseSession:
         self, add: Iterable[ToolLike | ToolSpec] = (), remove: Iterable[str] = ()
     ) -> None:
         """Change the tools from the next round on. Adding a known name replaces it."""
+        if isinstance(remove, str):
+            raise LocalProtocolError("`remove` takes a list of names, not one name")
         added, removed = check_tools(Toolbox(add), self.runtime.blocking), list(remove)
         client = self._client
-        with client.link.lock:
+
+        def update() -> None:
             client.check_open()
             client.tools.update(added, removed)
-            client.link.soon()
+
+        client.command(update)
 
     def send_tool_output(self, call_id: str, output: Any, *, is_error: bool = False) -> None:
         """Answer a call to a `ToolSpec`. An answer that comes after its turn's end is dropped."""
         client = self._client
-        with client.link.lock:
-            client.tools.answer(call_id, output, is_error)
-            client.link.soon()
+        client.command(partial(client.tools.answer, call_id, output, is_error))
 
     def send_extension(self, type: str, fields: Mapping[str, Any]) -> None:
         """Send a message of your own. The server's extensions come in `events()` as `Unknown`."""
         client = self._client
-        with client.link.lock:
+
+        def send() -> None:
             client.check_open()
             client.session.send_extension(type, fields, monotonic())
-            client.link.soon()
+
+        client.command(send)
 
     def cancel_transfer(self, transfer: Transfer) -> None:
         """End a transfer for good, and have its partial deleted."""
-        link = self._client.link
-        with link.lock:
-            self._client.connection.cancel_transfer(transfer, monotonic())
-            link.soon()
+        client = self._client
+        client.command(lambda: client.connection.cancel_transfer(transfer, monotonic()))
 
     def abort(self) -> None:
         """Drop the connection with no goodbye, as a failing link would. Transfers can resume."""
@@ -97,6 +121,27 @@ class BaseSession:
             raise LocalProtocolError("the session is not open; use it in a `with` block")
         self._opened.rt.check_process()
         return self._opened
+
+    def _ask(
+        self,
+        kind: type[TurnT],
+        content: str,
+        attachments: Iterable[Transfer],
+        timeout: float | None,
+    ) -> TurnT:
+        if isinstance(attachments, str | bytes) or not isinstance(attachments, Iterable):
+            raise LocalProtocolError("`attachments` takes a list of what send_file has returned")
+        client, uploads = self._client, list(attachments)
+        started: list[TurnT] = []
+        try:
+            client.rt.protected(
+                lambda: started.append(kind(client.ask(content, uploads, timeout), self))
+            )
+            return started[0]
+        except BaseException:  # After Ctrl-C the caller has no turn that it could cancel.
+            for turn in started:
+                turn.cancel()
+            raise
 
     async def _open(self) -> Self:
         if self._opened:

@@ -1,5 +1,6 @@
 """A JAC session's tools, which may change while a model is replying."""
 
+from contextvars import copy_context
 from time import monotonic
 from typing import Any
 
@@ -17,6 +18,7 @@ class SessionTools:
     def __init__(
         self, link: SocketLink, session: ClientSession, toolbox: Toolbox, upload: Upload
     ) -> None:
+        self.needs_approval = toolbox.approver is not None
         self._link = link
         self._session = session
         self._upload = upload
@@ -31,17 +33,28 @@ class SessionTools:
         self._session.update_tools(monotonic(), add.specs, remove)
         self._latest = changed
 
-    def run(self, call: ToolCall) -> bool:
-        """Have a call answered. False if that is for the caller to do."""
+    def new_runner(self) -> ToolRunner:
+        """Make the runner for one turn. Its tools get the caller's context variables."""
+        rt, limits = self._link.rt, self._session.limits
+        return ToolRunner(rt, limits, self._deliver, copy_context(), self._upload)
+
+    def add(self, call: ToolCall, runner: ToolRunner) -> bool:
+        """Queue a call with its turn's runner. Return False if the caller has to answer it."""
         self._catch_up()
         if self._shown.is_callers(call.name):
             return False
-        if self._runner is None:
-            limits = self._session.limits
-            self._runner = ToolRunner(self._link.rt, limits, self._deliver, self._upload)
+        self._runner = runner
         self._running[call.call_id] = call
-        self._runner.submit(call, self._shown)
+        runner.add(call, self._shown)
         return True
+
+    def encloses_caller(self) -> bool:
+        """Return True if the session is waiting for the caller, as a tool or `approve`.
+
+        This needs no lock.
+        """
+        runner = self._runner
+        return runner is not None and runner.encloses_caller()
 
     def answer(self, call_id: str, output: Any, is_error: bool) -> None:
         """Send the caller's answer."""
@@ -49,10 +62,10 @@ class SessionTools:
             raise LocalProtocolError(f"the session answers calls to {call.name} itself")
         self._session.send_tool_output(call_id, output, monotonic(), is_error=is_error)
 
-    def stop(self) -> None:
-        """The turn is over."""
-        if self._runner:
-            self._runner.close()
+    def stop(self, runner: ToolRunner) -> None:
+        """Stop the tools of a turn that has ended or been cancelled."""
+        runner.close()
+        if runner is self._runner:
             self._runner = None
             self._running.clear()
 

@@ -1,14 +1,22 @@
-"""The two feeds of a client session: a turn, and what happens outside turns."""
+"""The two feeds of a client session: a turn, and what happens outside turns.
 
-from collections.abc import Sequence
+Cancelling any wait on a turn cancels the turn. `TurnFeed.cancel` does that in two steps, because it
+may be called on any thread or from a finaliser, where it cannot take the lock. It first sets the
+flag that keeps tools from starting, and then has the runtime tell the server.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from time import monotonic
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from jac_bindings._driver.jac.tools import SessionTools
 from jac_bindings._driver.jac.waits import Waits
 from jac_bindings._driver.runtime.feed import Feed, FeedReader
-from jac_proto.errors import LocalProtocolError
+from jac_proto.errors import JacError, LocalProtocolError
 from jac_proto.model import ToolCall
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientSession, TurnEvent
@@ -17,6 +25,9 @@ from jac_proto.transfer.events import FileEvent, FileProgress
 from jac_proto.transfer.transfer import Transfer
 
 SessionEvent: TypeAlias = FileEvent | TurnEvent
+
+_last_loop: ContextVar["weakref.ref[TurnFeed] | None"] = ContextVar("last_loop", default=None)
+"""The turn with an `approve` over which the current task or thread last began a loop."""
 
 
 class TurnFeed(Feed[TurnEvent]):
@@ -32,19 +43,27 @@ class TurnFeed(Feed[TurnEvent]):
         timeout: float | None,
     ) -> None:
         self.mailbox = Mailbox()
-        super().__init__(self.mailbox.events, waits.link.rt.bell())
+        self.rt = waits.link.rt
+        super().__init__(self.mailbox.events, self.rt.bell())
         self.result = session.send_message(
             content, monotonic(), attachments, mailbox=self.mailbox, timeout=timeout
         )
+        self.mailbox.on_call = self._on_call
         if timeout is not None:
             self.mailbox.on_timeout = partial(waits.wake, self.result)
+        if tools.needs_approval:
+            self.reported = ToolCall
         self._waits = waits
         self._link = waits.link
         self._session = session
         self._tools = tools
+        self._runner = tools.new_runner()
+        self._asked_by_tool = tools.encloses_caller()
+        self._seen: deque[ToolCall] = deque()  # A loop has taken these; the runner does not know.
+        self._loop_is_blocked = False
+        self._loop_tasks: list[Callable[[], bool]] = []  # Each says whether its task is cancelled.
         self._for_caller: list[ToolCall] = []
         self._misuse: LocalProtocolError | None = None
-        self._submitted = 0
         self._abandoned = self._was_abandoned = False
         self._in_slow_wait = 0
 
@@ -56,44 +75,106 @@ class TurnFeed(Feed[TurnEvent]):
         if self._abandoned or self._was_abandoned:
             self._was_abandoned = self._abandoned
             self._session.abandon_turn(result, now, self._abandoned)
+        if self._runner.cancelled and not (result.ended or result.cancelled):
+            self.stop(now)  # Ctrl-C may have come between the two steps of `cancel`.
         if result.ended or result.cancelled:
-            self._tools.stop()
-        elif calls := result.tool_calls[self._submitted :]:
-            self._submitted += len(calls)
-            for call in calls:
-                if not self._tools.run(call):
-                    self._for_caller.append(call)
-                    if not self.mailbox.wanted:
-                        self._skipped(call)
+            self._tools.stop(self._runner)
+            self.mailbox.on_call = None
+        elif result.tool_calls:
+            being_read = bool(self.readers) and self.mailbox.wanted and not self._loop_is_blocked
+            self._runner.start(being_read, [self._seen.popleft() for _ in range(len(self._seen))])
         self.calm = not (result.ended or paused or self._in_slow_wait or len(self.readers) > 1)
         if self.events or not self.calm:
             self.bell.ring()
 
     def stop(self, now: float) -> None:
         """Cancel the turn."""
+        self._runner.cancel()
         self._session.cancel_turn(now, self.result)
         self._waits.wake(self.result)
 
+    def _on_call(self, call: ToolCall) -> None:
+        if not self._tools.add(call, self._runner):
+            self._for_caller.append(call)
+            if not self.mailbox.wanted:
+                self._skipped(call)
+
     # For the user
 
-    def cancel(self) -> None:
-        """Cancel from any thread."""
+    def cancel(self, discard: bool = False) -> None:
+        """Cancel from any thread. Once this returns, no tool or `approve` of the turn starts."""
+        self._runner.cancel()
         if not self.result.ended:
-            self._link.rt.call_soon(partial(self._cancel, discard=False))
+            self.rt.call_soon(partial(self._cancel, discard))
 
     def drop(self) -> None:
         """The user has let go of the turn. This runs in a finaliser."""
-        if not self.result.ended:
-            self._abandoned = True
-            self._link.rt.call_soon(partial(self._cancel, discard=True))
+        self._abandoned = True
+        self.cancel(discard=True)
+
+    def begin_loop(self) -> None:
+        """The caller is about to iterate. Raises LocalProtocolError if that could never end."""
+        self._begin_wait()
+        self._loop_is_blocked = False
+        self._loop_tasks.append(self.rt.watch_task())
+        if self.reported:
+            _last_loop.set(weakref.ref(self))
+
+    def taken(self, event: TurnEvent) -> None:
+        self._seen.append(cast(ToolCall, event))
+        self.rt.call_soon(self._link.poke)
+
+    def interrupted(self) -> None:
+        self.cancel()
 
     def left(self) -> None:
-        if not (self.result.ended or self.readers):
-            self._abandoned = True
-            self._link.rt.call_soon(self._link.poke)
+        # An exception in the body of a loop does not pass through us, so ask the loop's task.
+        if not self.result.ended and any(cancelled() for cancelled in self._loop_tasks):
+            self.cancel()
+        if not self.readers:
+            self._loop_tasks = []
+            if not self.result.ended:
+                self._abandoned = True
+                self.rt.call_soon(self._link.poke)
+
+    def unblock_approval(self) -> None:
+        """Let `approve` be asked without the loop, whose body is waiting for another turn."""
+        self._loop_is_blocked = True
+        if not self.result.ended:
+            self.rt.call_soon(self._link.poke)
 
     async def refill(self) -> bool:
-        self._link.rt.check_process()
+        return await self.rt.protect(self._refill)
+
+    async def finish(self) -> TurnResult:
+        """Skip the events, and wait for the end of the turn and of its files."""
+        try:
+            self._begin_wait()
+            await self.rt.protect(self._finish)
+        except JacError:
+            raise
+        except BaseException:
+            self.cancel()
+            raise
+        return self.result
+
+    def _begin_wait(self) -> None:
+        """Deal with the two ways in which a wait for this turn could be waiting for itself."""
+        if self.result.ended:
+            return
+        if self._tools.encloses_caller():
+            if self._asked_by_tool:  # The tool wanted this turn only for its answer.
+                self.cancel()
+            raise LocalProtocolError(
+                "a tool or `approve` cannot wait for a turn of its own session, because the session"
+                " is waiting for it; use another session, or wait after the current turn has ended"
+            )
+        outer = (last := _last_loop.get()) and last()
+        if outer and outer is not self and outer.rt is self.rt:
+            outer.unblock_approval()
+
+    async def _refill(self) -> bool:
+        self.rt.check_process()
         with self._link.lock:
             self._abandoned = False
             self._link.advance(monotonic())  # This resumes reading, if we were in its way.
@@ -111,9 +192,8 @@ class TurnFeed(Feed[TurnEvent]):
         await self._conclude()
         return False
 
-    async def finish(self) -> TurnResult:
-        """Skip the events, and wait for the end of the turn and of its files."""
-        self._link.rt.check_process()
+    async def _finish(self) -> None:
+        self.rt.check_process()
         with self._link.lock:
             self._abandoned = False
             for call in self._for_caller:
@@ -126,7 +206,6 @@ class TurnFeed(Feed[TurnEvent]):
         finally:
             del reader
         await self._conclude()
-        return self.result
 
     async def _conclude(self) -> None:
         if self.result.done:
@@ -136,7 +215,7 @@ class TurnFeed(Feed[TurnEvent]):
 
     def _skipped(self, call: ToolCall) -> None:
         """Nobody has seen this call or ever will, so the turn would wait for it in vain."""
-        if not (self.result.ended or self.result.cancelled):
+        if not (self.result.ended or self.result.cancelled or self._runner.cancelled):
             text = f"result() skipped a call to {call.name}; read the turn's events and answer it"
             self._misuse = LocalProtocolError(text)
             self.cancel()
@@ -184,7 +263,8 @@ class SessionFeed(Feed[SessionEvent]):
             self._waits.link.rt.call_soon(self._waits.link.poke)
 
     async def refill(self) -> bool:
-        await self._waits.until(lambda: self.events or self.closed)
+        waits = self._waits
+        await waits.link.rt.protect(lambda: waits.until(lambda: self.events or self.closed))
         if not self.closed or self.events:
             return True
         if self.closed.cause:

@@ -5,9 +5,10 @@ import contextlib
 import socket
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from time import monotonic
-from typing import Any, cast
+from types import CoroutineType
+from typing import Any, TypeVar, cast
 
 from jac_bindings._driver.runtime.base import (
     SECOND_WAITER_POLL,
@@ -20,6 +21,8 @@ from jac_bindings._driver.runtime.base import (
     Runtime,
     read_buffer,
 )
+
+T = TypeVar("T")
 
 
 class AsyncioRuntime(Runtime):
@@ -60,6 +63,17 @@ class AsyncioRuntime(Runtime):
         anyio = sys.modules.get("anyio")
         return anyio.CancelScope(shield=True) if anyio else super().shield()
 
+    def watch_task(self) -> Callable[[], bool]:
+        if (task := asyncio.current_task(self._loop)) is None:
+            return super().watch_task()
+        before = task.cancelling()
+        return lambda: task.cancelling() > before
+
+    def if_never_started(
+        self, coroutine: Coroutine[Any, Any, T], cancel: Cancel
+    ) -> Coroutine[Any, Any, T]:
+        return _WatchedCoroutine(coroutine, cancel)
+
     def is_failure(self, error: BaseException) -> bool:
         # Awaiting something that was cancelled raises this too, though our own task goes on.
         if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task(self._loop)):
@@ -79,6 +93,37 @@ class AsyncioRuntime(Runtime):
         # asyncio's own loops allocate 256 KiB for each read unless they are given a buffer.
         kind = _BufferedStream if isinstance(self._loop, asyncio.BaseEventLoop) else _Stream
         await self._loop.create_connection(lambda: kind(self, sock, receiver, attach), sock=sock)
+
+
+class _WatchedCoroutine(Coroutine[Any, Any, T]):
+    """Stands in for a coroutine, and notices a cancellation that comes before its first step.
+
+    asyncio throws such a cancellation in at the coroutine's first line, where no `try` can be.
+    """
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T], cancel: Cancel) -> None:
+        self._coroutine = coroutine
+        self._cancel = cancel
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return CoroutineType  # Libraries that start tasks often check with `inspect.iscoroutine`.
+
+    def __await__(self) -> Generator[Any, Any, T]:
+        return self._coroutine.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._coroutine.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        self._cancel()
+        return self._coroutine.throw(*error)
+
+    def close(self) -> None:
+        self._coroutine.close()
 
 
 class _AsyncioBell:

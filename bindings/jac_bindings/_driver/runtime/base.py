@@ -13,9 +13,10 @@ import mmap
 import os
 import socket
 import threading
+import types
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from typing import Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 from jac_proto.errors import LocalProtocolError
@@ -149,6 +150,24 @@ class Runtime(ABC):
         """Lets clean-up wait although its task has been cancelled."""
         return contextlib.nullcontext()
 
+    def protected(self, function: Callable[[], T]) -> T:
+        """Call `function` so that Ctrl-C cannot land inside it and leave its work half done."""
+        return function()
+
+    async def protect(self, function: AsyncFunction[T]) -> T:
+        """Await `function` so that Ctrl-C reaches it only at a wait, as a cancellation does."""
+        return await function()
+
+    def watch_task(self) -> Callable[[], bool]:
+        """Return a function that says whether the current task has been cancelled since now."""
+        return lambda: False
+
+    def if_never_started(
+        self, coroutine: Coroutine[Any, Any, T], cancel: Cancel
+    ) -> Coroutine[Any, Any, T]:
+        """Have `cancel` called if `coroutine` becomes a task that is cancelled before it starts."""
+        return coroutine
+
     def call_user(self, callback: Callable[[], object]) -> None:
         """Like `call_soon`, for a user's callback, which on threads may block."""
         self.call_soon(callback)
@@ -205,8 +224,8 @@ class Runtime(ABC):
 
         # No lock here: a finaliser may be the caller, or run on the new thread as it starts.
         thread = threading.Thread(target=main, name="jac-proto", daemon=True)
-        self._running.add(thread)
         try:
+            self._running.add(thread)
             thread.start()
         except BaseException:
             self.release(thread)
@@ -267,6 +286,25 @@ async def awaited(rt: Runtime, value: Awaitable[T], what: str = "an async functi
             value.close()  # Or Python would warn that it was never awaited.
         raise needs_a_loop(what)
     return await value
+
+
+@types.coroutine
+def in_context(
+    context: contextvars.Context, coroutine: Coroutine[Any, Any, T]
+) -> Generator[Any, Any, T]:
+    """Await `coroutine` with the variables of `context`, without the cost of a new task."""
+    resume: Callable[[Any], Any] = coroutine.send
+    value = None
+    while True:
+        try:
+            request = context.run(resume, value)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        try:
+            resume, value = coroutine.send, (yield request)
+        except BaseException as error:
+            resume, value = coroutine.throw, error
 
 
 def read_buffer() -> memoryview:

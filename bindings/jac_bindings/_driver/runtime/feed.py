@@ -5,6 +5,7 @@ from collections import deque
 from typing import Generic, Self, TypeVar
 
 from jac_bindings._driver.runtime.base import Bell, run_sync
+from jac_proto.errors import JacError
 
 EventT = TypeVar("EventT")
 
@@ -18,6 +19,8 @@ class Feed(ABC, Generic[EventT]):
         self.calm = False
         """A reader that has run out of events need only wait for the bell."""
         self.readers: set[int] = set()
+        self.reported: type | None = None
+        """A reader reports each event of this type to `taken`."""
 
     @abstractmethod
     async def refill(self) -> bool:
@@ -28,7 +31,10 @@ class Feed(ABC, Generic[EventT]):
         """A reader has gone. This may run in a finaliser, so it takes no lock."""
 
     def interrupted(self) -> None:
-        """A reader's wait for the bell has been cancelled."""
+        """A reader's step has been cancelled. This may run in a finaliser too."""
+
+    def taken(self, event: EventT) -> None:
+        """A reader has taken an event of the type `reported`."""
 
 
 class FeedReader(Generic[EventT]):
@@ -41,8 +47,9 @@ class FeedReader(Generic[EventT]):
         feed.calm = False  # The bell wakes only one reader, so the feed has to count them again.
 
     def __del__(self) -> None:
-        self._feed.readers.discard(id(self))
-        self._feed.left()
+        if hasattr(self, "_feed"):  # Ctrl-C may have come before `__init__` began.
+            self._feed.readers.discard(id(self))
+            self._feed.left()
 
 
 class AsyncReader(FeedReader[EventT]):
@@ -56,17 +63,18 @@ class AsyncReader(FeedReader[EventT]):
         try:
             while not feed.events:
                 if feed.calm:
-                    try:
-                        await feed.bell.wait()
-                    except BaseException:
-                        feed.interrupted()
-                        raise
+                    await feed.bell.wait()
                 elif not await feed.refill():
                     raise StopAsyncIteration
-        except BaseException:
+            event = feed.events.popleft()
+            if type(event) is feed.reported:
+                feed.taken(event)
+        except BaseException as error:
+            if not isinstance(error, StopAsyncIteration | JacError):
+                feed.interrupted()
             del self  # The traceback would keep the reader, after its loop has been left.
             raise
-        return feed.events.popleft()
+        return event
 
 
 class SyncReader(FeedReader[EventT]):
@@ -77,26 +85,27 @@ class SyncReader(FeedReader[EventT]):
 
     def __next__(self) -> EventT:
         feed = self._feed
-        while True:
-            if feed.events:
-                try:
-                    return feed.events.popleft()
-                except IndexError:  # Another thread was quicker.
-                    continue
-            try:
+        try:
+            while True:
+                if feed.events:
+                    try:
+                        event = feed.events.popleft()
+                    except IndexError:  # Another thread was quicker.
+                        continue
+                    if type(event) is feed.reported:
+                        feed.taken(event)
+                    return event
                 if not run_sync(_wait(feed)):
                     raise StopIteration
-            except BaseException:
-                del self  # As in `AsyncReader`.
-                raise
+        except BaseException as error:
+            if not isinstance(error, StopIteration | JacError):
+                feed.interrupted()
+            del self  # As in `AsyncReader`.
+            raise
 
 
 async def _wait(feed: Feed[EventT]) -> bool:
     if not feed.calm:
         return await feed.refill()
-    try:
-        await feed.bell.wait()
-    except BaseException:
-        feed.interrupted()
-        raise
+    await feed.bell.wait()
     return True

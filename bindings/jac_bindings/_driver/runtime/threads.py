@@ -1,4 +1,10 @@
-"""The driver's primitives on plain threads: a task is a thread, and a wait blocks."""
+"""The driver's primitives on plain threads: a task is a thread, and a wait blocks.
+
+Python runs signal handlers on the main thread, between any two steps of whatever it is doing. A
+KeyboardInterrupt could therefore leave a machine half changed, or a thread started but not counted.
+So `protect` hands the main thread's calls to another thread, and the main thread only waits. If it
+is interrupted, it cancels the call, which then unwinds from its next wait as any task does.
+"""
 
 import contextlib
 import queue
@@ -7,10 +13,14 @@ import socket
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from contextvars import copy_context
 from time import monotonic
+from typing import Any, Generic, TypeVar
 
 from jac_bindings._driver.runtime.base import AsyncFunction, Bell, Cancel, Event, log, run_sync
 from jac_bindings._driver.runtime.sockets import PollingRuntime
+
+T = TypeVar("T")
 
 # poll has no ceiling on descriptor numbers and, unlike epoll, needs no descriptor of its own.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -128,10 +138,57 @@ class _Dispatcher:
             try:
                 if callback := self._callbacks.get(timeout=self._linger):
                     callback()
+                    del callback  # It may hold a turn or a session that the user has dropped.
             except queue.Empty:
                 return
             except Exception:
                 log.exception("a callback failed")
+
+
+class _MainCall(Generic[T]):
+    """A call that the main thread has handed to another thread."""
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        self.ended = False
+        self._unclaimed = [function]  # Popping is atomic, so it is either run or withdrawn.
+        self._context = copy_context()
+        self._task = _Task()
+        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._values: list[T] = []
+        self._errors: list[BaseException] = []
+
+    def run(self) -> None:
+        """Make the call on this thread, unless it has been withdrawn."""
+        if function := self._claim():
+            _current.task = self._task
+            try:
+                self._values.append(self._context.run(function))
+            except BaseException as error:
+                self._errors.append(error)
+            self.ended = True
+            self._signals.put(None)
+
+    def wait(self) -> None:
+        while not self.ended:
+            _take(self._signals, None)
+
+    def cancel(self) -> None:
+        """Withdraw the call, or cancel it and wait until it has unwound."""
+        self._task.cancel()
+        if self._claim():
+            self.ended = True
+        self.wait()
+
+    def result(self) -> T:
+        if self._errors:
+            raise self._errors.pop()
+        return self._values.pop()
+
+    def _claim(self) -> Callable[[], T] | None:
+        try:
+            return self._unclaimed.pop()
+        except IndexError:
+            return None
 
 
 class ThreadsRuntime(PollingRuntime):
@@ -143,6 +200,8 @@ class ThreadsRuntime(PollingRuntime):
         super().__init__()
         self._ours = _Dispatcher(self.start_thread)
         self._users = _Dispatcher(self.start_thread)  # Apart, since theirs may wait for ours.
+        self._mains = _Dispatcher(self.start_thread)
+        self._main_call: _MainCall[Any] | None = None
 
     def event(self) -> Event:
         return _ThreadsEvent()
@@ -171,7 +230,31 @@ class ThreadsRuntime(PollingRuntime):
     def call_user(self, callback: Callable[[], object]) -> None:
         self._users.put(callback)
 
+    def protected(self, function: Callable[[], T]) -> T:
+        if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+            return function()
+        if self._main_call and not self._main_call.ended:
+            return function()  # This is a signal handler, and the other thread is still busy.
+        self.check_process()
+        call = _MainCall(function)
+        try:
+            self._main_call = call
+            try:
+                self._mains.put(call.run)
+            except RuntimeError:  # No thread can be started, as when the interpreter exits.
+                call.cancel()
+                return function()
+            call.wait()
+        except BaseException:
+            call.cancel()
+            raise
+        return call.result()
+
+    async def protect(self, function: AsyncFunction[T]) -> T:
+        return self.protected(lambda: run_sync(function()))
+
     async def join(self, deadline: float) -> None:
+        self._mains.stop_lingering()
         self._ours.stop_lingering()
         self._users.stop_lingering()
         await super().join(deadline)

@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
+import math
 import socket
 from collections.abc import Awaitable, Callable
 from time import monotonic
+from typing import TypeVar
 
 from jac_bindings._driver.runtime.base import SECOND_WAITER_POLL, AsyncFunction, Bell, Cancel, Event
 from jac_bindings._driver.runtime.sockets import PollingRuntime
@@ -15,6 +17,8 @@ try:
 except ModuleNotFoundError as error:
     error.add_note("jac_bindings.trio needs the trio extra: pip install trio")
     raise
+
+T = TypeVar("T")
 
 
 class TrioRuntime(PollingRuntime):
@@ -53,6 +57,25 @@ class TrioRuntime(PollingRuntime):
 
     def shield(self) -> trio.CancelScope:
         return trio.CancelScope(shield=True)
+
+    @trio.lowlevel.enable_ki_protection
+    def protected(self, function: Callable[[], T]) -> T:
+        return function()
+
+    @trio.lowlevel.enable_ki_protection
+    async def protect(self, function: AsyncFunction[T]) -> T:
+        return await function()
+
+    def watch_task(self) -> Callable[[], bool]:
+        task = current_task()
+
+        def cancelled() -> bool:
+            try:
+                return current_task() is task and trio.current_effective_deadline() == -math.inf
+            except RuntimeError:  # A finaliser may ask from outside any task.
+                return False
+
+        return cancelled
 
     async def ready(self, sock: socket.socket, writing: bool) -> None:
         await (trio.lowlevel.wait_writable if writing else trio.lowlevel.wait_readable)(sock)

@@ -3,17 +3,26 @@
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+import weakref
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from jac_bindings._driver.runtime.base import Cancel, Runtime, log, needs_a_loop, run_sync
+from jac_bindings._driver.runtime.base import (
+    Cancel,
+    Runtime,
+    awaited,
+    in_context,
+    log,
+    needs_a_loop,
+    run_sync,
+)
 from jac_bindings._driver.runtime.workers import Worker, run_from_thread
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.model import Image, SendFile, StoredFile, ToolCall, ToolResult
-from jac_proto.tools import Approve, Toolbox, ToolError
-from jac_proto.tools.callables import is_async
+from jac_proto.tools import Toolbox, ToolError
 from jac_proto.tools.output import (
     SCALARS,
     Returned,
@@ -22,10 +31,13 @@ from jac_proto.tools.output import (
     tool_result,
     unsendable,
 )
-from jac_proto.tools.round import ToolRound, ToolRun, failure_text
+from jac_proto.tools.round import ToolRound, ToolRun, failure_text, turn_ended
 
 T = TypeVar("T")
 Upload: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]
+
+_enclosing: ContextVar[tuple[weakref.ref[ToolRun], ...]] = ContextVar("enclosing", default=())
+"""The tool calls from which the current code was started, directly or through other turns."""
 
 
 def check_tools(toolbox: Toolbox, blocking: bool) -> Toolbox:
@@ -33,7 +45,7 @@ def check_tools(toolbox: Toolbox, blocking: bool) -> Toolbox:
     for name, tool in toolbox.tools.items():
         if blocking and tool.is_async:
             raise needs_a_loop(f"the async tool {name}")
-    if blocking and toolbox.approve and is_async(toolbox.approve):
+    if blocking and toolbox.approver and toolbox.approver.is_async:
         raise needs_a_loop("the async `approve`")
     return toolbox
 
@@ -79,7 +91,8 @@ class _Lane:
 class ToolRunner:
     """Runs one turn's calls as they come, and gives each outcome to `deliver`.
 
-    `deliver(call, output, is_error)` runs on the runtime, with no lock held.
+    `deliver(call, output, is_error)` runs on the runtime, with no lock held. Each tool and
+    each `approve` runs in its own copy of `context`.
     """
 
     def __init__(
@@ -87,22 +100,44 @@ class ToolRunner:
         rt: Runtime,
         limits: Limits,
         deliver: Callable[[ToolCall, Any, bool], None],
+        context: Context,
         send_file: Upload = _no_files,
     ) -> None:
         self._rt = rt
         self._limits = limits
         self._deliver = deliver
+        self._context = context
         self._send_file = send_file
         self._lock = threading.Lock()
         self._round = ToolRound(send_file)
         self._lanes: list[_Lane] = []
         self._idle: list[_Lane] = []
 
-    def submit(self, call: ToolCall, toolbox: Toolbox) -> None:
-        """Queue a call to one of these tools."""
+    @property
+    def cancelled(self) -> bool:
+        """Whether `cancel` or `close` has been called."""
+        return self._round.cancelled
+
+    def add(self, call: ToolCall, toolbox: Toolbox) -> None:
+        """Queue a call to one of these tools. Call `start` next."""
         with self._lock:
             self._round.add(call, toolbox)
+
+    def start(self, being_read: bool = False, seen: Iterable[ToolCall] = ()) -> None:
+        """Start what may start. If a loop is reading the events, say which calls it has `seen`."""
+        with self._lock:
+            self._round.being_read = being_read
+            for call in seen:
+                self._round.mark_seen(call)
             self._dispatch()
+
+    def encloses_caller(self) -> bool:
+        """Return True if the caller is part of a tool or `approve` that this runner waits for."""
+        return not self.cancelled and any(run() in self._round.running for run in _enclosing.get())
+
+    def cancel(self) -> None:
+        """Let nothing more start. This is safe on any thread and in a finaliser. `close` it too."""
+        self._round.cancel()
 
     def close(self) -> None:
         """Cancel what runs and drop what waits. A plain tool is flagged and abandoned."""
@@ -155,18 +190,13 @@ class ToolRunner:
                 lane.worker.close()
 
     async def _run(self, run: ToolRun, lane: _Lane) -> Any:
+        if run.approver:
+            await self._approve(run, run.approver.is_async, lane)
         function = run.bind()
-        if run.approve:
-            await self._ask(run.approve, run, lane)
-        if run.tool and run.tool.is_async:
-            output = await function()
-        else:
-            run.context.send_file = self._send_from_thread
-            output = await lane.call(function)
+        assert run.tool
+        output = await self._call(function, run.tool.is_async, run, lane, f"tool {run.call.name}")
         if type(output) in SCALARS:
             return output
-        run.context.send_file = self._send_file
-        output = await self._settle(output, f"tool {run.call.name}")
         try:
             if (returned := take_apart(output)).media:
                 media = await lane.call(lambda: [_read(m, self._limits) for m in returned.media])
@@ -175,41 +205,68 @@ class ToolRunner:
             raise ToolError(unsendable(error)) from error
         return returned
 
-    async def _ask(self, approve: Approve, run: ToolRun, lane: _Lane) -> None:
-        ask = partial(approve, run.question())
+    async def _approve(self, run: ToolRun, is_async: bool, lane: _Lane) -> None:
+        question = run.question()
+
+        def ask() -> object:
+            # Decide at once, before code on another thread has time to change the call.
+            if not inspect.isawaitable(verdict := question()):
+                run.decide(verdict)
+            return verdict
+
         try:
-            verdict: object = ask() if is_async(approve) else await lane.call(ask)
-            verdict = await self._settle(verdict, "`approve`")
+            verdict = await self._call(ask, is_async, run, lane, "`approve`")
+            if not run.approved:
+                run.decide(verdict)
+        except ToolError:
+            raise
         except Exception as error:
-            if not isinstance(verdict := error, ToolError):
-                log.exception("`approve` failed, so the tool %r was not run", run.call.name)
+            log.exception("`approve` failed, so the tool %r was not run", run.call.name)
+            run.decide(error)
         with self._lock:
-            run.decide(verdict)
             self._round.started(run)
             self._dispatch()
 
-    async def _settle(self, value: Any, what: str) -> Any:
-        """A lambda or a decorator can hide an async function, so await what can be awaited."""
+    async def _call(
+        self, function: Callable[[], Any], is_async: bool, run: ToolRun, lane: _Lane, what: str
+    ) -> Any:
+        """Call a tool or `approve` in a new copy of the context, and await what it returns."""
+        context = self._context.copy()
+        outer = [each for each in context.get(_enclosing, ()) if each()]
+        context.run(_enclosing.set, (*outer, weakref.ref(run)))
+        if is_async:
+            value = context.run(function)
+        else:
+            run.context.send_file = self._send_from_thread
+            value = await lane.call(partial(context.run, function))
+        # A lambda or a decorator can hide an async function, so a plain one may need this too.
         while inspect.isawaitable(value):
-            if self._rt.blocking:
+            if self._rt.blocking or self.cancelled:
                 if inspect.iscoroutine(value):
                     value.close()
+                if self.cancelled:
+                    raise turn_ended()
                 log.error("%s", error := needs_a_loop(f"the async {what}"))
                 raise ToolError(error)
-            value = await value
+            run.context.send_file = self._send_file
+            value = await in_context(context, awaited(self._rt, value))
         return value
 
     def _send_from_thread(self, *args: Any, **kwargs: Any) -> Any:
         if self._round.cancelled:  # The runtime may be gone too, and would never answer.
-            raise ToolError("the tool's turn has ended")
+            raise turn_ended()
         return run_from_thread(self._rt, partial(self._send_file, *args, **kwargs))
 
 
 class AwaitedRound:
     """One round whose calls are all known, and whose results are wanted together."""
 
-    def __init__(self, rt: Runtime, toolbox: Toolbox, limits: Limits) -> None:
-        self._runner = ToolRunner(rt, limits, self._deliver)
+    def __init__(
+        self, rt: Runtime, toolbox: Toolbox, limits: Limits, context: Context | None = None
+    ) -> None:
+        """The tools get copies of `context`, which is the current one by default."""
+        context = copy_context() if context is None else context
+        self._runner = ToolRunner(rt, limits, self._deliver, context)
         self._toolbox = toolbox
         self._results: dict[int, ToolResult] = {}
         self._calls: Sequence[ToolCall] = ()
@@ -220,7 +277,8 @@ class AwaitedRound:
         self._calls = calls
         try:
             for call in calls:
-                self._runner.submit(call, self._toolbox)
+                self._runner.add(call, self._toolbox)
+            self._runner.start()
             if calls:
                 await self._done.wait()
         finally:
