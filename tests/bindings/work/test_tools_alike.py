@@ -271,9 +271,9 @@ async def test_tools_and_approve_get_their_own_copy_of_the_askers_context(rt, pr
             USER.set(user)
             if protocol == "jac":
                 turn = session.ask("/loop 2 who")
-                USER.set("later")
             else:
                 turn = client.run(input="/loop 2 who", **options)
+            USER.set("later")
             await turn.result()
     USER.reset(outside)
     assert seen == ["ann"] * 4 + ["bob"] * 4

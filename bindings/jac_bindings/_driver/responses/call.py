@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from typing import cast
 
 from jac_bindings._driver.responses.exchange import ClientExchange
@@ -32,6 +33,7 @@ class ResponseCall(Feed[Event]):
         self._operation = first
         self._timeout = timeout
         self._toolbox = toolbox
+        self._context = copy_context()  # Tools see the variables of the call to `run`.
         self._watched = False
         self._response: Response | None = None
         self._error: Exception | None = None
@@ -115,7 +117,7 @@ class ResponseCall(Feed[Event]):
         if self._toolbox is None or (calls := loop.receive(last)) is None:
             self._finish(exchange, last)
             return ()
-        tools = AwaitedRound(pool.rt, self._toolbox, pool.remote.limits)
+        tools = AwaitedRound(pool.rt, self._toolbox, pool.remote.limits, self._context)
         try:
             with exchange.scope.ended_by(tools.close):
                 ran = loop.answer(await tools.run(calls))

@@ -5,7 +5,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
-from contextvars import Context, ContextVar, copy_context
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -261,11 +261,8 @@ class ToolRunner:
 class AwaitedRound:
     """One round whose calls are all known, and whose results are wanted together."""
 
-    def __init__(
-        self, rt: Runtime, toolbox: Toolbox, limits: Limits, context: Context | None = None
-    ) -> None:
-        """The tools get copies of `context`, which is the current one by default."""
-        context = copy_context() if context is None else context
+    def __init__(self, rt: Runtime, toolbox: Toolbox, limits: Limits, context: Context) -> None:
+        """Each tool gets a copy of `context`."""
         self._runner = ToolRunner(rt, limits, self._deliver, context)
         self._toolbox = toolbox
         self._results: dict[int, ToolResult] = {}
