@@ -9,7 +9,7 @@ them silent for seconds. These rules tell them apart:
 
 - A newcomer is charged only for the time in which the lobby is crowded and the server waits for
   it. Time in which the server is busy, or is looking up its key, is not charged.
-- A newcomer is closed once it has used up its allowance. Each step of TLS adds to the allowance.
+- A newcomer is closed once it has used up its allowance. Each step of TLS earns a new allowance.
   Single bytes do not, or a flood could keep its places by trickling them.
 - The allowance is long until many newcomers have held a place and left without a key. That shows
   a flood, and the allowance is then short, so that the queue moves faster than clients give up.
@@ -26,7 +26,7 @@ POLL_INTERVAL = 0.01
 """How often to call `make_room` while the lobby is crowded."""
 
 _PATIENCE = 4.0  # The usual allowance. It is well under the 10 s for which a queued client waits.
-_GRACE = 0.5  # The allowance during a flood, and what each step of TLS adds.
+_GRACE = 0.5  # The allowance during a flood. Time that one step has not used is kept.
 _LONGEST_CHARGE = 0.1  # Any more time between two polls means that the server itself was busy.
 _FLOOD_MEMORY = 10.0  # How long a newcomer that left without a key counts towards a flood.
 _REPORT_INTERVAL = 10.0
@@ -51,6 +51,8 @@ Client = TypeVar("Client", bound=_Client)
 class _Newcomer:
     seen_at: float
     charged: float = 0.0
+    tls_steps: int = 0
+    charged_before_step: float = 0.0
 
 
 class Lobby(Generic[Client]):
@@ -96,8 +98,8 @@ class Lobby(Generic[Client]):
             self._newcomers = {c: n for c, n in self._newcomers.items() if c.standing != "known"}
         if not self.crowded:
             return []
-        allowance = _GRACE if self._flooded(now) else _PATIENCE
-        overdue = [each for each in self._newcomers if self._charge(each, allowance, now)]
+        flooded = self._flooded(now)
+        overdue = [each for each in self._newcomers if self._charge(each, flooded, now)]
         for client in overdue:
             del self._newcomers[client]
             self._surplus.add(client)
@@ -121,16 +123,19 @@ class Lobby(Generic[Client]):
         times = self._departures
         return len(times) == times.maxlen and now < times[0] + _FLOOD_MEMORY
 
-    def _charge(self, client: Client, allowance: float, now: float) -> bool:
+    def _charge(self, client: Client, flooded: bool, now: float) -> bool:
         """Charge a newcomer for the time since the last poll. True if it is now overdue."""
         newcomer, standing = self._newcomers[client], client.standing
         elapsed, newcomer.seen_at = now - newcomer.seen_at, now
         if standing == "answered":
             # All of its time counts, since its own requests may be what keeps the server busy.
             newcomer.charged += elapsed
-            allowance = _GRACE
         elif standing == "expected":
             newcomer.charged += min(elapsed, _LONGEST_CHARGE)
         else:
             return False
-        return newcomer.charged >= allowance + client.tls_steps * _GRACE
+        if (steps := client.tls_steps) > newcomer.tls_steps:
+            newcomer.tls_steps, newcomer.charged_before_step = steps, newcomer.charged
+        if flooded or standing == "answered":
+            return newcomer.charged >= _GRACE * (1 + steps)
+        return newcomer.charged - newcomer.charged_before_step >= _PATIENCE

@@ -54,12 +54,18 @@ def test_anyone_who_has_shown_a_key_makes_room_and_stays():
     assert (poll(lobby, 0, 9), lobby.crowded, lobby.clients) == ({}, False, set(clients))
 
 
-@pytest.mark.parametrize(
-    ("standing", "tls_steps", "closed_at"),
-    [("expected", 0, 4), ("expected", 1, 4.5), ("expected", 2, 5), ("answered", 0, 0.5)],
-)
-def test_the_allowance_grows_with_progress(standing, tls_steps, closed_at):
-    client = Client(standing, tls_steps)
+def test_each_step_of_tls_earns_a_new_allowance():
+    lobby = lobby_of(Client("kept waiting"), client := Client(), max_newcomers=1)
+    assert poll(lobby, 0, 3) == {}
+    client.tls_steps = 1
+    assert poll(lobby, 3, 5) == {}
+    client.tls_steps = 2
+    assert poll(lobby, 5, 10) == {client: 9}
+
+
+@pytest.mark.parametrize(("tls_steps", "closed_at"), [(0, 0.5), (2, 1.5)])
+def test_one_that_was_answered_without_a_key_has_the_short_allowance(tls_steps, closed_at):
+    client = Client("answered", tls_steps)
     lobby = lobby_of(Client("kept waiting"), client, max_newcomers=1)
     assert poll(lobby, 0, 9) == {client: closed_at}
 
@@ -78,10 +84,10 @@ def test_a_busy_server_charges_only_those_that_it_has_answered():
 
 def test_a_burst_whose_clients_take_seconds_over_each_step_all_get_in():
     lobby, queue, inside = Lobby(Limits()), [Client() for _ in range(4000)], {}
-    for now in (n / 10 for n in range(400)):
+    for now in (n / 10 for n in range(600)):
         for client, since in inside.items():
-            client.tls_steps = int(now - since > 2)
-            client.standing = "known" if now - since > 4 else "expected"
+            client.tls_steps = int(now - since > 3)
+            client.standing = "known" if now - since > 6 else "expected"
         assert lobby.make_room(now) == []
         while queue and not lobby.crowded:
             lobby.enter(client := queue.pop(), now)
