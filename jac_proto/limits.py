@@ -61,7 +61,7 @@ class Limits:
     max_connections: int = 16_384
     """Open connections on one server."""
     max_newcomers: int = 512
-    """Connections that have yet to show a key. Past it, the oldest is closed once 1 s old."""
+    """Connections that have yet to show a key. Past it, new clients wait in the queue."""
     max_memory: int = 1 * GIB
     """All that a server holds for its peers. No user gets more of it than is left free."""
     max_user_memory: int = 256 * MIB

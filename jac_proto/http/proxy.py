@@ -65,12 +65,15 @@ class Proxy:
         return f"{message} ({advice} user and password in the proxy's URL)"
 
 
-def choose_proxy(url: Url, environ: Mapping[str, str], websocket: bool = True) -> Proxy | None:
+def choose_proxy(
+    url: str | Url, environ: Mapping[str, str], websocket: bool = True
+) -> Proxy | None:
     """The proxy that `environ` sets for `url`, if any. Loopback is always reached directly.
 
     Pass `websocket=False` for a connection that will carry only HTTP requests. The URL's scheme
     does not settle that, since either kind of connection can be made from either kind of URL.
     """
+    url = parse_url(url) if isinstance(url, str) else url
     name, value = _variable("https_proxy" if url.secure else "http_proxy", environ)
     if not value:
         name, value = _variable("all_proxy", environ)

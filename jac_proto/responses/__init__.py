@@ -1,5 +1,6 @@
 """The client's side of the Responses API. The server's is in `jac_proto.responses.server`."""
 
+from jac_proto.http.proxy import Proxy, choose_proxy
 from jac_proto.model import Image
 from jac_proto.redaction import Redactor as Secrets
 from jac_proto.responses.connection import ResponsesConnection
@@ -61,6 +62,7 @@ __all__ = [
     "Operation",
     "OtherEvent",
     "ParsedResponse",
+    "Proxy",
     "ReasoningDelta",
     "RefusalDelta",
     "Response",
@@ -79,6 +81,7 @@ __all__ = [
     "ToolLoop",
     "ToolRan",
     "build_request",
+    "choose_proxy",
     "encode_request",
     "file_bytes",
     "image_bytes",
