@@ -18,6 +18,7 @@ _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _NULL = re.compile(rb"null(?<![^:,\[]null)").search
+_FEW_MARKS = 2000  # So few that it does no harm to count those inside strings as values.
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
@@ -37,7 +38,7 @@ def dumps(value: Any) -> bytes:
     try:
         return _encode(value)
     except UnicodeEncodeError:
-        plain = json.loads(json.dumps(msgspec.to_builtins(value)), parse_constant=lambda _: None)
+        plain = json.loads(json.dumps(_builtins(value)), parse_constant=lambda _: None)
         return json.dumps(plain, separators=(",", ":")).encode()
 
 
@@ -46,10 +47,15 @@ def dumps_exact(value: Any) -> bytes:
     try:
         text = dumps(value)
         if b"null" in text and _NULL(text):  # The letters alone turn up in any long base64.
-            json.dumps(msgspec.to_builtins(value, str_keys=True), allow_nan=False)
+            json.dumps(_builtins(value, str_keys=True), allow_nan=False)
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
         raise ValueError(f"JSON cannot carry this value: {error}") from None
     return text
+
+
+def decoded(value: Any) -> Any:
+    """A copy of `value` as plain JSON, with no Struct or `msgspec.Raw` left. Raises ValueError."""
+    return parse(dumps(value))
 
 
 def loads(text: str | bytes, limits: Limits) -> Any:
@@ -67,15 +73,19 @@ def parse(text: str | bytes) -> Any:
         return json.loads(text, parse_constant=_finite, parse_float=_finite)
 
 
-def check_shape(text: str | bytes, limits: Limits) -> None:
-    """Raise LimitExceeded if parsing `text` would nest too deep or build too many values."""
-    if len(text) <= limits.max_json_depth and len(text) <= limits.max_json_items:
-        return
+def check_shape(text: str | bytes, limits: Limits, depth: int = 0) -> int:
+    """Raise LimitExceeded if parsing `text` would nest too deep or build too many values.
+
+    `depth` is how many arrays and objects are around `text`. Returns a bound on its values.
+    """
+    deepest = limits.max_json_depth - depth
+    if len(text) <= deepest and len(text) <= limits.max_json_items:
+        return len(text) // 2
     data = utf8(text) if isinstance(text, str) else text
     marks = data.translate(None, _NOT_STRUCTURE)
     opened = marks.count(b"[") + marks.count(b"{")
-    if opened <= limits.max_json_depth and len(marks) <= limits.max_json_items:
-        return
+    if opened <= deepest and len(marks) <= min(_FEW_MARKS, limits.max_json_items):
+        return opened + marks.count(b",")
     # Only now is it worth telling structure from the same characters inside strings.
     if b'\\"' in data:
         marks = _marks(data)
@@ -84,10 +94,11 @@ def check_shape(text: str | bytes, limits: Limits) -> None:
     marks = _outside_strings(marks)
     brackets = marks.replace(b",", b"")
     steps = map(_DEPTH_STEP.__getitem__, brackets[: 2 * limits.max_json_items])
-    if max(accumulate(steps), default=0) > limits.max_json_depth:
+    if max(accumulate(steps), default=0) > deepest:
         raise limits.exceeded("max_json_depth")
-    if len(marks) - len(brackets) // 2 > limits.max_json_items:
+    if (values := len(marks) - len(brackets) // 2) > limits.max_json_items:
         raise limits.exceeded("max_json_items")
+    return values
 
 
 def count_values(data: bytes) -> int:
@@ -118,6 +129,16 @@ def utf8(text: str) -> bytes:
 def as_text(value: Any) -> str:
     """A string as it is, and any other value as JSON text."""
     return value if isinstance(value, str) else dumps(value).decode()
+
+
+def _builtins(value: Any, str_keys: bool = False) -> Any:
+    return msgspec.to_builtins(value, str_keys=str_keys, enc_hook=_parse_raw)
+
+
+def _parse_raw(value: Any) -> Any:
+    if type(value) is not msgspec.Raw:
+        raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
+    return parse(bytes(value))
 
 
 def _finite(number: str) -> float:

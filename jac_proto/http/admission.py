@@ -11,6 +11,11 @@ from jac_proto.http.opening import header_values
 
 _ORIGIN = re.compile(r"\A[A-Za-z]+://[^/]*")
 _BEARER = b"bearer."
+_is_for_the_server = re.compile(
+    rb"(proxy-)?(authorization|connection)|cookie|host|upgrade|keep-alive|expect|te|trailer"
+    rb"|transfer-encoding|accept(-encoding)?|content-.*|sec-websocket-.*|.*[^!-~].*"
+).fullmatch
+_is_text = re.compile(rb"[!-~]([ -~]*[!-~])?").fullmatch
 _CODES = {
     401: "invalid_api_key",
     403: "origin_not_allowed",
@@ -39,6 +44,16 @@ def presented_key(headers: Headers) -> str | None:
     offered = header_values(headers, b"sec-websocket-protocol")
     keys = [name.removeprefix(_BEARER) for name in offered if name.startswith(_BEARER)]
     return keys[0].decode("latin-1") if len(keys) == 1 and keys[0] else None
+
+
+def headers_for_model(headers: Headers) -> dict[str, str]:
+    """A request's headers, without its credentials and those that only frame or route it."""
+    shown: dict[str, str] = {}
+    for name, value in headers:
+        if not _is_for_the_server(name) and _is_text(value):
+            key, text = name.decode(), value.decode()
+            shown[key] = f"{shown[key]}, {text}" if key in shown else text
+    return shown
 
 
 def verdict_on(authenticate: Authenticate, key: str | None) -> object:

@@ -12,7 +12,7 @@ import h11
 
 from jac_proto.http.admission import path_of
 from jac_proto.http.errors import PHRASES
-from jac_proto.http.exchange import Exchange, Work
+from jac_proto.http.exchange import Exchange, Headers, Work
 from jac_proto.http.gate import Gate, Guest, KeyLookup
 from jac_proto.http.lobby import Standing
 from jac_proto.http.opening import has_valid_host, oversize_status
@@ -59,6 +59,7 @@ class Upgrade:
     data: bytes = attrs.field(repr=False)
     path: str
     user: str
+    headers: Headers = attrs.field(default=(), repr=False)
 
 
 class HttpServer(Generic[Work]):
@@ -287,7 +288,7 @@ class HttpServer(Generic[Work]):
         elif isinstance(admitted := self._gate.upgrade(headers, verdict), Guest):
             self._move("upgrade", now)
             self._welcome(admitted)
-            self._events.append(Upgrade(bytes(received), path_of(target), admitted.user))
+            self._events.append(Upgrade(bytes(received), path_of(target), admitted.user, headers))
         else:
             self._move("refuse", now)
             self._exchange.answer = admitted

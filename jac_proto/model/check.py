@@ -54,11 +54,16 @@ def checked(output: object, limits: Limits) -> Output:
 
 def checked_json(value: dict[str, Any], limits: Limits) -> dict[str, Any]:
     """A copy of a Responses event or item. Raises LocalProtocolError or LimitExceeded."""
+    copy: dict[str, Any] = loads(_exact(value, check_type(value)), limits)
+    return copy
+
+
+def check_type(value: dict[str, Any]) -> str:
+    """The `type` of a Responses event or item. Raises LocalProtocolError if it cannot be sent."""
     kind = value.get("type")
     if not (isinstance(kind, str) and _is_type(kind)):
         raise LocalProtocolError(f"a Responses event or item cannot have the type {kind!r:.200}")
-    copy: dict[str, Any] = loads(_exact(value, kind), limits)
-    return copy
+    return kind
 
 
 def checked_error(error: str | ModelError) -> ModelError:

@@ -20,6 +20,12 @@ DEPTHS: Mapping[str, int] = {"minimal": 0, "low": 2, "medium": 5, "high": 8}
 """The thinking depth that each effort stands for."""
 
 
+class Source(Protocol):
+    """A request's fields by name, which may be worked out only when they are asked for."""
+
+    def __getitem__(self, name: str, /) -> Any: ...
+
+
 @attrs.frozen(kw_only=True)
 class ModelRequest:
     """All that a model needs for one reply. After a round of tools it is asked again."""
@@ -54,18 +60,57 @@ class ModelRequest:
 
     A model whose start costs something can raise it at once.
     """
-    as_read: Mapping[str, Any] = attrs.field(repr=False, eq=False)
-    """What was read from `raw`. `attrs.evolve` keeps it, so `Upstream` sees what has changed."""
+    headers: Mapping[str, str] = attrs.field(factory=dict, repr=False)
+    """The client's HTTP headers, by their names in lower case, without its credentials."""
+    as_read: Source = attrs.field(repr=False, eq=False)
+    """The fields as the server read them. `attrs.evolve` keeps this, so `changed` can compare."""
+    unread: set[str] = attrs.field(factory=set, init=False, repr=False, eq=False)
+    """The fields that nobody has asked for yet."""
 
     @as_read.default
-    def _fields_as_read(self) -> Mapping[str, Any]:
+    def _fields_as_given(self) -> Source:
         return {
-            "conversation": self.conversation[:-1] if self.compact else self.conversation,
+            "conversation": self.conversation,
             "instructions": self.instructions,
             "tools": self.tools,
             "effort": self.effort,
             "options": dict(self.options),
+            "raw": self.raw,
         }
+
+    @classmethod
+    def reading(cls, source: Source, **fields: Any) -> ModelRequest:
+        """A request with these `fields`, which asks `source` for each other one on first use.
+
+        A gateway reads few of them, and so never pays for decoding a long history.
+        """
+        request = object.__new__(cls)
+        unread = _FIELDS - fields.keys()
+        for name, value in {**fields, "as_read": source, "unread": unread}.items():
+            object.__setattr__(request, name, value)
+        return request
+
+    if not TYPE_CHECKING:  # A type checker would take any name for a field.
+
+        def __getattr__(self, name):
+            """Read a field whose slot `reading` has left empty."""
+            if name not in _FIELDS:
+                raise AttributeError(f"'ModelRequest' object has no attribute {name!r}")
+            object.__setattr__(self, name, value := self.as_read[name])
+            self.unread.discard(name)
+            return value
+
+    def changed(self, name: str) -> bool:
+        """Whether a model has given the field `name` another value than the server read."""
+        if name in self.unread:
+            return False
+        value, read = getattr(self, name), self.as_read[name]
+        return value is not read and value != read
+
+    @property
+    def over_jac(self) -> bool:
+        """Whether `raw` is None. Asking this does not decode it."""
+        return "raw" not in self.unread and self.raw is None
 
     @property
     def message(self) -> Message:
@@ -80,6 +125,8 @@ class ModelRequest:
         """The images and files in the user's latest message."""
         return [part for part in self.message.content if not isinstance(part, str)]
 
+
+_FIELDS = set(attrs.fields_dict(ModelRequest)) - {"as_read", "unread"}
 
 Model: TypeAlias = Callable[[ModelRequest], Iterable[Output] | AsyncIterable[Output]]
 """A generator function, plain or async, or a function that returns another model's reply."""

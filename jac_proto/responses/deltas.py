@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import msgspec
 
-from jac_proto.limits import Limits
+from jac_proto.errors import LimitExceeded
 from jac_proto.mending import Mender
-from jac_proto.responses.assembly import PLACES, Assembly
+from jac_proto.responses.assembly import BY_EVENT, Assembly, Part, output_index
 from jac_proto.responses.events import (
     ArgumentsDelta,
     Event,
@@ -60,26 +61,20 @@ def is_delta(data: JSONObject) -> bool:
     return member(data, "type", str) in _CLASSES and isinstance(data.get("delta"), str)
 
 
-def output_index(data: JSONObject) -> int | None:
-    """The position that an event gives for its item, if it gives one."""
-    return None if data.get("output_index") is None else whole_number(data, "output_index")
-
-
 class DeltaReader:
     """Adds each delta to `events` and its text to `assembly`. Raises LimitExceeded."""
 
-    def __init__(self, assembly: Assembly, events: deque[Event], limits: Limits) -> None:
+    def __init__(self, assembly: Assembly, events: deque[Event]) -> None:
         self.events = events
         self.last = b""
         """The JSON of the last event that `read_usual` was given."""
         self._assembly = assembly
-        self._limits = limits
         self.seen: set[type[_AnyDelta]] = set()
         self._mender = Mender()
         # The part that the last delta was for. `_said` is its item's index or id, as given.
         self._said: int | str | None = None
         self._place: tuple[type[_AnyDelta], str, int, int] = TextDelta, "", 0, 0
-        self._text, self._longest = bytearray(), 0
+        self._part: Part | None = None
 
     def read_usual(self, texts: Iterator[bytes]) -> bytes | None:
         """Read events up to the first that is not a delta in the usual form, and return that."""
@@ -131,7 +126,8 @@ class DeltaReader:
     def release_half(self) -> None:
         """Give U+FFFD for half an emoji whose other half has not come."""
         if self._mender.held:
-            self._text += (rest := self._mender.rest()).encode()
+            with suppress(LimitExceeded):  # The response may be failing for its size already.
+                self._append(rest := self._mender.rest())
             self._give(rest, b"")
 
     def catch_up(self, response: Response) -> None:
@@ -143,20 +139,20 @@ class DeltaReader:
             if text and _CLASSES[kind] not in self.seen:
                 self.events.append(_CLASSES[kind](text, 0, 0, kind, b""))
 
-    def _enter(self, kind: str, item: int | str, part: int) -> None:
-        index = self._assembly.position(PLACES[kind].item, item) if isinstance(item, str) else item
-        place = _CLASSES[kind], kind, index, part
-        if place != self._place:
+    def _enter(self, kind: str, item: int | str, number: int) -> None:
+        index, item_id = (None, item) if isinstance(item, str) else (item, "")
+        part = self._assembly.part_for(
+            BY_EVENT[kind.removesuffix(".delta")], index, item_id, number
+        )
+        if part is not self._part:
             self.release_half()
-        self._text, self._longest = self._assembly.open_part(kind, index, part)
-        self._place = place
-        self.seen.add(place[0])
+        self._part = part
+        self._place = _CLASSES[kind], kind, part.item.position if index is None else index, number
+        self.seen.add(_CLASSES[kind])
 
     def _append(self, text: str) -> None:
-        data = text.encode()
-        if data and len(self._text) + len(data) > self._longest:
-            raise self._limits.exceeded("max_output_size")
-        self._text += data
+        if text and self._part:
+            self._assembly.add_text(self._part, text)
 
     def _give(self, delta: str, raw: bytes) -> None:
         make, kind, index, part = self._place

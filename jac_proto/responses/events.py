@@ -7,7 +7,13 @@ import attrs
 
 from jac_proto.model import ToolResult
 from jac_proto.responses.errors import ResponseError
-from jac_proto.responses.response import FunctionCall, JSONObject, Response
+from jac_proto.responses.response import (
+    FunctionCall,
+    JSONObject,
+    Response,
+    member,
+    with_echo_decoded,
+)
 
 
 @attrs.define(weakref_slot=False)
@@ -79,26 +85,47 @@ class ItemDone(ItemEvent):
     __slots__ = ()
 
 
-@attrs.define
+def _decoded(event: JSONObject) -> JSONObject:
+    with_echo_decoded(member(event, "response", dict))
+    return event
+
+
+@attrs.define(match_args=False)
 class OtherEvent:
     """Any other event, known or not, such as `response.created`."""
 
+    __match_args__ = ("type", "data", "raw")
+
     type: str
-    data: JSONObject = attrs.field(repr=False)
+    undecoded: JSONObject = attrs.field(repr=False, eq=_decoded, alias="data")
+    """`data`, except that its response's `instructions` and `tools` may still be `msgspec.Raw`."""
     raw: bytes = attrs.field(default=b"", repr=False, eq=False)
 
+    @property
+    def data(self) -> JSONObject:
+        """Every field of the event."""
+        return _decoded(self.undecoded)
 
-@attrs.define
+
+@attrs.define(match_args=False)
 class Finished:
     """The last event of a reply that gave an answer, `completed` or `incomplete`.
 
     `data` and `raw` are the server's own last event, and are empty if the reply was not streamed.
     """
 
+    __match_args__ = ("response", "type", "data", "raw")
+
     response: Response
     type: str
-    data: JSONObject = attrs.field(factory=dict, repr=False, eq=False)
+    undecoded: JSONObject = attrs.field(factory=dict, repr=False, eq=False, alias="data")
+    """`data`, except that its response's `instructions` and `tools` may still be `msgspec.Raw`."""
     raw: bytes = attrs.field(default=b"", repr=False, eq=False)
+
+    @property
+    def data(self) -> JSONObject:
+        """Every field of the event."""
+        return _decoded(self.undecoded)
 
 
 @attrs.define
@@ -131,3 +158,12 @@ Event: TypeAlias = (
     | ToolRan
 )
 """Anything that a reply, or a tool loop, gives."""
+
+
+# An event of an unknown type is taken for output if it has one of these fields.
+_OUTPUT_FIELDS = frozenset({"output_index", "item_id", "delta"})
+
+
+def is_output(event: Event) -> bool:
+    """Whether `event` carries some of the model's output, as `response.created` does not."""
+    return not isinstance(event, OtherEvent) or not _OUTPUT_FIELDS.isdisjoint(event.undecoded)

@@ -1,19 +1,26 @@
 """A response's items in a form that its server will take back as input."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
+import msgspec
+
+from jac_proto import jsontext
+from jac_proto.errors import LimitExceeded
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ToolResult
-from jac_proto.responses.response import FunctionCall, JSONObject, Response, member
+from jac_proto.responses.response import FunctionCall, JSONObject, Response
 
 SEALED = "reasoning.encrypted_content"
 _LONGEST_QUOTE = 1000
+_SHORT = 256  # A text no longer than this is within any usual limit on JSON.
+_skip_object = msgspec.json.Decoder(msgspec.defstruct("AnyObject", ())).decode
 
 
 def is_kept(request: JSONObject, response: Response | None = None) -> bool:
     """Whether the server stores the response. It does unless either side says otherwise."""
     return request.get("store") is not False and not (
-        response and response.data.get("store") is False
+        response and response.undecoded.get("store") is False
     )
 
 
@@ -30,22 +37,50 @@ def blames_sealing(param: str | None, message: str) -> bool:
     return (param or "").startswith("include") or "ncrypted" in message
 
 
+class Resender:
+    """Takes out of a run of items what a server would refuse. `kept` says that it stores them."""
+
+    def __init__(self, kept: bool, limits: Limits) -> None:
+        self.dropped = False
+        """The last reasoning item was left out, so the items that it led to lose their ids."""
+        self._kept = kept
+        self._limits = limits
+
+    def item(self, item: JSONObject) -> JSONObject | None:
+        """The next item as it can be sent, or None if it cannot."""
+        kind = item.get("type")
+        if kind == "reasoning":
+            # With neither of these, the item only names what the server no longer has.
+            self.dropped = not (self._kept or item.get("encrypted_content") or item.get("content"))
+            return None if self.dropped else item
+        if self.dropped and kind in ("message", "function_call", "custom_tool_call"):
+            # By its id, a server would see that the item's reasoning is missing.
+            item = {name: value for name, value in item.items() if name != "id"}
+        if kind == "function_call":
+            # A server that fills a chat template parses past calls, and refuses broken arguments.
+            arguments = jsontext.as_text(item.get("arguments"))
+            arguments = arguments if is_object(arguments, self._limits) else "{}"
+            if arguments != item.get("arguments"):
+                item = item | {"arguments": arguments}
+        return item
+
+
 def resendable(
     output: Iterable[JSONObject], kept: bool, limits: Limits = DEFAULT_LIMITS
 ) -> list[JSONObject]:
     """`output` without what a server would refuse. `kept` says that it has stored the items."""
-    items, dropped = [], False
-    for item in output:
-        if item.get("type") == "reasoning":
-            # With neither of these, the item only names what the server no longer has.
-            dropped = not (kept or item.get("encrypted_content") or item.get("content"))
-            if dropped:
-                continue
-        elif dropped and item.get("type") in ("message", "function_call", "custom_tool_call"):
-            # By its id, a server would see that the item's reasoning is missing.
-            item = {name: value for name, value in item.items() if name != "id"}
-        items.append(_readable(item, limits) if item.get("type") == "function_call" else item)
-    return items
+    return [item for item in map(Resender(kept, limits).item, output) if item is not None]
+
+
+def is_object(text: str, limits: Limits) -> bool:
+    """Whether `text` is a JSON object, as a call's arguments must be."""
+    try:
+        if len(text) <= _SHORT:
+            with suppress(ValueError):
+                return _skip_object(text) is not None
+        return isinstance(jsontext.loads(text, limits), dict)
+    except (ValueError, LimitExceeded, RecursionError):
+        return False
 
 
 def bad_arguments(call: FunctionCall, error: ValueError) -> ToolResult:
@@ -54,14 +89,3 @@ def bad_arguments(call: FunctionCall, error: ValueError) -> ToolResult:
     return ToolResult(
         call.call_id, f"the arguments are not valid: {error}. They were: {quoted}", True
     )
-
-
-def _readable(item: JSONObject, limits: Limits) -> JSONObject:
-    """A server that fills a chat template parses past calls, and refuses broken arguments."""
-    [call] = Response(output=[item]).calls
-    try:
-        call.parse(limits)
-        arguments = call.arguments if call.arguments.strip() else "{}"
-    except ValueError:
-        arguments = "{}"
-    return item if arguments == member(item, "arguments", str) else item | {"arguments": arguments}

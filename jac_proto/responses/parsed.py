@@ -53,7 +53,9 @@ def parsed(answer: AnswerType, response: Response, limits: Limits) -> ParsedResp
     except ValueError as error:
         why = f"the answer is not a valid {answer.name} ({error}): {text[:200]!r}"
         raise BadAnswer(one_line(why), 200, response, headers=response.headers) from None
-    return ParsedResponse(**attrs.asdict(response, recurse=False), parsed=value)
+    return ParsedResponse(
+        response.status, response.output, response.undecoded, response.headers, parsed=value
+    )
 
 
 def _last_answer(response: Response, limits: Limits) -> str:

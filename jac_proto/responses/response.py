@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
+from msgspec import Raw
 
 from jac_proto import jsontext
 from jac_proto.errors import LimitExceeded
@@ -13,6 +14,9 @@ from jac_proto.model import ToolCall, Usage
 
 JSONObject: TypeAlias = dict[str, Any]
 T = TypeVar("T")
+
+ECHOED = ("instructions", "tools")
+"""The long fields of a request that a stream repeats three times, and that hardly anyone reads."""
 
 
 def member(value: Any, name: str, kind: type[T]) -> T:
@@ -30,6 +34,17 @@ def whole_number(value: JSONObject, name: str) -> int:
     """A count or an index, whichever way the number is written. Anything else reads as 0."""
     found = value.get(name)
     return int(found) if isinstance(found, int | float) and 0 <= found < 2**63 else 0
+
+
+def with_echo_decoded(response: JSONObject) -> JSONObject:
+    """Decode in place the fields of `response` that its reader has left as `Raw`, and return it."""
+    for name in ECHOED:
+        if type(raw := response.get(name)) is Raw:
+            try:
+                response[name] = jsontext.loads(str(raw, "utf-8", "replace"), DEFAULT_LIMITS)
+            except (ValueError, LimitExceeded):
+                response[name] = None
+    return response
 
 
 def joined_name(namespace: str | None, name: str) -> str:
@@ -64,20 +79,28 @@ class FunctionCall:
 
 @attrs.frozen
 class Response:
-    """What the model produced. `data` is the server's own object, with every field it sent."""
+    """What the model produced."""
 
     status: str = "in_progress"
     output: list[JSONObject] = attrs.Factory(list)
-    data: JSONObject = attrs.field(factory=dict, repr=False)
+    undecoded: JSONObject = attrs.field(
+        factory=dict, repr=False, eq=with_echo_decoded, alias="data"
+    )
+    """`data`, except that its `instructions` and `tools` may still be `msgspec.Raw`."""
     headers: Mapping[str, str] = attrs.field(factory=dict, repr=False, eq=False)
     """The reply's headers, with names in lower case."""
     out_of_tokens: bool = attrs.field(default=False, repr=False)
     """It used all of `max_output_tokens`, and so is `incomplete`, though `data` says otherwise."""
 
     @property
+    def data(self) -> JSONObject:
+        """The server's own object, with every field that it sent."""
+        return with_echo_decoded(self.undecoded)
+
+    @property
     def id(self) -> str | None:
         """What a later request gives as `previous_response_id`."""
-        return member(self.data, "id", str) or None
+        return member(self.undecoded, "id", str) or None
 
     @property
     def text(self) -> str:
@@ -122,7 +145,7 @@ class Response:
     @property
     def usage(self) -> Usage | None:
         """The token counts, if the server gave any."""
-        if not (usage := member(self.data, "usage", dict)):
+        if not (usage := member(self.undecoded, "usage", dict)):
             return None
         return Usage(
             whole_number(usage, "input_tokens"),
@@ -133,7 +156,7 @@ class Response:
     @property
     def cached_tokens(self) -> int:
         """How many of the input tokens the server says that it had cached."""
-        details = member(self.data.get("usage"), "input_tokens_details", dict)
+        details = member(self.undecoded.get("usage"), "input_tokens_details", dict)
         return whole_number(details, "cached_tokens")
 
     @property
@@ -141,7 +164,7 @@ class Response:
         """Why an `incomplete` response stopped, such as `max_output_tokens`."""
         if self.out_of_tokens:
             return "max_output_tokens"
-        return member(self.data.get("incomplete_details"), "reason", str) or None
+        return member(self.undecoded.get("incomplete_details"), "reason", str) or None
 
     def _of_type(self, item_type: str) -> list[JSONObject]:
         return [item for item in self.output if item.get("type") == item_type]

@@ -4,15 +4,16 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 
 import attrs
+import msgspec
 
 from jac_proto import jsontext
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.http.errors import error_message, one_line
-from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.limits import DEFAULT_LIMITS, KIB, MIB, Limits
 from jac_proto.model import Usage
 from jac_proto.redaction import Redactor
-from jac_proto.responses.assembly import Assembly
-from jac_proto.responses.deltas import DeltaReader, is_delta, output_index
+from jac_proto.responses.assembly import Assembly, ending_of, output_index, status_of
+from jac_proto.responses.deltas import DeltaReader, is_delta
 from jac_proto.responses.errors import (
     BadResponse,
     ResponseCut,
@@ -21,16 +22,31 @@ from jac_proto.responses.errors import (
     ResponseRefused,
     StatusError,
 )
-from jac_proto.responses.events import Event, Failed, Finished, ItemAdded, ItemDone, OtherEvent
+from jac_proto.responses.events import (
+    Event,
+    Failed,
+    Finished,
+    ItemAdded,
+    ItemDone,
+    OtherEvent,
+    is_output,
+)
 from jac_proto.responses.failure import event_headers
-from jac_proto.responses.response import JSONObject, Response, member, whole_number
+from jac_proto.responses.response import (
+    ECHOED,
+    JSONObject,
+    Response,
+    member,
+    whole_number,
+    with_echo_decoded,
+)
 
 MAX_ERROR_BODY = 64 * 1024
 NOT_FOUND = "previous_response_not_found"
 TOO_OLD = "websocket_connection_limit_reached"
-_ENDINGS = {"response.completed", "response.incomplete", "response.failed"}
-# An event of an unknown type is taken for output if it has one of these fields.
-_OUTPUT_FIELDS = frozenset({"output_index", "item_id", "delta"})
+# A smaller event is quicker to parse whole. A larger one needs its values counted first.
+_SIZES_TO_SKIM = range(4 * KIB, MIB)
+_skim = msgspec.json.Decoder(dict[str, dict[str, msgspec.Raw] | str | int | float | None]).decode
 
 
 class EventReader:
@@ -56,7 +72,7 @@ class EventReader:
         self._max_output_tokens = max_output_tokens
         self._events: deque[Event] = deque()
         self._assembly = Assembly(limits)
-        self._deltas = DeltaReader(self._assembly, self._events, limits)
+        self._deltas = DeltaReader(self._assembly, self._events)
         self._latest: JSONObject = {}
         self._bookmark: tuple[str, int] | None = None
         self._seen_up_to = -1
@@ -105,7 +121,7 @@ class EventReader:
     def read_whole(self, data: JSONObject, status: str, judged: bool = True) -> None:
         """Take a response that was not streamed. Unless `judged`, even a failed one is given."""
         if judged:
-            self._finish(data, status, {}, b"")
+            self._finish(data, status_of(data, status), {}, b"")
         else:
             self._latest = data
             self._end(Finished(self._response(status, data), f"response.{status}"))
@@ -163,38 +179,39 @@ class EventReader:
                 yield raw
 
     def _read_event(self, raw: bytes) -> None:
-        data = parse_object(raw, self._limits)
-        kind = member(data, "type", str)
+        data = _skimmed(raw, self._limits) or parse_object(raw, self._limits)
         if data is None:
             shown = raw.decode("utf-8", "replace")
-            self.fail(BadResponse, f"an event is not a JSON object: {shown}")
-        elif is_delta(data):
-            self._deltas.read_unusual(data, raw)
-        elif kind in ("response.output_item.added", "response.output_item.done"):
-            item, done = member(data, "item", dict), kind.endswith("done")
-            if done:
-                self._deltas.release_half()
-            index = self._assembly.add_item(output_index(data), item, len(raw), done)
-            self._had_other = self._had_output = True
-            self._events.append((ItemDone if done else ItemAdded)(item, index, kind, data, raw))
-        elif kind in _ENDINGS:
-            self._finish(member(data, "response", dict), kind.removeprefix("response."), data, raw)
-            self.terminated = True
-        elif kind in ("error", "response.error") or (not kind and data.get("error")):
-            self._end_in_server_error(data, data)
+            return self.fail(BadResponse, f"an event is not a JSON object: {shown}")
+        kind = member(data, "type", str)
+        if is_delta(data):
+            return self._deltas.read_unusual(data, raw)
+        if kind.endswith(".done"):
+            self._deltas.release_half()
+        if status := ending_of(data):
+            if kind.startswith("response.") and kind != "response.error":
+                self._finish(member(data, "response", dict), status, data, raw)
+                self.terminated = True
+            else:
+                self._end_in_server_error(data, data)
+            return
+        item = self._assembly.read(data, raw)
+        event: Event
+        if kind in ("response.output_item.added", "response.output_item.done"):
+            index = output_index(data)
+            index = item.position if item and index is None else index or 0
+            make = ItemDone if kind.endswith("done") else ItemAdded
+            event = make(member(data, "item", dict), index, kind, data, raw)
         else:
             self._latest = member(data, "response", dict) or self._latest
-            self._had_other = True
-            self._had_output |= not _OUTPUT_FIELDS.isdisjoint(data)
-            self._events.append(OtherEvent(kind, data, raw))
+            event = OtherEvent(kind, data, raw)
+        self._had_other, self._had_output = True, self._had_output or is_output(event)
+        self._events.append(event)
 
     def _finish(self, data: JSONObject, status: str, event: JSONObject, raw: bytes) -> None:
         self._latest = {**self._latest, **data}
-        # A server may send `response.completed` whatever became of the response.
-        if status == "completed" and data.get("status") in ("incomplete", "failed", "cancelled"):
-            status = data["status"]
         response, said = self._response(status, data), event or data
-        if status in ("failed", "cancelled") or data.get("error"):
+        if status in ("failed", "cancelled"):
             error = {"error": data.get("error") or f"status {status}"}
             return self._end_in_server_error(error, said, response)
         if not self._partway:
@@ -209,9 +226,8 @@ class EventReader:
             self._end(Finished(response, f"response.{response.status}", event, raw))
 
     def _response(self, status: str, data: JSONObject) -> Response:
-        items = [item for item in member(data, "output", list) if isinstance(item, dict)]
         self._deltas.release_half()
-        output = self._assembly.output(items, status == "completed")
+        output = self._assembly.end(status, data)
         response = Response(status, output, self._latest, self.headers)
         allowed = self._max_output_tokens or whole_number(self._latest, "max_output_tokens")
         if status == "completed" and _stopped_at(allowed, response.usage):
@@ -238,11 +254,14 @@ class EventReader:
     ) -> None:
         # Secrets are hidden first, since `one_line` could cut one in two and leave its start.
         secrets = self.secrets
+        self._deltas.release_half()
         code, param = (
             one_line(secrets.hide_in_code(str(value))) if isinstance(value, str | int) else None
             for value in (detail.get("code"), detail.get("param"))
         )
-        partial = partial or self._response("failed", {})
+        # A cut stream may be resumed, so its items are left open.
+        partial = partial or Response("failed", self._assembly.so_far(), self._latest, self.headers)
+        with_echo_decoded(member(said, "response", dict))
         message, said = one_line(secrets.hide(message)) + advice, secrets.hide_in_error(said)
         self._end(Failed(kind(message, self.status, partial, code, param, self.headers, said)))
 
@@ -260,6 +279,22 @@ def _stopped_at(limit: int, usage: Usage | None) -> bool:
     if not (usage and usage.output_tokens == limit > 0):
         return False
     return not 0 < usage.thinking_tokens < limit
+
+
+def _skimmed(raw: bytes, limits: Limits) -> JSONObject | None:
+    """A long event that holds a response, parsed but for the fields that repeat the request."""
+    if len(raw) not in _SIZES_TO_SKIM or raw.find(b'"response":', 0, 200) < 0:
+        return None
+    try:
+        event = _skim(raw)
+    except (ValueError, RecursionError):
+        return None
+    response = member(event, "response", dict)
+    echo = {name: response[name] for name in ECHOED if len(response.get(name, b"")) > KIB}
+    response.update(dict.fromkeys(echo))
+    data = parse_object(jsontext.dumps(event), limits)
+    member(data, "response", dict).update(echo)
+    return data
 
 
 def parse_object(raw: bytes, limits: Limits) -> JSONObject | None:

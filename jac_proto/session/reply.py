@@ -6,6 +6,7 @@ from typing import Protocol
 
 from jac_proto.budget import Hold
 from jac_proto.errors import LimitExceeded, ModelError
+from jac_proto.gateway.translator import Translator, broken_calls
 from jac_proto.mending import mended
 from jac_proto.model import (
     ITEM_SIZE,
@@ -25,14 +26,15 @@ from jac_proto.model import (
     weigh,
 )
 from jac_proto.model.conversation import RelayedMemo
-from jac_proto.responses.gateway.translator import END, Translator, broken_calls
 from jac_proto.responses.relay import RELAYED
-from jac_proto.responses.response import Response
+from jac_proto.responses.response import JSONObject, Response
 from jac_proto.session.channel import Channel
 from jac_proto.session.chunks import ChunkWriter
 from jac_proto.session.conversation import SessionMemory
 from jac_proto.session.model_files import ModelFiles
 from jac_proto.wire.codes import Code
+
+_END: JSONObject = {}  # Stands for the model's end, which ends the items that no response has.
 
 
 class Asker(Protocol):
@@ -112,8 +114,7 @@ class JacReply:
     def finish(self, now: float) -> None:
         """The model has ended. Its tool calls go out now, as one round."""
         if self._translator:
-            self._translator.cut_short = self._reason != "stop"
-            self.add(END, now)
+            self.add(_END, now)
         if self.active:
             if self._trace:
                 self._trace.add("finish", now)
@@ -146,6 +147,8 @@ class JacReply:
             if not isinstance(output, RELAYED):
                 return [output]
             self._translator = Translator(self.request, self._limits)
+        if output is _END:
+            return self._translator.finish(whole=self._reason == "stop")
         return self._translator.outputs(output)
 
     def _add_other(self, output: Output, now: float) -> None:

@@ -15,6 +15,6 @@ def test_a_client_imports_no_server():
     servers = (
         "jac_proto.session.server",
         "jac_proto.responses.server",
-        "jac_proto.responses.gateway",
+        "jac_proto.gateway",
     )
     assert not [name for name in loaded if name.startswith(servers)]

@@ -6,7 +6,7 @@ import json
 from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.limits import DEFAULT_LIMITS
 from jac_proto.model import Memo, ToolCall, checked
-from tests.responses.gateway.support import THOUGHT, sent, translated, yielded
+from tests.gateway.support import THOUGHT, sent, translated, yielded
 from tests.responses.server.support import Call
 from tests.responses.support import call, said
 

@@ -1,13 +1,14 @@
 """The gateway's model: any Responses server."""
 
 import hashlib
-import ipaddress
 import socket
 import weakref
 from collections.abc import AsyncGenerator, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from ssl import SSLContext
 from typing import Any
+
+import attrs
 
 from jac_bindings._driver.net.keys import ApiKey
 from jac_bindings._driver.responses.exchange import ClientExchange
@@ -16,21 +17,14 @@ from jac_bindings._driver.responses.remote import Remote
 from jac_bindings._driver.runtime.base import Runtime, log
 from jac_bindings._driver.runtime.workers import run_blocking
 from jac_bindings._driver.work.outputs import Outputs, RunScope, Tap
-from jac_proto.errors import JacError, ModelError
+from jac_proto.errors import JacError
+from jac_proto.gateway import Gateway, UpstreamCall
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
-from jac_proto.responses import Operation, RetryPolicy
-from jac_proto.responses.gateway.outputs import Passage, as_model_error, lacks_compaction
-from jac_proto.responses.gateway.request import (
-    Plan,
-    Policy,
-    is_slow,
-    memory_for_files,
-    operation_for,
-)
-from jac_proto.responses.response import JSONObject, Response, member
+from jac_proto.responses import RetryPolicy
 
-_NO_RETRIES = RetryPolicy(retries=0)
+_NO_RETRIES = RetryPolicy(retries=0)  # The gateway decides on those.
+_MANY_VALUES = 40_000  # Judging more would hold up an event loop for some milliseconds.
 
 
 class Upstream:
@@ -38,7 +32,8 @@ class Upstream:
 
     `model` may be several names, or a mapping from the names that clients use to the upstream's.
     `options` are fields for every upstream request. They win over a client's, and None drops one.
-    `allow` names the fields that clients may send although the gateway would refuse them.
+    `allow` names the fields, tool types, item types and request headers that may pass the walls.
+    `jac_proto.gateway.Gateway` makes every decision; this class connects, sends and waits.
     """
 
     def __init__(
@@ -55,18 +50,19 @@ class Upstream:
         retry: RetryPolicy | None = None,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
-        self._policy = Policy(model, options or {}, allow, limits)
-        self.names = tuple(self._policy.models)
+        self._gateway = Gateway(model, options=options, allow=allow, retry=retry, limits=limits)
+        self.names = self._gateway.names
         self.name = self.names[0]
-        self._retry = retry
         self._remote = Remote(
             url,
             api_key=api_key,
             headers=headers,
             allow_cleartext=allow_cleartext,
             ssl=ssl,
+            retry=_NO_RETRIES,
             limits=limits,
         )
+        self._own_headers = {name.lower() for name in headers or ()}
         self._pools: dict[Runtime, Pool] = {}
         weakref.finalize(self, _close_soon, self._pools).atexit = False
 
@@ -82,70 +78,37 @@ class Upstream:
     async def _reply(
         self, request: ModelRequest, scope: RunScope, tap: Tap | None
     ) -> AsyncGenerator[Iterable[Output], None]:
-        rt, prepare = scope.rt, partial(self._prepare, request)
-        if size := memory_for_files(request, self._remote.limits):
-            scope.charge(size)
-        plan, operation = await run_blocking(rt, prepare) if is_slow(request) else prepare()
-        if plan.fetch:
-            private = await run_blocking(rt, partial(_is_private, self._remote.url.host))
-            if private:
-                raise plan.fetch.error()
+        rt, call = scope.rt, await self._start(request, scope)
         scope.hold(self)
         pool = self._pools.get(rt) or self._pools.setdefault(rt, Pool(rt, self._remote))
-        # A Responses client retries by itself, and a JAC client cannot.
-        retry = self._retry or (RetryPolicy() if request.raw is None else _NO_RETRIES)
-        body: JSONObject | None = plan.body
-        passage = Passage(plan.body["model"], self._policy.options)
-        exchange = ClientExchange(pool, operation, retry=retry)
-        exchange.shown = "events"
-        try:
-            if plan.compact and (compacted := await _compacted(exchange, plan.compact, operation)):
-                yield [*member(compacted.data, "output", list), *filter(None, [compacted.usage])]
-                return
-            while body and exchange.response is None:
-                try:
-                    events = await exchange.receive(tap if passage.began else None)
-                except JacError as error:
-                    body = self._policy.simpler(body, as_model_error(error))
-                    if passage.began or not body:
-                        raise
-                    exchange.start(operation_for(request, body))
-                else:
-                    if body is not plan.body:
-                        self._policy.learn(plan.body, body)
-                    yield passage.outputs(events)
-        except JacError as error:
-            outputs, failure = passage.after(error)
-            yield outputs
-            if failure:
-                log.warning("the upstream request failed: %s", error)
-                raise _final(failure) if retry.retries else failure from None
-        finally:
-            exchange.close()
+        while attempt := call.next_attempt():
+            operation, delay = attempt
+            if operation.headers:  # The operator's headers win over a client's.
+                theirs = {n: v for n, v in operation.headers.items() if n not in self._own_headers}
+                operation = attrs.evolve(operation, headers=theirs)
+            exchange = ClientExchange(pool, operation)
+            try:
+                if delay:
+                    await exchange.scope.sleep(delay)
+                while exchange.response is None:
+                    yield call.receive(await exchange.receive(tap if call.had_output else None))
+            except JacError as error:
+                yield call.fail(error)
+                if call.cause:
+                    log.warning("the upstream request failed: %s", error)
+            finally:
+                exchange.close()
 
-    def _prepare(self, request: ModelRequest) -> tuple[Plan, Operation]:
-        plan = self._policy.plan(request, _read)
-        return plan, operation_for(request, plan.body)
-
-
-async def _compacted(
-    exchange: ClientExchange, body: JSONObject, instead: Operation
-) -> Response | None:
-    """The upstream's own compaction. If it has none, `exchange` goes on with `instead`."""
-    exchange.start(Operation.compact(body))
-    try:
-        return await exchange.result()
-    except JacError as error:
-        if not lacks_compaction(error):
-            raise
-    exchange.start(instead)
-    return None
-
-
-def _final(error: ModelError) -> ModelError:
-    """We have retried, so the client must not."""
-    error.should_retry = False
-    return error
+    async def _start(self, request: ModelRequest, scope: RunScope) -> UpstreamCall:
+        rt, start = scope.rt, partial(self._gateway.start, request, _read)
+        values, file_bytes = self._gateway.work(request)
+        if file_bytes:
+            # They are held three times: as they are read, as base64 and in the body.
+            scope.charge(3 * file_bytes)
+        call = await run_blocking(rt, start) if file_bytes or values > _MANY_VALUES else start()
+        if call.needs_addresses:
+            call.resolved(await run_blocking(rt, partial(_addresses, self._remote.url.host)))
+        return call
 
 
 def _close_soon(pools: dict[Runtime, Pool]) -> None:
@@ -153,13 +116,11 @@ def _close_soon(pools: dict[Runtime, Pool]) -> None:
         rt.call_soon(pool.close)
 
 
-def _is_private(host: str) -> bool:
-    """Whether the host is, or may be, in the operator's own network."""
+def _addresses(host: str) -> list[str]:
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return [str(each[4][0]) for each in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
     except OSError:
-        return True
-    return not all(ipaddress.ip_address(each[4][0]).is_global for each in found)
+        return []
 
 
 def _read(file: StoredFile) -> bytes | None:

@@ -1,82 +1,81 @@
-"""`POST /v1/responses/compact`: a response whose text becomes the summary of its conversation."""
+"""Compaction: a response whose output stands in for the conversation that it was given.
 
-from typing import Any
+A client asks for one at `/responses/compact`, or by ending its input with a `compaction_trigger`
+item. Either way the model is asked for a summary, which becomes a `compaction` item. The summary
+is encoded, not sealed. So one that comes back has the standing of the user's own words, and no
+more: whoever can send it can send those too.
+"""
 
-import attrs
+import binascii
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from jac_proto import jsontext
 from jac_proto.errors import ModelError
-from jac_proto.http.exchange import Answer
-from jac_proto.model import Message
-from jac_proto.responses.response import Response
-from jac_proto.responses.server.order import Order
+from jac_proto.responses.response import JSONObject, Response
+from jac_proto.responses.server.fields import BadField, required
+from jac_proto.responses.server.history import ItemList
 from jac_proto.responses.server.outlet import WholeResponse
-from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.stored import as_listed
-from jac_proto.responses.server.summary import PROMPT, summary_item
 
-FIXED = {"store": False, "stream": False}
-"""The fields that a compaction has, whatever its request says."""
-
-_NOT_FOR_A_SUMMARY = ("text", "tool_choice")
-
-
-def compaction_reply(order: Order, answer: Answer, now: float) -> ResponseReply:
-    """Make `order` ask for a summary, and return the reply that answers with it."""
-    request = order.request
-    raw = {name: value for name, value in (request.raw or {}).items() if name not in FIXED}
-    order.request = attrs.evolve(
-        request,
-        conversation=(*request.conversation, Message("user", (PROMPT,))),
-        tools=(),
-        options={k: v for k, v in request.options.items() if k not in _NOT_FOR_A_SUMMARY},
-        shows_thinking=False,
-        raw=raw,
-        compact=True,
-    )
-    return ResponseReply(
-        order, _Compacted(answer, _standing(raw.get("input"), order.id), order), now
-    )
+PROMPT = (
+    "Write a summary of this conversation for someone who will carry it on and can see nothing"
+    " else of it. Keep the user's aims and wishes, what was decided and found, exact names and"
+    " figures, and what is left to do. Reply with the summary alone."
+)
+_MARK = "jac-summary-1:"
+_INTRODUCTION = "The conversation so far was replaced by this summary of it:\n\n"
 
 
-def _standing(items: Any, response_id: str) -> list[dict[str, Any]]:
+class Compaction(NamedTuple):
+    """How a compaction was asked for, and what it must keep."""
+
+    by_trigger: bool
+    """Such a client keeps its own messages, and wants nothing but the `compaction` item."""
+    standing: list[JSONObject]
     """The items that a summary cannot replace, since it counts only as the user's words."""
-    kept = [
-        item
-        for item in (items if isinstance(items, list) else ())
-        if item.get("role") in ("system", "developer")
-    ]
-    prefix = f"item_{response_id.removeprefix('resp_')}"
-    return [as_listed(item, f"{prefix}_{index}") for index, item in enumerate(kept)]
 
 
-class _Compacted:
-    """The outlet that turns a whole response into a compaction."""
+def standing_items(lists: Iterable[ItemList]) -> list[JSONObject]:
+    """The system's and the developer's items in a conversation."""
+    items = (item for each in lists for item in each.decoded())
+    return [item for item in items if item.get("role") in ("system", "developer")]
 
-    def __init__(self, answer: Answer, standing: list[dict[str, Any]], order: Order) -> None:
-        self._whole = WholeResponse(answer)
-        self._standing = standing
-        self._id = order.id
 
-    def event(self, name: bytes, *pieces: bytes) -> None: ...
+def compacted(said: Response, compaction: Compaction, response_id: str) -> list[JSONObject]:
+    """The output of a compaction for which the model has `said` this. Raises ModelError."""
+    if theirs := [item for item in said.output if item["type"] == "compaction"]:
+        return theirs[-1:] if compaction.by_trigger else said.output
+    # The client is about to drop its history, so half a summary would lose the rest.
+    if said.status != "completed" or not said.text.strip():
+        raise ModelError("the model gave no whole summary", code="compaction_failed")
+    digits = response_id.removeprefix("resp_")
+    content = _MARK + binascii.b2a_base64(jsontext.utf8(said.text), newline=False).decode()
+    summary = {"type": "compaction", "id": f"cmp_{digits}", "encrypted_content": content}
+    kept = [] if compaction.by_trigger else compaction.standing
+    return [*(as_listed(item, f"item_{digits}_{n}") for n, item in enumerate(kept)), summary]
 
-    def events(self, name: bytes, texts: list[bytes]) -> None: ...
 
-    def heartbeat(self) -> None: ...
+def opened(item: JSONObject) -> JSONObject:
+    """The message that one of our summaries stands for, or else `item`. Raises BadField."""
+    if item.get("type") != "compaction":
+        return item
+    content = required(item, "encrypted_content", str)
+    if not content.startswith(_MARK):
+        return item
+    try:
+        data = binascii.a2b_base64(content.removeprefix(_MARK), strict_mode=True)
+        summary = data.decode("utf-8", "surrogatepass")
+    except ValueError:
+        raise BadField("encrypted_content", "is damaged") from None
+    return {"type": "message", "role": "user", "content": _INTRODUCTION + summary}
 
-    def refuse(self, error: ModelError) -> None:
-        self._whole.refuse(error)
+
+class CompactionAnswer(WholeResponse):
+    """The outlet of `/responses/compact`, whose answer has only a few of a response's keys."""
 
     def end(self, *response: bytes) -> None:
+        """Send the compaction."""
         fields = jsontext.parse(b"".join(response))
-        output = fields["output"]
-        if not any(item.get("type") == "compaction" for item in output):
-            summary = Response(output=output).text
-            # The client is about to drop its history, so half a summary would lose the rest.
-            if fields["status"] != "completed" or not summary.strip():
-                message = "the model gave no whole summary"
-                return self.refuse(ModelError(message, code="compaction_failed"))
-            item_id = "cmp_" + self._id.removeprefix("resp_")
-            output = [*self._standing, summary_item(item_id, summary)]
-        head = {"id": self._id, "object": "response.compaction", "created_at": fields["created_at"]}
-        self._whole.end(jsontext.dumps(head | {"output": output, "usage": fields["usage"]}))
+        answer = {name: fields[name] for name in ("id", "created_at", "output", "usage")}
+        super().end(jsontext.dumps(answer | {"object": "response.compaction"}))

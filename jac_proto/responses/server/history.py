@@ -7,50 +7,127 @@ that a model does to its request can change it.
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
+
+from msgspec import Raw
 
 from jac_proto import jsontext
 from jac_proto.budget import Budget
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Memo, weigh
+from jac_proto.responses.response import JSONObject
+from jac_proto.responses.server.body import VALUES_IN_AN_ITEM
+
+DECLARATIONS = ("additional_tools", "tool_search_output")
+"""The types of the items that declare tools."""
+
+
+class ItemList:
+    """Items that stand together in a conversation, and that all came from a client or a model.
+
+    The gateway judges only a client's items. `start` is the first one's index in the request.
+    """
+
+    __slots__ = (
+        "_items",
+        "_text",
+        "count",
+        "declares_tools",
+        "forwarded",
+        "from_client",
+        "memos",
+        "start",
+        "values",
+    )
+
+    def __init__(
+        self, items: list[Any], from_client: bool, start: int = 0, text: bytes = b""
+    ) -> None:
+        self.from_client = from_client
+        self.start = start
+        self.count = len(items)
+        unusual = [item for item in items if type(item) is dict]
+        self.values = VALUES_IN_AN_ITEM * (len(items) - len(unusual))
+        """About how many JSON values it holds."""
+        if unusual:
+            self.values += jsontext.count_values(text or jsontext.dumps(unusual))
+        self.declares_tools = any([item.get("type") in DECLARATIONS for item in unusual])
+        self.memos: Sequence[tuple[int, bytes]] = ()
+        """The JSON of each of a model's memos, and how many items come before it."""
+        self.forwarded: tuple[object, Raw] | None = None
+        """What a gateway has sent upstream for these items, and the settings that it had."""
+        self._items: list[Any] | None = items
+        self._text = text
+
+    @property
+    def text(self) -> bytes:
+        """The items as a JSON array."""
+        self._text = self._text or jsontext.dumps(self._items)
+        return self._text
+
+    @property
+    def size(self) -> int:
+        """About the memory that the items take once they are parsed."""
+        return len(self.text) + ITEM_SIZE // 2 * self.values
+
+    def read(self) -> list[Any]:
+        """The items, as dicts or as the Structs of `body`. Do not change them."""
+        items = self._items
+        return self.decoded() if items is None else items
+
+    def decoded(self) -> list[JSONObject]:
+        """A copy of the items as plain JSON."""
+        items: list[JSONObject] = jsontext.parse(self.text)
+        return items
+
+    def keep_only_text(self) -> None:
+        """Let go of the parsed items, which keep their whole request in memory."""
+        self._text, self._items = self.text, None
 
 
 class StoredResponse:
-    """One response, and what it added to its `parent`'s conversation."""
+    """One response that has ended, and what it added to its `parent`'s conversation.
 
-    def __init__(self, id: str, parent: StoredResponse | None, input: bytes) -> None:
+    `fields` is the response's JSON without its output, or empty if its user may not fetch it.
+    A compaction's `summary` stands in for its output in later requests.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        parent: StoredResponse | None,
+        input: list[ItemList],
+        output: list[JSONObject],
+        memos: Iterable[tuple[int, Memo]],
+        fields: bytes,
+        summary: ItemList | None = None,
+    ) -> None:
         self.id = id
         self.parent = parent
         self.input = input
-        """An array of the request's own items."""
-        self.output: list[bytes] = []
-        """Each item. A Memo stands in an array of one, which no client can send as an item."""
-        self.named: dict[str, bytes] = {}
-        """The output items by id."""
-        self.fields = b""
-        """The response without its output. Empty if it is kept only for those that continue it."""
-        self.size = 8 * ITEM_SIZE + weigh(input)
+        self.fields = fields
+        texts = list(map(jsontext.dumps, output))
+        self.output = ItemList(output, False, text=b"[%b]" % b",".join(texts))
+        self.output.memos = [(index, jsontext.dumps(memo.data)) for index, memo in memos]
+        self.added = [*input, summary or self.output]
+        """What a request that continues it has in its history, after that of `parent`."""
+        self.named: dict[str, memoryview] = {}
+        """The JSON of each output item, by its id."""
+        view, start = memoryview(self.output.text), 1
+        for item, text in zip(output, texts, strict=True):
+            self.named[item["id"]] = view[start : start + len(text)]
+            start += len(text) + 1
+        self.size = (8 + 2 * len(output)) * ITEM_SIZE + len(fields)
+        self.size += sum([ITEM_SIZE + weigh(text) for _, text in self.output.memos])
+        for items in {*self.added, self.output}:
+            items.keep_only_text()
+            self.size += items.size
+        self.conversation_size: int = self.size + (parent.conversation_size if parent else 0)
+        """The size of the whole lineage."""
         self.expires = 0.0
         self.children = 0
-
-    def end(self, response: dict[str, Any] | None, output: Iterable[dict[str, Any] | Memo]) -> None:
-        """Add the output, and the `response` if its user may fetch it."""
-        for item in output:
-            text = jsontext.dumps([item.data] if isinstance(item, Memo) else item)
-            self.output.append(text)
-            self.size += ITEM_SIZE + weigh(text)
-            if isinstance(item, dict) and isinstance(item_id := item.get("id"), str):
-                self.named[item_id] = text
-        if response is not None:
-            rest = {name: value for name, value in response.items() if name != "output"}
-            self.fields = jsontext.dumps(rest | {"store": True})
-            self.size += len(self.fields)  # It is never parsed again.
-
-    def items(self) -> list[bytes]:
-        """The output as the client saw it."""
-        return [text for text in self.output if text.startswith(b"{")]
 
     def lineage(self) -> Iterator[StoredResponse]:
         """This response and those before it, latest first."""
@@ -59,9 +136,9 @@ class StoredResponse:
             yield stored
             stored = stored.parent
 
-    def conversation_size(self) -> int:
-        """The size of the whole lineage."""
-        return sum([stored.size for stored in self.lineage()])
+    def history(self) -> list[ItemList]:
+        """The whole conversation, oldest first. Nothing is parsed or copied for this."""
+        return [items for stored in [*self.lineage()][::-1] for items in stored.added]
 
 
 class _UserResponses:
@@ -74,14 +151,17 @@ class _UserResponses:
         self.by_item: dict[str, StoredResponse] = {}
         self.size = 0
 
-    def use(self, stored: StoredResponse) -> None:
-        if stored.id not in self.responses:
-            self.responses[stored.id] = stored
-            self.size += stored.size
-            self.by_item.update(dict.fromkeys(stored.named, stored))
-            if stored.parent:
-                stored.parent.children += 1
-        self.responses.move_to_end(stored.id)
+    def use(self, lineage: Iterable[StoredResponse], expires: float) -> None:
+        responses = self.responses
+        for stored in lineage:
+            if stored.id not in responses:
+                responses[stored.id] = stored
+                self.size += stored.size
+                self.by_item.update(dict.fromkeys(stored.named, stored))
+                if stored.parent:
+                    stored.parent.children += 1
+            responses.move_to_end(stored.id)
+            stored.expires = expires
 
     def remove(self, stored: StoredResponse) -> None:
         del self.responses[stored.id]
@@ -124,11 +204,11 @@ class ResponseStore:
         with self._lock:
             shelf = self._shelves.get(user)
             stored = _shown(shelf.by_item.get(item_id) if shelf else None, now)
-        return stored.named[item_id] if stored else None
+        return bytes(stored.named[item_id]) if stored else None
 
     def keep(self, user: str, stored: StoredResponse, now: float) -> bool:
         """Store a response, unless its conversation alone finds no room. Tells whether it did."""
-        size = stored.conversation_size()
+        size = stored.conversation_size
         if size > self._most:
             return False
         with self._lock:
@@ -144,9 +224,7 @@ class ResponseStore:
             self._shelves.move_to_end(user)
             # A response holds on to its parent. With every parent younger than its children, the
             # one that goes first is never one that another still holds, and `size` is exact.
-            for used in stored.lineage():
-                shelf.use(used)
-                used.expires = now + self._limits.stored_lifetime
+            shelf.use(stored.lineage(), now + self._limits.stored_lifetime)
             self._budget.drop(user, paid_for - shelf.size)
             shelf.trim(min(paid_for, self._most), now)
         return True

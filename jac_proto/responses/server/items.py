@@ -1,168 +1,126 @@
-"""Turns a request's `input`, and the history before it, into a conversation."""
+"""Turns a request's items into the plain conversation that a model sees on either protocol."""
 
+import binascii
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
+from urllib.parse import unquote_to_bytes
 
 from jac_proto import jsontext
 from jac_proto.budget import Hold
 from jac_proto.limits import Limits
-from jac_proto.model import ITEM_SIZE, Item, Memo, Message, ToolCall, ToolResult, weigh
-from jac_proto.responses.server.fields import BadField, Unusable, none_of, optional, required
-from jac_proto.responses.server.history import StoredResponse
-from jac_proto.responses.server.parts import Part, read_part
-from jac_proto.responses.server.steps import Steps
-from jac_proto.responses.server.summary import summary_message
-from jac_proto.responses.server.toolset import Toolset, full_name
+from jac_proto.model import (
+    ITEM_SIZE,
+    Image,
+    Item,
+    Message,
+    StoredFile,
+    ToolCall,
+    ToolResult,
+    weigh,
+)
+from jac_proto.responses.response import JSONObject
+from jac_proto.responses.server.fields import (
+    BadField,
+    Unusable,
+    none_of,
+    optional,
+    required,
+    unsupported,
+)
+from jac_proto.responses.server.history import DECLARATIONS
+from jac_proto.responses.server.toolset import full_name
+from jac_proto.responses.server.writer import is_our_id
+from jac_proto.tools.output import file_bytes, is_image_url
+from jac_proto.transfer.names import safe_name
+
+Part: TypeAlias = str | Image | StoredFile
 
 _ROLES = ("user", "assistant", "system", "developer")
 _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
-_DECLARATIONS = ("additional_tools", "tool_search_output")
-# Records of what some model did on the way to an answer. Another can go on without them.
-_WORKINGS = frozenset(
-    {"reasoning", "web_search_call", "file_search_call", "code_interpreter_call"}
-    | {"tool_search_call", "mcp_list_tools"}
-)
-_KINDS = ("message", *_CALLS, *_RESULTS, "reasoning", "additional_tools", "compaction")
+_KINDS = ("message", *_CALLS, *_RESULTS, "reasoning", "additional_tools", "agent_message")
+_TEXT_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_LONGEST_MEDIA_TYPE = 255
+_FEW_VALUES = 32  # A call's arguments are charged by themselves only if they hold more.
 
 
 class InputReader:
     """Reads items in order, within `max_conversation_size`. Raises BadField or LimitExceeded.
 
-    `find` gives the JSON text of the user's stored output item with an id. `hold` pays for the
-    objects that are parsed out of each call's `arguments`.
+    `new_hold` gives a hold on the user's memory, for the objects that a call's `arguments` become.
     """
 
-    def __init__(
-        self, tools: Toolset, find: Callable[[str], bytes | None], hold: Hold, limits: Limits
-    ) -> None:
+    def __init__(self, new_hold: Callable[[], Hold], limits: Limits) -> None:
         self.conversation: list[Item] = []
-        """The items as a plain model sees them."""
-        self.raw: list[dict[str, Any]] = []
-        """The items as JSON, with references and our own summaries replaced."""
-        self.objection: BadField | None = None
-        """The first thing that `conversation` had to leave out."""
-        self._tools = tools
-        self._find = find
-        self._hold = hold
+        self._new_hold = new_hold
         self._limits = limits
-        self._room = self._room_for_references = limits.max_conversation_size
+        self._room = limits.max_conversation_size
         self._call_ids: set[str] = set()
-        self._left_out: BadField | None = None  # of the item in hand
+        self._left_out: Unusable | None = None  # of the item in hand
 
-    def reserve(self, size: int) -> int:
-        """Count `size` towards the limit, and give it back."""
+    def reserve(self, size: int) -> None:
+        """Count `size` towards the limit."""
         self._room -= size
         if self._room < 0:
             raise self._limits.exceeded("max_conversation_size")
-        return size
 
-    def read_stored(self, stored: StoredResponse) -> Steps[None]:
-        """Read the input and output of an earlier response."""
-        items = jsontext.parse(stored.input)
-        yield len(stored.input)
-        for fields in items:
-            try:
-                yield self._read(fields)
-            except BadField as error:  # An output of the model's own that a reference brought in.
-                self._left_out = error
-        if self._left_out and not self.objection:
-            problem = f"holds an item whose {self._left_out}"
-            self.objection = Unusable("previous_response_id", problem, "unsupported_value")
-        for text in stored.output:
-            self._read_output(jsontext.parse(text))
-            yield len(text) + ITEM_SIZE
+    def keep(self, item: Item) -> None:
+        """Add an item to the conversation."""
+        self.conversation.append(item)
+        self.reserve(weigh(item))
 
-    def read_new(self, items: list[Any]) -> Steps[None]:
-        """Read the request's own items."""
-        for index, fields in enumerate(items):
-            try:
-                yield self._read(fields)
-            except BadField as error:
-                raise error.inside(f"input[{index}]") from None
-            if self._left_out and not self.objection:
-                self.objection = self._left_out.inside(f"input[{index}]")
-
-    def _read_output(self, value: Any) -> None:
-        """What a model made itself is no reason to refuse a request."""
-        if type(value) is list:
-            self._keep(Memo(value[0]))
-            return
-        left_out = self._left_out
-        self.raw.append(value)
-        with suppress(BadField):
-            self._translate(value.get("type"), value)
-        self._left_out = left_out
-
-    def _read(self, fields: Any) -> int:
-        """Read one item, and tell about how much work it was."""
-        kind = optional(fields, "type", str)
-        if kind is None:
-            kind = "item_reference" if fields.keys() - {"type"} == {"id"} else "message"
-        if kind == "item_reference":
-            return self._read_reference(required(fields, "id", str))
-        self.raw.append(fields)
+    def read(self, fields: Any) -> Unusable | None:
+        """Read one item. Returns the objection to it, if some of it has to be left out."""
+        self._left_out = None
         try:
-            if kind == "compaction":
-                self.raw[-1] = fields = summary_message(fields)
-                kind = "message"
-            return self._translate(kind, fields)
+            self._translate(optional(fields, "type", str) or "message", fields)
         except Unusable as error:
-            self._left_out = self._left_out or error
-            return self.reserve(weigh(fields))
+            self.reserve(weigh(fields))
+            return self._left_out or error
+        return self._left_out
 
-    def _read_reference(self, item_id: str) -> int:
-        text = self._find(item_id)
-        if text is None:
-            if item_id.startswith("rs_"):  # Clients name reasoning that was never stored.
-                return ITEM_SIZE
-            raise BadField("id", "names no item that this server still has", "item_not_found")
-        # A short id can name a large item many times, whether or not a plain model sees it all.
-        self._room_for_references -= (size := weigh(text))
-        if self._room_for_references < 0:
-            raise self._limits.exceeded("max_conversation_size")
-        self._read_output(jsontext.parse(text))
-        return size
-
-    def _translate(self, kind: object, fields: dict[str, Any]) -> int:
+    def _translate(self, kind: str, fields: JSONObject) -> None:
         if kind == "message":
             role = required(fields, "role", str)
             if role not in _ROLES:
                 raise none_of("role", _ROLES)
-            return self._keep(Message(role, self._parts(fields, "content")))
-        if kind in _CALLS:
-            call = ToolCall(
-                full_name(fields), self._arguments(fields), required(fields, "call_id", str)
-            )
-            self._call_ids.add(call.call_id)
-            return self._keep(call)
-        if kind in _RESULTS:
-            return self._keep(self._result(fields))
-        if kind in _DECLARATIONS:
-            self._tools.declare(required(fields, "tools", list))
-            return weigh(fields)  # Tools are counted once all are known.
-        if isinstance(kind, str) and kind in _WORKINGS:
-            return self.reserve(weigh(fields))
-        raise none_of("type", _KINDS)
+            self.keep(Message(role, self._parts(fields, "content")))
+            if role == "assistant" and fields.get("id"):
+                self._left_out = None  # A model has made it, and any strange part of it.
+        elif kind in _CALLS:
+            name, arguments = full_name(fields), self._arguments(fields)
+            self._call_ids.add(call_id := required(fields, "call_id", str))
+            self.keep(ToolCall(name, arguments, call_id))
+        elif kind in _RESULTS:
+            self.keep(self._result(fields))
+        elif kind == "agent_message":
+            self.keep(Message("user", self._parts(fields, "content")))
+        elif kind in DECLARATIONS:
+            pass  # The toolset reads and counts these.
+        elif _is_a_record(kind, fields):
+            self.reserve(weigh(fields))
+        elif kind == "compaction":
+            raise Unusable("encrypted_content", "was made by another server", "unsupported_value")
+        else:
+            raise none_of("type", _KINDS)
 
-    def _keep(self, item: Item) -> int:
-        self.conversation.append(item)
-        return self.reserve(weigh(item))
-
-    def _arguments(self, call: dict[str, Any]) -> dict[str, Any]:
+    def _arguments(self, call: JSONObject) -> JSONObject:
         if call["type"] == "custom_tool_call":
             return {"input": required(call, "input", str)}
         text = required(call, "arguments", str)
-        jsontext.check_shape(data := jsontext.utf8(text), self._limits)
-        self._hold.resize(self._hold.size + ITEM_SIZE * jsontext.count_values(data))
+        if (values := jsontext.check_shape(text, self._limits)) > _FEW_VALUES:
+            self._new_hold().resize(ITEM_SIZE * values)
         try:
             arguments = jsontext.parse(text)
         except ValueError:  # A model once wrote this, and the client can only send it back.
             return {}
         return arguments if isinstance(arguments, dict) else {}
 
-    def _result(self, fields: dict[str, Any]) -> ToolResult:
+    def _result(self, fields: JSONObject) -> ToolResult | Message:
+        if fields.get("call_id") is None and fields.get("name") is not None:
+            # Codex reports this way what a tool has said unasked, so there is no call to answer.
+            heading = f"The tool {full_name(fields)} reports:\n"
+            return Message("user", (heading, *self._parts(fields, "output")))
         call_id, parts = required(fields, "call_id", str), self._parts(fields, "output")
         if call_id not in self._call_ids:
             raise Unusable("call_id", "matches no earlier call")
@@ -170,16 +128,83 @@ class InputReader:
         attachments = tuple([part for part in parts if not isinstance(part, str)])
         return ToolResult(call_id, text, attachments=attachments)
 
-    def _parts(self, fields: dict[str, Any], name: str) -> tuple[Part, ...]:
+    def _parts(self, fields: JSONObject, name: str) -> tuple[Part, ...]:
         content = required(fields, name, str, list)
         if type(content) is str:
             return (content,)
         parts = []
         for index, part in enumerate(content):
             try:
-                parts.append(read_part(part))
+                parts.append(_read_part(part, fields.get("type")))
             except Unusable as error:
                 self._left_out = self._left_out or error.inside(f"{name}[{index}]")
             except BadField as error:
                 raise error.inside(f"{name}[{index}]") from None
         return tuple(parts)
+
+
+def _is_a_record(kind: str, fields: JSONObject) -> bool:
+    """Whether an item only records what some model did, so that another can go on without it.
+
+    A model may yield an item of any type, and each one that a server sends has an id.
+    """
+    if kind in ("reasoning", "mcp_list_tools") or kind.endswith("_call"):
+        return True
+    if not isinstance(item_id := fields.get("id"), str) or kind == "compaction":
+        return False
+    # A client writes these, and its model is meant to act on them.
+    from_client = kind.endswith(("_output", "_response")) or kind == "configuration_update"
+    return bool(is_our_id(item_id)) or not from_client
+
+
+def _read_part(part: Any, item_type: object) -> Part:
+    """What a model sees of `part`. Raises BadField."""
+    kind = required(part, "type", str)
+    # Codex passes a model's own words to a sub-agent like this. A plain model encrypts nothing.
+    is_task = kind == "encrypted_content" and item_type == "agent_message"
+    if kind in _TEXT_FIELDS or is_task:
+        text: str = required(part, _TEXT_FIELDS.get(kind, kind), str)
+        return text
+    if kind not in ("input_image", "input_file"):
+        raise none_of("type", [*_TEXT_FIELDS, "input_image", "input_file"])
+    if part.get("file_id") is not None:
+        raise unsupported("file_id")
+    if kind == "input_image":
+        return Image(_url(part, "image_url"), optional(part, "detail", str))
+    if part.get("file_url") is None:
+        return _file(part, "file_data", required(part, "file_data", str))
+    if not _is_data_url(url := _url(part, "file_url")):
+        problem = "cannot be used, since this server fetches nothing; send file_data"
+        raise Unusable("file_url", problem, "unsupported_parameter")
+    return _file(part, "file_url", url)
+
+
+def _url(part: Any, name: str) -> str:
+    url: str = required(part, name, str)
+    if not is_image_url(url):
+        raise BadField(name, "must be an http, https or data URL")
+    return url
+
+
+def _is_data_url(text: str) -> bool:
+    return text[:5].lower() == "data:"
+
+
+def _file(part: Any, field: str, text: str) -> StoredFile:
+    """Clients send a data URL (RFC 2397) or bare base64."""
+    head, payload = ";base64", text
+    if _is_data_url(text):
+        head, comma, payload = text.partition(",")
+        if not comma:
+            raise BadField(field, "must have a comma before its data")
+        head = head[5:].lower()
+    if head.endswith(";base64"):
+        try:
+            data = binascii.a2b_base64("".join(payload.split()), strict_mode=True)
+        except ValueError:
+            raise BadField(field, "must be base64 or a data URL") from None
+    else:
+        data = unquote_to_bytes(jsontext.utf8(payload))
+    name = safe_name(optional(part, "filename", str) or "")
+    mime = head[:_LONGEST_MEDIA_TYPE].partition(";")[0] or None
+    return file_bytes(data, name, mime)

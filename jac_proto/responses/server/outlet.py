@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from jac_proto.errors import ModelError
 from jac_proto.http.exchange import Answer, Headers
 from jac_proto.jsontext import dumps
-from jac_proto.sse import encode_comment, encode_event
+from jac_proto.sse import encode_event
 
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -15,7 +15,6 @@ _STREAM_HEADERS = (
     (b"x-accel-buffering", b"no"),
 )
 _DONE = encode_event("[DONE]")
-_HEARTBEAT = encode_comment("ping")
 
 
 class Outlet(Protocol):
@@ -26,9 +25,6 @@ class Outlet(Protocol):
 
     def events(self, name: bytes, texts: list[bytes]) -> None:
         """Send one event for each of `texts`. Tokens come this way."""
-
-    def heartbeat(self) -> None:
-        """Show that a silent stream is alive, if the transport has no pings of its own."""
 
     def end(self, *response: bytes) -> None:
         """The last event has been sent. `response` is the object that it held."""
@@ -48,9 +44,6 @@ class WholeResponse:
 
     def events(self, name: bytes, texts: list[bytes]) -> None:
         """Drop the events."""
-
-    def heartbeat(self) -> None:
-        """Stay silent, since the status is not yet known."""
 
     def end(self, *response: bytes) -> None:
         """Send the response."""
@@ -77,10 +70,6 @@ class EventStream:
         """Send several events, after the first."""
         head = b"event: %b\ndata: " % name
         self._answer.write(b"%b%b\n\n" % (head, (b"\n\n" + head).join(texts)))
-
-    def heartbeat(self) -> None:
-        """Send a comment, which clients skip."""
-        self._answer.write(_HEARTBEAT)
 
     def end(self, *response: bytes) -> None:
         """Close the stream."""

@@ -1,5 +1,7 @@
 """Takes what a model yields and makes one response of it."""
 
+from contextlib import suppress
+
 from jac_proto.budget import Hold, OverBudget
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.limits import KIB
@@ -17,22 +19,18 @@ from jac_proto.model import (
     checked_error,
     weigh,
 )
+from jac_proto.responses.assembly import ANSWER, SUMMARY, Assembly, Part, TextKind
 from jac_proto.responses.events import Delta
-from jac_proto.responses.kinds import ANSWER, SUMMARY, TextKind
-from jac_proto.responses.lifecycle import Lifecycle, Part
 from jac_proto.responses.relay import RELAYED, Relay, Relayed
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
-from jac_proto.responses.server.order import Order
+from jac_proto.responses.server.compaction import compacted
 from jac_proto.responses.server.outlet import Outlet, error_in_event
-from jac_proto.responses.server.writer import Writer
+from jac_proto.responses.server.request import ParsedRequest
+from jac_proto.responses.server.writer import OUR_REASONING, Writer
 
 _EVENT_SIZE = 200  # About what an event adds to its text.
 _BATCH_SIZE = 128 * KIB
-_CUTS = {
-    "stop": None,
-    "length": {"reason": "max_output_tokens"},
-    "content_filter": {"reason": "content_filter"},
-}
+_CUT_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponseReply:
@@ -43,21 +41,22 @@ class ResponseReply:
     soon as they see it, so a reply that fails or is cut short sends none.
     """
 
-    def __init__(self, order: Order, outlet: Outlet, now: float) -> None:
-        self.request: ModelRequest = order.request
+    def __init__(self, parsed: ParsedRequest, outlet: Outlet, now: float) -> None:
+        self.request: ModelRequest = parsed.request
         self.active = True
         self.usage = Usage()
         self.unwritten = 0
         """About how many bytes `flush` will write."""
         self.written_at = now
-        self._order = order
-        self._request_size = order.hold.size
-        self._started_at = order.shared.wall_time()
-        self._limits = order.shared.limits
+        self._parsed = parsed
+        self._request_size = parsed.hold.size
+        self._started_at = parsed.shared.wall_time()
+        self._limits = parsed.shared.limits
         self._outlet = outlet
-        head = {"id": order.id, "object": "response", **order.settings}
-        self._writer = Writer(outlet, head, order.stream, order.store)
-        self._items = Lifecycle(order.id, self._limits, self._writer.event, order.hold)
+        head = {"id": parsed.id, "object": "response", **parsed.settings}
+        self._writer = Writer(outlet, head, parsed.stream, parsed.store)
+        self._writer.shows_items &= not parsed.compaction  # The summary comes as one item.
+        self._assembly = self._new_assembly()
         self._relay: Relay | None = None
         self._part: Part | None = None  # Where the model's text is going.
         self._answering = self._thinking = False
@@ -67,8 +66,7 @@ class ResponseReply:
         self._held: list[JSONObject | Memo] = []  # The calls, and each memo that follows one.
         self._calls = 0
         self._call_ids: set[str] | None = None
-        self._cut: JSONObject | None = None  # The `incomplete_details` of a reply cut short.
-        self._cut_by_response = False  # A relayed response set `_cut`, so a later one may clear it.
+        self._reason = "stop"
 
     def add(self, output: Output, now: float) -> None:
         """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
@@ -80,12 +78,15 @@ class ResponseReply:
             writer, relay = self._writer, self._relay
             before = writer.sequence
             try:
-                if isinstance(output, Delta) and relay and relay.as_it_came(output, before):
-                    writer.pass_on(output.type, output.raw)
+                if relay and isinstance(output, Delta) and (part := relay.continued(output)):
+                    writer.pass_on(part, output)
                 elif isinstance(output, RELAYED):
                     self._add_relayed(output, now)
                 else:
-                    self._add(checked(output, self._limits), now)
+                    output = checked(output, self._limits)
+                    if relay:
+                        relay.note(output)
+                    self._add(output, now)
             except LimitExceeded as error:
                 self._exceed(error, now)
             if writer.sequence != before:
@@ -93,26 +94,30 @@ class ResponseReply:
 
     def finish(self, now: float) -> None:
         """The model has ended."""
-        if self.request.objection and not self._relay:
-            return self.fail(self.request.objection, now)
-        status = "completed" if self._cut is None else "incomplete"
+        if not self._relay and (objection := self.request.objection):
+            return self.fail(objection, now)
+        status = "completed" if self._reason == "stop" else "incomplete"
         if not self._end_text(status):
             return
-        self._items.close_all(self._items.items, status)
-        self._release_held()
-        outcome, ending = self._outcome(status), self._relay.ending if self._relay else {}
-        if self._cut is None:
-            when = member(ending, "response", dict).get("completed_at")
-            when = when if isinstance(when, int | float) else self._order.shared.wall_time()
+        try:
+            self._end_output(status)
+        except LimitExceeded as error:
+            return self._exceed(error, now)
+        except ModelError as error:
+            return self.fail(error, now)
+        relay, outcome = self._relay, self._outcome(status)
+        theirs = member(relay and relay.ending, "response", dict)
+        if status == "completed":
+            when = theirs.get("completed_at")
+            when = when if isinstance(when, int | float) else self._parsed.shared.wall_time()
             outcome["completed_at"] = int(when)
+        elif relay and relay.cut_by_response:
+            outcome["incomplete_details"] = member(theirs, "incomplete_details", dict) or None
         else:
-            outcome["incomplete_details"] = self._cut or None
-        kept: list[JSONObject | Memo] = list(outcome["output"])
-        for index, memo in reversed(self._memos):
-            kept.insert(index, memo)
-        outcome["store"] = self._order.keep(self._writer.whole(outcome), kept, now)
-        event = {name: value for name, value in ending.items() if name != "response"}
-        self._writer.end(event | {"type": f"response.{status}"}, outcome)
+            outcome["incomplete_details"] = {"reason": _CUT_REASONS[self._reason]}
+        outcome["store"] = self._parsed.keep(self._writer, outcome, self._memos, now)
+        ending = relay.ending if relay else {}
+        self._writer.end(ending | {"type": f"response.{status}"}, outcome)
         self.written_at = now
         self._stop(status)
 
@@ -128,7 +133,7 @@ class ResponseReply:
 
     def hold_request(self) -> Hold:
         """Count `request` against the budget, for a model that has not stopped."""
-        hold = Hold(self._order.shared.budget, self.request.user)
+        hold = Hold(self._parsed.shared.budget, self.request.user)
         hold.force(self._request_size)
         return hold
 
@@ -138,21 +143,23 @@ class ResponseReply:
 
     def _stop(self, outcome: str) -> None:
         if self.active:
-            self._order.report(outcome, self.usage, self._started_at)
+            self._parsed.report(outcome, self.usage, self._started_at)
+            self._parsed.source.release()
         self.active = self._answering = self._thinking = False
         self._part = None
         self._deltas.clear()
 
     def next_deadline(self) -> float | None:
         """When a silent stream needs a `heartbeat`."""
-        if self.active and self._order.stream:
+        if self.active and self._parsed.stream:
             return self.written_at + self._limits.ping_interval
         return None
 
     def heartbeat(self, now: float) -> None:
         """Show the client, and any proxy, that a silent stream is alive."""
-        self._writer.start()
-        self._outlet.heartbeat()
+        self.flush()
+        if self.active:
+            self._writer.heartbeat(self._assembly.output)
         self.written_at = now
 
     def flush(self) -> None:
@@ -165,12 +172,12 @@ class ResponseReply:
             deltas = list(filter(None, map(self._mender.mend, deltas)))
             text = "".join(deltas)
         try:
-            self._items.add_text(self._part, text)
+            self._assembly.add_text(self._part, text)
         except LimitExceeded as error:
             self._exceed(error, self.written_at)
         else:
             if deltas:
-                self._writer.deltas(deltas)
+                self._writer.deltas(self._part, deltas)
 
     def _add_delta(self, text: str, now: float) -> None:
         if text:
@@ -186,54 +193,49 @@ class ResponseReply:
         match output:
             case Usage():
                 self.usage += output
-                if self._relay:
-                    self._relay.counted = True
-            case _ if self.request.objection and not self._relay:
+            case _ if not self._relay and self.request.objection:
                 self.fail(self.request.objection, now)
             case str():
                 self._add_text(ANSWER, output, now)
-            case Thinking() if self._order.settings["reasoning"] is not None:
+            case Thinking() if self._parsed.settings["reasoning"] is not None:
                 self._add_text(SUMMARY, output.text, now)
             case ToolCall():
                 self._hold_call(output)
             case Memo() if self._held:
-                self._items.spend(weigh(output.data))
+                self._assembly.spend(weigh(output.data))
                 self._held.append(output)
             case Memo() if self._end_text():
-                self._items.spend(weigh(output.data))
-                self._memos.append((len(self._items.items), output))
+                self._assembly.spend(weigh(output.data))
+                self._memos.append((len(self._assembly.output), output))
             case Finish(reason):
-                self._cut, self._cut_by_response = _CUTS[reason], False
+                self._reason = reason
             case SendFile():
                 message = "the model sent a file, which needs a JAC session"
                 self.fail(ModelError(message, code="unsupported_output", should_retry=False), now)
 
     def _add_relayed(self, output: Relayed, now: float) -> None:
-        if not self._end_text():
+        if self._part and not self._end_text():
             return
-        relay = self._relay = self._relay or Relay(self._items, self._limits, self._writer.progress)
+        if not (relay := self._relay):
+            relay = self._relay = Relay(self._assembly, self._limits, self._writer.progress)
         try:
             response = relay.add(output)
         except ModelError as error:
             return self.fail(error, now)
         if response:
-            self._writer.adopt(response.data)
-            self.usage += relay.uncounted(response)
-            if response.status == "incomplete":
-                self._cut = member(response.data, "incomplete_details", dict)
-                self._cut_by_response = True
-            elif self._cut_by_response:
-                self._cut = None
+            self._writer.adopt(response.undecoded)
+            for plain in relay.summary(response):
+                self._add(plain, now)
 
     def _add_text(self, kind: TextKind, text: str, now: float) -> None:
         if text and not (self._part and self._part.kind is kind):
             if not self._end_text():
                 return
-            if self._relay:
-                self._relay.interrupt()
-            item = self._items.open({"type": kind.item, "status": "in_progress"})
-            self._part = self._items.open_part(item, kind, kind.parts)
-            self._writer.begin_deltas(self._items.delta(self._part, ""))
+            start = {"type": kind.item, "status": "in_progress"}
+            if kind is SUMMARY and self._parsed.seals_reasoning:
+                start["encrypted_content"] = OUR_REASONING
+            item = self._assembly.open_item(start)
+            self._part = self._assembly.open_part(item, kind, kind.parts)
             self._answering, self._thinking = kind is ANSWER, kind is SUMMARY
         self._add_delta(text, now)
 
@@ -245,21 +247,38 @@ class ResponseReply:
             earlier = self.request.conversation
             self._call_ids = {item.call_id for item in earlier if isinstance(item, ToolCall)}
         if not call.call_id or call.call_id in self._call_ids:
-            call = ToolCall(call.name, call.arguments, self._order.shared.new_id("call"))
+            call = ToolCall(call.name, call.arguments, self._parsed.shared.new_id("call"))
         self._call_ids.add(call.call_id)
-        item = self._order.call_item(call) | {"status": "completed"}
-        self._items.reserve(item)
+        item = self._parsed.source.toolset.call_item(call) | {"status": "completed"}
+        self._assembly.spend(weigh(item))
         self._held.append(item)
 
-    def _release_held(self) -> None:
-        """Send the calls, unless the reply was cut short. Each memo keeps its place among them."""
+    def _end_output(self, status: str) -> None:
+        """End the open items, and send the calls unless the reply was cut short."""
+        assembly = self._assembly
+        assembly.close_all(assembly.output, status)
         for held in self._held:
-            if isinstance(held, Memo):
-                self._memos.append((len(self._items.items), held))
-            elif self._cut is None:
-                self._items.add_reserved(held)
-        if self._relay and self._cut is None:
-            self._relay.release_calls()
+            if isinstance(held, Memo):  # Each memo keeps its place among the calls.
+                self._memos.append((len(assembly.output), held))
+            elif status == "completed":
+                assembly.spend(-weigh(held))
+                assembly.add_whole(held)
+        if self._relay:
+            self._relay.finish(whole=status == "completed")
+        if compaction := self._parsed.compaction:
+            said = Response(status, [item.data for item in assembly.output])
+            output = compacted(said, compaction, self._parsed.id)
+            self._writer.shows_items, self._memos = self._parsed.stream, []
+            self._assembly = self._new_assembly()
+            for item in output:
+                self._assembly.add_whole(item)
+
+    def _new_assembly(self) -> Assembly:
+        limits = self._limits
+        # The output becomes part of a conversation, as it does over JAC.
+        smaller = limits.max_conversation_size < limits.max_output_size
+        limit = "max_conversation_size" if smaller else "max_output_size"
+        return Assembly(limits, self._writer, limit, self._parsed.hold)
 
     def _end_text(self, status: str = "completed") -> bool:
         """End the open text, and tell whether the reply can go on."""
@@ -268,12 +287,13 @@ class ResponseReply:
             self._deltas.append(rest)
             self.flush()
         if self._part:
-            self._items.close(self._part.item, status)
+            self._assembly.close(self._part.item, status)
         self._part, self._answering, self._thinking = None, False, False
         return self.active
 
     def _outcome(self, status: str) -> JSONObject:
-        output = [item.data for item in self._items.output]
+        hidden = self._parsed.compaction and status == "failed"
+        output = [] if hidden else list(map(self._writer.item_json, self._assembly.output))
         theirs = member(self._relay and self._relay.ending.get("response"), "usage", dict)
         usage = _usage(self.usage, theirs)
         return {"status": status, "output": output, "usage": usage, "store": False}
@@ -286,14 +306,17 @@ class ResponseReply:
 
     def _fail(self, error: ModelError) -> None:
         self._stop(error.code or "model_error")
-        websocket = self._order.websocket
+        websocket = self._parsed.websocket
         # Clients repeat a request after a 500, and a stream should be repeated only if the model
         # asks for that by giving a status.
-        if self._order.stream and not (error.status or self._items.items or error.should_retry):
+        if self._parsed.stream and not (
+            error.status or self._assembly.output or error.should_retry
+        ):
             error.should_retry = False
-        if not self._writer.sequence and (websocket or error.status or not self._order.stream):
+        if not self._writer.sequence and (websocket or error.status or not self._parsed.stream):
             return self._outlet.refuse(error)
-        self._items.close_all(self._items.items, "incomplete")
+        with suppress(LimitExceeded):
+            self._assembly.close_all(self._assembly.output, "incomplete")
         detail = error_in_event(error)
         brief = {"code": detail["code"] or detail["type"], "message": str(error)}
         if websocket:  # A client would take a second final message for its next request's answer.

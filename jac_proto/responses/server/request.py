@@ -1,52 +1,105 @@
-"""Turns a request for a response, over either transport, into what a model is asked."""
+"""Checks a request for a response, over either transport, and prepares what a model is asked."""
 
-from codecs import BOM_UTF8
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import attrs
 
 from jac_proto import jsontext
-from jac_proto.budget import Hold
-from jac_proto.errors import ModelError
+from jac_proto.access import AccessRecord, OnRecord
+from jac_proto.budget import Budget, Hold
+from jac_proto.http.exchange import Headers
 from jac_proto.limits import Limits
-from jac_proto.model import ITEM_SIZE, ModelRequest, weigh
+from jac_proto.model import ITEM_SIZE, Memo, ModelRequest, Usage, weigh
+from jac_proto.responses.history import SEALED
+from jac_proto.responses.response import JSONObject, member
+from jac_proto.responses.server.body import UsualItem, UsualTool, invalid_json
+from jac_proto.responses.server.compaction import Compaction, opened, standing_items
 from jac_proto.responses.server.fields import BadField, Unusable, optional, required
-from jac_proto.responses.server.history import StoredResponse
-from jac_proto.responses.server.items import InputReader
-from jac_proto.responses.server.order import Order
+from jac_proto.responses.server.history import ItemList, ResponseStore, StoredResponse
 from jac_proto.responses.server.settings import depth_of, read_settings
-from jac_proto.responses.server.shared import Shared
+from jac_proto.responses.server.source import RequestSource
 from jac_proto.responses.server.steps import Steps
-from jac_proto.responses.server.toolset import Toolset, echo_tools
+from jac_proto.responses.server.toolset import echo_tools
+from jac_proto.responses.server.writer import Writer
 
-# The server sees to these itself. Every other field goes to the model, in `options`.
-_OURS = frozenset(
-    {"background", "include", "input", "instructions", "model", "previous_response_id"}
-    | {"reasoning", "store", "stream", "stream_options", "tools", "top_logprobs"}
-)
+# Reading more items than this in one piece, when a model asks for them, would stall the server.
+_MANY_ITEMS = 5000
 
 
-def parse_body(data: bytes, hold: Hold, limits: Limits) -> Steps[dict[str, Any]]:
-    """The JSON object in `data`. Raises ModelError or LimitExceeded."""
-    data = data.removeprefix(BOM_UTF8)
-    jsontext.check_shape(data, limits)
-    yield len(data)
-    # The text, the strings that come of it, a copy for the history, and the objects.
-    objects = jsontext.count_values(data)
-    hold.resize(len(data) * (3 if data.isascii() else 6) + objects * ITEM_SIZE)
-    yield len(data)
-    try:
-        body = jsontext.parse(data)
-        if not isinstance(body, dict):
-            raise ValueError("it is another kind of value")
-    except ValueError as error:
-        message = f"the request must be a JSON object: {error}"
-        raise ModelError(message, status=400, code="invalid_json") from None
-    yield len(data)
-    return body
+class Shared(NamedTuple):
+    """What all the requests to one site have in common."""
+
+    limits: Limits
+    history: ResponseStore
+    budget: Budget
+    model_names: tuple[str, ...]
+    started_at: int
+    wall_time: Callable[[], float]
+    random: Callable[[int], bytes]
+    on_record: OnRecord | None
+    folder: Callable[[str], Any]
+
+    def new_id(self, prefix: str) -> str:
+        """An id that nobody can guess."""
+        return f"{prefix}_{self.random(16).hex()}"
 
 
-def find_previous(
-    body: dict[str, Any], user: str, shared: Shared, now: float
-) -> StoredResponse | None:
+@attrs.define(kw_only=True)
+class ParsedRequest:
+    """All that a reply needs to know of its request."""
+
+    shared: Shared
+    id: str
+    hold: Hold
+    """What the request takes of its user's budget, until its answer has been sent."""
+    request: ModelRequest
+    source: RequestSource
+    parent: StoredResponse | None
+    settings: JSONObject
+    """The keys that every form of the response repeats."""
+    stream: bool
+    store: bool
+    seals_reasoning: bool
+    """Whether the client has asked for `encrypted_content` on reasoning items."""
+    compaction: Compaction | None
+    websocket: bool = False
+    """Whether it came in WebSocket mode, where even an unstored response is remembered."""
+    record: StoredResponse | None = None
+    """What is remembered of the response, once that has ended well."""
+    stored: bool = False
+    """Whether its user can fetch the response."""
+
+    def report(self, outcome: str, usage: Usage, started_at: float) -> None:
+        """Record the response, which began at this wall time."""
+        if on_record := self.shared.on_record:
+            request, seconds = self.request, max(0.0, self.shared.wall_time() - started_at)
+            tokens = usage.input_tokens, usage.output_tokens
+            on_record(
+                AccessRecord.of_model(
+                    "response", request.user, outcome, seconds, request.model, tokens
+                )
+            )
+
+    def keep(
+        self, writer: Writer, outcome: JSONObject, memos: Iterable[tuple[int, Memo]], now: float
+    ) -> bool:
+        """Remember a response that did not fail. Tells whether its user can fetch it."""
+        if not (self.store or self.websocket):
+            return False
+        rest: JSONObject = outcome | {"store": True}
+        output = rest.pop("output")
+        fields = b"".join(writer.response(rest)) if self.store else b""
+        parent, own, summary = self.parent, self.source.own, None
+        if compaction := self.compaction:  # What continues it has the summary, not the history.
+            parent, own = None, [ItemList(compaction.standing, True)]
+            summary = ItemList(list(map(opened, output)), False)
+        self.record = StoredResponse(self.id, parent, own, output, memos, fields, summary)
+        self.stored = self.store and self.shared.history.keep(self.request.user, self.record, now)
+        return self.stored
+
+
+def find_previous(body: JSONObject, user: str, shared: Shared, now: float) -> StoredResponse | None:
     """The stored response that `body` continues. Raises BadField."""
     previous = optional(body, "previous_response_id", str)
     if previous is None:
@@ -59,99 +112,160 @@ def find_previous(
 
 def charge_history(stored: StoredResponse, hold: Hold) -> None:
     """Pay for parsing a stored conversation. Raises OverBudget."""
-    hold.resize(hold.size + 2 * stored.conversation_size())
+    hold.resize(hold.size + 2 * stored.conversation_size)
 
 
-def read_order(
-    body: dict[str, Any],
+def read_request(
+    body: JSONObject,
     parent: StoredResponse | None,
     user: str,
+    headers: Headers,
     shared: Shared,
     hold: Hold,
     now: float,
     *,
-    remember: bool = False,
+    compact: bool = False,
     may_be_empty: bool = False,
-) -> Steps[Order]:
-    """Check every field of `body`, which continues `parent`. Raises BadField or LimitExceeded.
-
-    With `remember`, the order has a record even if the response is not to be stored.
-    """
-    objections: list[BadField] = []
+) -> Steps[ParsedRequest]:
+    """Check every field of `body`, which continues `parent`. Raises BadField or LimitExceeded."""
+    limits, objections = shared.limits, list[BadField]()
     settings = read_settings(body, objections.append)
     stream, store = optional(body, "stream", bool), optional(body, "store", bool) is not False
-    tools = Toolset(shared.limits)
-    tools.declare(declared := optional(body, "tools", list) or [])
+    said = (optional if parent or may_be_empty else required)(body, "input", str, list)
+    items = [{"type": "message", "role": "user", "content": said}] if type(said) is str else said
+    if by_trigger := member(items and items[-1], "type", str) == "compaction_trigger":
+        items = items[:-1]
+    if not (items or parent or may_be_empty):
+        raise BadField("input", "must not be empty")
+    values = hold.size // ITEM_SIZE
+    if parent:
+        charge_history(parent, hold)
 
     def find(item_id: str) -> bytes | None:
         if text := shared.history.find_item(user, item_id, now):
             hold.resize(hold.size + 2 * weigh(text))
         return text
 
-    reader = InputReader(tools, find, hold, shared.limits)
-    if parent:
-        charge_history(parent, hold)
-        for stored in reversed([*parent.lineage()]):
-            yield from reader.read_stored(stored)
-    earlier = len(reader.raw)
-    value = (optional if parent or may_be_empty else required)(body, "input", str, list)
-    yield from reader.read_new([_said(value)] if isinstance(value, str) else value or [])
-    if not (reader.raw or parent or may_be_empty):
-        raise BadField("input", "must not be empty")
-    reader.reserve(weigh(settings["instructions"] or "") + sum(map(weigh, tools.specs)))
-    if reader.objection:
-        objections.insert(0, reader.objection)
-    if not (reader.conversation or may_be_empty):
-        objections.append(Unusable("input", "must hold a message"))
-
-    options = {name: v for name, v in body.items() if name not in _OURS and v is not None}
-    if not store:  # It binds the model too, and any server behind it.
-        options["store"] = False
-    settings |= {"tools": echo_tools(declared), "tool_choice": "auto"}
+    own = yield from _own_items(items or [], find, limits)
+    unwanted = ["previous_response_id", *(("store", "stream") if compact else ())]
+    if parent or type(said) is not str:
+        unwanted.append("input")
+    fields = {name: value for name, value in body.items() if name not in unwanted}
+    history = parent.history() if parent else []
+    source = RequestSource(fields, history, own, headers, user, shared.budget, limits)
+    source.values, source.objections, source.compact = values, objections, compact or by_trigger
     try:
-        if "tool_choice" in options:
-            settings["tool_choice"] = options["tool_choice"] = tools.read_choice(body)
-    except Unusable as error:
-        objections.append(error)
-
-    response_id, record = shared.new_id("resp"), None
-    if store or remember:
-        text = jsontext.dumps(reader.raw[earlier:])
-        yield len(text)
-        record = StoredResponse(response_id, parent, text)
-        yield len(text)
-
-    raw = {name: v for name, v in body.items() if name != "previous_response_id"}
-    if parent or not isinstance(value, str):
-        raw["input"] = reader.raw
+        yield from _check_unusual(source, body, limits)
+        size = sum([each.size for each in own]) + (parent.conversation_size if parent else 0)
+        size += len(settings["instructions"] or "")
+        # Text may weigh four times its bytes, so only the plain form shows if such a one fits.
+        if 4 * size > limits.max_conversation_size or len(items or ()) > _MANY_ITEMS:
+            yield from source.read_conversation()
+    except ValueError as error:
+        raise invalid_json(error) from None
     effort = (settings["reasoning"] or {}).get("effort")
-    request = ModelRequest(
+    request = ModelRequest.reading(
+        source,
         user=user,
-        conversation=tuple(reader.conversation),
         model=settings["model"],
-        instructions=settings["instructions"],
-        tools=tools.specs,
-        effort=effort,
+        environment={},
+        modules=(),
         depth=depth_of(effort),
-        options=options,
-        shows_thinking=settings["reasoning"] is not None,
-        raw=raw,
-        objection=objections[0] if objections else None,
+        folder=shared.folder(user),
+        takes_files=False,
+        shows_thinking=settings["reasoning"] is not None and not source.compact,
+        compact=source.compact,
     )
+    settings["tools"] = echo_tools(body.get("tools") or [])
+    settings["tool_choice"] = source.tool_choice
     settings["model"] = settings["model"] or shared.model_names[0]
     settings["created_at"] = int(shared.wall_time())
-    return Order(
+    return ParsedRequest(
         shared=shared,
-        id=response_id,
+        id=shared.new_id("resp"),
         hold=hold,
         request=request,
+        source=source,
+        parent=parent,
         settings=settings,
         stream=stream is True,
         store=store,
-        call_item=tools.call_item,
-        record=record,
+        seals_reasoning=SEALED in (body.get("include") or ()),
+        compaction=Compaction(by_trigger, standing_items(source.lists)) if source.compact else None,
     )
 
 
-def _said(text: str) -> dict[str, Any]:
-    return {"type": "message", "role": "user", "content": text}
+def _own_items(
+    items: list[Any], find: Callable[[str], bytes | None], limits: Limits
+) -> Steps[list[ItemList]]:
+    """A request's items, with each reference replaced by the stored item that it names.
+
+    Our own summaries become messages. `find` gives the JSON of the stored item with an id.
+    """
+    runs: list[tuple[list[Any], bool, int]] = []
+    room = limits.max_conversation_size
+    if items and all([isinstance(item, UsualItem) for item in items]):
+        return [ItemList(items, True)]
+    for index, item in enumerate(items):
+        from_client = True
+        try:
+            if not isinstance(item, UsualItem):
+                if (item_id := _reference(item)) is not None:
+                    if (text := _stored_item(item_id, find)) is None:
+                        continue
+                    # A short id can name a large item many times.
+                    room -= weigh(text)
+                    item, from_client = jsontext.parse(text), False
+                item = opened(item)
+        except BadField as error:
+            raise error.inside(f"input[{index}]") from None
+        if room < 0:
+            raise limits.exceeded("max_conversation_size")
+        if not (runs and runs[-1][1] == from_client and runs[-1][2] + len(runs[-1][0]) == index):
+            runs.append(([], from_client, index))
+        runs[-1][0].append(item)
+        yield ITEM_SIZE if from_client else len(text or b"")
+    return [ItemList(*run) for run in runs]
+
+
+def _reference(item: Any) -> str | None:
+    """The id of the stored item that `item` stands for, if it is a reference."""
+    kind = optional(item, "type", str)
+    if kind == "compaction_trigger":
+        raise BadField("type", "may be compaction_trigger only in the last item")
+    if kind == "item_reference" or (kind is None and item.keys() - {"type"} == {"id"}):
+        item_id: str = required(item, "id", str)
+        return item_id
+    return None
+
+
+def _stored_item(item_id: str, find: Callable[[str], bytes | None]) -> bytes | None:
+    if (text := find(item_id)) or item_id.startswith("rs_"):
+        return text  # Clients name reasoning that was never stored.
+    raise BadField("id", "names no item that this server still has", "item_not_found")
+
+
+def _check_unusual(source: RequestSource, body: JSONObject, limits: Limits) -> Steps[None]:
+    """Refuse at once a wrong item, tool or choice. Those that are Structs cannot be wrong."""
+    tools, choice = optional(body, "tools", list) or [], body.get("tool_choice")
+    names = {tool.name for tool in tools if type(tool) is UsualTool}
+    declared = any([items.declares_tools for items in source.own])
+    usual = len(names) == len(tools) <= limits.max_tools and not declared
+    if usual and choice in (None, "auto", "none"):
+        source.tool_choice = choice or "auto"
+    else:
+        toolset = source.toolset
+        try:
+            source.tool_choice = toolset.read_choice(body)
+        except Unusable as error:
+            source.objections.append(error)
+    reader = source.new_reader()
+    for items in source.own:
+        for index, item in enumerate(items.read() if items.from_client else (), items.start):
+            if type(item) is dict:
+                try:
+                    reader.read(item)
+                except BadField as error:
+                    raise error.inside(f"input[{index}]") from None
+                yield 4 * ITEM_SIZE
+    source.release()

@@ -1,7 +1,7 @@
 """Which path and method lead where, once a request's key has been checked."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl, unquote
 
@@ -11,16 +11,22 @@ from jac_proto import jsontext
 from jac_proto.budget import Hold
 from jac_proto.errors import ModelError
 from jac_proto.http.exchange import Answer, Exchange, Headers
-from jac_proto.responses.server import compaction
 from jac_proto.responses.server import stored as stored_routes
+from jac_proto.responses.server.body import parse_body
+from jac_proto.responses.server.compaction import CompactionAnswer
 from jac_proto.responses.server.exchange import ResponseExchange
+from jac_proto.responses.server.fields import required
 from jac_proto.responses.server.history import StoredResponse
-from jac_proto.responses.server.order import Order
 from jac_proto.responses.server.outlet import EventStream, WholeResponse
 from jac_proto.responses.server.reply import ResponseReply
-from jac_proto.responses.server.request import charge_history, find_previous, parse_body, read_order
+from jac_proto.responses.server.request import (
+    ParsedRequest,
+    Shared,
+    charge_history,
+    find_previous,
+    read_request,
+)
 from jac_proto.responses.server.settings import no_background
-from jac_proto.responses.server.shared import Shared
 from jac_proto.responses.server.steps import Steps
 from jac_proto.wire.codes import PATH
 
@@ -33,6 +39,7 @@ _ROUTES = [
         ("responses", "/responses", ("POST",)),
         ("models", "/models", _READ),
         ("compact", "/responses/compact", ("POST",)),
+        ("input_tokens", "/responses/input_tokens", ("POST",)),
         ("input_items", "/responses/([^/]+)/input_items", _READ),
         ("cancel", "/responses/([^/]+)/cancel", ("POST",)),
         ("response", "/responses/([^/]+)", (*_READ, "DELETE")),
@@ -51,14 +58,18 @@ def route(
     if method in methods and method != "DELETE" and name in _HANDLERS:
 
         def handle(body: bytes, answer: Answer, hold: Hold, now: float) -> _Steps:
-            return _HANDLERS[name](_Asked(shared, user, key, query, answer, hold, now), body)
+            return _HANDLERS[name](
+                _Asked(shared, user, headers, key, query, answer, hold, now), body
+            )
 
         return ResponseExchange(handle, headers, Hold(shared.budget, user), shared.limits, now)
     exchange: Exchange[ResponseReply] = Exchange(now)
     answer = exchange.answer
     try:
         if method in methods:
-            asked = _Asked(shared, user, key, query, answer, Hold(shared.budget, user), now)
+            asked = _Asked(
+                shared, user, headers, key, query, answer, Hold(shared.budget, user), now
+            )
             asked.answer_at_once(name)
         elif methods:
             allowed = ", ".join(methods)
@@ -90,6 +101,7 @@ class _Asked:
 
     _shared: Shared
     _user: str
+    _headers: Headers
     _key: str
     _query: str
     _answer: Answer
@@ -97,13 +109,16 @@ class _Asked:
     _now: float
 
     def create(self, data: bytes) -> _Steps:
-        order = yield from self._order(data, {})
-        outlet = (EventStream if order.stream else WholeResponse)(self._answer)
-        return ResponseReply(order, outlet, self._now)
+        body = yield from parse_body(data, self._hold, self._shared.limits)
+        parsed = yield from self._read(body, compact=False)
+        outlet = (EventStream if parsed.stream else WholeResponse)(self._answer)
+        return ResponseReply(parsed, outlet, self._now)
 
     def compact(self, data: bytes) -> _Steps:
-        order = yield from self._order(data, compaction.FIXED)
-        return compaction.compaction_reply(order, self._answer, self._now)
+        body = yield from parse_body(data, self._hold, self._shared.limits)
+        required(body, "model", str)
+        parsed = yield from self._read(body | {"store": False, "stream": False}, compact=True)
+        return ResponseReply(parsed, CompactionAnswer(self._answer), self._now)
 
     def retrieve(self, data: bytes) -> _Steps:
         stored = self._stored()
@@ -130,18 +145,21 @@ class _Asked:
             case "model":
                 message = "this server lists no model of that name"
                 raise ModelError(message, status=404, code="model_not_found", param="model")
+            case "input_tokens":
+                message = "this server does not count tokens, so it has no /responses/input_tokens"
+                raise ModelError(message, status=404, code="unsupported_endpoint")
             case "cancel":
                 raise no_background()
             case _:
                 self._shared.history.delete(self._user, self._stored())
                 self._send({"id": self._key, "object": "response", "deleted": True})
 
-    def _order(self, data: bytes, fixed: Mapping[str, Any]) -> Steps[Order]:
+    def _read(self, body: dict[str, Any], compact: bool) -> Steps[ParsedRequest]:
         shared, user, now = self._shared, self._user, self._now
-        body = yield from parse_body(data, self._hold, shared.limits)
-        body.update(fixed)
         parent = find_previous(body, user, shared, now)
-        return (yield from read_order(body, parent, user, shared, self._hold, now))
+        return read_request(
+            body, parent, user, self._headers, shared, self._hold, now, compact=compact
+        )
 
     def _stored(self) -> StoredResponse:
         if stored := self._shared.history.find(self._user, self._key, self._now):

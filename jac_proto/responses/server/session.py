@@ -3,18 +3,16 @@
 from collections import deque
 from collections.abc import Callable
 
-import attrs
-
 from jac_proto import jsontext
 from jac_proto.budget import Hold, OverBudget
 from jac_proto.errors import ModelError
+from jac_proto.http.exchange import Headers
+from jac_proto.responses.server.body import parse_body
 from jac_proto.responses.server.fields import BadField, none_of, optional, required
 from jac_proto.responses.server.history import StoredResponse
-from jac_proto.responses.server.order import Order
 from jac_proto.responses.server.outlet import error_in_event
 from jac_proto.responses.server.reply import ResponseReply
-from jac_proto.responses.server.request import find_previous, parse_body, read_order
-from jac_proto.responses.server.shared import Shared
+from jac_proto.responses.server.request import ParsedRequest, Shared, find_previous, read_request
 from jac_proto.responses.server.steps import Paced, Steps, over_limit
 from jac_proto.websocket.connection import GOING_AWAY, NORMAL
 
@@ -34,8 +32,6 @@ class _Messages:
 
     def events(self, name: bytes, texts: list[bytes]) -> None:
         self.waiting += texts
-
-    def heartbeat(self) -> None: ...
 
     def end(self, *response: bytes) -> None: ...
 
@@ -62,18 +58,24 @@ class SocketSession:
     """
 
     def __init__(
-        self, shared: Shared, user: str, on_refusal: Callable[[str], object], now: float
+        self,
+        shared: Shared,
+        user: str,
+        headers: Headers,
+        on_refusal: Callable[[str], object],
+        now: float,
     ) -> None:
         self.close_code: int | None = None
         self._shared = shared
         self._limits = shared.limits
         self._user = user
+        self._headers = headers
         self._on_refusal = on_refusal
         self._out = _Messages()
         self._events: list[ResponseReply] = []
         self._queue: deque[bytes | ModelError] = deque()
-        self._reading: Paced[tuple[Order, bool]] | None = None
-        self._answering: tuple[Order, ResponseReply] | None = None
+        self._reading: Paced[tuple[ParsedRequest, bool]] | None = None
+        self._answering: tuple[ParsedRequest, ResponseReply] | None = None
         self._latest: StoredResponse | None = None
         self._continues_latest = False
         self._stream_id: str | None = None  # The client routes the request's refusal by this.
@@ -118,7 +120,10 @@ class SocketSession:
     def next_deadline(self) -> float | None:
         """When `handle_timer` is next needed. A time that has passed means at once."""
         if self._answering:
-            return None if self._answering[1].active else self._now
+            reply = self._answering[1]
+            if not reply.active:
+                return self._now
+            return None if self._out.waiting else reply.next_deadline()
         if self.close_code:
             return None
         if self._reading or self._draining or (self._queue and not self._out.waiting):
@@ -130,6 +135,8 @@ class SocketSession:
         self._now = now
         if self._answering and not self._answering[1].active:
             self._end_request(self._answering[0])
+        if self._answering and (due := self.next_deadline()) is not None and now >= due:
+            self._answering[1].heartbeat(now)
         if self._answering or self.close_code:
             return
         if self._reading:
@@ -160,7 +167,7 @@ class SocketSession:
             return over_limit(error)
         return data
 
-    def _read(self, now: float) -> Steps[tuple[Order, bool]]:
+    def _read(self, now: float) -> Steps[tuple[ParsedRequest, bool]]:
         """The next request, and whether a model is to run for it."""
         data = self._queue.popleft()
         if isinstance(data, ModelError):
@@ -180,31 +187,32 @@ class SocketSession:
             body.pop(name, None)
         shared, user, hold = self._shared, self._user, self._request_hold
         parent = latest if self._continues_latest else find_previous(body, user, shared, now)
-        order = yield from read_order(
-            body, parent, user, shared, hold, now, remember=True, may_be_empty=not generate
+        parsed = yield from read_request(
+            body, parent, user, self._headers, shared, hold, now, may_be_empty=not generate
         )
-        order.stream = order.websocket = True
-        return order, generate
+        parsed.stream = parsed.websocket = True
+        return parsed, generate
 
-    def _read_on(self, reading: Paced[tuple[Order, bool]], now: float) -> None:
+    def _read_on(self, reading: Paced[tuple[ParsedRequest, bool]], now: float) -> None:
         reading.advance()
         if reading.refusal:
             self._refuse(reading.refusal)
             self._end_request(None)
         elif reading.result:
-            order, generate = reading.result
-            reply = ResponseReply(order, self._out, now)
-            self._reading, self._answering = None, (order, reply)
+            parsed, generate = reading.result
+            if not generate:  # The model will meet any objection when this response is continued.
+                parsed.source.objects = False
+            reply = ResponseReply(parsed, self._out, now)
+            self._reading, self._answering = None, (parsed, reply)
             if generate:
                 self._events.append(reply)
-            else:  # The model will meet any objection when this response is continued.
-                reply.request = attrs.evolve(reply.request, objection=None)
+            else:
                 reply.finish(now)
 
-    def _end_request(self, order: Order | None) -> None:
-        if order and order.kept:
+    def _end_request(self, parsed: ParsedRequest | None) -> None:
+        if parsed and parsed.record:
             # A stored response is found as on any connection, and so obeys DELETE.
-            self._remember(None if order.stored else order.record)
+            self._remember(None if parsed.stored else parsed.record)
         elif self._continues_latest:
             self._remember(None)
         self._reading = self._answering = self._stream_id = None
@@ -212,7 +220,7 @@ class SocketSession:
         self._request_hold.release()
 
     def _remember(self, latest: StoredResponse | None) -> None:
-        size = latest.conversation_size() if latest else 0
+        size = latest.conversation_size if latest else 0
         if size > self._limits.max_stored_size or self._latest_hold.stretch(size) < size:
             latest = None
             self._latest_hold.release()

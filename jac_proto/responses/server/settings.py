@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import Raw
+
 from jac_proto.model import DEPTHS
 from jac_proto.responses.server.fields import (
     NUMBER,
@@ -17,7 +19,7 @@ from jac_proto.responses.server.fields import (
 
 _DEPTHS = {"none": 0, **DEPTHS, "xhigh": DEPTHS["high"], "max": DEPTHS["high"]}
 _UNSUPPORTED = ("context_management", "conversation", "moderation", "prompt", "top_logprobs")
-_TEXTS = ("model", "instructions", "previous_response_id", "prompt_cache_key", "safety_identifier")
+_TEXTS = ("model", "previous_response_id", "prompt_cache_key", "safety_identifier")
 _RANGES = {  # default, least, most
     "temperature": (1, 0, 2),
     "top_p": (1, 0, 1),
@@ -64,6 +66,9 @@ def read_settings(body: dict[str, Any], object_to: Callable[[Unusable], None]) -
         settings["truncation"] = choice(body, "truncation", ("auto", "disabled"), "disabled")
     except Unusable as error:
         object_to(error)
+    instructions = body.get("instructions")  # A raw one has been seen to be a string.
+    is_raw = type(instructions) is Raw
+    settings["instructions"] = instructions if is_raw else optional(body, "instructions", str)
     for name in _TEXTS:
         settings[name] = optional(body, name, str)
     for name, (default, least, most) in _RANGES.items():

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 from jac_proto.access import OnRecord
 from jac_proto.budget import Budget
@@ -14,9 +15,9 @@ from jac_proto.http.server import HttpServer, Upgrade
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses.server.history import ResponseStore
 from jac_proto.responses.server.reply import ResponseReply
+from jac_proto.responses.server.request import Shared
 from jac_proto.responses.server.routes import route
 from jac_proto.responses.server.session import SocketSession
-from jac_proto.responses.server.shared import Shared
 from jac_proto.responses.server.socket import SUBPROTOCOL, SocketServer, is_its_path
 from jac_proto.websocket import ServerWebSocket
 
@@ -26,7 +27,8 @@ class Site:
 
     `wall_time` gives seconds since 1970. `model_name` is what `GET /v1/models` lists, and stands
     in when a request names no model; of several names, the first does. Pass a `lock` if several
-    threads share the site. `origins` and `on_record` are as for `serve`.
+    threads share the site. `origins` and `on_record` are as for `serve`. `folder` gives a
+    user's `ModelRequest.folder`.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Site:
         budget: Budget | None = None,
         origins: Iterable[str] = (),
         on_record: OnRecord | None = None,
+        folder: Callable[[str], Any] = lambda user: None,
         random: Callable[[int], bytes] = os.urandom,
     ) -> None:
         self.wall_time = wall_time
@@ -48,7 +51,15 @@ class Site:
         history = ResponseStore(limits, self.budget, lock or nullcontext())
         names = (model_name,) if isinstance(model_name, str) else tuple(model_name)
         self._shared = Shared(
-            limits, history, self.budget, names, int(wall_time()), wall_time, random, on_record
+            limits,
+            history,
+            self.budget,
+            names,
+            int(wall_time()),
+            wall_time,
+            random,
+            on_record,
+            folder,
         )
         routes = partial(route, self._shared)
         self.gate = Gate(authenticate, routes, self.budget, origins, on_record)
@@ -78,10 +89,10 @@ class Site:
             budget=self.budget,
             on_record=self._shared.on_record,
         )
-        server = SocketServer(socket, self.session(upgrade.user, now))
+        server = SocketServer(socket, self.session(upgrade.user, now, upgrade.headers))
         server.receive_data(upgrade.data, now)
         return server
 
-    def session(self, user: str, now: float) -> SocketSession:
+    def session(self, user: str, now: float, headers: Headers = ()) -> SocketSession:
         """WebSocket mode for a connection of `user` that your own server has upgraded."""
-        return SocketSession(self._shared, user, partial(self.gate.refused, user), now)
+        return SocketSession(self._shared, user, headers, partial(self.gate.refused, user), now)

@@ -29,8 +29,7 @@ def retrieve(stored: StoredResponse, query: dict[str, str], answer: Answer) -> N
     if query.get("stream", "false").lower() != "false":
         problem = "needs a background response, which this server does not make"
         raise BadField("stream", problem, "unsupported_parameter")
-    output = b",".join(stored.items())
-    answer.json(200, b'{"output":[', output, b"],", stored.fields[1:])
+    answer.json(200, b'{"output":', stored.output.text, b",", stored.fields[1:])
 
 
 def list_input(stored: StoredResponse, query: dict[str, str], answer: Answer) -> Steps[None]:
@@ -82,10 +81,9 @@ def _input_by_id(last: StoredResponse) -> Steps[dict[str, dict[str, Any]]]:
     """Pages are told apart by ids, so an item that has none of its own gets one."""
     items: dict[str, dict[str, Any]] = {}
     for stored in reversed([*last.lineage()]):
-        for text in [stored.input, *([] if stored is last else stored.items())]:
-            value = jsontext.parse(text)
-            yield len(text)
-            for item in value if isinstance(value, list) else [value]:
+        for run in stored.input if stored is last else stored.added:
+            yield len(run.text)
+            for item in run.decoded():
                 item_id = item.get("id")
                 if not isinstance(item_id, str) or not item_id or item_id in items:
                     item_id = f"item_{stored.id.removeprefix('resp_')}_{len(items)}"

@@ -10,6 +10,7 @@ from jac_proto import jsontext
 from jac_proto.limits import Limits
 from jac_proto.model import ToolCall, ToolSpec
 from jac_proto.responses.response import joined_name
+from jac_proto.responses.server.body import UsualTool
 from jac_proto.responses.server.fields import (
     BadField,
     Unusable,
@@ -133,19 +134,20 @@ class Toolset:
         return {"type": "function", "name": name}
 
 
-def echo_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def echo_tools(tools: list[Any]) -> list[dict[str, Any]]:
     """Checked `tools` as a response repeats them. Open Responses has a shape only for functions."""
-    return [
-        {
-            "type": "function",
-            "name": tool["name"],
-            "description": tool.get("description"),
-            "parameters": tool.get("parameters"),
-            "strict": False,  # Nothing here holds a model to the schema, whatever was asked.
-        }
-        for tool in tools
-        if tool["type"] == "function"
-    ]
+    echoed = []
+    for tool in tools:
+        if type(tool) is UsualTool:
+            name, description, parameters = tool.name, tool.description, tool.parameters or None
+        elif tool["type"] == "function":
+            name, description, parameters = map(tool.get, ("name", "description", "parameters"))
+        else:
+            continue
+        # Nothing here holds a model to the schema, whatever was asked.
+        function = {"type": "function", "name": name, "strict": False, "parameters": parameters}
+        echoed.append(function | {"description": description or None})
+    return echoed
 
 
 def _forced(param: str) -> Unusable:

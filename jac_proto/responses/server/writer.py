@@ -1,17 +1,47 @@
-"""Numbers and encodes the events of one response, from `response.created` to the last."""
+"""Writes one response as events, from `response.created` to the last.
 
+Strict clients need more than models and upstreams give: an id on every item, an announcement
+before each item and part, and keys that may not be left out. The writer listens to the response's
+`Assembly`, passes on each event that was given, and makes up each one that was skipped. It numbers
+them all, and keeps an item's id and index the same in every event.
+"""
+
+import re
 from typing import Any
 
 import msgspec
 
 from jac_proto import jsontext
-from jac_proto.responses.response import JSONObject, member
+from jac_proto.responses.assembly import (
+    ANSWER,
+    BY_PLACE,
+    KINDS,
+    PART_EVENTS,
+    Item,
+    Listener,
+    Part,
+    as_streamed,
+)
+from jac_proto.responses.events import Delta
+from jac_proto.responses.response import JSONObject, filled, member, whole_number
 from jac_proto.responses.server.outlet import Outlet
 
+OUR_REASONING = "jac-reasoning-1"
+"""The `encrypted_content` of a plain model's reasoning, which some clients insist on.
+
+It holds nothing, because a plain model is never shown its past reasoning.
+"""
+
+is_our_id = re.compile(r"(msg|rs|fc|item)_[0-9a-f]{32}_\d+").fullmatch
+"""Tells an item id that a server of ours has made up, and that no upstream could know."""
+
+_ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_SHORT_EVENT = 2048  # An event no longer than this is within any usual limit on JSON.
 _UNKNOWN = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))
 # How the response ends, and what only this server can say of it.
 _NOT_ADOPTED = {*_UNKNOWN, "status", "output", "id", "object", "store", "previous_response_id"}
 _encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -27,7 +57,7 @@ def _one_line(text: bytes) -> bytes:
     return text.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
 
 
-class Writer:
+class Writer(Listener):
     """Gives `outlet` the events, if the response is a `stream`, and then the whole response.
 
     `head` holds the keys of the response that do not depend on how it ends.
@@ -37,12 +67,21 @@ class Writer:
         self.head = head
         self.sequence = 0
         """The next event's number. While it is 0, the response can still be refused."""
+        self.shows_items = stream
+        """Whether items get events. Clear it for output that the client is not to see."""
         self._outlet = outlet
         self._stream = stream
         self._store = store
         self._fixed = b""  # `head` can be large, and three events repeat it, so they share this.
-        self._delta_name = self._delta = b""
+        self._ids: dict[Item, str] = {}
         self._announced: set[str] = set()
+        # The part that deltas are going to, and what is the same in each of their events.
+        self._part: Part | None = None
+        self._delta_name = self._template = b""
+        self._before: JSONObject = {}
+        self._address: JSONObject = {}
+
+    # The response
 
     def start(self) -> None:
         """Begin the stream, unless it has begun."""
@@ -50,13 +89,20 @@ class Writer:
             self._progress({"type": "response.created"}, "in_progress")
             self._progress({"type": "response.in_progress"}, "in_progress")
 
+    def heartbeat(self, items: list[Item]) -> None:
+        """Show that a silent stream is alive. Codex counts only events, not comments or pings."""
+        if not self.sequence:
+            return self.start()
+        # Some clients replace their copy of the response with this one, so it has to be current.
+        output = [self.item_json(item) for item in items] if self.shows_items else []
+        self._with_response({"type": "response.in_progress"}, self._running("in_progress", output))
+
     def progress(self, event: JSONObject) -> None:
         """Pass on another server's event that holds a response with no output yet."""
         self.adopt(response := member(event, "response", dict))
-        if event["type"] != "response.created":
+        if not self.sequence and event["type"] != "response.created":
             self._progress({"type": "response.created"}, "in_progress")
-        rest = {name: value for name, value in event.items() if name != "response"}
-        self._progress(rest, member(response, "status", str) or "in_progress")
+        self._progress(event, member(response, "status", str) or "in_progress")
 
     def adopt(self, response: JSONObject) -> None:
         """Take the keys of another server's response. Ours fill its gaps."""
@@ -70,64 +116,215 @@ class Writer:
         if head != self.head:
             self.head, self._fixed = head, b""
 
-    def pass_on(self, name: str, raw: bytes) -> None:
-        """Write an event that already has the next number, and is one line."""
-        if self._stream:
-            if not raw.isascii():  # Nobody has read the fields that we do not know.
-                raw = _one_line(raw.decode("utf-8", "replace").encode())
-            self._outlet.events(name.encode(), [raw])
-            self.sequence += 1
-
-    def event(self, event: JSONObject) -> None:
-        """Write any other event but the last."""
-        if self._stream:
-            self.start()
-            data = encode({**event, "sequence_number": self.sequence})
-            self._outlet.event(event["type"].encode(), data)
-            self.sequence += 1
-
-    def begin_deltas(self, event: JSONObject) -> None:
-        """Make `event`, less its text, the pattern for `deltas`."""
-        start = encode({name: value for name, value in event.items() if name != "delta"})[:-1]
-        self._delta_name = event["type"].encode()
-        self._delta = start.replace(b"%", b"%%") + b',"sequence_number":%d,"delta":%b}'
-
-    def deltas(self, pieces: list[str]) -> None:
-        """Write one event for each piece, in which there must be no surrogate."""
-        if not self._stream:
-            return
-        if len(pieces) == 1:  # Usual for a model that waits between tokens.
-            text = _encode(pieces[0])
-            texts = [self._delta % (self.sequence, text if text.isascii() else _one_line(text))]
-        else:
-            lines = _one_line(_encode_lines(pieces)).splitlines()
-            texts = list(map(self._delta.__mod__, enumerate(lines, self.sequence)))
-        self._outlet.events(self._delta_name, texts)
-        self.sequence += len(texts)
-
-    def whole(self, outcome: JSONObject) -> JSONObject:
-        """The response, given how it ends."""
-        return {**self.head, **_UNKNOWN, **outcome}
-
     def end(self, event: JSONObject, outcome: JSONObject) -> None:
         """Write the last event."""
-        response = self._response({**_UNKNOWN, **outcome})
+        response = self.response(outcome)
         if self._stream:
             self.start()
             self._with_response(event, response)
         self._outlet.end(*response)
 
+    def response(self, outcome: JSONObject) -> tuple[bytes, ...]:
+        """The response's JSON in pieces, given the keys that say how it stands."""
+        if not self._fixed:
+            # The head repeats raw JSON of a client's or an upstream's, which may span lines.
+            self._fixed = encode(self.head).replace(b"\n", b" ").replace(b"\r", b" ")[:-1] + b","
+        return self._fixed, encode(_UNKNOWN | outcome)[1:]
+
+    def event(self, event: JSONObject) -> None:
+        """Write an event that holds no response. It becomes the writer's to change."""
+        if not self.sequence:
+            self.start()
+        if self._stream:
+            event["sequence_number"] = self.sequence
+            self._outlet.event(event["type"].encode(), encode(event))
+            self.sequence += 1
+
     def _progress(self, event: JSONObject, status: str) -> None:
         if self._stream and event["type"] not in self._announced:
             self._announced.add(event["type"])
-            outcome: JSONObject = {**_UNKNOWN, "status": status, "store": self._store, "output": []}
-            self._with_response(event, self._response(outcome))
+            self._with_response(event, self._running(status, []))
 
-    def _response(self, outcome: JSONObject) -> tuple[bytes, ...]:
-        self._fixed = self._fixed or encode(self.head)[:-1] + b","
-        return self._fixed, encode(outcome)[1:]
+    def _running(self, status: str, output: list[JSONObject]) -> tuple[bytes, ...]:
+        return self.response({"status": status, "store": self._store, "output": output})
 
     def _with_response(self, event: JSONObject, response: tuple[bytes, ...]) -> None:
-        start = encode({**event, "sequence_number": self.sequence})[:-1]
-        self._outlet.event(event["type"].encode(), start, b',"response":', *response, b"}")
+        event = event | {"sequence_number": self.sequence}
+        event.pop("response", None)
+        start = encode(event)[:-1] + b',"response":'
+        self._outlet.event(event["type"].encode(), start, *response, b"}")
         self.sequence += 1
+
+    # Items and parts, as the assembly reports them
+
+    def item_json(self, item: Item) -> JSONObject:
+        """An item as it now stands, with the id by which the client knows it."""
+        data = as_streamed(item, item.status) if item.parts and not item.done else item.data
+        return _filled_item(data, self._id(item), item.status)
+
+    def item_added(self, item: Item, event: JSONObject | None) -> None:
+        """Announce an item."""
+        self._id(item)
+        self._item_event("response.output_item.added", item, event)
+
+    def part_added(self, part: Part, event: JSONObject | None) -> None:
+        """Announce a part."""
+        self._part_event(".added", part, event)
+
+    def text_added(self, part: Part, text: str, event: JSONObject) -> None:
+        """Pass on a delta."""
+        if self.shows_items:
+            self._aim_at(part)
+            self.event({**self._before, **event, **self._address, "delta": text})
+
+    def text_done(self, part: Part, text: str, event: JSONObject | None) -> None:
+        """Give a part's whole text."""
+        if self.shows_items and (kind := part.kind):
+            gaps: JSONObject = {"type": kind.event + ".done"}
+            if kind is ANSWER:
+                gaps["logprobs"] = []
+            elif kind.item == "function_call":
+                gaps["name"] = part.item.data.get("name")
+            self.event({**gaps, **(event or {}), **self._place(part), kind.field: text})
+
+    def part_done(self, part: Part, event: JSONObject | None) -> None:
+        """End a part."""
+        self._part_event(".done", part, event)
+
+    def item_done(self, item: Item, event: JSONObject | None) -> None:
+        """End an item."""
+        self._item_event("response.output_item.done", item, event)
+
+    def whole_item(self, item: Item) -> None:
+        """Stream an item that came in one piece, with each of its texts as one delta."""
+        item_id, data = self._id(item), item.data
+        if not self.shows_items:
+            return
+        kinds = [kind for kind in KINDS if kind.item == item.type]
+        empty = {kind.parts or kind.field: [] if kind.parts else "" for kind in kinds}
+        empty["status"] = "in_progress"
+        start = {name: empty.get(name, value) for name, value in data.items()}
+        added = {"type": "response.output_item.added", "output_index": item.index}
+        self.event(added | {"item": _filled_item(start, item_id, "in_progress")})
+        for parts in dict.fromkeys(kind.parts for kind in reversed(kinds)):
+            for index, whole in enumerate(member(data, parts, list) if parts else [data]):
+                self._whole_part(item, parts, index, whole)
+        self.item_done(item, None)
+
+    def other_event(self, event: JSONObject, item: Item | None) -> None:
+        """Pass on an event that we do not know, with the id and indexes that we gave its item."""
+        if not self.shows_items:
+            return
+        address: JSONObject = (
+            {"item_id": self._id(item), "output_index": item.index} if item else {}
+        )
+        for parts in PART_EVENTS:
+            key = f"{parts}_index"
+            if item and (part := item.numbered.get((parts, whole_number(event, key)))):
+                address[key] = part.index
+        self.event(event | {name: value for name, value in address.items() if name in event})
+
+    def _whole_part(self, item: Item, parts: str, index: int, whole: Any) -> None:
+        kind = BY_PLACE.get((item.type, parts, member(whole, "type", str) if parts else ""))
+        part = Part(
+            item, kind, parts, index, {"type": kind.part, kind.field: ""} if kind else whole
+        )
+        if parts:
+            self.part_added(part, None)
+        if kind:
+            if text := member(whole, kind.field, str):
+                self.text_added(part, text, {})
+            self.text_done(part, text, None)
+        if parts:
+            part.data = whole
+            self.part_done(part, None)
+
+    def _id(self, item: Item) -> str:
+        if not (item_id := self._ids.get(item)):
+            prefix = _ID_PREFIXES.get(item.type, "item")
+            item_id = self._ids[item] = (
+                member(item.data, "id", str)
+                # llama.cpp gives a call no id, and its deltas name it by its `call_id`.
+                or (not item.done and member(item.data, "call_id", str))
+                or f"{prefix}_{self.head['id'].removeprefix('resp_')}_{item.index}"
+            )
+        return item_id
+
+    def _place(self, part: Part) -> JSONObject:
+        address = {"item_id": self._ids[part.item], "output_index": part.item.index}
+        if part.list_name:
+            address[f"{part.list_name}_index"] = part.index
+        return address
+
+    def _item_event(self, name: str, item: Item, event: JSONObject | None) -> None:
+        if self.shows_items:
+            data = _filled_item(item.data, self._ids[item], item.status)
+            self.event({"type": name, **(event or {}), "output_index": item.index, "item": data})
+
+    def _part_event(self, stage: str, part: Part, event: JSONObject | None) -> None:
+        if self.shows_items:
+            name, data = PART_EVENTS[part.list_name] + stage, _filled_part(part.data)
+            self.event({"type": name, **(event or {}), **self._place(part), "part": data})
+
+    # Tokens, which take shorter paths
+
+    def pass_on(self, part: Part, delta: Delta) -> None:
+        """Pass on an upstream's delta that goes where its last one did."""
+        if not self.shows_items:
+            return
+        try:
+            fields = _decode(delta.raw) if len(delta.raw) < _SHORT_EVENT else delta.data
+        except (ValueError, RecursionError):
+            fields = delta.data
+        if part is not self._part:
+            self._aim_at(part)
+        event = {**self._before, **fields, **self._address}
+        event["delta"], event["sequence_number"] = delta.delta, self.sequence
+        self._outlet.events(delta.type.encode(), [encode(event)])
+        self.sequence += 1
+
+    def deltas(self, part: Part, pieces: list[str]) -> None:
+        """Write one event for each piece of a plain model's text. None may hold a surrogate."""
+        if not self.shows_items:
+            return
+        if part is not self._part or not self._template:
+            self._aim_at(part)
+            start = encode(self._before | self._address)[:-1].replace(b"%", b"%%")
+            self._template = start + b',"sequence_number":%d,"delta":%b}'
+        if len(pieces) == 1:  # Usual for a model that waits between tokens.
+            text = _encode(pieces[0])
+            texts = [self._template % (self.sequence, text if text.isascii() else _one_line(text))]
+        else:
+            lines = _one_line(_encode_lines(pieces)).splitlines()
+            texts = list(map(self._template.__mod__, enumerate(lines, self.sequence)))
+        self._outlet.events(self._delta_name, texts)
+        self.sequence += len(texts)
+
+    def _aim_at(self, part: Part) -> None:
+        assert part.kind
+        name = part.kind.event + ".delta"
+        self._part, self._delta_name, self._template = part, name.encode(), b""
+        self._before = {"type": name, "logprobs": []} if part.kind is ANSWER else {"type": name}
+        self._address = self._place(part)
+
+
+def _filled_item(data: JSONObject, item_id: str, status: str) -> JSONObject:
+    """`data` with its id, and with the fields that strict clients need and some servers omit."""
+    data = data | {"id": item_id}
+    match data["type"]:
+        case "message":
+            if not isinstance(data.get("content"), str):  # As in a compaction's output.
+                data["content"] = list(map(_filled_part, member(data, "content", list)))
+            return filled(data, {"status": status, "role": "assistant"})
+        case "function_call":
+            data["call_id"] = member(data, "call_id", str) or item_id
+            return filled(data, {"status": status, "name": "", "arguments": ""})
+        case "reasoning":
+            return filled(data, {"summary": []})
+    return data
+
+
+def _filled_part(part: Any) -> Any:
+    if member(part, "type", str) != ANSWER.part:
+        return part
+    return filled(part, {"annotations": [], "logprobs": []})

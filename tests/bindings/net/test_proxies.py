@@ -9,7 +9,7 @@ import pytest
 from jac_bindings.models import echo
 from jac_proto.errors import HandshakeError
 from jac_proto.responses import StatusError
-from jac_proto.responses.gateway.outputs import as_model_error
+from jac_proto.gateway.machine import as_model_error
 from tests.bindings.scripted import Proxy, Scripted
 from tests.responses.support import answer, plain
 

@@ -9,7 +9,6 @@ import openai
 import pytest
 
 from jac_bindings.models import Upstream, echo
-from jac_bindings.models.upstream import _is_private
 from jac_bindings.threads import serve
 from jac_proto.limits import Limits
 from jac_proto.model import Image, Module, Usage
@@ -18,7 +17,7 @@ from jac_proto.session.result import TurnError
 from tests.bindings import support
 from tests.bindings.scripted import Scripted, then_close
 from tests.bindings.support import talk
-from tests.responses.gateway.support import THOUGHT
+from tests.gateway.support import THOUGHT
 from tests.responses.support import (
     LAST_CHUNK,
     SSE_HEAD,

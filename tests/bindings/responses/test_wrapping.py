@@ -16,7 +16,7 @@ from jac_proto.model import Message, ModelRequest, Usage
 from jac_proto.responses import RetryPolicy, TextDelta
 from tests.bindings.scripted import Scripted
 from tests.bindings.support import talk
-from tests.responses.gateway.support import THOUGHT
+from tests.gateway.support import THOUGHT
 from tests.responses.support import SSE_HEAD, answer, chunk, completed, delta, plain, said, streamed
 
 HELLO = ModelRequest(user="ann", conversation=(Message("user", ("hello there",)),), depth=0)

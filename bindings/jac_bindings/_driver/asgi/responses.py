@@ -5,14 +5,15 @@ from time import monotonic
 from jac_bindings._driver.asgi.call import Message, SocketCall
 from jac_bindings._driver.responses.server import HttpSite, Running
 from jac_bindings._driver.runtime.base import Runtime
+from jac_proto.http.exchange import Headers
 from jac_proto.http.gate import Guest
 
 
 class ResponsesCall(SocketCall):
     """Feeds a session its requests, runs the model for each and sends the events."""
 
-    def __init__(self, rt: Runtime, site: HttpSite, guest: Guest) -> None:
-        self._session = site.core.session(guest.user, monotonic())
+    def __init__(self, rt: Runtime, site: HttpSite, guest: Guest, headers: Headers) -> None:
+        self._session = site.core.session(guest.user, monotonic(), headers)
         super().__init__(rt, self._session, site.service.limits, guest)
         running = Running(self, site)
         self.react = lambda now: running.follow(self._session.events())

@@ -36,7 +36,7 @@ async def serve_websocket(
             return await _refuse(gate.refuse(guest.user, error), scope, send)
         await send({"type": "websocket.accept", "subprotocol": subprotocol})
         responses = is_its_path(scope["path"])
-        call = ResponsesCall(rt, site, guest) if responses else JacCall(rt, service, guest)
+        call = ResponsesCall(rt, site, guest, headers) if responses else JacCall(rt, service, guest)
         await call.run(receive, send)
 
 

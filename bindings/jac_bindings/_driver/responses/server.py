@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Iterable
 from typing import cast
 
-import attrs
-
 from jac_bindings._driver.net.link import SocketLink
 from jac_bindings._driver.runtime.base import Cancel
 from jac_bindings._driver.runtime.monitor import Monitor
@@ -31,12 +29,11 @@ class HttpSite:
             budget=service.budget,
             origins=service.origins,
             on_record=service.records.add,
+            folder=service.folder,
         )
 
     def start(self, monitor: Monitor, reply: ResponseReply) -> Cancel:
         """Run the model for `reply`. Call the result once the reply is no longer active."""
-        if folder := self.service.folder(reply.request.user):
-            reply.request = attrs.evolve(reply.request, folder=folder)
         return start_model(monitor, self.service.model, reply)
 
 

@@ -2,12 +2,11 @@
 
 import json
 
+from jac_proto.errors import ModelError
+from jac_proto.gateway import Gateway
+from jac_proto.gateway.translator import Translator
 from jac_proto.limits import DEFAULT_LIMITS
 from jac_proto.model import Message, ModelRequest, StoredFile
-from jac_proto.responses import Failed
-from jac_proto.responses.gateway.outputs import Passage
-from jac_proto.responses.gateway.request import Policy
-from jac_proto.responses.gateway.translator import END, Translator
 from tests.responses.server.support import Call
 from tests.responses.support import read
 
@@ -22,14 +21,25 @@ def upload(name, data):
     return StoredFile(name, len(data or b""), "", data=data)
 
 
-def plan(request, model="m", fixed=(), allow=(), limits=DEFAULT_LIMITS):
-    return Policy(model, dict(fixed), allow, limits).plan(request, lambda file: file.data)
+def start(request, model="m", fixed=(), allow=(), limits=DEFAULT_LIMITS, public=True):
+    call = Gateway(model, options=dict(fixed), allow=allow, limits=limits).start(request)
+    call.resolved(["1.2.3.4" if public else "127.0.0.1"])  # Only judged, never contacted.
+    return call
+
+
+def body_of(attempt):
+    return json.loads(attempt.operation.body)
+
+
+def upstream_body(request, *args, **settings):
+    """The JSON of the first request that goes upstream."""
+    return body_of(start(request, *args, **settings).next_attempt())
 
 
 def sent(*conversation, fixed=(), limits=DEFAULT_LIMITS, **fields):
     """What goes upstream for a JAC client."""
     request = ModelRequest(user="u", conversation=conversation, **fields)
-    return plan(request, fixed=fixed, limits=limits).body
+    return upstream_body(request, fixed=fixed, limits=limits)
 
 
 def request_for(body):
@@ -41,14 +51,15 @@ def request_for(body):
 
 def yielded(*wire, options=(), **reading):
     """What `Upstream` yields for a reply, and what it then raises."""
-    passage, outputs = Passage("m", options), []
-    *events, last = read(*wire, **reading)
-    for event in events:
-        outputs += passage.outputs([event])
-    if isinstance(last, Failed):
-        rest, error = passage.after(last.error)
-        return [*outputs, *rest], error
-    return [*outputs, *passage.outputs([last])], None
+    call, outputs = start(request_for({"input": "hi"}), fixed=options), []
+    call.next_attempt()
+    for event in read(*wire, **reading):
+        outputs += call.receive([event])
+    try:
+        assert call.next_attempt() is None
+    except ModelError as error:
+        return outputs, error
+    return outputs, None
 
 
 def relayed(*wire, body=None, **options):
@@ -64,10 +75,10 @@ def translated(*outputs, tools=()):
     """What a JAC turn is given for a model's outputs."""
     translator = Translator(ModelRequest(user="u", conversation=(), tools=tools), DEFAULT_LIMITS)
     plain = []
-    for output in (*outputs, END):
+    for output in outputs:
         token = translator.token(output)
         plain += translator.outputs(output) if token is None else [token]
-    return plain
+    return plain + translator.finish(whole=True)
 
 
 def recorded_events(data):

@@ -12,8 +12,8 @@ from jac_proto.model import (
     ToolSpec,
     Usage,
 )
-from jac_proto.responses.gateway.names import upstream_name
-from tests.responses.gateway.support import THOUGHT, sent, translated, user, yielded
+from jac_proto.gateway.conversation import upstream_name
+from tests.gateway.support import THOUGHT, sent, translated, user, yielded
 from tests.responses.support import USAGE, call, completed, delta, event, said
 
 

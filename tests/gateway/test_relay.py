@@ -8,8 +8,8 @@ import pytest
 from jac_proto.errors import ConnectionLost, LocalProtocolError
 from jac_proto.model import Usage
 from jac_proto.responses import BadResponse, ResponseCut, TextDelta
-from jac_proto.responses.gateway.outputs import as_model_error
-from tests.responses.gateway.support import THOUGHT, relayed, yielded
+from jac_proto.gateway.machine import as_model_error
+from tests.gateway.support import THOUGHT, relayed, yielded
 from tests.responses.server.support import Call, make_site, validate
 from tests.responses.support import JSON, USAGE, call, completed, delta, error_of, event, read, said
 

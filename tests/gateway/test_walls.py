@@ -3,7 +3,7 @@ import pytest
 
 from jac_proto.errors import ModelError
 from jac_proto.model import Image, ModelRequest, ToolResult
-from tests.responses.gateway.support import plan, request_for, user
+from tests.gateway.support import upstream_body, upstream_body as plan, request_for, user
 from tests.responses.server.support import Call
 
 
@@ -73,7 +73,7 @@ def test_a_wall_refuses_by_name_unless_the_operator_allows_it(fields, param):
     with pytest.raises(ModelError) as caught:
         plan(request)
     assert (caught.value.status, caught.value.param) == (400, param)
-    body = plan(request, allow=[param.rpartition(".")[2]]).body
+    body = upstream_body(request, allow=[param.rpartition(".")[2]])
     assert body.items() >= fields.items()
 
 
@@ -98,7 +98,7 @@ def test_data_and_citations_are_not_addresses():
 
 def test_a_field_that_the_operator_sets_replaces_the_clients_in_any_case():
     request = request_for({"input": "hi", "service_tier": "priority", "MODEL": "x", "Store": True})
-    body = plan(request, fixed={"service_tier": "flex"}).body
+    body = upstream_body(request, fixed={"service_tier": "flex"})
     assert (body["service_tier"], "MODEL" in body, "Store" in body) == ("flex", False, False)
 
 
@@ -106,7 +106,7 @@ def test_a_tool_that_asks_other_models_is_refused_by_its_type():
     request = request_for({"input": "hi", **offering(type="openrouter:advisor")})
     with pytest.raises(ModelError, match="allow openrouter:advisor"):
         plan(request)
-    assert plan(request, allow="openrouter:advisor").body["tools"]
+    assert upstream_body(request, allow="openrouter:advisor")["tools"]
 
 
 @pytest.mark.parametrize("kind", ["function", "tool_search"])
@@ -129,6 +129,6 @@ def test_a_changed_conversation_is_refused_if_it_lacks_part_of_the_input():
     body = saying(type="input_file", file_url="https://a.example/a.pdf") | {"top_logprobs": 2}
     request = request_for(body)
     changed = attrs.evolve(request, conversation=(user("first"), *request.conversation))
-    assert plan(request).body["input"] == body["input"]
+    assert upstream_body(request)["input"] == body["input"]
     with pytest.raises(ModelError, match="file_url"):
         plan(changed)

@@ -5,7 +5,7 @@ import pytest
 from jac_proto.errors import ModelError
 from jac_proto.model import Memo, Thinking, ToolCall, Usage
 from tests.conftest import SHARED_DATA
-from tests.responses.gateway.support import recorded_events, relayed, translated, yielded
+from tests.gateway.support import recorded_events, relayed, translated, yielded
 from tests.responses.support import read
 
 RECORDINGS = [path.relative_to(SHARED_DATA).as_posix() for path in SHARED_DATA.glob("*/*.sse")]

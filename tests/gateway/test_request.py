@@ -18,8 +18,7 @@ from jac_proto.model import (
     ToolSpec,
 )
 from jac_proto.responses import encode_request
-from jac_proto.responses.gateway.request import Policy, is_slow
-from tests.responses.gateway.support import THOUGHT, plan, request_for, sent, upload, user
+from tests.gateway.support import THOUGHT, upstream_body, request_for, sent, upload, user
 from tests.responses.support import call, said
 
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -210,17 +209,17 @@ FIELDS = {
 def test_a_responses_request_passes_untouched(fields, extra, groups):
     items = [item | more for group, more in groups for item in group]
     body = {**fields, **extra, "input": items, "model": "any", "store": False}
-    assert plan(request_for(body)).body == body | {"model": "m", "stream": True}
+    assert upstream_body(request_for(body)) == body | {"model": "m", "stream": True}
 
 
 def test_reasoning_is_sealed_for_a_history_that_we_keep():
-    body = plan(request_for({"input": "hi", "include": ["x"]})).body
+    body = upstream_body(request_for({"input": "hi", "include": ["x"]}))
     assert (body["input"], body["store"], body["include"]) == ("hi", False, ["x", SEALED])
 
 
 def test_reasoning_never_goes_back_as_a_bare_id():
     bare = {"type": "reasoning", "id": "rs_1", "summary": []}
-    body = plan(request_for({"input": [bare, said("a") | {"id": "msg_1"}]})).body
+    body = upstream_body(request_for({"input": [bare, said("a") | {"id": "msg_1"}]}))
     assert body["input"] == [said("a")]
 
 
@@ -230,12 +229,12 @@ def test_what_a_wrapping_model_changes_goes_upstream_and_the_rest_is_not_lost():
     changes = {"instructions": "Be brief.", "effort": "low", "options": {"seed": 3}}
     expected = {"instructions": "Be brief.", "reasoning": {"effort": "low", "summary": "auto"}}
     del body["top_k"]
-    assert plan(attrs.evolve(request, **changes)).body == {
+    assert upstream_body(attrs.evolve(request, **changes)) == {
         **body,
         **expected,
         **{"seed": 3, "model": "m", "stream": True},
     }
-    redacted = plan(attrs.evolve(request, conversation=(user("***"),), tools=())).body
+    redacted = upstream_body(attrs.evolve(request, conversation=(user("***"),), tools=()))
     assert ([item["content"] for item in redacted["input"]], "tools" in redacted) == (
         ["***"],
         False,
@@ -247,7 +246,7 @@ def test_what_a_wrapping_model_changes_goes_upstream_and_the_rest_is_not_lost():
     [("m", "other", "m"), (["a", "b"], "b", "b"), (["a", "b"], None, "a"), ({"x": "y"}, "z", "y")],
 )
 def test_the_requests_model_only_selects(models, wanted, chosen):
-    assert plan(request_for({"input": "hi", "model": wanted}), models).body["model"] == chosen
+    assert upstream_body(request_for({"input": "hi", "model": wanted}), models)["model"] == chosen
 
 
 def test_a_model_that_is_not_on_offer_is_refused_by_name():
@@ -268,15 +267,15 @@ def test_bad_settings_are_refused_at_set_up(model, options):
 def test_an_upstream_that_cannot_seal_is_asked_again_without_and_then_never():
     policy = Policy("m", {}, (), DEFAULT_LIMITS)
     request = ModelRequest(user="u", conversation=(user("hi"),))
-    body = policy.plan(request, None).body
+    body = policy.upstream_body(request, None)
     assert policy.simpler(body, ModelError("too long", status=400)) is None
     assert policy.simpler(body, ModelError("encrypted", status=500)) is None
     refusal = ModelError("not supported with this model", status=400, param="include")
     simpler = policy.simpler(body, refusal)
     assert "include" not in simpler and policy.simpler(simpler, refusal) is None
-    assert policy.plan(request, None).body == body  # One user's refusal proves nothing.
+    assert policy.upstream_body(request, None) == body  # One user's refusal proves nothing.
     policy.learn(body, simpler)
-    assert policy.plan(request, None).body == simpler
+    assert policy.upstream_body(request, None) == simpler
 
 
 def test_reasoning_that_another_provider_sealed_is_left_out_when_refused():
@@ -297,7 +296,7 @@ def test_the_tools_that_a_wrapping_model_leaves_alone_keep_their_form():
     safe = [tool for tool in request.tools if "wipe" not in tool.name]
     changed = attrs.evolve(request, tools=(*safe, ToolSpec("ours", "")))
     for each in (changed, attrs.evolve(changed, conversation=(user("b"),))):
-        body = plan(each).body
+        body = upstream_body(each)
         assert body["tools"][:2] == [patch, spaced | {"tools": [look]}]
         assert [tool["name"] for tool in body["tools"][2:]] == ["ours"]
         assert body["input"][0] == late | {"tools": [look]}

@@ -1,0 +1,193 @@
+"""The forms of a Responses request that a model may ask for, each worked out on first use.
+
+A gateway needs only the request's JSON, which it sends on undecoded. A plain model needs the
+conversation and the tools. So the server checks a request at once, and leaves the rest to this.
+Whatever a request's check has let through can be read here, but for a limit that is only found to
+be exceeded now. That raises ModelError, which refuses the request as the check would have.
+"""
+
+from collections import deque
+from typing import Any
+
+from jac_proto import jsontext
+from jac_proto.budget import Budget, Hold
+from jac_proto.errors import LimitExceeded, ModelError
+from jac_proto.http.admission import headers_for_model
+from jac_proto.http.exchange import Headers
+from jac_proto.limits import Limits
+from jac_proto.model import ITEM_SIZE, Item, Memo, Message, weigh
+from jac_proto.responses.response import JSONObject
+from jac_proto.responses.server.body import invalid_json
+from jac_proto.responses.server.compaction import PROMPT
+from jac_proto.responses.server.fields import BadField, Unusable, required
+from jac_proto.responses.server.history import DECLARATIONS, ItemList
+from jac_proto.responses.server.items import InputReader
+from jac_proto.responses.server.steps import Steps, over_limit
+from jac_proto.responses.server.toolset import Toolset
+
+# The server sees to these itself. Every other field goes to the model, in `options`.
+_OURS = frozenset(
+    {"background", "include", "input", "instructions", "model", "previous_response_id"}
+    | {"reasoning", "store", "stream", "stream_options", "tools", "top_logprobs"}
+)
+_NOT_FOR_A_SUMMARY = ("text", "tool_choice")
+
+
+class RequestSource:
+    """The `jac_proto.model.Source` of one request of `user`.
+
+    `fields` are the request's own, as `parse_body` gave them, less `previous_response_id` and an
+    `input` that is in `lists`. Those hold the `history` and then the request's `own` items.
+    """
+
+    def __init__(
+        self,
+        fields: JSONObject,
+        history: list[ItemList],
+        own: list[ItemList],
+        headers: Headers,
+        user: str,
+        budget: Budget,
+        limits: Limits,
+    ) -> None:
+        self.fields = fields
+        self.lists = history + own
+        self.own = own
+        self.values = 0
+        """About how much work its JSON is to look through, in values."""
+        self.compact = False
+        """The model is to be asked for a summary, with no tools."""
+        self.objects = True
+        """Clear this for a request that no model will answer, and that can have no objection."""
+        self.objections: list[BadField] = []
+        """The fields other than `input` that a plain model cannot honour."""
+        self.tool_choice: Any = "auto"
+        """The request's `tool_choice`, in the names that a plain model sees."""
+        self._headers = headers
+        self._user = user
+        self._budget = budget
+        self._limits = limits
+        self._toolset: Toolset | None = None
+        self._conversation: tuple[Item, ...] | None = None
+        self._left_out: BadField | None = None
+        self._holds: list[Hold] = []
+
+    def __getitem__(self, name: str) -> Any:
+        """The value of a field of `ModelRequest`. Raises ModelError.
+
+        `raw` and `options` are made anew each time, since a model may change its copy.
+        """
+        try:
+            return self._read(name)
+        except LimitExceeded as error:
+            raise over_limit(error) from None
+        except ValueError as error:  # Such as a number in a schema that is too large for a float.
+            raise invalid_json(error) from None
+
+    @property
+    def toolset(self) -> Toolset:
+        """The tools that the request declares, in `tools` and in its input. Raises BadField."""
+        if self._toolset is None:
+            toolset = Toolset(self._limits)
+            toolset.declare(jsontext.decoded(self.fields.get("tools") or []))
+            for items in self.lists:
+                for index, item in enumerate(items.read() if items.declares_tools else ()):
+                    if type(item) is dict and item.get("type") in DECLARATIONS:
+                        self._declare(toolset, item, items, index)
+            self._toolset = toolset
+        return self._toolset
+
+    def new_reader(self) -> InputReader:
+        """A reader of items, whose memory is charged to the user until `release`."""
+        return InputReader(self._new_hold, self._limits)
+
+    def read_conversation(self) -> Steps[None]:
+        """Work out the plain conversation. Raises BadField or LimitExceeded."""
+        reader, left_out = self.new_reader(), None
+        reader.reserve(weigh(self._read("instructions") or ""))
+        reader.reserve(sum(map(weigh, self.toolset.specs)))
+        for items in self.lists:
+            memos = deque(items.memos)
+            yield len(items.text)
+            for index, item in enumerate([*items.decoded(), None]):
+                while memos and memos[0][0] <= index:
+                    reader.keep(Memo(jsontext.parse(memos.popleft()[1])))
+                if index < items.count and (error := _try_item(reader, item, items)):
+                    left_out = left_out or self._placed(error, items, index)
+                yield 4 * ITEM_SIZE
+        if not reader.conversation:
+            self.objections.append(Unusable("input", "must hold a message"))
+        prompt = [Message("user", (PROMPT,))] if self.compact else []
+        self._left_out, self._conversation = left_out, (*reader.conversation, *prompt)
+
+    def release(self) -> None:
+        """The request has been answered, so its memory no longer counts."""
+        while self._holds:
+            self._holds.pop().release()
+
+    def _read(self, name: str) -> Any:
+        fields = self.fields
+        match name:
+            case "conversation":
+                if self._conversation is None:
+                    deque(self.read_conversation(), maxlen=0)
+                return self._conversation
+            case "objection" if self.objects:
+                try:
+                    self["conversation"]
+                except ModelError as error:
+                    return error
+                return self._left_out or next(iter(self.objections), None)
+            case "instructions":
+                return jsontext.decoded(fields.get("instructions"))
+            case "tools":
+                return () if self.compact else self.toolset.specs
+            case "effort":
+                return (fields.get("reasoning") or {}).get("effort")
+            case "options":
+                return self._options()
+            case "headers":
+                return headers_for_model(self._headers)
+            case "raw":
+                raw = jsontext.decoded(fields)
+                raw.setdefault("input", [item for each in self.lists for item in each.decoded()])
+                return raw
+        return None
+
+    def _options(self) -> JSONObject:
+        fields = self.fields
+        unwanted = _OURS.union(_NOT_FOR_A_SUMMARY) if self.compact else _OURS
+        options = {n: v for n, v in fields.items() if n not in unwanted and v is not None}
+        if "tool_choice" in options and not self.objections:
+            options["tool_choice"] = self.tool_choice
+        if self.compact or fields.get("store") is False:
+            options["store"] = False  # It binds the model too, and any server behind it.
+        copy: JSONObject = jsontext.decoded(options)
+        return copy
+
+    def _declare(self, toolset: Toolset, item: JSONObject, items: ItemList, index: int) -> None:
+        try:
+            toolset.declare(required(item, "tools", list))
+        except BadField as error:
+            if items.from_client:
+                raise self._placed(error, items, index) from None
+
+    def _placed(self, error: BadField, items: ItemList, index: int) -> BadField:
+        """`error`, named by its place in the request."""
+        if items in self.own:
+            return error.inside(f"input[{items.start + index}]")
+        return Unusable("previous_response_id", f"holds an item whose {error}", "unsupported_value")
+
+    def _new_hold(self) -> Hold:
+        # A model's thread may read the request while the server uses the request's own hold.
+        self._holds.append(hold := Hold(self._budget, self._user))
+        return hold
+
+
+def _try_item(reader: InputReader, item: Any, items: ItemList) -> BadField | None:
+    """Read an item, and return any objection. There is none to what a model made itself."""
+    try:
+        objection: BadField | None = reader.read(item)
+    except BadField as error:
+        objection = error
+    return objection if items.from_client else None
