@@ -1,24 +1,31 @@
-"""The client's end of an HTTP/1.1 connection: one request at a time, over h11."""
+"""The client's end of an HTTP/1.1 connection: one request at a time.
+
+A response is read by the lanes in `heads` and `chunked` for as long as it is plain. At the first
+thing that is not, h11 is brought to the same state and reads the rest of that response.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import attrs
 import h11
 
 from jac_proto.errors import ConnectionLost, JacError, LimitExceeded
 from jac_proto.http.chunked import ChunkLane
-from jac_proto.http.opening import request_head
+from jac_proto.http.heads import plain_response, write_head
 from jac_proto.limits import Limits
 
 _BLANK_LINE = re.compile(rb"\n\r?\n")
+_LAST_CHUNK = b"0\r\n\r\n"
+_CHUNKED_HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
 class BadHTTP(JacError):
     """The server's bytes are not HTTP/1.1."""
 
 
-@attrs.frozen
+@attrs.define
 class Head:
     """The start of a response. Header names are in lower case."""
 
@@ -26,41 +33,41 @@ class Head:
     headers: Sequence[tuple[bytes, bytes]] = attrs.field(repr=False)
 
 
-@attrs.frozen
+@attrs.define
 class ResponseEnd:
     """The end of a response. With an `error`, it is not whole and the connection is of no use."""
 
     error: BadHTTP | ConnectionLost | LimitExceeded | None = None
 
 
+_Part: TypeAlias = Head | bytes | ResponseEnd
+
+
 class HTTPClient:
     """Gives each response as a `Head`, its body in pieces of bytes, and a `ResponseEnd`."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._h11 = h11.Connection(h11.CLIENT, limits.max_head_size)
-        self._outgoing: list[memoryview] = []
+        self.idle = True
+        """Whether a request can be sent."""
         self.lane: ChunkLane | None = None
         """What reads the body while its chunks are plain."""
+        self._limits = limits
+        self._method = ""
+        self._outgoing: list[memoryview] = []
+        self._missing = 0  # What is still to come of a plain response's body of known size.
+        self._h11: h11.Connection | None = None
         self._head_size = 0
         self._head_tail = b""
-
-    @property
-    def idle(self) -> bool:
-        """Whether a request can be sent."""
-        return self._h11.our_state is h11.IDLE
 
     def send_request(
         self, method: str, target: str, headers: list[tuple[bytes, bytes]], body: bytes
     ) -> None:
         """Queue a request. `headers` must hold Host; a POST gets its Content-Length."""
-        if method == "POST":
+        if method == "POST" or body:
             headers = [*headers, (b"Content-Length", b"%d" % len(body))]
-        head = self._h11.send(request_head(method, target, headers))
-        self._h11.send_with_data_passthrough(h11.Data(body))
-        self._h11.send(h11.EndOfMessage())
+        head = write_head(f"{method} {target} HTTP/1.1".encode(errors="surrogatepass"), headers)
         self._outgoing = [memoryview(head), memoryview(body)]
-        self._head_size = 0
+        self.idle, self._method, self._h11, self._head_size = False, method, None, 0
 
     def data_to_send(self, max_bytes: int) -> bytes:
         """The next bytes of the request, or none."""
@@ -73,37 +80,79 @@ class HTTPClient:
             max_bytes -= len(view)
         return b"".join(pieces)
 
-    def receive_data(self, data: bytes) -> list[Head | bytes | ResponseEnd]:
+    def receive_data(self, data: bytes) -> list[_Part]:
         """What `data` adds to the response. After its end, feed nothing until the next request."""
-        parts: list[Head | bytes | ResponseEnd] = []
-        if self.lane is None:
-            while data and self._h11.their_state is h11.SEND_RESPONSE:
-                head, data = self._cut_head(data)
-                if self._head_size > self._limits.max_head_size:
-                    return [ResponseEnd(self._limits.exceeded("max_head_size"))]
-                parts += self._through_h11(head, more_follows=bool(data))
-            if self.lane is None:
-                if data and not (parts and isinstance(parts[-1], ResponseEnd)):
-                    parts += self._through_h11(data)
-                return parts
-        content, rest = self.lane.feed(data)
-        if content:
-            parts.append(content)
-        if rest is not None:
-            self.lane = None
-            parts += self._through_h11(rest)
-        return parts
+        if self.lane:
+            return self._read_chunks(self.lane, data)
+        if self._missing:
+            return self._read_sized(data)
+        at_start = self._h11 is None and self._method != "HEAD"
+        if at_start and (plain := plain_response(data, self._limits.max_head_size)):
+            headers, head_size, body_size = plain
+            if body_size is None:
+                self.lane = ChunkLane()
+                return [Head(200, headers), *self._read_chunks(self.lane, data[head_size:])]
+            self._missing = body_size
+            return [Head(200, headers), *self._read_sized(data[head_size:])]
+        return self._read_unusual(data) if data else []
 
     def receive_eof(self) -> ResponseEnd:
         """The end of the response, which is whole only if nothing else marks its end."""
-        self._h11.receive_data(b"")
         try:
-            self._h11.next_event()
+            if self._h11:
+                self._h11.receive_data(b"")
+                self._h11.next_event()
+                return ResponseEnd()
         except h11.RemoteProtocolError:
-            return ResponseEnd(
-                ConnectionLost("the connection closed before the reply was complete")
-            )
+            pass
+        return ResponseEnd(ConnectionLost("the connection closed before the reply was complete"))
+
+    def _read_sized(self, data: bytes) -> list[_Part]:
+        content = data[: self._missing]
+        self._missing -= len(content)
+        parts: list[_Part] = [content] if content else []
+        return parts if self._missing else [*parts, self._end(len(content) == len(data))]
+
+    def _read_chunks(self, lane: ChunkLane, data: bytes) -> list[_Part]:
+        content, rest = lane.feed(data)
+        parts: list[_Part] = [content] if content else []
+        if rest is None:
+            return parts
+        self.lane = None
+        if self._h11 is None:
+            if rest == _LAST_CHUNK:
+                return [*parts, self._end(True)]
+            self._h11 = self._new_h11()
+            self._h11.receive_data(_CHUNKED_HEAD)
+            self._h11.next_event()
+        return [*parts, *self._through_h11(self._h11, rest)]
+
+    def _end(self, reusable: bool) -> ResponseEnd:
+        # Bytes left over, in either direction, would be taken for the next exchange.
+        self.idle = reusable and not self._outgoing
+        self.lane, self._outgoing = None, []
         return ResponseEnd()
+
+    def _new_h11(self) -> h11.Connection:
+        """An h11 connection that has sent a request like ours, and waits for the response."""
+        connection = h11.Connection(h11.CLIENT, self._limits.max_head_size)
+        connection.send(h11.Request(method=self._method, target="/", headers=[("Host", "")]))
+        connection.send(h11.EndOfMessage())
+        return connection
+
+    def _read_unusual(self, data: bytes) -> list[_Part]:
+        connection = self._h11 = self._h11 or self._new_h11()
+        parts: list[_Part] = []
+        while data and connection.their_state is h11.SEND_RESPONSE:
+            head, data = self._cut_head(data)
+            if self._head_size > self._limits.max_head_size:
+                return [ResponseEnd(self._limits.exceeded("max_head_size"))]
+            parts += self._through_h11(connection, head, more_follows=bool(data))
+        if self.lane:
+            parts += self._read_chunks(self.lane, data)
+        elif data and not (parts and isinstance(parts[-1], ResponseEnd)):
+            parts += self._through_h11(connection, data)
+        return parts
 
     def _cut_head(self, data: bytes) -> tuple[bytes, bytes]:
         """Split after the first blank line, so that h11 holds none of the body."""
@@ -115,11 +164,11 @@ class HTTPClient:
         return data[:cut], data[cut:]
 
     def _through_h11(
-        self, data: bytes, more_follows: bool = False
-    ) -> Iterator[Head | bytes | ResponseEnd]:
-        self._h11.receive_data(data)
+        self, connection: h11.Connection, data: bytes, more_follows: bool = False
+    ) -> Iterator[_Part]:
+        connection.receive_data(data)
         try:
-            while (event := self._h11.next_event()) is not h11.NEED_DATA:
+            while (event := connection.next_event()) is not h11.NEED_DATA:
                 if isinstance(event, h11.Data):
                     yield bytes(event.data)
                 elif isinstance(event, h11.Response):
@@ -131,13 +180,9 @@ class HTTPClient:
                         self.lane = ChunkLane()
                     yield Head(event.status_code, headers)
                 elif isinstance(event, h11.EndOfMessage):
-                    self.lane = None
-                    # Bytes left over, in either direction, would be taken for the next exchange.
-                    clean = not (more_follows or self._outgoing or self._h11.trailing_data[0])
-                    if clean and self._h11.our_state is self._h11.their_state is h11.DONE:
-                        self._h11.start_next_cycle()
-                    self._outgoing = []
-                    yield ResponseEnd()
+                    stays_open = connection.our_state is connection.their_state is h11.DONE
+                    clean = not (more_follows or connection.trailing_data[0])
+                    yield self._end(stays_open and clean)
                     return
         except h11.RemoteProtocolError as error:
             too_long = error.error_status_hint == 431

@@ -121,7 +121,7 @@ class Exchange(Generic[Work]):
         """Whether the whole answer has been taken."""
         return self.answer.ended and not self.answer.size
 
-    def receive_body(self, data: bytes | bytearray, now: float) -> None:
+    def receive_body(self, data: bytes | bytearray | memoryview, now: float) -> None:
         """Take a piece of the request's body."""
 
     def end_body(self, now: float, paced: bool = False) -> Work | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import h11
 
 from jac_proto.errors import LocalProtocolError
+from jac_proto.http.heads import RequestHead
 from jac_proto.limits import Limits
 
 Headers = Iterable[tuple[bytes, bytes]]
@@ -54,7 +55,7 @@ def request_head(method: str, target: str, headers: Headers) -> h11.Request:
         raise LocalProtocolError("the request's path or a header is not valid HTTP") from None
 
 
-def has_valid_host(request: h11.Request) -> bool:
+def has_valid_host(request: h11.Request | RequestHead) -> bool:
     """Whether Host is as RFC 9112 section 3.2 demands. h11 only counts its lines."""
     hosts = header_lines(request.headers, b"host")
     return bool(_HOST.fullmatch(hosts[0])) if hosts else request.http_version < b"1.1"

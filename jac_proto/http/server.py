@@ -1,4 +1,7 @@
-"""The server's end of an HTTP/1.1 connection: framing, keep-alive, limits and timers over h11."""
+"""The server's end of an HTTP/1.1 connection: framing, keep-alive, limits and timers.
+
+A plain request is read by the lane in `heads`, and any other by h11.
+"""
 
 import inspect
 import re
@@ -14,8 +17,9 @@ from jac_proto.http.admission import path_of
 from jac_proto.http.errors import PHRASES
 from jac_proto.http.exchange import Exchange, Headers, Work
 from jac_proto.http.gate import Gate, Guest, KeyLookup
+from jac_proto.http.heads import RequestHead, plain_request, write_head
 from jac_proto.http.lobby import Standing
-from jac_proto.http.opening import has_valid_host, oversize_status
+from jac_proto.http.opening import has_token, has_valid_host, oversize_status
 from jac_proto.limits import KIB, Limits
 from jac_proto.machine import Table
 from jac_proto.pacing import earliest
@@ -45,8 +49,8 @@ CONNECTION: Table[State] = Table(
     },
 )
 
-_END = h11.EndOfMessage()
 _CONTINUE = h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue")
+_NO_HEAD = RequestHead()
 
 
 @attrs.frozen
@@ -59,7 +63,7 @@ class Upgrade:
     data: bytes = attrs.field(repr=False)
     path: str
     user: str
-    headers: Headers = attrs.field(default=(), repr=False)
+    headers: Headers = attrs.field(default=(), repr=False, eq=False)
 
 
 class HttpServer(Generic[Work]):
@@ -86,18 +90,19 @@ class HttpServer(Generic[Work]):
         self.lookup: KeyLookup | None = None
         """A verdict to await and pass to `key_checked`. Take it, and stop reading meanwhile."""
         self._gate = gate
-        self._request: h11.Request | None = None  # while its key is being checked
+        self._head = _NO_HEAD
         self._limits = limits
         self._wall_time = wall_time
-        self._h11 = h11.Connection(h11.SERVER, limits.max_head_size)
+        self._h11: h11.Connection | None = None  # It reads a request that is not plain.
+        self._missing = 0  # What is still to come of a plain request's body.
         self._exchange: Exchange[Work] = Exchange(now)
         self._events: list[Work | Upgrade] = []
         self._unread = bytearray()  # a head so far, or the requests that wait their turn
         self._interim = b""
-        self._method = b""
         self._framing: Literal["chunks", "plain", "no body"] | None = None  # None before the head
         self._chunks = 0
         self._reusable = True
+        self._closing = False  # The request has asked that the connection close after it.
         self._progress = False
         self._answered = False
         self._since = now  # when the wait that `next_deadline` bounds began
@@ -106,6 +111,11 @@ class HttpServer(Generic[Work]):
     def pending(self) -> int:
         """About how many bytes wait to be sent. Hold the model back while this is large."""
         return self._exchange.pending
+
+    @property
+    def expected(self) -> int:
+        """How many more bytes of a body are sure to be taken. One large read of them is cheap."""
+        return self._missing if self.state == "body" else 0
 
     @property
     def standing(self) -> Standing:
@@ -128,13 +138,17 @@ class HttpServer(Generic[Work]):
         if self.state == "answering" and self._reusable:
             self._hold(data)
         elif self.state in ("idle", "head", "key", "body"):
-            self._read(bytes(data), now)
+            self._read(data, now)
 
     def key_checked(self, verdict: object, now: float) -> None:
         """Go on with the request that `lookup` was for, unless it has been given up."""
         if self.state == "key":
+            early = bytes(self._unread)
             self._admit(verdict, now)
-            self._parse(now)
+            if self._h11:
+                self._parse(self._h11, now)
+            else:
+                self._read_plain_body(early, now)
 
     def receive_eof(self, now: float) -> None:
         """The client has closed its side. An answer that is whole may still be sent."""
@@ -152,18 +166,20 @@ class HttpServer(Generic[Work]):
         """The next bytes for the client: at most `max_bytes` of a body, as one chunk."""
         data, self._interim = self._interim, b""
         exchange = self._exchange
-        if exchange.answer.status is None or self.state not in ("answering", "refusing"):
+        answer = exchange.answer
+        if answer.status is None or self.state not in ("answering", "refusing"):
             return data
         self._progress = True
         if self._framing is None:
-            data += self._start_answer(exchange.answer.status)
+            data += self._start_answer(answer.status)
         body = exchange.take(max_bytes)
-        if body and self._framing == "chunks":  # The hot path; h11 would write the same bytes.
-            data += b"%x\r\n%b\r\n" % (len(body), body)
-        elif body and self._framing == "plain":
-            data += self._h11.send(h11.Data(body))
-        if exchange.answer.ended and exchange.done:
-            data += self._h11.send(_END)
+        last = answer.ended and not answer.size
+        if self._framing == "plain":
+            data += body
+        elif self._framing == "chunks":
+            end = b"0\r\n\r\n" if last else b""
+            data = b"%b%x\r\n%b\r\n%b" % (data, len(body), body, end) if body else data + end
+        if last:
             self._end_answer()
         return data
 
@@ -208,29 +224,50 @@ class HttpServer(Generic[Work]):
         if self.state != "key":  # The key is checked within the head's time.
             self._since = now
 
-    def _read(self, data: bytes, now: float) -> None:
+    def _read(self, data: bytes | memoryview, now: float) -> None:
         if self.state == "idle":
             self._move("first byte", now)
-            data = bytes(self._unread) + data
-            self._unread.clear()
+            if self._unread:
+                data = bytes(self._unread + data)
+                self._unread.clear()
+        if self._h11 is None:
+            if self.state != "head":
+                return self._read_plain_body(data, now)
+            if plain := plain_request(data, self._limits.max_head_size):
+                head, head_size, self._missing = plain
+                self._read_head(head, now)
+                return self._read_plain_body(memoryview(data)[head_size:], now)
+            self._h11 = h11.Connection(h11.SERVER, self._limits.max_head_size)
+        data = bytes(data)
         if self.state in ("head", "key"):
             if not self._unread:
                 data = data.lstrip(b"\r\n")  # RFC 9112 section 2.2
             self._unread += data
         if data:  # h11 would take no bytes for the end of the stream.
             self._h11.receive_data(data)
-            self._parse(now)
+            self._parse(self._h11, now)
 
-    def _parse(self, now: float) -> None:
+    def _read_plain_body(self, data: bytes | memoryview, now: float) -> None:
+        if self.state == "key":
+            self._unread += data
+        elif self.state == "body":
+            piece = data[: self._missing]
+            self._missing -= len(piece)
+            self._exchange.receive_body(piece, now)
+            if not self._missing:
+                self._end_request(data[len(piece) :], now)
+            self._notice_early_answer(now)
+
+    def _parse(self, connection: h11.Connection, now: float) -> None:
         try:
             while self.state in ("head", "body"):
-                event = self._h11.next_event()
+                event = connection.next_event()
                 if isinstance(event, h11.Request):
-                    self._read_head(event, now)
+                    self._read_unusual_head(event, len(connection.trailing_data[0]), now)
                 elif isinstance(event, h11.Data):
                     self._read_body(event, now)
                 elif isinstance(event, h11.EndOfMessage):
-                    self._end_request(now)
+                    self._end_request(connection.trailing_data[0], now)
                 else:
                     break
         except h11.RemoteProtocolError as error:
@@ -243,44 +280,46 @@ class HttpServer(Generic[Work]):
             else:
                 self._refuse(400, "the request is not valid HTTP/1.1", "bad_http", now)
         self._notice_early_answer(now)
-        if self.state == "body" and self._h11.they_are_waiting_for_100_continue:
-            self._interim = self._h11.send(_CONTINUE)
+        if self.state == "body" and connection.they_are_waiting_for_100_continue:
+            self._interim = connection.send(_CONTINUE)
 
-    def _read_head(self, request: h11.Request, now: float) -> None:
-        headers = list(request.headers)
+    def _read_unusual_head(self, request: h11.Request, following: int, now: float) -> None:
+        headers, version = list(request.headers), request.http_version
         fields = dict(headers)
-        self._method = request.method
+        head = RequestHead(request.method.decode(), request.target.decode(), headers, version)
+        self._head = head
         self._chunks = 0
+        self._closing = version < b"1.1" or has_token(headers, b"connection", b"close")
         # h11 applies its limit only to a head that is still incomplete.
-        if len(self._unread) - len(self._h11.trailing_data[0]) > self._limits.max_head_size:
+        if len(self._unread) - following > self._limits.max_head_size:
             self._refuse_head_size(now)
-        elif self.full:
-            self._refuse_limit(503, "max_connections", now)
-        elif not request.http_version.startswith(b"1."):
+        elif not version.startswith(b"1."):
             self._refuse(505, "this server speaks HTTP/1.1", "bad_http", now)
-        elif not has_valid_host(request):
-            self._refuse(400, "the Host header is missing or malformed", "bad_http", now)
-        elif b"transfer-encoding" in fields and (
-            b"content-length" in fields or request.http_version == b"1.0"
-        ):  # RFC 9112 section 6.1: a proxy may have framed this request differently.
+        elif b"transfer-encoding" in fields and (b"content-length" in fields or version == b"1.0"):
+            # RFC 9112 section 6.1: a proxy may have framed this request differently.
             self._refuse(400, "the request's length is ambiguous", "bad_http", now)
-        elif request.method == b"CONNECT":
+        elif head.method == "CONNECT":
             self._refuse(501, "this server is not a proxy", "bad_http", now)
         else:
+            self._read_head(head, now)
+
+    def _read_head(self, head: RequestHead, now: float) -> None:
+        self._head = head
+        if self.full:
+            self._refuse_limit(503, "max_connections", now)
+        elif not has_valid_host(head):
+            self._refuse(400, "the Host header is missing or malformed", "bad_http", now)
+        else:
             self._move("head read", now)
-            self._request = request
-            verdict = self._gate.check(request.method.decode(), request.target.decode(), headers)
+            verdict = self._gate.check(head.method, head.target, head.headers)
             if isinstance(verdict, KeyLookup):
                 self.lookup = verdict
             else:
                 self._admit(verdict, now)
 
     def _admit(self, verdict: object, now: float) -> None:
-        request, self._request = self._request, None
-        assert request
         received, self._unread = self._unread, bytearray()
-        method, target = request.method.decode(), request.target.decode()
-        headers = list(request.headers)
+        method, target, headers, _ = self._head
         if b"websocket" not in dict(headers).get(b"upgrade", b"").lower():
             self._move("key checked", now)
             self._exchange, guest = self._gate.open(method, target, headers, verdict, now)
@@ -305,9 +344,10 @@ class HttpServer(Generic[Work]):
         else:
             self._exchange.receive_body(piece.data, now)
 
-    def _end_request(self, now: float) -> None:
+    def _end_request(self, following: bytes | memoryview, now: float) -> None:
         self._move("body read", now)
-        self._hold(self._h11.trailing_data[0])
+        if following:
+            self._hold(following)
         work = self._exchange.end_body(now, paced=True)
         if work is not None:
             self._events.append(work)
@@ -337,27 +377,28 @@ class HttpServer(Generic[Work]):
 
     def _start_answer(self, status: int) -> bytes:
         self._answered = True
-        headers = [(b"date", _http_date(int(self._wall_time()))), *self._exchange.answer.headers]
-        if self.state == "refusing" or not self._reusable:
+        answer, head = self._exchange.answer, self._head
+        headers = [(b"date", _http_date(int(self._wall_time()))), *answer.headers]
+        if self.state == "refusing" or self._closing or not self._reusable:
             headers.append((b"connection", b"close"))
-        if self._method == b"HEAD":
+        if head.method == "HEAD":
             self._framing = "no body"
-        elif b"content-length" in dict(headers) or self._h11.their_http_version == b"1.0":
+        elif b"content-length" in dict(headers) or head.http_version == b"1.0":
             self._framing = "plain"
         else:
             self._framing = "chunks"
+            headers.append((b"transfer-encoding", b"chunked"))
         reason = PHRASES.get(status, "")  # An upstream may have a status of its own, like 529.
-        return self._h11.send(h11.Response(status_code=status, headers=headers, reason=reason))
+        return write_head(f"HTTP/1.1 {status:d} {reason}".encode(), headers)
 
     def _end_answer(self) -> None:
-        if not self._reusable or self._h11.our_state is h11.MUST_CLOSE:
+        if self.state == "refusing" or self._closing or not self._reusable:
             self._close()
             return
         # Sending tells no time, so the next wait counts from the last moment that we know of.
         self._move("answer sent", max(self._since, self._exchange.answer.written_at))
         self._replace_exchange()
-        self._method, self._framing = b"", None
-        self._h11 = h11.Connection(h11.SERVER, self._limits.max_head_size)
+        self._head, self._framing, self._h11 = _NO_HEAD, None, None
 
     def _replace_exchange(self) -> None:
         self._exchange.abandon()
@@ -372,7 +413,7 @@ class HttpServer(Generic[Work]):
             self.lookup.result.close()
         self.lookup = None
         # Our owner may be a cycle that waits long for the collector, so the buffers go now.
-        self._unread, self._h11 = bytearray(), h11.Connection(h11.SERVER)
+        self._unread, self._h11 = bytearray(), None
 
 
 def _chunked_comes_last(received: bytearray) -> bool:

@@ -1,6 +1,7 @@
 """One HTTP request that takes work, from the first byte of its body to the last of its answer."""
 
 from collections.abc import Callable
+from io import BytesIO
 from typing import TypeAlias
 
 from jac_proto.budget import Hold, OverBudget
@@ -27,7 +28,7 @@ class ResponseExchange(Exchange[ResponseReply]):
         self._handler = handler
         self._hold = hold
         self._limits = limits
-        self._body: bytearray | None = bytearray()
+        self._body: BytesIO | None = BytesIO()  # It becomes bytes without a copy.
         self._due = now + limits.body_timeout  # the body's end, or the next slice of work
         self._reading: Paced[ResponseReply | None] | None = None
         self._reply: ResponseReply | None = None
@@ -46,10 +47,10 @@ class ResponseExchange(Exchange[ResponseReply]):
         reply = self._reply
         return self.answer.size + (reply.unwritten if reply and self.answer.status else 0)
 
-    def receive_body(self, data: bytes | bytearray, now: float) -> None:
+    def receive_body(self, data: bytes | bytearray | memoryview, now: float) -> None:
         """Take a piece of the request's body."""
-        if self._body is not None and self._make_room(len(self._body) + len(data), now):
-            self._body += data
+        if self._body is not None and self._make_room(self._body.tell() + len(data), now):
+            self._body.write(data)
 
     def end_body(self, now: float, paced: bool = False) -> ResponseReply | None:
         """The request is whole. Returns the reply to run a model for, if there is one.
@@ -59,7 +60,7 @@ class ResponseExchange(Exchange[ResponseReply]):
         """
         if self._body is None:
             return None
-        self._reading = Paced(self._handler(bytes(self._body), self.answer, self._hold, now))
+        self._reading = Paced(self._handler(self._body.getvalue(), self.answer, self._hold, now))
         self._body = None
         self._read_on(now)
         while self._reading and not paced:

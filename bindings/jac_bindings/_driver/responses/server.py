@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import cast
 
 from jac_bindings._driver.net.link import SocketLink
-from jac_bindings._driver.runtime.base import Cancel
+from jac_bindings._driver.runtime.base import LARGE_READ, SMALL_READ, Cancel
 from jac_bindings._driver.runtime.monitor import Monitor
 from jac_bindings._driver.service.keys import look_up
 from jac_bindings._driver.service.settings import Service
@@ -100,6 +100,7 @@ class HttpHandler:
     def react(self, now: float) -> None:
         """Start and stop what the connection wants. Make it part of the link's `react`."""
         self._running.follow(())
+        self._link.read_size = LARGE_READ if self.http.expected > SMALL_READ else SMALL_READ
         if self._stop_lookup and self.http.state != "key":
             self._stop_lookup()
             self._stop_lookup = None

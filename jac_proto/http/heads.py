@@ -1,0 +1,84 @@
+"""A fast lane for the heads of HTTP/1.1 messages.
+
+h11 spends about as long on the four heads of a gateway's request as the gateway does on the rest.
+So we write heads here, and read one here if it has arrived whole and is plain: it has one way to
+be read, and it leaves the connection open. h11 reads or refuses every other head. A property test
+holds this lane to h11.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from jac_proto.errors import LocalProtocolError
+
+_Headers: TypeAlias = list[tuple[bytes, bytes]]
+
+_NAME = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
+_PLAIN_FIELDS = rb"\r\n((?:%b: [!-~][ -~]*(?<! )\r\n)+)\r\n" % _NAME
+_match_request = re.compile(rb"(GET|POST|DELETE) (/[!-~]*) HTTP/1\.1" + _PLAIN_FIELDS).match
+_match_response = re.compile(rb"HTTP/1\.1 200 [ -~]*" + _PLAIN_FIELDS).match
+_fields = re.compile(rb"([^:]+): ([^\r]+)\r\n").findall
+_is_length = re.compile(rb"[0-9]{1,15}").fullmatch
+_is_writable = re.compile(
+    rb"(?:%b [!-~]+ HTTP/1\.1|HTTP/1\.1 [0-9]{3} [ -~]*)\r\n(?:%b: [\t -~\x80-\xff]*\r\n)*\r\n"
+    % (_NAME, _NAME)
+).fullmatch
+_UNUSUAL = frozenset({b"expect", b"upgrade"})
+_SINGLE = frozenset({b"connection", b"content-length", b"host", b"transfer-encoding"})
+
+
+class RequestHead(NamedTuple):
+    """The start of a request. Header names are in lower case."""
+
+    method: str = ""
+    target: str = ""
+    headers: Sequence[tuple[bytes, bytes]] = ()
+    http_version: bytes = b"1.1"
+
+
+def plain_request(data: bytes | memoryview, max_size: int) -> tuple[RequestHead, int, int] | None:
+    """If `data` starts with a plain request's head: that head, its size and its body's size."""
+    if found := _match_request(data, 0, max_size):
+        headers, fields = _read_fields(found[3])
+        length = fields.get(b"content-length", b"0")
+        if b"host" in fields and b"transfer-encoding" not in fields and _is_length(length):
+            head = RequestHead(found[1].decode(), found[2].decode(), headers)
+            return head, found.end(), int(length)
+    return None
+
+
+def plain_response(data: bytes, max_size: int) -> tuple[_Headers, int, int | None] | None:
+    """If `data` starts with a plain 200: its headers, its head's size and its body's size.
+
+    The body's size is None if it comes in chunks.
+    """
+    if found := _match_response(data, 0, max_size):
+        headers, fields = _read_fields(found[1])
+        length, coding = fields.get(b"content-length"), fields.get(b"transfer-encoding")
+        if length is None and coding == b"chunked":
+            return headers, found.end(), None
+        if length and coding is None and _is_length(length):
+            return headers, found.end(), int(length)
+    return None
+
+
+def write_head(start_line: bytes, headers: Sequence[tuple[bytes, bytes]]) -> bytes:
+    """The bytes of a head. Raises LocalProtocolError if a peer could read them as anything else."""
+    head = b"\r\n".join([start_line, *map(b": ".join, headers), b"\r\n"])
+    if head.count(b"\n") != len(headers) + 2 or not _is_writable(head):
+        # The message quotes nothing, since a header may hold a key.
+        raise LocalProtocolError("the request's path or a header is not valid HTTP")
+    return head
+
+
+def _read_fields(lines: bytes) -> tuple[_Headers, dict[bytes, bytes]]:
+    """The headers, as a list and by name. The second is empty if they are not plain."""
+    headers = [(name.lower(), value) for name, value in _fields(lines)]
+    fields = dict(headers)
+    if len(fields) < len(headers):
+        framing = [name for name, _ in headers if name in _SINGLE]
+        if len(set(framing)) < len(framing):
+            return headers, {}
+    stays_open = fields.get(b"connection", b"keep-alive").lower() == b"keep-alive"
+    return headers, fields if stays_open and _UNUSUAL.isdisjoint(fields) else {}
