@@ -102,7 +102,7 @@ class ClientSession(MessageSession[ClientEvent]):
             resolve(reasoning)
         except Malformed as error:
             raise LocalProtocolError(str(error)) from None
-        if past is not None and (past := self._turns.transcript.restore(past))["items"]:
+        if past is not None and (past := self._turns.past.restore(past))["items"]:
             declare = attrs.evolve(declare, history=past)
             self._turns.needs += (CAP_HISTORY,)
         if declare.instructions:

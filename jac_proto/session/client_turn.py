@@ -8,7 +8,6 @@ from jac_proto.mending import Mender
 from jac_proto.model import StoredFile, ToolCall
 from jac_proto.session.channel import Channel
 from jac_proto.session.result import EVENT_SIZE, Mailbox, TurnError, TurnResult
-from jac_proto.session.transcript import TurnLog
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import PASSING_REASONS, RESTARTING_REASONS
 from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage, UserMessage
@@ -31,7 +30,7 @@ class ClientTurn:
         self._text, self._thinking = StringIO(), StringIO()
         self.result = TurnResult(self._text, self._thinking)
         self.message, self.json = message, text
-        self.log = TurnLog(message.content, files)
+        self.files = files
         self.abandoned = False
         self.has_mailbox = mailbox is not None
         self.whole = True
@@ -40,6 +39,7 @@ class ClientTurn:
         self._mailbox = mailbox
         self._menders = Mender(), Mender()
         self._room = channel.limits.max_output_size
+        self._taken = 0
         self._by_name: dict[str, list[Transfer]] = {}
 
     @property
@@ -83,6 +83,14 @@ class ClientTurn:
         self.whole = not (content.held or thinking.held)
         self.add_chunks([chunk], now)
 
+    def take_text(self) -> str:
+        """The text that is new since the last time. Taking it in bulk adds nothing to a token."""
+        start, self._taken = self._taken, self._text.tell()
+        if start == self._taken:
+            return ""
+        self._text.seek(start)
+        return self._text.read()
+
     def add_call(self, call: ToolCall, now: float) -> None:
         """Add a tool call."""
         self._release_halves(now)  # The text of a reply comes before its calls.
@@ -90,7 +98,6 @@ class ClientTurn:
             self._mailbox.on_call(call)
         self.put(call)
         self.result.tool_calls.append(call)
-        self.log.add_call(call.raw or "", self._text.tell())
         self._count(len(call.raw or ""), now)
 
     def add_file(self, transfer: Transfer, now: float) -> None:

@@ -17,10 +17,10 @@ from jac_proto.pacing import earliest
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.client_turn import ClientTurn
 from jac_proto.session.files import Files
+from jac_proto.session.history import ClientHistory
 from jac_proto.session.result import TurnError, TurnResult
 from jac_proto.session.timeouts import Timeouts
 from jac_proto.session.tool_messages import has_more
-from jac_proto.session.transcript import Transcript
 from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codec import Malformed
@@ -54,7 +54,7 @@ class ClientTurns:
         self.needs: tuple[str, ...] = ()
         """The capabilities without which a server would drop part of our declare in silence."""
         self._channel = channel
-        self._transcript: Transcript | None = None  # An idle session should be small.
+        self._past: ClientHistory | None = None  # An idle session should be small.
         self._timeouts: Timeouts | None = None
         self._files = files
         self._queued: OrderedDict[TurnResult, ClientTurn] = OrderedDict()
@@ -67,17 +67,16 @@ class ClientTurns:
         channel.on_close.append(self._on_close)
 
     @property
-    def transcript(self) -> Transcript:
-        """The turns that have ended."""
-        self._transcript = self._transcript or Transcript(self._channel.limits)
-        return self._transcript
+    def past(self) -> ClientHistory:
+        """The history. It follows each turn to its end on the wire, as the server's does."""
+        self._past = self._past or ClientHistory(self._channel.limits)
+        return self._past
 
     def history(self) -> dict[str, Any]:
         """The conversation up to this moment. Raises LimitExceeded."""
-        if turn := self.open:
-            turn.log.answer = turn.result.text
-        owner = self.ready.owner if self.ready else None
-        return self.transcript.history(turn.log if turn else None, owner)
+        if self.open:
+            self.past.say(self.open.take_text())
+        return self.past.value(self.ready.owner if self.ready else None)
 
     # Commands
 
@@ -121,7 +120,7 @@ class ClientTurns:
     def answered(self, output: ToolOutput, text: bytes, now: float) -> None:
         """A call's output has been sent, as the JSON `text`."""
         assert self.open
-        self.open.log.add_output(text)
+        self.past.add_output(text)
         self._calls.remove(output.call_id)
         if self.update_unseen and not self._calls:
             # The server asks the model again on a round's last output, and reads in order.
@@ -135,6 +134,7 @@ class ClientTurns:
             if channel.state is IDLE:
                 self.open = turn = self._queued.popitem(last=False)[1]
                 self._given_up, self.update_unseen, channel.waiting_since = False, False, now
+                self.past.ask(turn.message.content, turn.files)
                 channel.note("send", now, turn.json)
                 channel.send(turn.message, turn.json)
             elif self.open and self.open.abandoned and not self._given_up:
@@ -164,6 +164,9 @@ class ClientTurns:
         elif self._channel.state is IDLE:
             chunk.content, chunk.thinking = mended(chunk.content), mended(chunk.thinking)
             self._channel.events.append(chunk)
+        else:
+            self.past.say(chunk.content)
+            self.past.check_size()  # No turn is left to bound what comes.
 
     def on_call(self, call: ToolCall, now: float) -> None:
         """The model calls a tool."""
@@ -175,8 +178,12 @@ class ClientTurns:
         if len(self._calls) >= channel.limits.max_tools:
             raise channel.limits.exceeded("max_tools")
         self._calls.add(call.call_id)
-        if self.open:
-            self.open.add_call(call, now)
+        if turn := self.open:
+            turn.add_call(call, now)
+            self.past.say(turn.take_text())
+        self.past.add_call(call)
+        if not self.open:
+            self.past.check_size()
         if self._given_up:
             self._decline_calls(now)
 
@@ -195,13 +202,10 @@ class ClientTurns:
         if turn := self.open:
             turn.result.usage = error.usage or turn.result.usage
             failure = TurnError(error.code, error.message, turn.result, error.model_code)
-            turn.log.error = error
             turn.fail(failure, now, error)
-        elif error.withdrawn and self._given_up:
-            self.transcript.withdraw()
         elif error.scope != "turn":
             self._channel.events.append(error)
-        self._forget_turn()
+        self._forget_turn(error)
 
     def on_notice(self, notice: ErrorMessage | Unknown, now: float) -> None:
         """A message that ends nothing. An error may stand for a file that will not come."""
@@ -313,11 +317,13 @@ class ClientTurns:
 
     def _leave_turn(self) -> None:
         if turn := self.open:
-            self.open, turn.log.answer = None, turn.result.text
-            self.transcript.add(turn.log)
+            self.open = None
+            self.past.say(turn.take_text())
 
-    def _forget_turn(self) -> None:
-        self._leave_turn()
+    def _forget_turn(self, error: ErrorMessage | None = None) -> None:
+        if self.open or self._given_up:
+            self._leave_turn()
+            self.past.end_turn(error)
         self._given_up = False
         self._expire_calls()
 

@@ -1,43 +1,76 @@
-"""What a server remembers of a session, within `max_conversation_size`."""
+"""The one builder of a JAC conversation: for a server's model, and for a client's history.
 
+Each side tells its `Conversation` what it has sent and received, and only this module decides
+what becomes an item, in which order, and what it weighs. So once a turn has ended on both sides,
+they hold the same items, and a model sees the same after `connect(history=...)` as it would have
+seen live. The server also has the memos, which divide the text around them, and a gateway's
+broken calls, which only repeat a memo. The client is never sent those.
+
+A turn is the user's message, and then replies with a round of tool results between each two:
+
+    ask -> say, add, add_call -> start_round -> answer -> end_round -> say ... -> end_turn
+
+A reply's text stands before its calls, because that is the order on the wire. The latest reply
+and round stay out of `items` until it is known how they end. `items` is therefore always a
+conversation that a model accepts, apart from the open round's results, and nothing points into it.
+
+`room` is the one size counter. It is `max_conversation_size` less the weight of all that is kept.
+"""
+
+import math
 from collections.abc import Iterable
+from io import StringIO
 
 from jac_proto.budget import SMALL, Hold
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
+from jac_proto.mending import mended
 from jac_proto.model import ITEM_SIZE, Item, Message, ToolCall, ToolResult, ToolSpec, weigh
 from jac_proto.session.account import Account
-from jac_proto.wire.messages import ToolEntry
+from jac_proto.wire.codes import Code
+from jac_proto.wire.messages import ErrorMessage, ToolEntry
 
+# Models expect a result for every call, so these notes stand in for the missing ones.
+_UNANSWERED = "the turn ended before this call was answered"
 _WITHDRAWN = "The tool ran, but its output was withdrawn because the model could not take it."
-
-
-def unanswered(call_id: str) -> ToolResult:
-    """Models expect an answer to every call, so one that got none is marked as such."""
-    return ToolResult(call_id, "the turn ended before this call was answered", True)
+_REFUSED = "The outputs of these calls were withdrawn because the server had no room for them."
+_REFUSALS = Code.LIMIT, Code.NOT_POSSIBLE
 
 
 class BadUpdate(JacError):
     """A `tool.update` that cannot be applied."""
 
 
-class SessionMemory:
-    """The items, tools and call ids of one session."""
+class Conversation:
+    """The items, tools and call ids of one session.
+
+    With a server's `account`, whatever adds to it raises LimitExceeded if there is no room. A
+    client has none, and its `room` may fall below zero, since the server may yet refuse the input.
+    """
 
     __slots__ = (
         "_account",
+        "_after_text",
         "_hold",
         "_limits",
         "_paid_to",
+        "_reply",
+        "_text",
         "call_ids",
+        "calls",
         "items",
         "room",
+        "round",
         "tools",
         "total_tokens",
     )
 
-    def __init__(self, limits: Limits, account: Account) -> None:
+    def __init__(self, limits: Limits, account: Account | None = None) -> None:
         self.items: list[Item] = []
+        self.calls: tuple[ToolCall, ...] = ()
+        """The calls of the open reply, which have yet to go out."""
+        self.round: dict[str, ToolResult | None] = {}
+        """The calls that have gone out, each with its result once that has come."""
         self.tools: dict[str, ToolSpec] = {}
         self.call_ids: dict[str, bool] = {}
         """Each id in use, and whether its `tool.call` has gone out."""
@@ -46,7 +79,155 @@ class SessionMemory:
         self._limits = limits
         self._account = account
         self._hold: Hold | None = None
-        self._paid_to = max(0, self.room - SMALL)  # `room` may fall this far without asking.
+        # `room` may fall this far without asking.
+        self._paid_to = max(0, self.room - SMALL) if account else -math.inf
+        # The open reply is these three, in this order.
+        self._reply: list[Item] = []
+        self._text: StringIO | None = None  # A list of tokens would take many times their size.
+        self._after_text: list[Item] = []
+
+    def so_far(self) -> list[Item]:
+        """The items, as if the turn were cut off now."""
+        return [*self.items, *self._results(), *self._reply, *self._said()]
+
+    # A turn
+
+    def ask(self, message: Message) -> None:
+        """Begin a turn with the user's message."""
+        self.reserve(weigh(message))
+        self.items.append(message)
+
+    def say(self, text: str) -> None:
+        """Add a piece of the reply's text, which must not be empty."""
+        room = self.room - len(text)  # This is `reserve`, without the cost of a call per token.
+        if room < self._paid_to:
+            self._pay(room)
+        self.room = room
+        if self._text is None:
+            self._text = StringIO()
+        self._text.write(text)
+
+    def add(self, item: Item, with_calls: bool = False) -> None:
+        """Add an item to the reply. From the first that goes `with_calls`, they follow its text."""
+        self.reserve(weigh(item))
+        if with_calls or self._after_text:
+            self._after_text.append(item)
+        else:
+            self._end_text()
+            self._reply.append(item)
+
+    def add_call(self, call: ToolCall) -> None:
+        """Add a call to the reply. Its id must come from `new_call_id`."""
+        self.add(call, with_calls=True)
+        self.calls += (call,)
+
+    def end_reply(self) -> None:
+        """End a reply whose calls will not go out. Another reply may carry on from it."""
+        self._end_text()
+        if self._after_text:
+            unsent = set(map(id, self.calls))
+            self._reply += [item for item in self._after_text if id(item) not in unsent]
+            self._swap(self.calls, ())
+            self._after_text, self.calls = [], ()
+
+    def start_round(self) -> None:
+        """End a reply whose calls go out. If a round is open, they join it.
+
+        Another server may send text between a round's calls. That text follows the results.
+        """
+        if not self.round:
+            self._end_text()
+        self.items += self._reply + self._after_text
+        for call in self.calls:
+            self.round[call.call_id], self.call_ids[call.call_id] = None, True
+        self._reply, self._after_text, self.calls = [], [], ()
+
+    def answer(self, result: ToolResult) -> None:
+        """Take the result of a call in the round."""
+        self.reserve(weigh(result))
+        self.round[result.call_id] = result
+
+    def end_round(self) -> None:
+        """Keep the round's results, in the order of its calls."""
+        if self.round:
+            results = self._results()
+            self._swap((), [result for result in results if not self.round[result.call_id]])
+            self.items += results
+            self.round = {}
+
+    def end_turn(self, error: ErrorMessage | None = None) -> None:
+        """Keep what the turn has come to, unless its `error` takes back the latest input.
+
+        Input that the model has rejected, or that the server has refused, would fail again in
+        every later turn or session. An error 4903 or 4904 straight after some input is such a
+        refusal, unless its `withdrawn` is false.
+        """
+        self.end_reply()
+        reply, self._reply = self._reply, []
+        if error and error.withdrawn:
+            self._swap(reply, ())
+            self.end_round()
+            return self._withdraw()
+        if error and error.withdrawn is None and error.code in _REFUSALS and not reply:
+            self._refuse()
+        self.end_round()
+        self.items += reply
+
+    def _said(self) -> list[Item]:
+        return [Message("assistant", (mended(self._text.getvalue()),))] if self._text else []
+
+    def _end_text(self) -> None:
+        if self._text:
+            said = self._said()
+            self.room += self._text.tell() - weigh(said[0])
+            self._reply += said
+            self._text = None
+
+    def _results(self) -> list[ToolResult]:
+        return [
+            result or ToolResult(call_id, _UNANSWERED, True)
+            for call_id, result in self.round.items()
+        ]
+
+    def _refuse(self) -> None:
+        """Take back the message, or the whole round: a client cannot tell which outputs fitted."""
+        if self.round:
+            notes = {call_id: ToolResult(call_id, _REFUSED, True) for call_id in self.round}
+            self._swap(filter(None, self.round.values()), notes.values())
+            self.round.update(notes)
+        else:
+            self._swap(self.items[-1:], ())
+            del self.items[-1:]
+
+    def _withdraw(self) -> None:
+        """Take back all the input since the last text or call that the client was sent."""
+        taken: list[Item] = []
+        while self.items and not self._is_reply(self.items[-1]):
+            taken.append(self.items.pop())
+        kept: list[Item] = []
+        for item in reversed(taken):
+            if isinstance(item, Message):
+                break
+            if isinstance(item, ToolResult) and self._is_output(item):
+                item = ToolResult(item.call_id, _WITHDRAWN, item.is_error)
+            kept.append(item)
+        self._swap(taken, kept)
+        self.items += kept
+
+    def _is_reply(self, item: Item) -> bool:
+        if isinstance(item, ToolCall):
+            return self.call_ids.get(item.call_id, False)
+        return isinstance(item, Message) and item.role != "user"
+
+    def _is_output(self, result: ToolResult) -> bool:
+        sent = self.call_ids.get(result.call_id, False)
+        return sent and result.output not in (_UNANSWERED, _REFUSED)
+
+    # Its size
+
+    def _swap(self, old: Iterable[Item], new: Iterable[Item]) -> None:
+        """Count `new` in place of `old`. It never raises, since a turn must be able to end."""
+        self.room += sum(map(weigh, old)) - sum(map(weigh, new))
 
     def reserve(self, size: int) -> None:
         """Take room for something that is about to be kept. Raises LimitExceeded."""
@@ -60,10 +241,12 @@ class SessionMemory:
         if room < 0:
             raise self._limits.exceeded("max_conversation_size")
         paid_to = max(0, room - SMALL)
-        self._hold = self._hold or self._account.hold()
+        self._hold = self._hold or (self._account.hold() if self._account else None)
         if self._hold:
             self._hold.resize(self._limits.max_conversation_size - paid_to)
         self._paid_to = paid_to
+
+    # The session
 
     def restore(self, items: list[Item]) -> None:
         """Begin with the items of a checked history. Raises LimitExceeded."""
@@ -73,22 +256,10 @@ class SessionMemory:
                 self.call_ids[self.new_call_id(item.call_id)] = True
         self.items = list(items)
 
-    def withdraw(self) -> None:
-        """Take back the input that no reply has followed. A note stands in for a tool's output."""
-        notes: list[Item] = []
-        while self.items:
-            item = self.items[-1]
-            if isinstance(item, ToolResult):
-                notes.append(ToolResult(item.call_id, _WITHDRAWN, item.is_error))
-            elif not (isinstance(item, Message) and item.role == "user"):
-                break
-            self.room += weigh(self.items.pop())
-        self.items += reversed(notes)
-        self.room -= sum(map(weigh, notes))
-
     def clear(self) -> None:
         """Let go of everything now. A session is a cycle, and may wait long for the collector."""
-        self.items, self.tools, self.call_ids = [], {}, {}
+        self.items, self.round, self.tools, self.call_ids = [], {}, {}, {}
+        self._reply, self._text, self._after_text, self.calls = [], None, [], ()
         if self._hold:
             self._hold.release()
 

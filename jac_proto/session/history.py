@@ -1,20 +1,24 @@
-"""The stored form of a conversation: plain JSON, which `session.declare` carries back."""
+"""A client's history, and its stored form: plain JSON, which `session.declare` carries back."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, cast
 
+import attrs
 import msgspec
 from msgspec import Meta
 
+from jac_proto.errors import LimitExceeded, LocalProtocolError
+from jac_proto.jsontext import dumps_exact, loads
 from jac_proto.limits import Limits
 from jac_proto.model import Item, Message, StoredFile, ToolCall, ToolResult
-from jac_proto.session.tool_messages import attach, detach
+from jac_proto.session.conversation import Conversation
+from jac_proto.session.tool_messages import attach, detach, has_more, result_of
 from jac_proto.transfer.names import hashed, safe_name
-from jac_proto.wire.codec import Malformed
-from jac_proto.wire.messages import Attachment, Count
+from jac_proto.wire.codec import Malformed, decode
+from jac_proto.wire.messages import Attachment, Count, ErrorMessage, ToolOutput
 
 VERSION = 1
-LONGEST_MIME = 255  # As in an offer.
+_LONGEST_MIME = 255  # As in an offer.
 
 _Label: TypeAlias = Annotated[str, Meta(max_length=1000)]
 
@@ -23,7 +27,7 @@ class _NamedUpload(msgspec.Struct, omit_defaults=True):
     name: _Label
     size: Count
     sha256: _Label
-    mime: Annotated[str, Meta(max_length=LONGEST_MIME)] | None = None
+    mime: Annotated[str, Meta(max_length=_LONGEST_MIME)] | None = None
 
 
 class _SaidItem(msgspec.Struct, tag="message", omit_defaults=True):
@@ -56,6 +60,90 @@ class History(NamedTuple):
 
     items: list[Item]
     owner: str | None
+
+
+class ClientHistory:
+    """Passes what a client sends and receives to its `Conversation`, whatever the server is.
+
+    It never fails a turn. A conversation that outgrows its limit is dropped, and `value` raises.
+    """
+
+    __slots__ = ("_conversation", "_ids", "_last_call", "_limits", "_lost", "_owner")
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._conversation = Conversation(limits)
+        self._owner: str | None = None
+        self._ids: dict[str, str] = {}  # The round's ids, which another server may use again.
+        self._last_call: ToolCall | None = None
+        self._lost = False
+
+    def restore(self, value: object) -> dict[str, Any]:
+        """Start from a history, checked as a server will, and give it in the form to send."""
+        limits = self._limits
+        try:
+            if isinstance(value, Mapping):
+                if len(text := dumps_exact(dict(value))) > limits.max_message_size:
+                    raise limits.exceeded("max_message_size")
+                value = loads(text, limits)  # A copy, which later changes cannot reach.
+            items, self._owner = read(value, limits)
+            self._conversation.restore(items)
+            return self.value(None)
+        except LimitExceeded as error:
+            raise LocalProtocolError(f"the history is too large: {error}") from None
+        except ValueError as error:
+            raise LocalProtocolError(f"the history is malformed: {error}") from None
+        except Malformed as error:
+            raise LocalProtocolError(str(error)) from None
+
+    def value(self, owner: str | None) -> dict[str, Any]:
+        """The JSON value, as if an open turn were cut off now. Raises LimitExceeded."""
+        if self._lost or self._conversation.room < 0:
+            raise self._limits.exceeded("max_conversation_size")
+        return write(self._conversation.so_far(), owner or self._owner)
+
+    def ask(self, content: str, files: tuple[StoredFile, ...]) -> None:
+        """A `user.message` has gone out."""
+        self._conversation.ask(Message("user", (content, *map(_as_stored, files))))
+
+    def say(self, text: str) -> None:
+        """More of the answer has come."""
+        if text:
+            self._conversation.say(text)
+
+    def add_call(self, call: ToolCall) -> None:
+        """A `tool.call` has come."""
+        conversation, ids, last = self._conversation, self._ids, self._last_call
+        if (
+            (last and all(conversation.round.values()) and not has_more(last))
+            or call.call_id in ids
+            or len(ids) >= self._limits.max_tools
+        ):
+            conversation.end_round()
+            ids.clear()
+        # The user gets `call` and may change it, so the history has a copy.
+        self._last_call = copy = cast(ToolCall, decode(call.raw or "", self._limits))
+        ids[call.call_id] = call_id = conversation.new_call_id(call.call_id[:1000])
+        conversation.add_call(ToolCall(call.name[:1000], copy.arguments, call_id))
+        conversation.start_round()
+
+    def add_output(self, text: bytes) -> None:
+        """A `tool.output` has gone out, as the JSON `text`."""
+        result = result_of(cast(ToolOutput, decode(text.decode(), self._limits)))
+        if call_id := self._ids.get(result.call_id):
+            self._conversation.answer(attrs.evolve(result, call_id=call_id))
+
+    def end_turn(self, error: ErrorMessage | None) -> None:
+        """The turn is over on the wire."""
+        self._conversation.end_turn(error)
+        self._ids, self._last_call = {}, None
+        self.check_size()
+
+    def check_size(self) -> None:
+        """Drop all of a conversation that is too large, since one with a hole would mislead."""
+        if self._lost or self._conversation.room < 0:
+            self._lost = True
+            self._conversation.clear()
 
 
 def owner_mark(user: str) -> str:
@@ -93,6 +181,11 @@ def read(value: object, limits: Limits) -> History:
     except (msgspec.ValidationError, UnicodeError, Malformed) as error:
         raise Malformed(f"the history is malformed: {error!s:.300}") from None
     return History(items, stored.owner)
+
+
+def _as_stored(file: StoredFile) -> StoredFile:
+    mime = file.mime if len(file.mime or "") <= _LONGEST_MIME else None
+    return StoredFile(safe_name(file.name), file.size, file.sha256, mime)
 
 
 def _write_item(item: Item) -> Any:

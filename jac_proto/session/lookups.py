@@ -7,7 +7,7 @@ from typing import TypeAlias
 import attrs
 
 from jac_proto.model import Message, StoredFile, weigh
-from jac_proto.session.conversation import SessionMemory
+from jac_proto.session.conversation import Conversation
 from jac_proto.session.history import uploads_in
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.transfer import Transfer
@@ -19,7 +19,7 @@ FindUpload: TypeAlias = Callable[[str, str], Iterable[StoredFile]]
 class Lookups:
     """Until it is `done`, the conversation holds names in place of files and no model may run."""
 
-    def __init__(self, conversation: SessionMemory, user: str, find: FindUpload | None) -> None:
+    def __init__(self, conversation: Conversation, user: str, find: FindUpload | None) -> None:
         self._conversation = conversation
         self._user = user
         self._find = find

@@ -1,19 +1,15 @@
 """One run of the model: what it yields becomes chunks, calls and conversation items."""
 
 from collections.abc import Iterable
-from io import StringIO
 from typing import Protocol
 
 from jac_proto.budget import Hold
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.gateway.translator import Translator, broken_calls
-from jac_proto.mending import mended
 from jac_proto.model import (
     ITEM_SIZE,
     Finish,
-    Item,
     Memo,
-    Message,
     ModelRequest,
     Output,
     SendFile,
@@ -23,14 +19,13 @@ from jac_proto.model import (
     Usage,
     checked,
     checked_error,
-    weigh,
 )
 from jac_proto.model.conversation import RelayedMemo
 from jac_proto.responses.relay import RELAYED
 from jac_proto.responses.response import JSONObject, Response
 from jac_proto.session.channel import Channel
 from jac_proto.session.chunks import ChunkWriter
-from jac_proto.session.conversation import SessionMemory
+from jac_proto.session.conversation import Conversation
 from jac_proto.session.model_files import ModelFiles
 from jac_proto.wire.codes import Code
 
@@ -40,12 +35,12 @@ _END: JSONObject = {}  # Stands for the model's end, which ends the items that n
 class Asker(Protocol):
     """The turn that wants a reply."""
 
-    conversation: SessionMemory
+    conversation: Conversation
     chunks: ChunkWriter
     files: ModelFiles
     usage: Usage
 
-    def on_reply(self, calls: list[ToolCall], reason: str, now: float) -> None:
+    def on_reply(self, reason: str, now: float) -> None:
         """The model has ended."""
 
     def fail(self, code: Code, error: Exception | str, now: float) -> None:
@@ -53,10 +48,7 @@ class Asker(Protocol):
 
 
 class JacReply:
-    """A `jac_proto.model.Reply` in a JAC turn.
-
-    The client gets the calls after all of the text, and the conversation keeps them in that order.
-    """
+    """A `jac_proto.model.Reply` in a JAC turn."""
 
     def __init__(self, channel: Channel, turn: Asker, request: ModelRequest) -> None:
         self.request = request
@@ -67,10 +59,6 @@ class JacReply:
         self._trace = channel.trace
         self._conversation = turn.conversation
         self._chunks = turn.chunks
-        self._text = StringIO()  # A list of short pieces would take many times their size.
-        self._items: list[Item] = []
-        self._held: list[Item] = []  # The first call and what follows it, apart from text.
-        self._calls: list[ToolCall] = []
         self._has_broken_calls = False
         self._previewed: dict[str, str] = {}
         self._reason = "stop"
@@ -80,7 +68,7 @@ class JacReply:
     @property
     def again(self) -> bool:
         """Whether the model made only calls that cannot be read, and so is owed another try."""
-        return self._reason == "stop" and not self._calls and self._has_broken_calls
+        return self._reason == "stop" and self._has_broken_calls and not self._conversation.calls
 
     def add(self, output: Output, now: float) -> None:
         """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
@@ -101,8 +89,7 @@ class JacReply:
             elif output:
                 if self._trace:
                     self._trace.extend("text", now, output)
-                self._conversation.reserve(len(output))
-                self._text.write(output)
+                self._conversation.say(output)
                 self._chunks.text(output, now)
             if self._conversation.room < self._least_room and self.active:
                 raise self._limits.exceeded("max_output_size")
@@ -118,8 +105,7 @@ class JacReply:
         if self.active:
             if self._trace:
                 self._trace.add("finish", now)
-            # A reply that was cut short may have meant more calls than it made.
-            self._turn.on_reply(self._calls if self._reason == "stop" else [], self._reason, now)
+            self._turn.on_reply(self._reason, now)
 
     def fail(self, error: str | ModelError, now: float) -> None:
         """The model has failed. The client sees `error`."""
@@ -134,13 +120,6 @@ class JacReply:
         if hold := self._account.hold():
             hold.force(self._limits.max_conversation_size - self._conversation.room)
         return hold
-
-    def close(self, with_calls: bool) -> list[Item]:
-        """Take no more, and give what was said. Calls that never went out are left out."""
-        self.active = False
-        self._end_text()
-        unsent = set() if with_calls else set(map(id, self._calls))
-        return self._items + [item for item in self._held if id(item) not in unsent]
 
     def _translated(self, output: Output) -> Iterable[Output]:
         if not self._translator:
@@ -167,12 +146,12 @@ class JacReply:
                 self._add_call(output)
             case RelayedMemo():
                 # The gateway looks for a relayed reply's calls straight after its memo.
-                self._add_item(output, hold=bool(Response(output=output.items).calls))
+                conversation.add(output, with_calls=bool(Response(output=output.items).calls))
                 for item in broken_calls(output):
-                    self._add_item(item)
+                    conversation.add(item)
                 self._has_broken_calls = bool(output.answers)
             case Memo():
-                self._add_item(output)
+                conversation.add(output)
             case SendFile():
                 conversation.reserve(4 * ITEM_SIZE)  # Bounds the queue of a model that never stops.
                 self._turn.files.add(output, now)
@@ -182,25 +161,8 @@ class JacReply:
                 self._reason = output.reason
 
     def _add_call(self, call: ToolCall) -> None:
-        if len(self._calls) >= self._limits.max_tools:
+        conversation = self._conversation
+        if len(conversation.calls) >= self._limits.max_tools:
             raise self._limits.exceeded("max_tools")
-        call_id = self._previewed.pop(call.call_id, None)
-        call = ToolCall(
-            call.name, call.arguments, call_id or self._conversation.new_call_id(call.call_id)
-        )
-        self._add_item(call, hold=True)
-        self._calls.append(call)
-
-    def _add_item(self, item: Item, hold: bool = False) -> None:
-        self._conversation.reserve(weigh(item))
-        if hold or self._held:
-            self._held.append(item)
-        else:
-            self._end_text()
-            self._items.append(item)
-
-    def _end_text(self) -> None:
-        if counted := self._text.tell():
-            said, self._text = Message("assistant", (mended(self._text.getvalue()),)), StringIO()
-            self._conversation.room -= weigh(said) - counted
-            self._items.append(said)
+        call_id = self._previewed.pop(call.call_id, None) or conversation.new_call_id(call.call_id)
+        conversation.add_call(ToolCall(call.name, call.arguments, call_id))

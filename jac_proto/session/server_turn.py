@@ -3,11 +3,11 @@
 import attrs
 
 from jac_proto.errors import ModelError
-from jac_proto.model import Item, ModelRequest, Reply, ToolCall, ToolResult, Usage, weigh
+from jac_proto.model import ModelRequest, Reply, Usage
 from jac_proto.session.account import outcome_of
 from jac_proto.session.channel import Channel
 from jac_proto.session.chunks import ChunkWriter
-from jac_proto.session.conversation import SessionMemory, unanswered
+from jac_proto.session.conversation import Conversation
 from jac_proto.session.model_files import ModelFiles
 from jac_proto.session.reply import JacReply
 from jac_proto.session.tool_messages import encode_call, result_of
@@ -30,7 +30,7 @@ class ServerTurn:
     def __init__(
         self,
         channel: Channel,
-        conversation: SessionMemory,
+        conversation: Conversation,
         context: ModelRequest,
         chunks: ChunkWriter,
         files: ModelFiles,
@@ -41,7 +41,6 @@ class ServerTurn:
         self.files = files
         self.usage = Usage()
         self.ended = False
-        self.round: dict[str, ToolResult | None] = {}
         self._channel = channel
         self._context = context
         self._started_at = now
@@ -52,32 +51,34 @@ class ServerTurn:
         self._asked = False
         channel.waiting_since = now
 
-    def on_reply(self, calls: list[ToolCall], reason: str, now: float) -> None:
+    def on_reply(self, reason: str, now: float) -> None:
         """The model has ended: start a round of tools, or head for the end."""
-        channel, self._reason = self._channel, reason
+        channel, conversation, self._reason = self._channel, self.conversation, reason
+        # A reply that was cut short may have meant more calls than it made.
+        calls = conversation.calls if reason == "stop" else ()
         again = bool(self._reply and self._reply.again)
         if (calls or again) and self._rounds >= (most := channel.limits.max_tool_rounds):
             return self.fail(Code.TOOL_LOOP_TOO_DEEP, f"the tool loop went past {most} rounds", now)
-        self.conversation.items += self._close_reply(with_calls=bool(calls))
+        self._stop_model()
+        if calls:
+            conversation.start_round()
+        else:
+            conversation.end_reply()
         self._rounds += bool(calls) or again
         if again:
             return self._ask_model(now)
         self._unanswered, channel.waiting_since = len(calls), now
         for call in calls:
-            self.round[call.call_id] = None
-            self.conversation.call_ids[call.call_id] = True
             channel.send(call, encode_call(call, more=call is not calls[-1]))
         self.settle(now)
 
     def answer(self, output: ToolOutput, now: float) -> None:
         """Take the output of a call that waits for one. Raises LimitExceeded."""
-        result = result_of(output)
-        self.conversation.reserve(weigh(result))
-        self.round[output.call_id] = result
+        self.conversation.answer(result_of(output))
         self._channel.waiting_since = now
         self._unanswered -= 1
         if not self._unanswered:
-            self._close_round()
+            self.conversation.end_round()
             self._ask_model(now)
 
     def settle(self, now: float) -> None:
@@ -85,7 +86,7 @@ class ServerTurn:
         if not self._asked:
             self._asked = True
             self._ask_model(now)
-        elif not (self._reply or self.round) and self.files.settled():
+        elif not (self._reply or self.conversation.round) and self.files.settled():
             self.done(self._reason, now)
 
     def done(self, reason: str, now: float) -> None:
@@ -107,39 +108,32 @@ class ServerTurn:
         """End with an `error`. Input that the model rejects would fail every later turn too."""
         message = ErrorMessage(code.value, str(error)[:2000], "turn", self.usage)
         if isinstance(error, ModelError):
-            if error.rejects_input:
-                self.conversation.room += sum(map(weigh, self._close_reply(with_calls=False)))
-                self.conversation.withdraw()
             model_code = None if error.code is None else str(error.code)[:200]
             withdrawn = error.rejects_input or None
             message = attrs.evolve(message, model_code=model_code, withdrawn=withdrawn)
-        self.stop(outcome_of(code, error), now)
+        elif code is Code.LIMIT and self._reply:  # The reply is what was too large.
+            message = attrs.evolve(message, withdrawn=False)
+        self.stop(outcome_of(code, error), now, message)
         self._channel.send(message)
         self._channel.end_if_idle(now)
 
-    def stop(self, outcome: str, now: float) -> None:
+    def stop(self, outcome: str, now: float, error: ErrorMessage | None = None) -> None:
         """Keep the finished part, and drop the rest."""
         self.ended = True
-        self.conversation.items += self._close_reply(with_calls=False)
+        self._stop_model()
+        self.conversation.end_turn(error)
         self.conversation.total_tokens += self.usage.input_tokens + self.usage.output_tokens
-        self._close_round()
         self.files.stop()
         seconds = now - self._started_at
         self._channel.account.turn_ended(outcome, seconds, self._context.model, self.usage)
 
     def _ask_model(self, now: float) -> None:
-        items, tools = tuple(self.conversation.items), tuple(self.conversation.tools.values())
+        items, tools = tuple(self.conversation.so_far()), tuple(self.conversation.tools.values())
         request = attrs.evolve(self._context, conversation=items, tools=tools)
         self._reply = JacReply(self._channel, self, request)
         self._channel.events.append(ReplyWanted(self._reply))
         self._channel.waiting_since = now
 
-    def _close_reply(self, with_calls: bool) -> list[Item]:
-        reply, self._reply = self._reply, None
-        return reply.close(with_calls) if reply else []
-
-    def _close_round(self) -> None:
-        self.conversation.items += [
-            result or unanswered(call_id) for call_id, result in self.round.items()
-        ]
-        self.round = {}
+    def _stop_model(self) -> None:
+        if self._reply:
+            self._reply.active, self._reply = False, None

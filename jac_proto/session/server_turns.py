@@ -10,7 +10,7 @@ from jac_proto.model import Message, ModelRequest, StoredFile, weigh
 from jac_proto.session import history
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.chunks import ChunkWriter
-from jac_proto.session.conversation import BadUpdate, SessionMemory
+from jac_proto.session.conversation import BadUpdate, Conversation
 from jac_proto.session.extensions import is_extension
 from jac_proto.session.files import Files
 from jac_proto.session.lookups import FindUpload, Lookups
@@ -60,7 +60,7 @@ class ServerTurns:
         self._folder = folder
         self._make_source = make_source
         self._find_upload = find_upload
-        self._conversation = SessionMemory(channel.limits, channel.account)
+        self._conversation = Conversation(channel.limits, channel.account)
         self._context: ModelRequest | None = None
         self._expose: str | None = None
         self._uploads: dict[int | None, StoredFile] = {}
@@ -130,9 +130,7 @@ class ServerTurns:
             return channel.refuse(Code.NOT_POSSIBLE, text[:200], "turn", now)
         if channel.ending:
             return channel.refuse(Code.NOT_POSSIBLE, "the session is ending", "turn", now)
-        said = Message("user", (message.content, *map(self._uploads.__getitem__, ids)))
-        conversation.reserve(weigh(said))
-        conversation.items.append(said)
+        conversation.ask(Message("user", (message.content, *map(self._uploads.__getitem__, ids))))
         assert self._context
         chunks = ChunkWriter(channel, self._expose)
         files = ModelFiles(channel, self._files, self._make_source)
@@ -141,11 +139,10 @@ class ServerTurns:
 
     def on_output(self, output: ToolOutput, now: float) -> None:
         """Take a tool's output. One for a turn that has ended is dropped."""
-        turn, call_id = self._turn, output.call_id
-        in_round = turn is not None and call_id in turn.round
-        if turn and in_round and turn.round[call_id] is None:
+        turn, call_id, results = self._turn, output.call_id, self._conversation.round
+        if turn and call_id in results and results[call_id] is None:
             turn.answer(output, now)
-        elif in_round or not self._conversation.call_ids.get(call_id):
+        elif call_id in results or not self._conversation.call_ids.get(call_id):
             text = f"no tool call {call_id[:100]!r} waits for an output"
             self._channel.refuse(Code.NOT_POSSIBLE, text, "message", now)
 
@@ -180,7 +177,7 @@ class ServerTurns:
         """Refuse as little as possible, but leave no client waiting for a turn."""
         channel, turn = self._channel, self._turn
         ready = channel.state in READY
-        if name == "tool.output" and turn and turn.round:
+        if name == "tool.output" and turn and self._conversation.round:
             turn.fail(Code.LIMIT, error, now)
         elif name == "user.message" and ready and not turn:
             channel.refuse(Code.LIMIT, error, "turn", now)
@@ -214,9 +211,9 @@ class ServerTurns:
     def deadline(self) -> float | None:
         """When the wait for the client runs out, or the next sign of life is due."""
         limits, since = self._channel.limits, self._channel.waiting_since
-        if not (turn := self._turn):
+        if not self._turn:
             return since + limits.declare_timeout if self._channel.state is NEW else None
-        if turn.round:
+        if self._conversation.round:
             return since + limits.tool_timeout
         return since + min(limits.ping_interval, limits.silence_timeout / 4)
 
@@ -226,7 +223,7 @@ class ServerTurns:
         if not turn:
             text = f"no session.declare came: {channel.limits.exceeded('declare_timeout')}"
             channel.fail(Code.NO_DECLARE, text, now)
-        elif turn.round:
+        elif self._conversation.round:
             text = f"a tool output is late: {channel.limits.exceeded('tool_timeout')}"
             turn.fail(Code.TOOL_TIMEOUT, text, now)
         else:

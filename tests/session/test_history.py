@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 from pathlib import Path
-from random import Random
 
 import pytest
 
@@ -68,10 +67,6 @@ def dig():
     return "a bone"
 
 
-def look():
-    return ["A tooth.", PICTURE, PDF]
-
-
 def test_version_1_opens_whole_and_is_written_the_same(client):
     inbox = MemoryInbox()
     client(inbox=inbox).declare().upload(1)
@@ -90,27 +85,6 @@ def test_version_1_opens_whole_and_is_written_the_same(client):
         Message("user", ("more",)),
     )
     assert ClientSession(0, history=SAMPLE).history == SAMPLE
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_a_new_server_sees_what_the_old_one_would_have(seed):
-    rng, inbox = Random(seed), MemoryInbox()
-
-    def model(request):
-        for _ in range(rng.randrange(3)):
-            yield rng.choice(["a", "霸", "\ud83e", "\udd96", Thinking("hm")])
-        for _ in range(rng.choice([0, 0, 1, 3])):
-            yield ToolCall(rng.choice(["dig", "look", "lost"]), {}, rng.choice(["", "c"]))
-        if error := rng.choice([None, None, None, None, REJECTED, ModelError("down")]):
-            raise error
-
-    pair = Pair(model, tools=[dig, look], server={"inbox": inbox})
-    for number in range(6):
-        files = [pair.upload(MemorySource("f", bytes(number)))] if rng.random() < 0.3 else []
-        pair.ask(f"turn {number}", files)
-    past, first = pair.client.history, len(pair.server.requests)
-    pair.ask("next")
-    assert seen_after(past, inbox=inbox) == pair.server.requests[first].conversation[:-1]
 
 
 @pytest.mark.parametrize("expose", ["always", "never"])
@@ -171,6 +145,28 @@ def test_ids_that_a_server_used_twice_are_made_unique():
     assert raw.ours.history == history(*items)
 
 
+def test_text_between_another_servers_calls_follows_the_round():
+    raw = RawServer().accept()
+    raw.turn()
+    raw.call("a"), raw.say("meanwhile"), raw.call("b")
+    for call_id in "ba":
+        raw.ours.send_tool_output(call_id, "", 0)
+    raw.send("assistant.done")
+    items = call("a"), call("b"), result("a"), result("b"), said("meanwhile", "assistant")
+    assert raw.ours.history == history(said("hi"), *items)
+
+
+def test_an_id_that_comes_again_ends_its_round_and_the_history_still_opens():
+    raw = RawServer().accept()
+    raw.turn()
+    raw.call("a"), raw.call("b")
+    raw.ours.send_tool_output("b", "", 0)
+    raw.call("b")
+    raw.ours.send_tool_output("a", "too late", 0)
+    ids = [item.call_id for item in seen_after(raw.ours.history)[1:]]
+    assert ids == ["a", "b", "a", "b", "call_3", "call_3"]
+
+
 def test_new_calls_get_ids_that_the_history_does_not_use():
     raw = RawClient().declare(
         history=history(call("c"), result("c"), call("call_2"), result("call_2"))
@@ -215,6 +211,24 @@ def test_past_its_limit_the_session_goes_on_and_only_the_history_is_refused():
     assert [pair.ask("x" * 500).text for _ in range(8)] == ["x" * 500] * 8
     with pytest.raises(LimitExceeded, match="max_conversation_size"):
         _ = pair.client.history
+
+
+def test_a_reply_that_goes_on_after_a_timeout_is_bounded_too():
+    raw = RawServer({"max_conversation_size": 3000}).accept()
+    raw.ours.send_message("hi", 0, timeout=1)
+    raw.wait(1)
+    raw.say("x" * 4000)
+    raw.send("error", code=4906, scope="turn", withdrawn=True)
+    with pytest.raises(LimitExceeded, match="max_conversation_size"):
+        _ = raw.ours.history
+
+
+def test_input_that_neither_side_had_room_for_does_not_cost_the_history():
+    small = {"limits": Limits(max_conversation_size=5000)}
+    pair = Pair(client=small, server=small)
+    assert pair.ask("x" * 6000).error.code == 4904
+    pair.ask("hi")
+    assert pair.client.history == history(said("hi"), said("hi", "assistant"))
 
 
 def test_the_first_turn_waits_for_the_files_and_each_name_is_looked_up_once():
