@@ -39,8 +39,8 @@ _HOW = (
 
 def presented_key(headers: Headers) -> str | None:
     """The key in Authorization, or else in the subprotocol `bearer.<key>`. Two count as none."""
-    if any(name.lower() == b"authorization" for name, _ in headers):
-        return bearer_key(headers)
+    if values := [value for name, value in headers if name.lower() == b"authorization"]:
+        return bearer_key(values)
     offered = header_values(headers, b"sec-websocket-protocol")
     keys = [name.removeprefix(_BEARER) for name in offered if name.startswith(_BEARER)]
     return keys[0].decode("latin-1") if len(keys) == 1 and keys[0] else None
@@ -49,9 +49,12 @@ def presented_key(headers: Headers) -> str | None:
 def headers_for_model(headers: Headers) -> dict[str, str]:
     """A request's headers, without its credentials and those that only frame or route it."""
     shown: dict[str, str] = {}
+    api_key = presented_key(headers)
     for name, value in headers:
         if not _is_for_the_server(name) and _is_text(value):
             key, text = name.decode(), value.decode()
+            if api_key in text.split():  # Some clients repeat the key in a header of their own.
+                continue
             shown[key] = f"{shown[key]}, {text}" if key in shown else text
     return shown
 

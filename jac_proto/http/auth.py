@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from jac_proto.errors import LocalProtocolError
 from jac_proto.http.url import Url
@@ -36,9 +36,8 @@ def check_private(url: Url, what: str, allow_cleartext: bool) -> None:
         )
 
 
-def bearer_key(headers: Iterable[tuple[bytes, bytes]]) -> str | None:
-    """The key in a request's headers. Two Authorization headers count as none."""
-    values = [value for name, value in headers if name.lower() == b"authorization"]
+def bearer_key(values: Sequence[bytes]) -> str | None:
+    """The key in the values of a request's Authorization headers. Two count as none."""
     words = values[0].split() if len(values) == 1 else []
     if len(words) == 2 and words[0].lower() == b"bearer":
         return words[1].decode("latin-1")

@@ -55,9 +55,8 @@ class Answer:
 
     def write(self, *pieces: bytes) -> None:
         """Add to the body."""
-        self._pieces.extend(pieces)
-        for piece in pieces:
-            self.size += len(piece)
+        self._pieces += pieces
+        self.size += sum(map(len, pieces))
 
     def json(self, status: int, *pieces: bytes, headers: Headers = ()) -> None:
         """Make `pieces` the whole body."""

@@ -1,6 +1,7 @@
 """The one check of what a model yields, before either protocol acts on it."""
 
 import re
+from operator import attrgetter
 from typing import Any
 
 import attrs
@@ -16,6 +17,7 @@ from jac_proto.model.weight import ITEM_SIZE
 _LARGEST_COUNT = 2**53  # Past this, JavaScript reads another number.
 _LONGEST_NAME = 1000
 _is_type = re.compile(r"[!-~]{1,200}").fullmatch  # It becomes a line of an event stream.
+_counts = attrgetter(*attrs.fields_dict(Usage))
 _LONGEST_MESSAGE = 10_000
 _LONGEST_WAIT = 366 * 86_400
 
@@ -43,7 +45,7 @@ def checked(output: object, limits: Limits) -> Output:
             return output
         case Memo(dict() as data):
             return Memo(loads(_exact(data, "a Memo"), limits))
-        case Usage() if all(map(_is_count, attrs.astuple(output))):
+        case Usage() if all(map(_is_count, _counts(output))):
             return output
         case Finish("stop" | "tool_calls"):
             return Finish("stop")

@@ -9,6 +9,7 @@ from jac_proto.http.proxy import Proxy
 from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 from jac_proto.machine import Table
+from jac_proto.redaction import Redactor
 from jac_proto.responses.errors import BadResponse, ResponseCut, ResponseError, StatusError
 from jac_proto.responses.events import Event
 from jac_proto.responses.inbox import Inbox
@@ -68,6 +69,7 @@ class ResponsesConnection:
         self._http = HTTPClient(limits)
         self._body: ResponseReader | None = None
         self._used = False
+        self._prepare({})
 
     @property
     def finished(self) -> bool:
@@ -89,16 +91,14 @@ class ResponsesConnection:
             raise LocalProtocolError(f"cannot send a request while the connection is {self.state}")
         if not self.takes(operation):
             raise LocalProtocolError("this operation is for a WebSocket")
-        url = self._url
-        given = self._headers | user_headers(url, None, operation.headers, self._allow_cleartext)
-        content = {b"content-type": b"application/json"} if operation.body else {}
-        headers = {b"host": url.authority.encode(), **_HEADERS, **content, **given}
-        target = url.responses_target(operation.path, operation.query)
-        if proxy := self._proxy:
-            target, headers = url.absolute(target), proxy.headers | headers
-            given = proxy.secrets | given
-        self._http.send_request(operation.method, target, [*headers.items()], operation.body)
-        self.inbox.expect(operation, given, now)
+        if operation.headers != self._given:
+            self._prepare(operation.headers)
+        headers = self._lines if operation.body else self._lines_without_body
+        target = self._url.responses_target(operation.path, operation.query)
+        if self._proxy:
+            target = self._url.absolute(target)
+        self._http.send_request(operation.method, target, headers, operation.body)
+        self.inbox.expect(operation, self._secrets, now)
         self._move("request")
         self._used = True
 
@@ -155,6 +155,16 @@ class ResponsesConnection:
     def events(self) -> list[Event]:
         """The events since the last call."""
         return self.inbox.take()
+
+    def _prepare(self, given: Mapping[str, str]) -> None:
+        """Work out the headers for the requests that have `given` as their own."""
+        url, proxy = self._url, self._proxy
+        users = self._headers | user_headers(url, None, given, self._allow_cleartext)
+        ours = {b"host": url.authority.encode(), **(proxy.headers if proxy else {}), **_HEADERS}
+        self._lines = list((ours | {b"content-type": b"application/json"} | users).items())
+        self._lines_without_body = list((ours | users).items())
+        self._secrets = Redactor(((proxy.secrets if proxy else {}) | users).items())
+        self._given = dict(given)
 
     def _receive(self, data: bytes, now: float) -> None:
         if self.state != "draining":

@@ -56,9 +56,9 @@ _decode = msgspec.json.Decoder(_Usual).decode
 _decode_id = msgspec.json.Decoder(_Named).decode
 
 
-def is_delta(data: JSONObject) -> bool:
-    """Whether a parsed event is for `read_unusual`."""
-    return member(data, "type", str) in _CLASSES and isinstance(data.get("delta"), str)
+def is_delta(kind: str, data: JSONObject) -> bool:
+    """Whether a parsed event of the type `kind` is for `read_unusual`."""
+    return kind in _CLASSES and isinstance(data.get("delta"), str)
 
 
 class DeltaReader:
@@ -132,12 +132,10 @@ class DeltaReader:
 
     def catch_up(self, response: Response) -> None:
         """Give text that came with no deltas as one, so that a loop over deltas misses nothing."""
-        for kind, text in (
-            ("response.reasoning_text.delta", response.reasoning),
-            ("response.output_text.delta", response.text),
-        ):
-            if text and _CLASSES[kind] not in self.seen:
-                self.events.append(_CLASSES[kind](text, 0, 0, kind, b""))
+        if ReasoningDelta not in self.seen and (text := response.reasoning):
+            self.events.append(ReasoningDelta(text, 0, 0, "response.reasoning_text.delta", b""))
+        if TextDelta not in self.seen and (text := response.text):
+            self.events.append(TextDelta(text, 0, 0, "response.output_text.delta", b""))
 
     def _enter(self, kind: str, item: int | str, number: int) -> None:
         index, item_id = (None, item) if isinstance(item, str) else (item, "")

@@ -1,7 +1,6 @@
 """A response's items in a form that its server will take back as input."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 
 import msgspec
 
@@ -76,8 +75,10 @@ def is_object(text: str, limits: Limits) -> bool:
     """Whether `text` is a JSON object, as a call's arguments must be."""
     try:
         if len(text) <= _SHORT:
-            with suppress(ValueError):
-                return _skip_object(text) is not None
+            return _skip_object(text) is not None
+    except ValueError:
+        pass  # It may only have a lone surrogate, which the ordinary parser takes.
+    try:
         return isinstance(jsontext.loads(text, limits), dict)
     except (ValueError, LimitExceeded, RecursionError):
         return False

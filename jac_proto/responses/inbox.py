@@ -1,7 +1,6 @@
 """What a client's connection holds for its caller, on either transport."""
 
 from collections import deque
-from collections.abc import Mapping
 
 from jac_proto.limits import Limits
 from jac_proto.redaction import Redactor
@@ -29,12 +28,12 @@ class Inbox:
         """Whether so many events wait that the caller should stop reading until it takes them."""
         return self._size >= self._limits.event_queue_size and bool(self.events)
 
-    def expect(self, operation: Operation, headers: Mapping[bytes, bytes], now: float) -> None:
-        """Prepare for the reply to a request that has the user's `headers`."""
+    def expect(self, operation: Operation, secrets: Redactor, now: float) -> None:
+        """Prepare for the reply to a request. Its errors will not show `secrets`."""
         self.operation, self.heard_at, self.events = operation, now, deque(self.take())
         self._taken_last = False
         self.reader = operation.new_reader(self._limits)
-        self.reader.start(self.events, Redactor(headers.items()))
+        self.reader.start(self.events, secrets)
 
     def count(self, size: int, now: float) -> bool:
         """Note bytes of the reply, before they are read. True if there is room for more."""

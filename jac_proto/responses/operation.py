@@ -17,7 +17,7 @@ from jac_proto.responses.stream import EventReader
 _PAGE_SIZE = 100  # The most that OpenAI allows.
 
 
-@attrs.frozen
+@attrs.frozen(slots=False)
 class Operation:
     """One request, and what is needed to read its reply. Make it with a class method."""
 
@@ -101,6 +101,12 @@ class Operation:
         path = f"{_path(response_id)}/input_items"
         return cls(b"", "GET", path, urlencode(query, errors="replace"), reply="object")
 
+    def with_headers(self, headers: Mapping[str, str]) -> Self:
+        """A copy with other headers. Every request takes one, and `attrs.evolve` is slow."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), headers=headers)
+        return copy
+
     def resumed(self, response_id: str, starting_after: int, reader: EventReader) -> Self:
         """The operation that continues this one's stream."""
         resume = self.resume(response_id, starting_after)
@@ -108,9 +114,7 @@ class Operation:
 
     def next_round(self, request: JSONObject, continuation: JSONObject | None) -> Self:
         """The operation for a `ToolLoop`'s next request, with the same transport and headers."""
-        return attrs.evolve(
-            self.create(request, self.websocket, continuation), headers=self.headers
-        )
+        return self.create(request, self.websocket, continuation).with_headers(self.headers)
 
     def new_reader(self, limits: Limits) -> EventReader:
         """What reads the reply."""

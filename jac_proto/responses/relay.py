@@ -15,6 +15,7 @@ from jac_proto.responses.assembly import BY_EVENT, Assembly, Part, ending_of, ou
 from jac_proto.responses.events import Delta, Finished, ItemEvent, OtherEvent
 from jac_proto.responses.failure import reported_error
 from jac_proto.responses.response import JSONObject, Response, member
+from jac_proto.responses.stream import parse_object
 
 Relayed: TypeAlias = dict[str, Any] | Delta | ItemEvent | OtherEvent | Finished
 RELAYED = dict, Delta, ItemEvent, OtherEvent, Finished
@@ -106,7 +107,9 @@ class Relay:
         return Response(status, self._assembly.end(status, {}))
 
     def _add_delta(self, delta: Delta) -> None:
-        event = checked_json(delta.data | {"delta": delta.delta}, self._limits)
+        event = parse_object(delta.raw, self._limits) or {}
+        event["delta"] = delta.delta
+        check_type(event)
         self._assembly.read(event)
         if kind := BY_EVENT.get(event["type"].removesuffix(".delta")):
             item_id = member(event, "item_id", str)

@@ -99,7 +99,7 @@ class EventReader:
 
     def bookmark(self) -> tuple[str, int] | None:
         """The response's id and its last `sequence_number`, if the server has given both."""
-        number = self._sequence_number(self._deltas.last)
+        number = self._sequence_number(last) if (last := self._deltas.last) else -1
         if number >= 0 and (response_id := member(self._latest, "id", str)):
             self._bookmark = response_id, number
         return self._bookmark
@@ -179,12 +179,12 @@ class EventReader:
                 yield raw
 
     def _read_event(self, raw: bytes) -> None:
-        data = _skimmed(raw, self._limits) or parse_object(raw, self._limits)
-        if data is None:
+        data = _skimmed(raw, self._limits) if len(raw) in _SIZES_TO_SKIM else None
+        if (data := data or parse_object(raw, self._limits)) is None:
             shown = raw.decode("utf-8", "replace")
             return self.fail(BadResponse, f"an event is not a JSON object: {shown}")
         kind = member(data, "type", str)
-        if is_delta(data):
+        if is_delta(kind, data):
             return self._deltas.read_unusual(data, raw)
         if kind.endswith(".done"):
             self._deltas.release_half()
@@ -203,7 +203,8 @@ class EventReader:
             make = ItemDone if kind.endswith("done") else ItemAdded
             event = make(member(data, "item", dict), index, kind, data, raw)
         else:
-            self._latest = member(data, "response", dict) or self._latest
+            if "response" in data:
+                self._latest = member(data, "response", dict) or self._latest
             event = OtherEvent(kind, data, raw)
         self._had_other, self._had_output = True, self._had_output or is_output(event)
         self._events.append(event)
@@ -230,7 +231,7 @@ class EventReader:
         output = self._assembly.end(status, data)
         response = Response(status, output, self._latest, self.headers)
         allowed = self._max_output_tokens or whole_number(self._latest, "max_output_tokens")
-        if status == "completed" and _stopped_at(allowed, response.usage):
+        if allowed and status == "completed" and _stopped_at(allowed, response.usage):
             return attrs.evolve(response, status="incomplete", out_of_tokens=True)
         return response
 
@@ -276,14 +277,14 @@ def _stopped_at(limit: int, usage: Usage | None) -> bool:
     xAI counts reasoning in `output_tokens` but not against the limit, so its total can pass the
     limit or equal it by chance. A total that is part reasoning and part answer thus proves nothing.
     """
-    if not (usage and usage.output_tokens == limit > 0):
+    if not (usage and usage.output_tokens == limit):
         return False
     return not 0 < usage.thinking_tokens < limit
 
 
 def _skimmed(raw: bytes, limits: Limits) -> JSONObject | None:
     """A long event that holds a response, parsed but for the fields that repeat the request."""
-    if len(raw) not in _SIZES_TO_SKIM or raw.find(b'"response":', 0, 200) < 0:
+    if raw.find(b'"response":', 0, 200) < 0:
         return None
     try:
         event = _skim(raw)

@@ -16,6 +16,7 @@ from jac_proto.http.url import Url, parse_url
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 from jac_proto.machine import Table
 from jac_proto.pacing import earliest
+from jac_proto.redaction import Redactor
 from jac_proto.responses.errors import (
     BadResponse,
     ResponseCut,
@@ -114,7 +115,7 @@ class ResponsesWebSocket:
         self._unsent = short or request.body
         self._can_fall_back = bool(short) and len(request.body) <= self._limits.max_message_size
         self.holds_conversation = not request.stored
-        self.inbox.expect(request, self._headers, now)
+        self.inbox.expect(request, Redactor(self._headers.items()), now)
         self._move("request")
         self._follow_socket()
 

@@ -42,7 +42,7 @@ def test_a_key_that_cannot_be_a_header_is_refused_and_not_quoted(key):
     ],
 )
 def test_the_key_of_a_request(values, key):
-    assert bearer_key([(b"host", b"h"), *((b"authorization", value) for value in values)]) == key
+    assert bearer_key(values) == key
 
 
 def test_keys_name_their_user():

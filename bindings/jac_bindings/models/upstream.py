@@ -8,8 +8,6 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any
 
-import attrs
-
 from jac_bindings._driver.net.keys import ApiKey
 from jac_bindings._driver.responses.exchange import ClientExchange
 from jac_bindings._driver.responses.pool import Pool
@@ -85,7 +83,7 @@ class Upstream:
             operation, delay = attempt
             if operation.headers:  # The operator's headers win over a client's.
                 theirs = {n: v for n, v in operation.headers.items() if n not in self._own_headers}
-                operation = attrs.evolve(operation, headers=theirs)
+                operation = operation.with_headers(theirs)
             exchange = ClientExchange(pool, operation)
             try:
                 if delay:

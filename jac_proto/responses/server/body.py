@@ -27,6 +27,7 @@ from jac_proto.responses.server.steps import Steps
 VALUES_IN_AN_ITEM = 5
 """About how many JSON values a usual item holds."""
 
+_USUAL_DEPTH = 6
 _QUOTE = ord('"')
 _ABSENT = Raw()
 _UTF8_SLICE = 32 * KIB  # Decoding a long text whole takes twice as long, in page faults.
@@ -189,7 +190,10 @@ def parse_body(data: bytes, hold: Hold, limits: Limits) -> Steps[JSONObject]:
     text_size = len(data) * (3 if data.isascii() else 6)
     hold.resize(text_size)
     try:
-        if len(data) > 2 * limits.max_json_items and data.count(b",") > limits.max_json_items:
+        # Usual items are not counted value by value. They have at least one comma for every two.
+        most = limits.max_json_items
+        many = len(data) > 2 * most and 2 * data.count(b",") > most
+        if many or limits.max_json_depth < _USUAL_DEPTH:
             jsontext.check_shape(data, limits)
             yield len(data)
         if (request := _first_that_fits(_REQUEST_DECODERS, data)) is not None:

@@ -102,7 +102,7 @@ class ResponseExchange(Exchange[ResponseReply]):
         if deadline is None or now < deadline:
             return
         if self._reply:
-            self._reply.heartbeat(now)
+            self._reply.heartbeat(now, needed=not self.answer.size)
         elif self._reading:
             self._read_on(now)
         else:

@@ -48,7 +48,7 @@ class ItemList:
         self.from_client = from_client
         self.start = start
         self.count = len(items)
-        unusual = [item for item in items if type(item) is dict]
+        unusual = [item for item in items if type(item) is dict] if dict in map(type, items) else []
         self.values = VALUES_IN_AN_ITEM * (len(items) - len(unusual))
         """About how many JSON values it holds."""
         if unusual:

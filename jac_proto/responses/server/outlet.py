@@ -63,8 +63,10 @@ class EventStream:
 
     def event(self, name: bytes, *pieces: bytes) -> None:
         """Send one event."""
-        self._answer.status, self._answer.headers = 200, _STREAM_HEADERS
-        self._answer.write(b"event: %b\ndata: " % name, *pieces, b"\n\n")
+        answer = self._answer
+        if answer.status is None:
+            answer.status, answer.headers = 200, _STREAM_HEADERS
+        answer.write(b"event: %b\ndata: " % name, *pieces, b"\n\n")
 
     def events(self, name: bytes, texts: list[bytes]) -> None:
         """Send several events, after the first."""

@@ -89,6 +89,8 @@ class ResponseReply:
                     self._add(output, now)
             except LimitExceeded as error:
                 self._exceed(error, now)
+            except ModelError as error:  # A relayed response failed, or the request is unreadable.
+                self.fail(error, now)
             if writer.sequence != before:
                 self.written_at = now
 
@@ -155,10 +157,13 @@ class ResponseReply:
             return self.written_at + self._limits.ping_interval
         return None
 
-    def heartbeat(self, now: float) -> None:
-        """Show the client, and any proxy, that a silent stream is alive."""
+    def heartbeat(self, now: float, needed: bool = True) -> None:
+        """Show the client, and any proxy, that a silent stream is alive.
+
+        None is `needed` while output waits for the client, and they would only pile up behind it.
+        """
         self.flush()
-        if self.active:
+        if self.active and needed:
             self._writer.heartbeat(self._assembly.output)
         self.written_at = now
 
@@ -218,11 +223,7 @@ class ResponseReply:
             return
         if not (relay := self._relay):
             relay = self._relay = Relay(self._assembly, self._limits, self._writer.progress)
-        try:
-            response = relay.add(output)
-        except ModelError as error:
-            return self.fail(error, now)
-        if response:
+        if response := relay.add(output):
             self._writer.adopt(response.undecoded)
             for plain in relay.summary(response):
                 self._add(plain, now)
@@ -337,7 +338,8 @@ def _is_whole(text: str) -> bool:
 def _usage(usage: Usage, theirs: JSONObject) -> JSONObject:
     """Our counts, with whatever else a relayed response said of its own."""
     total = usage.input_tokens + usage.output_tokens
-    same = Response(data={"usage": theirs}).usage == usage
+    said = theirs.get("input_tokens"), theirs.get("output_tokens")
+    same = said == (usage.input_tokens, usage.output_tokens)
     cached = {"cached_tokens": 0, "cache_write_tokens": 0}
     reasoning = {"reasoning_tokens": usage.thinking_tokens}
     return theirs | {

@@ -157,7 +157,7 @@ def read_request(
     try:
         yield from _check_unusual(source, body, limits)
         size = sum([each.size for each in own]) + (parent.conversation_size if parent else 0)
-        size += len(settings["instructions"] or "")
+        size += len(settings["instructions"] or "") + len(jsontext.dumps(body.get("tools")))
         # Text may weigh four times its bytes, so only the plain form shows if such a one fits.
         if 4 * size > limits.max_conversation_size or len(items or ()) > _MANY_ITEMS:
             yield from source.read_conversation()
@@ -204,7 +204,7 @@ def _own_items(
     """
     runs: list[tuple[list[Any], bool, int]] = []
     room = limits.max_conversation_size
-    if items and all([isinstance(item, UsualItem) for item in items]):
+    if items and all(issubclass(kind, UsualItem) for kind in set(map(type, items))):
         return [ItemList(items, True)]
     for index, item in enumerate(items):
         from_client = True
@@ -259,6 +259,8 @@ def _check_unusual(source: RequestSource, body: JSONObject, limits: Limits) -> S
             source.tool_choice = toolset.read_choice(body)
         except Unusable as error:
             source.objections.append(error)
+    if type(body.get("input")) is str:
+        return
     reader = source.new_reader()
     for items in source.own:
         for index, item in enumerate(items.read() if items.from_client else (), items.start):

@@ -19,12 +19,26 @@ from jac_proto.responses.server.fields import (
 
 _DEPTHS = {"none": 0, **DEPTHS, "xhigh": DEPTHS["high"], "max": DEPTHS["high"]}
 _UNSUPPORTED = ("context_management", "conversation", "moderation", "prompt", "top_logprobs")
-_TEXTS = ("model", "previous_response_id", "prompt_cache_key", "safety_identifier")
-_RANGES = {  # default, least, most
-    "temperature": (1, 0, 2),
-    "top_p": (1, 0, 1),
-    "presence_penalty": (0, -2, 2),
-    "frequency_penalty": (0, -2, 2),
+_TEXTS = ("instructions", "model", "previous_response_id", "prompt_cache_key", "safety_identifier")
+_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys((*_TEXTS, "reasoning", "max_output_tokens", "max_tool_calls")),
+    "background": False,
+    "frequency_penalty": 0,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "presence_penalty": 0,
+    "service_tier": "default",
+    "temperature": 1,
+    "text": {"format": {"type": "text"}},
+    "top_logprobs": 0,
+    "top_p": 1,
+    "truncation": "disabled",
 }
 
 
@@ -51,36 +65,44 @@ def read_settings(body: dict[str, Any], object_to: Callable[[Unusable], None]) -
     # The others ask for more of items that a plain model never makes.
     if "message.output_text.logprobs" in (include := optional(body, "include", list) or []):
         object_to(unsupported(f"include[{include.index('message.output_text.logprobs')}]"))
-    settings = {
-        "background": False,
-        "top_logprobs": 0,
-        "metadata": optional(body, "metadata", dict) or {},
-        "parallel_tool_calls": optional(body, "parallel_tool_calls", bool) is not False,
-        "service_tier": optional(body, "service_tier", str) or "default",
-        "reasoning": nested(body, "reasoning", _reasoning),
-        "truncation": "disabled",
-        "text": {"format": {"type": "text"}},
-    }
-    try:
-        settings["text"] = nested(body, "text", _text) or settings["text"]
-        settings["truncation"] = choice(body, "truncation", ("auto", "disabled"), "disabled")
-    except Unusable as error:
-        object_to(error)
-    instructions = body.get("instructions")  # A raw one has been seen to be a string.
-    is_raw = type(instructions) is Raw
-    settings["instructions"] = instructions if is_raw else optional(body, "instructions", str)
-    for name in _TEXTS:
-        settings[name] = optional(body, name, str)
-    for name, (default, least, most) in _RANGES.items():
-        value = optional(body, name, *NUMBER)
-        if value is not None and not least <= value <= most:
-            raise BadField(name, f"must be between {least} and {most}")
-        settings[name] = default if value is None else value
-    for name in ("max_output_tokens", "max_tool_calls"):
-        settings[name] = count = optional(body, name, int)
-        if count is not None and count < 1:
-            raise BadField(name, "must be at least 1")
+    settings = dict(_DEFAULTS)
+    for name, value in body.items():
+        if value is not None and name in _DEFAULTS:
+            try:
+                settings[name] = _read_setting(body, name)
+            except Unusable as error:
+                object_to(error)
     return settings
+
+
+def _read_setting(body: dict[str, Any], name: str) -> Any:
+    if name == "instructions" and type(body[name]) is Raw:  # It has been seen to be a string.
+        return body[name]
+    if name in _TEXTS:
+        return required(body, name, str)
+    if name in _RANGES:
+        value, (least, most) = required(body, name, *NUMBER), _RANGES[name]
+        if not least <= value <= most:
+            raise BadField(name, f"must be between {least} and {most}")
+        return value
+    match name:
+        case "max_output_tokens" | "max_tool_calls":
+            if required(body, name, int) < 1:
+                raise BadField(name, "must be at least 1")
+            return body[name]
+        case "metadata":
+            return required(body, name, dict)
+        case "parallel_tool_calls":
+            return required(body, name, bool)
+        case "service_tier":
+            return required(body, name, str) or "default"
+        case "reasoning":
+            return nested(body, name, _reasoning)
+        case "text":
+            return nested(body, name, _text)
+        case "truncation":
+            return choice(body, name, ("auto", "disabled"))
+    return _DEFAULTS[name]
 
 
 def _reasoning(fields: dict[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,8 @@ _encode_lines = msgspec.json.Encoder().encode_lines
 
 def encode(value: Any) -> bytes:
     """JSON that stays one line even for a reader that splits lines as Unicode does."""
-    return _one_line(jsontext.dumps(value))
+    text = jsontext.dumps(value)
+    return text if text.isascii() else _one_line(text)
 
 
 def _one_line(text: bytes) -> bytes:
@@ -64,7 +65,7 @@ class Writer(Listener):
     """
 
     def __init__(self, outlet: Outlet, head: JSONObject, stream: bool, store: bool) -> None:
-        self.head = head
+        self.head = self._own_head = self._first_head = head
         self.sequence = 0
         """The next event's number. While it is 0, the response can still be refused."""
         self.shows_items = stream
@@ -99,20 +100,28 @@ class Writer(Listener):
 
     def progress(self, event: JSONObject) -> None:
         """Pass on another server's event that holds a response with no output yet."""
-        self.adopt(response := member(event, "response", dict))
-        if not self.sequence and event["type"] != "response.created":
+        response, created = member(event, "response", dict), event["type"] == "response.created"
+        self.adopt(response, created)
+        if not (self.sequence or created):
             self._progress({"type": "response.created"}, "in_progress")
         self._progress(event, member(response, "status", str) or "in_progress")
 
-    def adopt(self, response: JSONObject) -> None:
-        """Take the keys of another server's response. Ours fill its gaps."""
-        head = self.head | {
+    def adopt(self, response: JSONObject, created: bool = False) -> None:
+        """Take the keys of another server's response. Ours fill its gaps.
+
+        The keys that it had when it was `created` fill them too. No others are kept, since a
+        stream of ever new keys would otherwise grow without a bound.
+        """
+        base = self._own_head if created else self._first_head
+        head = base | {
             name: value
             for name, value in response.items()
-            if name not in _NOT_ADOPTED and (value is not None or name not in self.head)
+            if name not in _NOT_ADOPTED and (value is not None or name not in base)
         }
         if isinstance(head.get("created_at"), float):
             head["created_at"] = int(head["created_at"])
+        if created:
+            self._first_head = head
         if head != self.head:
             self.head, self._fixed = head, b""
 
@@ -127,8 +136,13 @@ class Writer(Listener):
     def response(self, outcome: JSONObject) -> tuple[bytes, ...]:
         """The response's JSON in pieces, given the keys that say how it stands."""
         if not self._fixed:
-            # The head repeats raw JSON of a client's or an upstream's, which may span lines.
-            self._fixed = encode(self.head).replace(b"\n", b" ").replace(b"\r", b" ")[:-1] + b","
+            # The head repeats raw JSON of an upstream's, which may span lines or not be UTF-8.
+            text = encode(self.head).replace(b"\n", b" ").replace(b"\r", b" ")
+            try:
+                text.decode()
+            except UnicodeDecodeError:
+                text = text.decode(errors="replace").encode()
+            self._fixed = text[:-1] + b","
         return self._fixed, encode(_UNKNOWN | outcome)[1:]
 
     def event(self, event: JSONObject) -> None:

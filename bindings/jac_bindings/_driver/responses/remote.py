@@ -42,6 +42,7 @@ class Remote:
         self.websocket = websocket
         self._headers = dict(headers or {})
         self._allow_cleartext = allow_cleartext
+        self._last_signed: tuple[object, dict[str, str]] = None, {}
 
     def check_headers(self, headers: Mapping[str, str] | None) -> dict[str, str]:
         """A copy of one call's headers. Raises LocalProtocolError if they cannot be sent."""
@@ -50,9 +51,12 @@ class Remote:
 
     def signed(self, operation: Operation, key: str | None) -> Operation:
         """`operation` with the key and the client's headers, over which its own win."""
-        headers = self._headers | dict(operation.headers)
-        lines = user_headers(self.url, key, headers, self._allow_cleartext)
-        return attrs.evolve(operation, headers={n.decode(): v.decode() for n, v in lines.items()})
+        given, (last, checked) = (key, dict(operation.headers)), self._last_signed
+        if given != last:  # Nearly every request has the key and headers of the one before.
+            lines = user_headers(self.url, key, self._headers | given[1], self._allow_cleartext)
+            checked = {name.decode(): value.decode() for name, value in lines.items()}
+            self._last_signed = given, checked
+        return operation.with_headers(checked)
 
     def machine(
         self, operation: Operation, proxy: Proxy | None

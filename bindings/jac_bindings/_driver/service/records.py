@@ -2,6 +2,7 @@
 
 import logging
 import re
+from operator import attrgetter
 
 import attrs
 
@@ -13,6 +14,8 @@ from jac_proto.errors import ModelError
 access_log = logging.getLogger("jac_proto.access")
 
 _MOST_WAITING = 100_000
+_FIELDS = [name for name in attrs.fields_dict(AccessRecord) if name != "kind"]
+_values = attrgetter(*_FIELDS)
 _PLAIN = re.compile(r"[\w.:@/+-]+")
 
 
@@ -38,7 +41,10 @@ class Records:
     def add(self, record: AccessRecord) -> None:
         """Log `record`, and queue it for the callback."""
         if access_log.isEnabledFor(logging.INFO):
-            access_log.info("%s", describe(record), extra={"access": record})
+            # `info` would search the stack for its caller, which is always the same.
+            line, extra = describe(record), {"access": record}
+            name, level = access_log.name, logging.INFO
+            access_log.handle(access_log.makeRecord(name, level, "", 0, line, (), None, "", extra))
         if reports := self._reports:
             # Strangers can cause refusals, so those give way first.
             most = _MOST_WAITING // 10 if record.kind == "refusal" else _MOST_WAITING
@@ -53,9 +59,11 @@ class Records:
 
 def describe(record: AccessRecord) -> str:
     """One line, such as `turn user=ann outcome=completed`. Odd text is quoted and escaped."""
-    fields = attrs.asdict(record) | {"seconds": round(record.seconds, 3)}
-    words = [str(fields.pop("kind"))]
-    for name, value in fields.items():
+    words: list[str] = [record.kind]
+    for name, value in zip(_FIELDS, _values(record), strict=True):
+        if type(value) is float:
+            value = round(value, 3)
         if value:
-            words.append(f"{name}={value if _PLAIN.fullmatch(str(value)) else repr(value)}")
+            odd = type(value) is str and not _PLAIN.fullmatch(value)
+            words.append(f"{name}={value!r}" if odd else f"{name}={value}")
     return " ".join(words)
