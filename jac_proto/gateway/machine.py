@@ -55,8 +55,9 @@ class Gateway:
     `model` is the upstream's name for a model, several such names, or a mapping from the names
     that clients use to the upstream's. `options` are fields for every upstream request; they win
     over a client's, and None drops one. `allow` names the fields, tool types, item types and
-    request headers that may pass the walls. With `retry`, the gateway retries for every client,
-    and without it only for JAC clients. Raises LocalProtocolError for a bad setting.
+    request headers that may pass the walls. `headers` go with every upstream request, and win over
+    a client's. With `retry`, the gateway retries for every client, and without it only for JAC
+    clients. Raises LocalProtocolError for a bad setting.
     """
 
     def __init__(
@@ -64,11 +65,12 @@ class Gateway:
         model: str | Sequence[str] | Mapping[str, str],
         *,
         options: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
         allow: Collection[str] = (),
         retry: RetryPolicy | None = None,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
-        self._policy = Policy(model, options or {}, allow, limits)
+        self._policy = Policy(model, options or {}, headers or {}, allow, limits)
         self._retry = retry
         self.names = tuple(self._policy.models)
         """The names of the models on offer."""

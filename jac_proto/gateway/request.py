@@ -87,6 +87,7 @@ class Policy:
         self,
         model: str | Sequence[str] | Mapping[str, str],
         options: Mapping[str, Any],
+        headers: Mapping[str, str],
         allow: Collection[str],
         limits: Limits,
     ) -> None:
@@ -104,6 +105,7 @@ class Policy:
         except ValueError as error:
             raise LocalProtocolError(f"the upstream's options: {error}") from None
         self.limits = limits
+        self._headers = {name.lower(): value for name, value in headers.items()}
         self.fixed = frozenset(map(str.casefold, self.options))
         self.tools = member(self.options, "tools", list)
         self.allowed = Allowed(allow, [member(tool, "type", str) for tool in self.tools])
@@ -136,7 +138,7 @@ class Policy:
         return Plan(
             body,
             compaction,
-            {name: request.headers[name] for name in wanted},
+            {name: request.headers[name] for name in wanted} | self._headers,
             next(iter(draft.walls.fetches), None),
             frozenset() if draft.over_jac else _PRIVATE & draft.fixed,
             draft.over_jac,

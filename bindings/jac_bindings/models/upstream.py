@@ -48,9 +48,6 @@ class Upstream:
         retry: RetryPolicy | None = None,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
-        self._gateway = Gateway(model, options=options, allow=allow, retry=retry, limits=limits)
-        self.names = self._gateway.names
-        self.name = self.names[0]
         self._remote = Remote(
             url,
             api_key=api_key,
@@ -60,7 +57,11 @@ class Upstream:
             retry=_NO_RETRIES,
             limits=limits,
         )
-        self._own_headers = {name.lower() for name in headers or ()}
+        self._gateway = Gateway(
+            model, options=options, headers=headers, allow=allow, retry=retry, limits=limits
+        )
+        self.names = self._gateway.names
+        self.name = self.names[0]
         self._pools: dict[Runtime, Pool] = {}
         weakref.finalize(self, _close_soon, self._pools).atexit = False
 
@@ -81,9 +82,6 @@ class Upstream:
         pool = self._pools.get(rt) or self._pools.setdefault(rt, Pool(rt, self._remote))
         while attempt := call.next_attempt():
             operation, delay = attempt
-            if operation.headers:  # The operator's headers win over a client's.
-                theirs = {n: v for n, v in operation.headers.items() if n not in self._own_headers}
-                operation = operation.with_headers(theirs)
             exchange = ClientExchange(pool, operation)
             try:
                 if delay:
