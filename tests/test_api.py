@@ -18,10 +18,11 @@ PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in 
 
 # Users get these from the library, and never make one.
 HANDED_OUT = "AsyncTurn SyncTurn AsyncResponseStream SyncResponseStream Outputs Peer Probe"
-HANDED_OUT += " HttpServer ResponseReply SocketServer SocketSession"
+HANDED_OUT += " HttpServer ResponseReply SocketServer SocketSession UpstreamCall"
 # These join parts of the library, and the manual does not offer them.
 JOINTS = "Registry.shapes Registry.envelope Registry.lane Link.schedule Link.network"
 JOINTS += " Upstream.close Server.runtime Session.runtime Responses.runtime"
+JOINTS += " ModelRequest.reading ModelRequest.as_read __init__.as_read"
 LEFT_OUT = {*JOINTS.split(), *(f"{name}.__init__" for name in HANDED_OUT.split())}
 
 

@@ -16,7 +16,11 @@ _LISTS = {
     "--upstream-field": ("NAME=JSON", "set a field of every upstream request; null drops it"),
     "--upstream-header": ("NAME=VALUE", "send this header to the upstream"),
     "--upstream-header-env": ("NAME=VAR", "the same, with a secret value from the variable VAR"),
-    "--upstream-allow": ("NAME", "let clients send this field, such as service_tier or image_url"),
+    "--upstream-allow": (
+        "NAME",
+        "let clients send this field, tool type, item type or header, such as service_tier, mcp"
+        " or session-id; '*' allows everything but headers",
+    ),
 }
 
 
