@@ -35,6 +35,9 @@ TYPES = ["error"] + [
         "failed",
         "output_item.added",
         "output_item.done",
+        "content_part.added",
+        "content_part.done",
+        "output_text.done",
         "output_text.delta",
         "refusal.delta",
         "reasoning_text.delta",
@@ -46,6 +49,7 @@ FIELDS = [
     "type",
     "response",
     "item",
+    "part",
     "output",
     "content",
     "summary",
@@ -78,6 +82,7 @@ SEEDS = [
     b"\x00\x07" + answer("你好"),
     b"\x00\x00HTTP/1.1 100 Continue\r\n\r\n" + plain(429, {"error": {}}, "Retry-After: 1"),
     b"\x01\x20" + event("output_item.added", item=call("f", "")) + delta("\ud83e") + completed(),
+    b"\x01\xff" + completed(said("hi"), instructions="a" * 4096),  # This field stays undecoded.
     b"\x01\x03" + event("error", error={"message": "no", "code": 1}),
     b"\x02\x10" + json.dumps({"output": [said("hi"), call("f", "{}")], "usage": {}}).encode(),
     b"\x03" + bytes(range(256)),
@@ -137,6 +142,7 @@ def use(events):
         assert (RetryPolicy().wait(last.error, 0) or 0) <= 120
     response = last.error.partial if isinstance(last, Failed) else last.response
     assert isinstance(response.text + response.reasoning + response.refusal, str)
+    json.dumps([response.data, *(event.data for event in events[:-1])])
     with contextlib.suppress(BadResponse):
         ToolLoop({}).receive(response)
 

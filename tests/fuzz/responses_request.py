@@ -2,6 +2,7 @@
 
 import json
 
+from jac_proto.errors import ModelError
 from jac_proto.limits import Limits
 from jac_proto.model import Thinking, ToolCall
 from jac_proto.responses.server import ResponseReply, Site
@@ -27,6 +28,11 @@ SEEDS = [
     b'{"type":"custom_tool_call","call_id":"c","name":"c","namespace":"n","input":"a"},'
     b'{"type":"custom_tool_call_output","call_id":"c","output":[]}],"tools":[{"type":"x"}],'
     b'"tool_choice":{"type":"custom","name":"c","namespace":"n"}}',
+    b'{"model":"m","instructions":"\xc3\xa9","input":[{"type":"agent_message","content":['
+    b'{"type":"encrypted_content","encrypted_content":"a"}]},{"type":"mcp_call","id":"m"},'
+    b'{"type":"function_call_output","name":"f","output":"a"},{"type":"compaction_trigger"}]}',
+    b'{"model":"m","input":[{"type":"message","role":"developer","content":"a"},{"type":'
+    b'"reasoning","summary":[{"type":"summary_text","text":"a"}],"encrypted_content":"a"}]}',
     b"limit=1&order=asc&after=item_1&stream=true",
     b"DELETE /v1/responses/resp_%ff HTTP/1.1\r\nHost: h\r\n\r\n",
     _HEAD + b'Expect: 100-continue\r\nContent-Length: 13\r\n\r\n{"input":"a"}',
@@ -50,8 +56,17 @@ def run(data: bytes) -> None:
     _as_connection(site, data)
 
 
-def _answer(reply):
-    for output in (Thinking("hm"), reply.request.message.text, ToolCall("f", {}, "id")):
+def answer(reply):
+    """Act as a plain model, whose reading of its request may be what finds that to be bad."""
+    request = reply.request
+    try:
+        json.dumps([request.raw, request.options, request.instructions], allow_nan=False)
+        calls = [ToolCall(tool.name[:100], {"input": "a"}) for tool in request.tools]
+        outputs = [Thinking("hm"), request.message.text, *(calls or [ToolCall("f", {}, "id")])]
+    except ModelError as error:
+        assert error.status == 400
+        return reply.fail(error, 0)
+    for output in outputs:
         reply.add(output, 0)
     reply.finish(0)
 
@@ -64,7 +79,8 @@ def _as_body(site, path, data):
     exchange = site.route("POST", path, [], 0)
     exchange.receive_body(data, 0)
     if reply := exchange.end_body(0):
-        _answer(reply)
+        json.loads(data.decode("utf-8-sig"), parse_int=str)  # Even what stays undecoded is JSON.
+        answer(reply)
     body = b"".join(iter(lambda: exchange.take(512), b"")).decode()
     assert exchange.done
     assert exchange.answer.status in ((200, 400, 500) if reply else (400, 413))
@@ -84,7 +100,7 @@ def _as_connection(site, data):
             http.handle_timer(deadline)
         for event in http.events():
             if isinstance(event, ResponseReply):
-                _answer(event)
+                answer(event)
         while http.data_to_send():
             pass
     assert http.state in ("closed", "upgraded")

@@ -4,13 +4,12 @@ import json
 import re
 
 from jac_proto.limits import Limits
-from jac_proto.model import ToolCall
 from jac_proto.responses.server import Site
 from tests.fuzz import responses_request
 
 _LIMITS = Limits(max_message_size=4096, max_json_depth=16, max_tools=4)
 _CREATE = b'{"type":"response.create",'
-_ENDINGS = ("response.completed", "error")
+_ENDINGS = ("response.completed", "response.failed", "error")
 
 SEEDS = [
     *[_CREATE + seed[1:] for seed in responses_request.SEEDS if seed.startswith(b"{")],
@@ -27,10 +26,7 @@ def run(data: bytes) -> None:
         while session.next_deadline() == 0:
             session.handle_timer(0)
         for reply in session.events():
-            reply.add(reply.request.message.text, 0)
-            for tool in reply.request.tools:
-                reply.add(ToolCall(tool.name[:100], {"input": "a"}), 0)
-            reply.finish(0)
+            responses_request.answer(reply)
         *before, last = [json.loads(message) for message in session.messages_to_send()]
         assert last["type"] in _ENDINGS
         assert not any(event["type"] in _ENDINGS for event in before)

@@ -60,6 +60,28 @@ MUTATIONS = [
     ("No key in the clear", "http/auth", "url.is_loopback or", "True or"),
     ("Two keys count as none", "http/auth", "len(values) == 1", "len(values) >= 1"),
     ("A request has one length", "http/server", 'b"content-length" in fields or ', ""),
+    ("An error fails a response", "responses/assembly", 'response.get("error") and', "False and"),
+    (
+        "Items that share an index stay apart",
+        "responses/assembly",
+        "named.get((index, kind))",
+        "named.get((index, None))",
+    ),
+    (
+        "A model's calls wait for its end",
+        "responses/relay",
+        "        if whole:",
+        "        if True:",
+    ),
+    ("A long string is UTF-8", "responses/server/body", " _check_utf8(data)\n", " pass\n"),
+    (
+        "Half a summary is no compaction",
+        "responses/server/compaction",
+        'said.status != "completed" or ',
+        "",
+    ),
+    ("A client's item is not dropped", "responses/server/items", "or not from_client", "or True"),
+    ("Decoded parts are paid for", "responses/server/source", "_PART_SIZE * parts", "0"),
 ]
 
 

@@ -125,6 +125,7 @@ def test_a_slow_caller_is_not_the_servers_silence():
     "end",
     [
         lambda connection: connection.handle_timer(70),
+        lambda connection: connection.close(1),
         lambda connection: connection.receive_eof(1),
         lambda connection: connection.receive_data(plain(408, b""), 1),
     ],
@@ -165,3 +166,14 @@ def test_a_reply_that_is_no_answer_fails_with_its_cause(wire, kind, words):
     error = connection.events()[-1].error
     assert type(error) is kind and words in str(error) and KEY not in str(error)
     assert (connection.state, connection.data_to_send()) == ("closed", b"")
+
+
+def test_an_operations_own_headers_go_with_that_request_alone():
+    connection = ResponsesConnection("http://127.0.0.1")
+    for headers in ({"session-id": "s1"}, {}):
+        operation = Operation(b"{}", headers=headers)
+        assert connection.suits(operation)
+        connection.send_request(operation, 0)
+        assert (b"session-id: s1" in connection.data_to_send()) == bool(headers)
+        connection.receive_data(answer("ok"), 0)
+        connection.events()

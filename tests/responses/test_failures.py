@@ -28,6 +28,7 @@ from tests.responses.support import (
 )
 
 DETAIL = {"message": "out of quota", "code": "insufficient_quota", "param": "model"}
+EMPTY_MESSAGE = 601  # What an item with one part counts for, before it has any text.
 PAGE = b"<html><head><title>502 Bad Gateway</title></head><body>nginx</body></html>"
 
 
@@ -138,10 +139,10 @@ def nested(depth):
     ("limit", "value", "make", "fits"),
     [
         ("max_event_size", 1000, lambda n: delta("x" * n), 1001 - len(delta(""))),
-        ("max_output_size", 1256, lambda n: delta("x") * n, 1000),
+        ("max_output_size", EMPTY_MESSAGE + 1000, lambda n: delta("x") * n, 1000),
         (
             "max_output_size",
-            2560,
+            EMPTY_MESSAGE * 10,
             lambda n: b"".join(delta("", output_index=i) for i in range(n)),
             10,
         ),

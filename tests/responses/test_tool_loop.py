@@ -168,3 +168,18 @@ def test_a_call_into_a_namespace_is_never_given_under_its_bare_name():
         (None, "delete"),
     ]
     assert loop.history == response.output
+
+
+def test_a_call_in_a_namespace_does_not_run_the_tool_that_has_its_joined_name():
+    loop = ToolLoop({"tools": [{"type": "function", "name": "crm__delete"}]})
+    assert loop.receive(reply(call("delete", "{}", namespace="crm"))) == []
+    [ran] = loop.answer([])
+    assert ran.result == ToolResult(
+        "call_1", "there is no tool named delete in the namespace crm", True
+    )
+
+
+def test_cancelling_between_rounds_changes_nothing():
+    loop = ToolLoop({"input": "q"})
+    loop.cancel()
+    assert loop.history == [QUESTION]

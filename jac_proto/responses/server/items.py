@@ -1,12 +1,11 @@
 """Turns a request's items into the plain conversation that a model sees on either protocol."""
 
 import binascii
-from collections.abc import Callable
 from typing import Any, TypeAlias
 from urllib.parse import unquote_to_bytes
 
 from jac_proto import jsontext
-from jac_proto.budget import Hold
+from jac_proto.budget import SMALL, Hold
 from jac_proto.limits import Limits
 from jac_proto.model import (
     ITEM_SIZE,
@@ -41,18 +40,18 @@ _RESULTS = ("function_call_output", "custom_tool_call_output")
 _KINDS = ("message", *_CALLS, *_RESULTS, "reasoning", "additional_tools", "agent_message")
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
 _LONGEST_MEDIA_TYPE = 255
-_FEW_VALUES = 32  # A call's arguments are charged by themselves only if they hold more.
 
 
 class InputReader:
     """Reads items in order, within `max_conversation_size`. Raises BadField or LimitExceeded.
 
-    `new_hold` gives a hold on the user's memory, for the objects that a call's `arguments` become.
+    `hold` is charged for the objects that the `arguments` of calls become.
     """
 
-    def __init__(self, new_hold: Callable[[], Hold], limits: Limits) -> None:
+    def __init__(self, hold: Hold, limits: Limits) -> None:
         self.conversation: list[Item] = []
-        self._new_hold = new_hold
+        self._hold = hold
+        self._arguments_size = 0
         self._limits = limits
         self._room = limits.max_conversation_size
         self._call_ids: set[str] = set()
@@ -108,8 +107,11 @@ class InputReader:
         if call["type"] == "custom_tool_call":
             return {"input": required(call, "input", str)}
         text = required(call, "arguments", str)
-        if (values := jsontext.check_shape(text, self._limits)) > _FEW_VALUES:
-            self._new_hold().resize(ITEM_SIZE * values)
+        # Either count may be far too high: the first for a short text, the second for prose.
+        values = min(jsontext.check_shape(text, self._limits), sum(map(text.count, ",[{")))
+        self._arguments_size += ITEM_SIZE * values
+        if self._arguments_size > self._hold.size + SMALL:
+            self._hold.resize(self._arguments_size)
         try:
             arguments = jsontext.parse(text)
         except ValueError:  # A model once wrote this, and the client can only send it back.

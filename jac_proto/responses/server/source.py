@@ -31,6 +31,7 @@ _OURS = frozenset(
     | {"reasoning", "store", "stream", "stream_options", "tools", "top_logprobs"}
 )
 _NOT_FOR_A_SUMMARY = ("text", "tool_choice")
+_PART_SIZE = 3 * ITEM_SIZE  # A decoded part is an object, its type and its text.
 
 
 class RequestSource:
@@ -71,18 +72,22 @@ class RequestSource:
         self._conversation: tuple[Item, ...] | None = None
         self._left_out: BadField | None = None
         self._holds: list[Hold] = []
+        self._paid_for_parts = False
+        self._refusals: dict[str, ModelError] = {}
 
     def __getitem__(self, name: str) -> Any:
         """The value of a field of `ModelRequest`. Raises ModelError.
 
         `raw` and `options` are made anew each time, since a model may change its copy.
         """
-        try:
-            return self._read(name)
-        except LimitExceeded as error:
-            raise over_limit(error) from None
-        except ValueError as error:  # Such as a number in a schema that is too large for a float.
-            raise invalid_json(error) from None
+        if name not in self._refusals:  # A second try would be charged again.
+            try:
+                return self._read(name)
+            except LimitExceeded as error:
+                self._refusals[name] = over_limit(error)
+            except ValueError as error:  # Such as a number in a schema that is too large.
+                self._refusals[name] = invalid_json(error)
+        raise self._refusals[name]
 
     @property
     def toolset(self) -> Toolset:
@@ -99,10 +104,11 @@ class RequestSource:
 
     def new_reader(self) -> InputReader:
         """A reader of items, whose memory is charged to the user until `release`."""
-        return InputReader(self._new_hold, self._limits)
+        return InputReader(self._new_hold(), self._limits)
 
     def read_conversation(self) -> Steps[None]:
         """Work out the plain conversation. Raises BadField or LimitExceeded."""
+        self._pay_for_parts()
         reader, left_out = self.new_reader(), None
         reader.reserve(weigh(self._read("instructions") or ""))
         reader.reserve(sum(map(weigh, self.toolset.specs)))
@@ -122,6 +128,7 @@ class RequestSource:
 
     def release(self) -> None:
         """The request has been answered, so its memory no longer counts."""
+        self._refusals.clear()  # Their tracebacks lead back here, and would keep the request.
         while self._holds:
             self._holds.pop().release()
 
@@ -149,6 +156,7 @@ class RequestSource:
             case "headers":
                 return headers_for_model(self._headers)
             case "raw":
+                self._pay_for_parts()
                 raw = jsontext.decoded(fields)
                 raw.setdefault("input", [item for each in self.lists for item in each.decoded()])
                 return raw
@@ -177,6 +185,14 @@ class RequestSource:
         if items in self.own:
             return error.inside(f"input[{items.start + index}]")
         return Unusable("previous_response_id", f"holds an item whose {error}", "unsupported_value")
+
+    def _pay_for_parts(self) -> None:
+        """Charge for decoding the parts of items. The request has paid only for the items."""
+        if not self._paid_for_parts:
+            # Each part has a type. Counting every value would take ten times as long.
+            parts = sum([max(0, each.text.count(b'"type":') - each.count) for each in self.lists])
+            self._new_hold().resize(_PART_SIZE * parts)
+            self._paid_for_parts = True
 
     def _new_hold(self) -> Hold:
         # A model's thread may read the request while the server uses the request's own hold.

@@ -50,10 +50,10 @@ ROUND = [
 ]
 
 
-def sdk(port, key="key-ann"):
+def sdk(port, key="key-ann", **options):
     url = f"http://127.0.0.1:{port}/v1"
     http = openai.DefaultHttpxClient(verify=False)  # Loading certificates is slow.
-    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=http)
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=http, **options)
 
 
 @every_server
@@ -165,11 +165,78 @@ def test_a_delta_arrives_while_the_model_waits_and_then_heartbeats_do(visit):
     def client(port):
         with dial(port, request_bytes(input="hi", stream=True)) as sock:
             read_until(sock, b'"delta":"first"')
-            read_until(sock, b": ping\n\n")
+            read_until(sock, b"event: response.in_progress\n")
             seen.set()
             assert b"response.completed" in read_until(sock, b"[DONE]")
 
     visit(client, model, limits=Limits(ping_interval=0.05))
+
+
+@every_server
+@pytest.mark.parametrize("transport", ["stream", "websocket"])
+def test_a_strict_openai_client_takes_heartbeats_in_the_middle_of_a_text(visit, transport):
+    seen = threading.Event()
+
+    def model(request):
+        yield "first"
+        assert seen.wait(20)
+        yield " and last"
+
+    def over_a_stream(ann):
+        with ann.responses.stream(model="m", input="hi") as stream:
+            yield from stream
+            assert stream.get_final_response().output_text == "first and last"
+
+    def over_a_websocket(ann):
+        with ann.responses.connect() as connection:
+            connection.response.create(model="m", input="hi")
+            for event in connection:
+                yield type(event).model_validate(event.to_dict())
+                if event.type == "response.completed":
+                    return
+
+    def client(port):
+        deltas = []
+        with sdk(port, _strict_response_validation=True) as ann:
+            for event in (over_a_stream if transport == "stream" else over_a_websocket)(ann):
+                if event.type == "response.output_text.delta":
+                    deltas.append(event.delta)
+                elif event.type == "response.in_progress" and deltas == ["first"]:
+                    assert event.response.output_text == "first"
+                    seen.set()
+        assert (deltas, event.response.output_text) == (["first", " and last"], "first and last")
+
+    visit(client, model, limits=Limits(ping_interval=0.05))
+
+
+@every_server
+def test_a_model_sees_the_clients_own_headers_over_both_transports(visit):
+    def model(request):
+        yield json.dumps([request.headers.get(name) for name in ("session-id", "authorization")])
+
+    def client(port):
+        shown = '["s1", null]'
+        extra = {"extra_headers": {"Session-Id": "s1"}}
+        with sdk(port) as ann, ann.responses.connect(**extra) as connection:
+            assert ann.responses.create(model="m", input="hi", **extra).output_text == shown
+            connection.response.create(model="m", input="hi")
+            last = next(event for event in connection if event.type == "response.completed")
+            assert last.response.output_text == shown
+
+    visit(client, model)
+
+
+@every_server
+def test_a_limit_that_is_found_when_the_model_reads_its_request_refuses_that_request(visit):
+    deep = ROUND[0] | {"arguments": "[" * 200 + "]" * 200}
+
+    def client(port):
+        for stream in (False, True):
+            response = post(port, input=[deep], stream=stream)
+            assert response.status_code == 400
+            assert response.json()["error"]["code"] == "max_json_depth"
+
+    visit(client)
 
 
 @every_server

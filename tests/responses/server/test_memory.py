@@ -1,10 +1,16 @@
 """What requests and stored responses cost: the server's time in one piece, and its budget."""
 
 import json
+import tracemalloc
+
+import pytest
 
 from jac_proto.budget import Hold
+from jac_proto.errors import ModelError
 from tests.responses.server.support import Call, fetch, key_of, make_site
+from tests.responses.support import call
 
+MANY_PARTS = {"role": "user", "content": [{"type": "input_text", "text": "ab"}] * 8}
 MANY = json.dumps({"input": [{"role": "user", "content": "a"}] * 10_000}).encode()
 
 
@@ -55,9 +61,40 @@ def test_commas_cost_memory_only_where_they_separate_values():
     def status(arguments):
         made = {"type": "function_call", "call_id": "c", "name": "f"}
         body = {"input": [made | {"arguments": json.dumps({"a": arguments})}]}
-        return Call(body, make_site(max_user_memory=1_000_000)).status
+        return Call(body, make_site(max_user_memory=1_000_000)).answer("ok").status
 
-    assert (status("[]," * 20_000), status([[]] * 20_000)) == (None, 503)
+    assert (status("[]," * 20_000), status([[]] * 20_000)) == (200, 503)
+
+
+@pytest.mark.parametrize(
+    ("item", "field"),
+    [
+        (MANY_PARTS, "conversation"),
+        (MANY_PARTS, "raw"),
+        (call("f", json.dumps({"a": [{}] * 14})), "conversation"),
+    ],
+)
+def test_what_a_model_has_decoded_counts_until_it_has_answered(item, field):
+    site = make_site()
+    asked = Call({"input": [item] * 500, "store": False}, site)
+    tracemalloc.start()
+    try:
+        getattr(asked.reply.request, field)
+        taken = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert taken < site.budget.held() < 10 * taken
+    assert (asked.answer("ok").json["status"], site.budget.held()) == ("completed", 0)
+
+
+def test_a_conversation_that_was_refused_is_not_read_and_charged_again():
+    site = make_site(max_conversation_size=50_000)
+    request = Call({"input": [call("f", json.dumps({"a": [0] * 1000}))]}, site).reply.request
+    assert request.objection.code == "max_conversation_size"
+    held = site.budget.held()
+    with pytest.raises(ModelError, match="max_conversation_size"):
+        _ = request.conversation
+    assert site.budget.held() == held
 
 
 def test_a_body_that_would_not_fit_is_refused_from_its_head():

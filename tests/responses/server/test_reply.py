@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 
 from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.model import Finish, Memo, SendFile, Thinking, ToolCall, ToolCallDelta, Usage
+from jac_proto.responses import Finished, Response
+from jac_proto.responses.events import Delta
 from tests.responses.server.support import WEATHER, Call, make_site, validate
+from tests.responses.support import said
 
 PLAIN = {"input": "hi"}
 STREAM = {"input": "hi", "stream": True}
@@ -133,7 +136,7 @@ def test_a_call_is_held_until_the_model_ends_and_the_stream_stays_alive_meanwhil
         call.reply.add(made, now)
     assert b"function_call" not in call.body
     call.exchange.handle_timer(25)
-    assert call.body.endswith(b": ping\n\n")
+    assert (call.types[-1], b"function_call" in call.body) == ("in_progress", False)
     output = call.answer("b").events[-1]["response"]["output"]
     assert [item["type"] for item in output[-4:]] == ["message", *["function_call"] * 3]
 
@@ -151,6 +154,30 @@ def test_a_call_that_the_model_ran_itself_stays_before_its_output():
     assert [item["type"] for item in output] == ["shell_call", "shell_call_output", "message"]
 
 
+def test_a_held_call_that_a_relayed_response_then_lists_is_sent_once():
+    ending = {"type": "response.completed", "response": {"output": [CALL_ITEM]}}
+    output = Call(PLAIN).answer(CALL_ITEM, CALL_ITEM | {"call_id": "d"}, ending).json["output"]
+    assert [item["call_id"] for item in output] == ["c", "d"]
+
+
+def test_a_model_may_relay_a_response_that_was_not_streamed():
+    finished = Finished(Response("completed", data={"output": [said("hi")]}), "response.completed")
+    assert deltas(Call(STREAM).answer(finished)) == ["hi"]
+
+
+def test_a_delta_of_a_type_that_we_do_not_know_is_passed_on_and_adds_no_text():
+    raw = b'{"type":"response.audio.delta","delta":"AAAA"}'
+    call = Call(STREAM).answer(*[Delta("AAAA", 0, 0, "response.audio.delta", raw)] * 2)
+    assert call.types[2:] == ["audio.delta", "audio.delta", "completed"]
+    assert call.events[-1]["response"]["output"] == []
+
+
+def test_the_fields_of_relayed_responses_do_not_pile_up():
+    events = [{"type": "response.in_progress", "response": {f"k{n}": "a"}} for n in range(100)]
+    response = Call(PLAIN).answer(*events).json
+    assert ("k99" in response, "k50" in response) == (True, False)
+
+
 def test_a_call_in_an_event_is_passed_on_at_once():
     call = Call(STREAM).add({"type": "response.output_item.done", "item": CALL_ITEM})
     assert call.events[-1]["item"]["call_id"] == "c"
@@ -159,7 +186,7 @@ def test_a_call_in_an_event_is_passed_on_at_once():
 @pytest.mark.parametrize("character", ["x", "🦖"])
 def test_a_limit_never_fails_a_reply_that_has_begun_to_send_its_calls(character):
     endings = set()
-    for size in range(0, 2000, 7):
+    for size in range(0, 4000, 13):
         calls = [ToolCall("f"), ToolCall("f", {"a": character * size}), CALL_ITEM]
         call = Call(STREAM, make_site(max_output_size=4000)).answer(*calls)
         endings.add((call.types[-1], len(call.events[-1]["response"]["output"])))
@@ -255,19 +282,52 @@ def test_tool_calls_are_bounded():
     site = make_site(max_tools=2)
     assert Call(PLAIN, site).answer(*[ToolCall("f")] * 2).status == 200
     assert Call(PLAIN, site).answer(*[ToolCall("f")] * 3).error["code"] == "max_tools"
+    assert Call(PLAIN, site).answer(*[CALL_ITEM] * 2).status == 200
+    assert Call(PLAIN, site).answer(*[CALL_ITEM] * 3).error["code"] == "max_tools"
 
 
-def test_a_silent_stream_gets_a_comment_after_each_ping_interval():
+def test_a_silent_stream_gets_an_event_after_each_ping_interval(shared_data):
     call = Call(STREAM, now=100)
     call.reply.add("a", 105)
     assert call.exchange.next_deadline() == 125
-    before = call.body
+    before = call.events
     call.exchange.handle_timer(124.9)
-    assert call.body == before
+    assert call.events == before
     call.exchange.handle_timer(125)
-    assert call.body == before + b": ping\n\n"
+    *earlier, heartbeat = call.events
+    validate(shared_data, heartbeat)
+    assert (earlier, heartbeat["type"]) == (before, "response.in_progress")
+    # A client may replace its copy of the response with this one.
+    assert text_of(heartbeat["response"]) == "a"
+    assert heartbeat["response"]["output"][0]["id"] == before[-1]["item_id"]
     assert call.exchange.next_deadline() == 145
     assert call.answer().exchange.next_deadline() is None
+
+
+def test_heartbeats_do_not_pile_up_for_a_client_that_is_not_reading():
+    call = Call(STREAM).add("a")
+    before = call.types
+    for now in range(20, 200, 20):
+        call.exchange.handle_timer(now)
+    assert call.types == [*before, "in_progress"]
+
+
+def test_a_heartbeat_that_finds_the_output_too_large_gives_way_to_the_failure():
+    call = Call(STREAM, make_site(max_output_size=2000)).add("a")
+    assert call.types[-1] == "output_text.delta"
+    call.add("a" * 2000).exchange.handle_timer(20)
+    assert call.types[-2:] == ["error", "failed"]
+
+
+def test_a_model_that_outlives_its_reply_pays_for_its_request():
+    site = make_site()
+    call = Call({"input": "a" * 10_000}, site)
+    held = site.budget.held()
+    call.exchange.abandon()
+    hold = call.reply.hold_request()
+    assert site.budget.held() == held > 30_000
+    hold.release()
+    assert site.budget.held() == 0
 
 
 def test_a_client_that_leaves_makes_the_reply_inactive_and_the_rest_is_dropped():

@@ -3,8 +3,9 @@ import json
 
 import pytest
 
+from jac_proto.errors import ModelError
 from jac_proto.model import Image, Message, StoredFile, ToolCall, ToolResult, ToolSpec
-from tests.responses.server.support import WEATHER, Call, make_site
+from tests.responses.server.support import WEATHER, Call, key_of, make_site
 
 CALL = {"type": "function_call", "call_id": "c1", "name": "weather", "arguments": '{"at": "北京"}'}
 OUTPUT = {"type": "function_call_output", "call_id": "c1", "output": "sunny"}
@@ -165,7 +166,7 @@ def test_a_wish_not_to_be_stored_reaches_the_model_and_so_an_upstream():
         ({"input": [{"content": "x"}]}, "input[0].role"),
         ({"input": [{"role": "tool", "content": "x"}]}, "input[0].role"),
         ({"input": [{"role": "user"}]}, "input[0].content"),
-        ({"input": [CALL, {"type": "local_shell_call"}]}, "input[1].type"),
+        ({"input": [CALL, {"type": "local_shell_call_output", "id": "o"}]}, "input[1].type"),
         ({"input": [{**CALL, "arguments": {}}]}, "input[0].arguments"),
         ({"input": [OUTPUT]}, "input[0].call_id"),
         ({"input": [{"id": "msg_gone_0"}]}, "input[0].id"),
@@ -257,5 +258,46 @@ def test_a_request_passes_under_a_limit_and_is_refused_by_its_name_over_it(
 def test_the_values_inside_arguments_count_towards_the_conversation():
     call = {**CALL, "arguments": json.dumps({"a": [0] * 100})}
     site = make_site(max_conversation_size=10_000)
-    assert Call({"input": [call]}, site).reply
-    assert Call({"input": [call] * 2}, site).error["code"] == "max_conversation_size"
+    assert Call({"input": [call]}, site).answer("ok").status == 200
+    assert Call({"input": [call] * 2}, site).answer("ok").error["code"] == "max_conversation_size"
+
+
+def test_tools_count_towards_the_conversation():
+    body = {"input": "a", "tools": [{**WEATHER, "description": "a" * 10_000}]}
+    call = Call(body, make_site(max_conversation_size=10_000))
+    assert (call.answer("ok") if call.reply else call).error["code"] == "max_conversation_size"
+
+
+@pytest.mark.parametrize("first", ["plain", {"type": "web_search_call"}])
+def test_arguments_that_nest_too_deep_are_refused_once_they_are_read(first):
+    deep = {**CALL, "arguments": json.dumps({"a": nested(200)})}
+    call = Call({"input": [deep]}).answer(first, ToolCall("f"))
+    assert (call.status, call.error["code"]) == (400, "max_json_depth")
+
+
+@pytest.mark.parametrize("field", ["tools", "raw", "conversation"])
+def test_a_model_that_reads_a_number_too_large_for_a_float_gets_the_refusal_to_raise(field):
+    tool = b'{"type":"function","name":"f","parameters":{"maximum":1e999}}'
+    request = Call(b'{"input":"a","tools":[%b]}' % tool).reply.request
+    with pytest.raises(ModelError) as caught:
+        getattr(request, field)
+    assert (caught.value.status, caught.value.code) == (400, "invalid_json")
+
+
+def test_a_model_sees_the_clients_headers_but_not_its_key_or_the_framing():
+    headers = [*key_of("ann"), (b"session-id", b"s1"), (b"x-tag", b"a"), (b"x-tag", b"b")]
+    headers += [(b"host", b"h"), (b"content-length", b"14"), (b"cookie", b"secret")]
+    site = make_site()
+    exchange = site.route("POST", "/v1/responses", headers, 0)
+    exchange.receive_body(b'{"input":"hi"}', 0)
+    session = site.session("ann", 0, headers)
+    session.receive_message('{"type":"response.create","input":"hi"}', 0)
+    for reply in (exchange.end_body(0), *session.events()):
+        assert reply.request.headers == {"session-id": "s1", "x-tag": "a, b"}
+        assert "s1" not in repr(reply.request)
+
+
+def test_counting_tokens_is_refused_by_name():
+    call = Call({"model": "m", "input": "hi"}, path="/v1/responses/input_tokens")
+    assert (call.status, call.error["code"]) == (404, "unsupported_endpoint")
+    assert "input_tokens" in call.error["message"]

@@ -75,7 +75,49 @@ def test_a_token_is_there_to_be_sent_while_the_model_waits():
     client.send(input="hi")
     client.reply().add("one", 0)
     assert client.read()[-1]["delta"] == "one"
-    assert client.session.next_deadline() is None
+    assert client.session.next_deadline() == client.site.limits.ping_interval
+
+
+def test_a_silent_model_gets_a_heartbeat_that_is_an_event_with_the_output_so_far(shared_data):
+    client = Client()
+    client.send(input="hi")
+    reply = client.reply()
+    client.now = 20
+    assert [event["type"] for event in client.read()] == [
+        "response.created",
+        "response.in_progress",
+    ]
+    reply.add("one", 25)
+    last = client.read()[-1]
+    client.now = 44
+    assert client.read() == []
+    client.now = 45
+    (heartbeat,) = client.read()
+    validate(shared_data, heartbeat)
+    assert heartbeat["type"] == "response.in_progress"
+    assert heartbeat["sequence_number"] == last["sequence_number"] + 1
+    assert heartbeat["response"]["output"][0]["content"][0]["text"] == "one"
+
+
+def test_heartbeats_do_not_pile_up_for_a_client_that_is_not_reading():
+    client = Client()
+    client.send(input="hi")
+    client.reply()
+    for now in range(20, 200, 20):
+        client.session.handle_timer(now)
+    assert (client.session.next_deadline(), len(client.read())) == (None, 2)
+
+
+def test_a_compaction_trigger_leaves_only_the_summary_to_continue_from():
+    client = Client()
+    first = client.turn(input="one", store=False)
+    trigger = [{"type": "compaction_trigger"}]
+    client.turn(
+        input="two",
+        previous_response_id=client.turn(input=trigger, store=False, previous_response_id=first),
+    )
+    summary, last = client.request.conversation
+    assert (summary.text[-4:], last.text) == ("\n\nok", "two")
 
 
 def test_requests_and_their_refusals_wait_their_turn():

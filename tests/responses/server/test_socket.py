@@ -6,6 +6,8 @@ import pytest
 from wsproto import ConnectionType, WSConnection
 from wsproto.events import AcceptConnection, CloseConnection, Ping, Request, TextMessage
 
+from jac_proto.errors import HandshakeError
+from jac_proto.responses.server.socket import subprotocol_for
 from tests.responses.server.support import key_of, make_site
 
 CREATE = TextMessage(json.dumps({"type": "response.create", "input": "hi"}))
@@ -41,6 +43,14 @@ def test_an_upgrade_at_another_path_is_left_to_another_machine():
     assert Peer("/jac/v1/session").server is None
 
 
+def test_the_path_of_an_upgrade_decides_which_subprotocol_is_chosen():
+    offered = ["jac.v1", "responses"]
+    assert subprotocol_for("/v1/responses", offered) == "responses"
+    assert subprotocol_for("/jac/v1/session", offered) == "jac.v1"
+    with pytest.raises(HandshakeError):
+        subprotocol_for("/other", offered)
+
+
 def test_each_event_is_one_text_message():
     peer = Peer()
     peer.send(CREATE)
@@ -61,7 +71,8 @@ def test_the_end_of_the_connection_stops_the_model(how):
         peer.server.receive_eof(0)
     elif how == "silence":
         peer.server.handle_timer(peer.server.next_deadline())
-        assert (peer.read(), reply.active) == ([Ping()], True)
+        ping, *heartbeat = peer.read()
+        assert (ping, len(heartbeat), reply.active) == (Ping(), 2, True)
         peer.server.handle_timer(peer.server.next_deadline())
     else:
         peer.send(CloseConnection(1000) if how == "close" else TextMessage("a" * 101))
