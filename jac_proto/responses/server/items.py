@@ -21,6 +21,7 @@ from jac_proto.responses.response import JSONObject
 from jac_proto.responses.server.fields import (
     BadField,
     Unusable,
+    nested,
     none_of,
     optional,
     required,
@@ -39,6 +40,7 @@ _CALLS = ("function_call", "custom_tool_call")
 _RESULTS = ("function_call_output", "custom_tool_call_output")
 _KINDS = ("message", *_CALLS, *_RESULTS, "reasoning", "additional_tools", "agent_message")
 _TEXT_FIELDS = {"input_text": "text", "output_text": "text", "refusal": "refusal"}
+_UPDATE_FIELDS = ("type", "id", "status", "reasoning", "reasoning.effort")
 _LONGEST_MEDIA_TYPE = 255
 
 
@@ -96,6 +98,9 @@ class InputReader:
             self.keep(Message("user", self._parts(fields, "content")))
         elif kind in DECLARATIONS:
             pass  # The toolset reads and counts these.
+        elif kind == "configuration_update":
+            _check_update(fields)  # The request's source reads the effort.
+            self.reserve(weigh(fields))
         elif _is_a_record(kind, fields):
             self.reserve(weigh(fields))
         elif kind == "compaction":
@@ -145,6 +150,15 @@ class InputReader:
         return tuple(parts)
 
 
+def _check_update(update: JSONObject) -> None:
+    """Raise BadField unless a `configuration_update` sets nothing but `reasoning.effort`."""
+    nested(update, "reasoning", lambda reasoning: optional(reasoning, "effort", str))
+    reasoning = {f"reasoning.{name}": v for name, v in (update.get("reasoning") or {}).items()}
+    for name, value in (update | reasoning).items():
+        if value is not None and name not in _UPDATE_FIELDS:
+            raise unsupported(name)
+
+
 def _is_a_record(kind: str, fields: JSONObject) -> bool:
     """Whether an item only records what some model did, so that another can go on without it.
 
@@ -155,7 +169,7 @@ def _is_a_record(kind: str, fields: JSONObject) -> bool:
     if not isinstance(item_id := fields.get("id"), str) or kind == "compaction":
         return False
     # A client writes these, and its model is meant to act on them.
-    from_client = kind.endswith(("_output", "_response")) or kind == "configuration_update"
+    from_client = kind.endswith(("_output", "_response"))
     return bool(is_our_id(item_id)) or not from_client
 
 

@@ -16,12 +16,13 @@ from jac_proto.http.admission import headers_for_model
 from jac_proto.http.exchange import Headers
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Item, Memo, Message, weigh
-from jac_proto.responses.response import JSONObject
+from jac_proto.responses.response import JSONObject, member
 from jac_proto.responses.server.body import invalid_json
 from jac_proto.responses.server.compaction import PROMPT
 from jac_proto.responses.server.fields import BadField, Unusable, required
 from jac_proto.responses.server.history import DECLARATIONS, ItemList
 from jac_proto.responses.server.items import InputReader
+from jac_proto.responses.server.settings import depth_of
 from jac_proto.responses.server.steps import Steps, over_limit
 from jac_proto.responses.server.toolset import Toolset
 
@@ -150,7 +151,9 @@ class RequestSource:
             case "tools":
                 return () if self.compact else self.toolset.specs
             case "effort":
-                return (fields.get("reasoning") or {}).get("effort")
+                return self._effort()
+            case "depth":
+                return depth_of(self._effort())
             case "options":
                 return self._options()
             case "headers":
@@ -161,6 +164,16 @@ class RequestSource:
                 raw.setdefault("input", [item for each in self.lists for item in each.decoded()])
                 return raw
         return None
+
+    def _effort(self) -> str | None:
+        """The effort in the client's last `configuration_update`, or else in `reasoning`."""
+        for items in reversed(self.lists):
+            if items.from_client and b'"configuration_update"' in items.text:
+                for item in reversed(items.read()):
+                    is_update = member(item, "type", str) == "configuration_update"
+                    if is_update and (effort := member(item.get("reasoning"), "effort", str)):
+                        return effort
+        return member(self.fields.get("reasoning"), "effort", str) or None
 
     def _options(self) -> JSONObject:
         fields = self.fields

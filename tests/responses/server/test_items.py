@@ -64,12 +64,41 @@ def test_a_broken_item_of_a_models_own_does_not_end_a_stored_conversation():
     assert second.status == 200
 
 
-@pytest.mark.parametrize(
-    "kind", ["computer_call_output", "mcp_approval_response", "configuration_update"]
-)
+@pytest.mark.parametrize("kind", ["computer_call_output", "mcp_approval_response"])
 def test_an_item_that_a_client_wrote_for_the_model_to_act_on_is_never_dropped_in_silence(kind):
     asked = Call({"input": [QUESTION, {"type": kind, "id": "theirs"}]}).answer("ok")
     assert (asked.status, asked.error["param"]) == (400, "input[1].type")
+
+
+def update(**fields):
+    return {"type": "configuration_update", **fields}
+
+
+def test_the_last_configuration_update_sets_the_effort_and_lasts_through_a_stored_conversation():
+    site = make_site()
+    updates = [update(reasoning={"effort": effort}) for effort in ("none", "high", None)]
+    first = Call({"input": [QUESTION, *updates], "reasoning": {"effort": "low"}}, site).answer("ok")
+    second = Call({"input": "more", "previous_response_id": first.json["id"]}, site).answer("ok")
+    for asked in (first, second):
+        request = asked.reply.request
+        assert (asked.status, request.effort, request.depth) == (200, "high", 8)
+    assert first.reply.request.conversation == (Message("user", ("and?",)),)
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"text": {"verbosity": "low"}}, "text"),
+        ({"reasoning": {"effort": "low", "mode": "pro"}}, "reasoning.mode"),
+        ({"reasoning": {"effort": 7}}, "reasoning.effort"),
+        ({"reasoning": "low"}, "reasoning"),
+    ],
+)
+def test_an_update_of_anything_else_is_refused_by_name(fields, param):
+    asked = Call({"input": [QUESTION, update(**fields)]})
+    if asked.reply:  # A gateway could have honoured it.
+        asked.answer("ok")
+    assert (asked.status, asked.error["param"]) == (400, f"input[1].{param}")
 
 
 def test_another_agents_message_is_the_users_words():
