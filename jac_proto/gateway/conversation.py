@@ -27,7 +27,7 @@ ReadFile: TypeAlias = Callable[[StoredFile], bytes | None]
 _Attachment: TypeAlias = str | Image | StoredFile
 _USUAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 _UNUSUAL = re.compile(r"[^a-zA-Z0-9_-]+")
-_NOTE_SIZE = 150  # About what a note takes, which each older attachment may need.
+_NOTE_SIZE = 150  # The most that a note takes, apart from the name of its file.
 
 
 def in_memory(file: StoredFile) -> bytes | None:
@@ -78,13 +78,15 @@ def as_input(
     latest = set(map(id, attachments_in(just_sent)))
     uses = Counter(map(id, attachments))
     parts: dict[int, _Attachment] = {}
-    for seen, attachment in enumerate(attachments, 1):  # The newest have first claim on the room.
+    for_notes = sum(map(_note_size, attachments))  # Each one that is still to come may need this.
+    for attachment in attachments:  # The newest have first claim on the room.
         if (key := id(attachment)) in parts:
             continue
-        for_notes = 0 if key in latest else _NOTE_SIZE * (len(attachments) - seen)
+        size = _note_size(attachment)
+        for_notes -= size * uses[key]
+        share = (room if key in latest else room - for_notes) // uses[key]
         try:
-            parts[key], size = _fitted(attachment, read, (room - for_notes) // uses[key], limits)
-            room -= size * uses[key]
+            parts[key], size = _fitted(attachment, read, share, limits)
         except ValueError as error:
             what = (
                 "an image" if isinstance(attachment, Image) else f"the attachment {attachment.name}"
@@ -93,7 +95,13 @@ def as_input(
             if key in latest:
                 raise ModelError(problem, status=400, code="unusable_attachment") from None
             parts[key] = f"[{problem}]"
+        room -= size * uses[key]
     return _items(conversation, parts)
+
+
+def _note_size(attachment: Image | StoredFile) -> int:
+    name = "" if isinstance(attachment, Image) else attachment.name
+    return _NOTE_SIZE + len(jsontext.dumps(name))
 
 
 def _fitted(
@@ -130,11 +138,11 @@ def _items(conversation: Iterable[Item], files: Mapping[int, _Attachment]) -> li
     while rest:
         match item := rest.popleft():
             case Message(role, content):
-                parts = [files.get(id(part), part) for part in content]
-                if role != "assistant" or not (rest and _replaces(rest[0], item.text)):
-                    items.append(message(role, *parts))
-                elif isinstance(memo := rest.popleft(), RelayedMemo):
+                if role == "assistant" and rest and (memo := _memo_of(item.text, rest[0])):
+                    rest.popleft()
                     items += _as_they_came(memo, rest, with_text=True)
+                else:
+                    items.append(message(role, *[files.get(id(part), part) for part in content]))
             case RelayedMemo():
                 items += _as_they_came(item, rest, with_text=False)
             case ToolCall(name):
@@ -144,9 +152,11 @@ def _items(conversation: Iterable[Item], files: Mapping[int, _Attachment]) -> li
     return items
 
 
-def _replaces(item: Item, text: str) -> bool:
-    """Whether `item` is a memo of all of `text`. A model that relays may have added to it."""
-    return isinstance(item, RelayedMemo) and Response(output=item.items).text == text
+def _memo_of(text: str, item: Item) -> RelayedMemo | None:
+    """`item`, if it is a memo of all of `text`. A model that relays may have added to the text."""
+    if isinstance(item, RelayedMemo) and Response(output=item.items).text == text:
+        return item
+    return None
 
 
 def _as_they_came(memo: RelayedMemo, rest: deque[Item], with_text: bool) -> list[JSONObject]:

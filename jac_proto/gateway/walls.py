@@ -165,7 +165,11 @@ class Walls:
         if self._allows(key, path):
             return value
         if shape is Rule.LABELS:
-            labels = {name: Rule.SCALAR for name in value if name.casefold() != _ROUTING_LABEL}
+            labels = {
+                name: Rule.SCALAR
+                for name, label in value.items()
+                if type(label) not in (dict, list) and name.casefold() != _ROUTING_LABEL
+            }
             return self._object(value, labels, path, False)
         return self._object(value, shape if isinstance(shape, Mapping) else {}, path, past_output)
 
