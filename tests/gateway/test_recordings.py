@@ -5,7 +5,7 @@ import pytest
 from jac_proto.errors import ModelError
 from jac_proto.model import Memo, Thinking, ToolCall, Usage
 from tests.conftest import SHARED_DATA
-from tests.gateway.support import recorded_events, relayed, translated, yielded
+from tests.gateway.support import Served, recorded_events, relayed, translated, yielded
 from tests.responses.support import read
 
 RECORDINGS = [path.relative_to(SHARED_DATA).as_posix() for path in SHARED_DATA.glob("*/*.sse")]
@@ -62,6 +62,32 @@ def test_a_client_that_does_not_stream_gets_the_same_items(shared_data, name):
     else:
         assert whole.json["output"] == last["output"]
         assert whole.json["usage"] == last["usage"]
+
+
+@every_recording
+@pytest.mark.parametrize("way", ["resent", "chained", "referred to"])
+def test_a_second_turn_with_its_output_passes(shared_data, name, way):
+    resends_a_container = way == "resent" and "code-interpreter" in name
+    served = Served(allow=["code_interpreter", "container_id"] if resends_a_container else [])
+    first = served.post({"input": "1?", "stream": True}, read((shared_data / name).read_bytes()))
+    response, again = first.events[-1]["response"], {"role": "user", "content": "2?"}
+    if response["status"] == "failed":
+        return
+    output = response["output"]
+    body = {
+        "resent": {"input": [*output, again]},
+        "chained": {"input": [again], "previous_response_id": response["id"]},
+        "referred to": {"input": [*({"id": item["id"]} for item in output), again]},
+    }[way]
+    assert served.post(body).status == 200
+    kept = [
+        item
+        for item in output
+        if item["type"] != "reasoning" or item.get("encrypted_content") or item.get("content")
+    ]
+    passed = served.sent["input"][way == "chained" : -1]
+    cut_short = {"arguments"} if "incomplete" in name else set()
+    assert_holds(passed, kept, {"id"} | cut_short)
 
 
 @every_recording

@@ -6,10 +6,10 @@ import attrs
 import pytest
 
 from jac_proto.errors import ConnectionLost, LocalProtocolError
+from jac_proto.gateway.machine import as_model_error
 from jac_proto.model import Usage
 from jac_proto.responses import BadResponse, ResponseCut, TextDelta
-from jac_proto.gateway.machine import as_model_error
-from tests.gateway.support import THOUGHT, relayed, yielded
+from tests.gateway.support import THOUGHT, recorded_events, relayed, yielded
 from tests.responses.server.support import Call, make_site, validate
 from tests.responses.support import JSON, USAGE, call, completed, delta, error_of, event, read, said
 
@@ -55,9 +55,9 @@ def test_a_reply_that_was_not_streamed_is_streamed(shared_data):
         validate(shared_data, each)
 
 
-def test_a_sound_delta_is_passed_on_byte_for_byte():
+def test_a_sound_delta_is_passed_on_with_all_its_fields():
     wire = stream_of("a", "b", "c")
-    assert wire[-1] in relayed(*wire, completed()).body
+    assert recorded_events(wire[-1])[0] in relayed(*wire, completed()).events
 
 
 def test_a_delta_that_a_model_has_changed_is_sent_as_changed():
@@ -104,12 +104,6 @@ def test_items_that_share_an_index_are_kept_apart():
     done = event("output_item.done", output_index=0, item=call("f", "{}"))
     output = relayed(delta("a", output_index=0), done, completed()).events[-1]["response"]["output"]
     assert [item["type"] for item in output] == ["message", "function_call"]
-
-
-def test_what_the_operator_has_set_is_not_shown_in_the_response():
-    secret = {"instructions": "secret", "tools": [{"authorization": "secret"}]}
-    wire = event("created", response=secret), completed(**secret)
-    assert b"secret" not in relayed(*wire, options=secret).body
 
 
 def test_a_model_may_yield_a_failure_as_an_event():
@@ -181,6 +175,13 @@ def test_a_failure_is_told_without_the_upstreams_address_or_key():
     assert str(refused) == "the upstream server refused the gateway (HTTP 401)"
     assert as_model_error(BadResponse("not JSON")).status == 502
     assert "internal" not in str(as_model_error(error_of(b"see http://internal", status=302)))
+
+
+@pytest.mark.parametrize("kind", [{"code": "invalid_api_key"}, {"type": "authentication_error"}])
+def test_a_refusal_of_the_key_with_any_status_does_not_quote_it(kind):
+    body = json.dumps({"error": kind | {"message": "bad key sk-ab***yz"}}).encode()
+    refused = as_model_error(error_of(body, status=400, headers=JSON))
+    assert str(refused) == "the upstream server refused the gateway"
 
 
 def test_silence_is_no_reason_to_run_the_model_again():

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jac_proto.errors import LocalProtocolError, ModelError
-from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.gateway import Gateway
+from jac_proto.limits import Limits
 from jac_proto.model import (
     Image,
     Memo,
@@ -18,7 +19,7 @@ from jac_proto.model import (
     ToolSpec,
 )
 from jac_proto.responses import encode_request
-from tests.gateway.support import THOUGHT, upstream_body, request_for, sent, upload, user
+from tests.gateway.support import THOUGHT, request_for, saying, sent, upload, upstream_body, user
 from tests.responses.support import call, said
 
 PNG = b"\x89PNG\r\n\x1a\n"
@@ -93,7 +94,6 @@ def test_uploads_become_images_and_text():
     assert image["image_url"] == "data:image/png;base64,iVBORw0KGgo="
     assert text["text"] == '<file name="b.txt">\n侏\n</file>'
     assert by_url["image_url"] == "data:,"
-    assert is_slow(ModelRequest(user="u", conversation=(message,)))
 
 
 @pytest.mark.parametrize(
@@ -131,6 +131,42 @@ def test_an_upload_counts_as_it_is_sent_or_it_would_fail_every_later_turn(data, 
     assert len(encode_request(sent(first, user("next"), limits=limits))) <= 10_000
 
 
+def screenshot(number, size):
+    image = Image(f"data:image/png;base64,{number:04}{'A' * size}")
+    return ToolCall("look", {}, f"c{number}"), ToolResult(f"c{number}", "", False, (image,))
+
+
+@pytest.mark.parametrize("count", [3, 4, 12])
+def test_older_images_from_tools_become_notes_so_that_the_newest_fit(count):
+    rounds = [item for number in range(count) for item in screenshot(number, 10_000)]
+    body = sent(user("q"), *rounds, limits=Limits(max_body_size=37_000))
+    outputs = [item["output"] for item in body["input"] if "output" in item]
+    assert [output[0]["image_url"][22:26] for output in outputs[-3:]] == [
+        f"{number:04}" for number in range(count - 3, count)
+    ]
+    assert all(note.startswith("[an image cannot go to the model") for note in outputs[:-3])
+
+
+def test_an_image_that_the_user_has_just_sent_fails_its_turn_if_it_cannot_fit():
+    with pytest.raises(ModelError, match=r"an image cannot go.*max_body_size"):
+        sent(user(Image("data:," + "A" * 2000)), limits=Limits(max_body_size=1000))
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 300, 3000, 90_000]), st.integers(1, 250)), max_size=25),
+    st.integers(0, 6000),
+)
+def test_attachments_never_outgrow_a_request_that_has_room_for_their_notes(files, spare):
+    def conversation(scale):
+        uploads = [upload("名" * length, b"x" * max(size, scale)) for size, length in files]
+        return *[user("see", each) for each in uploads], user("next")
+
+    only_notes = sent(*conversation(90_000), limits=Limits(max_body_size=80_000))
+    limit = len(encode_request(only_notes)) + spare
+    assert len(encode_request(sent(*conversation(0), limits=Limits(max_body_size=limit)))) <= limit
+
+
 def test_a_pdf_goes_as_a_file():
     [part] = sent(user(upload("a.pdf", b"%PDF-1.7")))["input"][0]["content"]
     data = "data:application/pdf;base64,JVBERi0xLjc="
@@ -164,12 +200,10 @@ def test_the_operators_tools_join_the_clients():
     assert [tool["type"] for tool in body["tools"]] == ["function", "web_search"]
 
 
-values = st.recursive(
-    st.none() | st.booleans() | st.integers(-9, 9) | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("x"), inner),
-    max_leaves=3,
+extra_fields = st.dictionaries(
+    st.sampled_from(["top_k", "min_p", "stop"]),
+    st.none() | st.integers(-9, 9) | st.text(max_size=3),
 )
-unknown = st.dictionaries(st.sampled_from(["x_a", "top_k", "名"]), values, max_size=2)
 ITEMS = [
     [{"role": "developer", "content": "be brief"}],
     [said("wait") | {"phase": "commentary", "id": "msg_1"}],
@@ -180,6 +214,8 @@ ITEMS = [
     [{"type": "web_search_call", "id": "ws", "action": {"url": "https://a.example"}}],
     [{"type": "compaction", "encrypted_content": "theirs"}],
     [{"type": "acme:note", "text": "x"}],
+    [{"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": "go"}],
+    [{"type": "function_call_output", "name": "wait", "namespace": "agents", "output": "done"}],
 ]
 TOOLS = [
     {"type": "function", "name": "fs.read", "strict": True, "parameters": {"file_id": "x"}},
@@ -203,13 +239,18 @@ FIELDS = {
 @settings(max_examples=60)
 @given(
     st.fixed_dictionaries({}, optional=FIELDS),
-    unknown,
-    st.lists(st.tuples(st.sampled_from(ITEMS), unknown), min_size=1, max_size=4),
+    extra_fields,
+    st.lists(st.sampled_from(ITEMS), min_size=1, max_size=4),
 )
 def test_a_responses_request_passes_untouched(fields, extra, groups):
-    items = [item | more for group, more in groups for item in group]
+    items = [item for group in groups for item in group]
     body = {**fields, **extra, "input": items, "model": "any", "store": False}
-    assert upstream_body(request_for(body)) == body | {"model": "m", "stream": True}
+    passed = upstream_body(request_for(body), allow=["acme:note"])
+    assert passed == body | {"model": "m", "stream": True}
+
+
+def test_a_request_that_is_not_in_the_background_does_not_say_so():
+    assert "background" not in upstream_body(request_for({"input": "hi", "background": False}))
 
 
 def test_reasoning_is_sealed_for_a_history_that_we_keep():
@@ -251,7 +292,7 @@ def test_the_requests_model_only_selects(models, wanted, chosen):
 
 def test_a_model_that_is_not_on_offer_is_refused_by_name():
     with pytest.raises(ModelError, match="'y'; choose one of: x, z") as caught:
-        plan(request_for({"input": "hi", "model": "y"}), {"x": "y", "z": "z"})
+        upstream_body(request_for({"input": "hi", "model": "y"}), {"x": "y", "z": "z"})
     assert (caught.value.status, caught.value.code) == (404, "model_not_found")
 
 
@@ -261,29 +302,13 @@ def test_a_model_that_is_not_on_offer_is_refused_by_name():
 )
 def test_bad_settings_are_refused_at_set_up(model, options):
     with pytest.raises(LocalProtocolError):
-        Policy(model, options, (), DEFAULT_LIMITS)
+        Gateway(model, options=options)
 
 
-def test_an_upstream_that_cannot_seal_is_asked_again_without_and_then_never():
-    policy = Policy("m", {}, (), DEFAULT_LIMITS)
-    request = ModelRequest(user="u", conversation=(user("hi"),))
-    body = policy.upstream_body(request, None)
-    assert policy.simpler(body, ModelError("too long", status=400)) is None
-    assert policy.simpler(body, ModelError("encrypted", status=500)) is None
-    refusal = ModelError("not supported with this model", status=400, param="include")
-    simpler = policy.simpler(body, refusal)
-    assert "include" not in simpler and policy.simpler(simpler, refusal) is None
-    assert policy.upstream_body(request, None) == body  # One user's refusal proves nothing.
-    policy.learn(body, simpler)
-    assert policy.upstream_body(request, None) == simpler
-
-
-def test_reasoning_that_another_provider_sealed_is_left_out_when_refused():
-    policy = Policy("m", {}, (), DEFAULT_LIMITS)
-    refusal = ModelError("no", status=400, code="invalid_encrypted_content")
-    simpler = policy.simpler({"input": [THOUGHT, said("a") | {"id": "msg_1"}]}, refusal)
-    assert simpler == {"input": [said("a")]}
-    assert policy.simpler(simpler, refusal) is None
+@pytest.mark.parametrize("allow", [[""], ["mcp", None]])
+def test_allow_takes_only_names(allow):
+    with pytest.raises(LocalProtocolError, match="allow must be a list of names"):
+        Gateway("m", allow=allow)
 
 
 def test_the_tools_that_a_wrapping_model_leaves_alone_keep_their_form():
@@ -302,6 +327,23 @@ def test_the_tools_that_a_wrapping_model_leaves_alone_keep_their_form():
         assert body["input"][0] == late | {"tools": [look]}
 
 
-def test_a_request_with_many_values_anywhere_is_planned_off_the_event_loop():
-    assert not is_slow(request_for({"input": "hi", "tools": TOOLS}))
-    assert is_slow(request_for({"input": "hi", "unknown": {"a": [[0] * 50] * 50}}))
+def test_a_changed_conversation_is_refused_if_it_lacks_part_of_the_input():
+    body = saying({"type": "input_file", "file_url": "https://a.example/a.pdf"})
+    request = request_for(body | {"top_logprobs": 2})
+    changed = attrs.evolve(request, conversation=(user("first"), *request.conversation))
+    assert upstream_body(request)["input"] == body["input"]
+    with pytest.raises(ModelError, match="file_url"):
+        upstream_body(changed)
+
+
+def test_the_work_of_a_request_grows_with_its_values_wherever_they_are():
+    work = Gateway("m").work
+    few, _ = work(request_for({"input": "hi", "tools": TOOLS}))
+    many, _ = work(request_for({"input": "hi", "unknown": {"a": [[0] * 50] * 50}}))
+    assert few < 100 and many >= 2500
+
+
+def test_the_work_of_a_request_counts_no_more_file_bytes_than_could_be_sent():
+    request = ModelRequest(user="u", conversation=(user(upload("a", b"x" * 5000)),))
+    assert Gateway("m").work(request) == (20, 5001)
+    assert Gateway("m", limits=Limits(max_body_size=1000)).work(request) == (20, 1000)

@@ -1,6 +1,8 @@
 import pytest
 
 from jac_proto.errors import ModelError
+from jac_proto.gateway.conversation import upstream_name
+from jac_proto.gateway.translator import broken_calls
 from jac_proto.model import (
     Finish,
     Memo,
@@ -12,7 +14,6 @@ from jac_proto.model import (
     ToolSpec,
     Usage,
 )
-from jac_proto.gateway.conversation import upstream_name
 from tests.gateway.support import THOUGHT, sent, translated, user, yielded
 from tests.responses.support import USAGE, call, completed, delta, event, said
 
@@ -107,6 +108,13 @@ def test_broken_arguments_are_answered_with_an_error_and_go_back_as_json():
     broken, sound, answer = resent(plain)
     assert (broken["arguments"], sound["name"], answer["call_id"]) == ("{}", "g", "call_1")
     assert answer["output"].startswith("Error:") and '"Cork"} done' in answer["output"]
+
+
+def test_a_broken_call_is_shown_to_a_plain_model_and_goes_upstream_only_once():
+    [memo] = only(Memo, outputs(completed(call("f", "["))))
+    broken, error = broken_calls(memo)
+    assert (broken, error.call_id, error.is_error) == (ToolCall("f", {}, "call_1"), "call_1", True)
+    assert sent(memo, broken, error) == sent(memo)
 
 
 def test_the_upstreams_items_go_back_as_they_came():

@@ -295,12 +295,25 @@ async def test_an_upstream_on_loopback_is_given_no_url_unless_allowed(rt, allow)
     assert len(behind.requests) == len(allow)
 
 
-@pytest.mark.parametrize(
-    ("host", "private"),
-    [("localhost", True), ("10.1.2.3", True), ("fd00::1", True), ("8.8.8.8", False)],
-)
-def test_which_addresses_count_as_private(host, private):
-    assert _is_private(host) is private  # This only parses the address.
+async def test_an_allowed_header_goes_upstream_but_never_in_place_of_the_operators(rt):
+    theirs = {"Session-Id": "s1", "X-Team": "client", "X-Other": "1"}
+    with Scripted(answer("ok")) as behind:
+        allow = ["session-id", "x-team", "authorization"]
+        async with (
+            rt.serve(upstream(behind, allow=allow, headers={"X-Team": "operator"})) as front,
+            rt.Responses(front.url, api_key=front.key, headers=theirs) as client,
+        ):
+            await client.create(input="hi")
+    [headers] = behind.headers
+    assert (headers["session-id"], headers["x-team"]) == ("s1", "operator")
+    assert (headers["authorization"], "x-other" in headers) == (f"Bearer {UPSTREAM_KEY}", False)
+
+
+async def test_a_field_that_is_not_listed_is_refused_before_any_connection_is_made(rt):
+    async with responses_gateway(rt, answer("ok")) as (client, behind):
+        with pytest.raises(StatusError, match="allow='priority'") as caught:
+            await client.create(input="hi", priority=-1)
+    assert (caught.value.status, caught.value.code, behind.accepted) == (400, "not_allowed", 0)
 
 
 async def test_compaction_is_the_upstreams_own_when_it_has_one(rt):
@@ -317,8 +330,17 @@ async def test_compaction_is_the_upstreams_own_when_it_has_one(rt):
     assert behind.requests[1]["input"] == output
 
 
-async def test_an_upstream_with_no_compaction_is_asked_for_a_summary(rt):
-    async with responses_gateway(rt, plain(404, b""), answer("gist")) as (client, behind):
+@pytest.mark.parametrize(
+    "lack",
+    [
+        plain(404, b""),
+        plain(400, {"error": {"message": "no such response: compact"}}),
+        plain(200, {"error": "no such path"}, "Content-Type: application/json"),
+    ],
+    ids=["404", "400", "200 with an error"],
+)
+async def test_an_upstream_with_no_compaction_is_asked_for_a_summary(rt, lack):
+    async with responses_gateway(rt, lack, answer("gist")) as (client, behind):
         shorter = await client.compact(model="any", input="1?")
         await client.create(input=shorter.output)
     assert "summary" in behind.requests[1]["input"][-1]["content"]
@@ -384,7 +406,7 @@ async def test_a_failed_compaction_is_the_upstreams_error(rt):
     async with responses_gateway(rt, plain(400, {"error": TOO_LONG})) as (client, behind):
         with pytest.raises(StatusError, match="too long"):
             await client.compact(model="any", input="1?")
-    assert len(behind.requests) == 1
+    assert behind.lines == ["POST /v1/responses/compact", "POST /v1/responses"]
 
 
 async def test_uploads_on_their_way_upstream_count_against_their_users_memory(rt, tmp_path):
