@@ -14,7 +14,7 @@ from jac_proto.wire.codes import Code
 
 _UPLOAD = 256 * KIB  # Its threads, and the least credit that it gets.
 _DOWNLOAD = _UPLOAD + 2 * BLOCK  # It reads ahead.
-_SMALL_THING = 512  # A remembered upload, or a message that waits to be sent.
+SMALL_THING = 512  # A remembered upload, a message that waits to be sent, or some headers.
 _REASON = re.compile("[a-z_]{1,30}")
 _FEW = 16  # So many of those are part of what a connection counts for.
 
@@ -69,7 +69,7 @@ class Account:
         for transfer in ended:
             self._transfer_ended(transfer, now - work.since.pop(transfer, now))
         if work.hold and work.window:
-            work.kept = _SMALL_THING * max(0, things - _FEW)
+            work.kept = SMALL_THING * max(0, things - _FEW)
             work.hold.force(work.kept + _cost(started))
             if not started:
                 work.window.release()

@@ -48,23 +48,6 @@ class Conversation:
     client has none, and its `room` may fall below zero, since the server may yet refuse the input.
     """
 
-    __slots__ = (
-        "_account",
-        "_after_text",
-        "_hold",
-        "_limits",
-        "_paid_to",
-        "_reply",
-        "_text",
-        "call_ids",
-        "calls",
-        "items",
-        "room",
-        "round",
-        "tools",
-        "total_tokens",
-    )
-
     def __init__(self, limits: Limits, account: Account | None = None) -> None:
         self.items: list[Item] = []
         self.calls: tuple[ToolCall, ...] = ()

@@ -1,7 +1,7 @@
 """A client's history, and its stored form: plain JSON, which `session.declare` carries back."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, cast
+from typing import Annotated, Any, Literal, TypeAlias, cast
 
 import attrs
 import msgspec
@@ -55,20 +55,11 @@ class _Stored(msgspec.Struct):
     owner: _Label | None = None
 
 
-class History(NamedTuple):
-    """A checked history. The files in its messages are only named, and are `owner`'s."""
-
-    items: list[Item]
-    owner: str | None
-
-
 class ClientHistory:
     """Passes what a client sends and receives to its `Conversation`, whatever the server is.
 
     It never fails a turn. A conversation that outgrows its limit is dropped, and `value` raises.
     """
-
-    __slots__ = ("_conversation", "_ids", "_last_call", "_limits", "_lost", "_owner")
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -100,7 +91,9 @@ class ClientHistory:
         """The JSON value, as if an open turn were cut off now. Raises LimitExceeded."""
         if self._lost or self._conversation.room < 0:
             raise self._limits.exceeded("max_conversation_size")
-        return write(self._conversation.so_far(), owner or self._owner)
+        items, owner = self._conversation.so_far(), owner or self._owner
+        mark = {"owner": owner} if owner and any(map(uploads_in, items)) else {}
+        return {"version": VERSION, **mark, "items": list(map(_write_item, items))}
 
     def ask(self, content: str, files: tuple[StoredFile, ...]) -> None:
         """A `user.message` has gone out."""
@@ -157,15 +150,11 @@ def uploads_in(item: Item) -> list[StoredFile]:
     return [part for part in parts if isinstance(part, StoredFile)]
 
 
-def write(items: list[Item], owner: str | None) -> dict[str, Any]:
-    """The JSON value for `items`. It shares nothing with them."""
-    written = [_write_item(item) for item in items]
-    mark = {"owner": owner} if owner and any(map(uploads_in, items)) else {}
-    return {"version": VERSION, **mark, "items": written}
+def read(value: object, limits: Limits) -> tuple[list[Item], str | None]:
+    """The items of a JSON value, and the mark of the user whose files they name.
 
-
-def read(value: object, limits: Limits) -> History:
-    """Check a JSON value. Raises Malformed or LimitExceeded."""
+    Raises Malformed or LimitExceeded.
+    """
     if not isinstance(value, Mapping):
         raise Malformed(
             f"the history must be the dict that `session.history` gave, not {type(value).__name__}"
@@ -180,7 +169,7 @@ def read(value: object, limits: Limits) -> History:
         _check_rounds(items, limits)
     except (msgspec.ValidationError, UnicodeError, Malformed) as error:
         raise Malformed(f"the history is malformed: {error!s:.300}") from None
-    return History(items, stored.owner)
+    return items, stored.owner
 
 
 def _as_stored(file: StoredFile) -> StoredFile:

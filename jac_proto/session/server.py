@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable
-from typing import TypeAlias, Unpack
+from typing import TypeAlias, Unpack, cast
 
 from jac_proto.access import OnRecord
 from jac_proto.budget import Budget
 from jac_proto.errors import LimitExceeded
+from jac_proto.http.exchange import Headers
 from jac_proto.session.account import Account
 from jac_proto.session.base import MessageSession
 from jac_proto.session.channel import Channel, Closed
@@ -73,6 +74,13 @@ class ServerSession(MessageSession[ServerEvent]):
         """The WebSocket has opened, for `user`."""
         self._transfers.user = self._channel.account.user = user
         self._open(now, session_id=self._session_id, user=user, caps=self._caps)
+
+    def set_headers(self, headers: Headers) -> None:
+        """Give the upgrade request's headers, with names in lower case, before the first message.
+
+        The model gets them in `ModelRequest.headers`, without the client's credentials.
+        """
+        cast(ServerTurns, self._dispatcher.turns).set_headers(headers)
 
     @property
     def user(self) -> str:

@@ -27,6 +27,7 @@ class ServerConnection(Connection[ServerEvent]):
             limits=session.limits,
             budget=options.get("budget"),
             on_record=options.get("on_record"),
+            on_accept=session.set_headers,
         )
         super().__init__(session, socket, lambda now: session.open(now, socket.user))
 

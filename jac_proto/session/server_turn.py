@@ -32,6 +32,7 @@ class ServerTurn:
         channel: Channel,
         conversation: Conversation,
         context: ModelRequest,
+        headers: dict[str, str],
         chunks: ChunkWriter,
         files: ModelFiles,
         now: float,
@@ -43,10 +44,10 @@ class ServerTurn:
         self.ended = False
         self._channel = channel
         self._context = context
+        self._headers = headers
         self._started_at = now
         self._reason = "stop"
         self._rounds = 0
-        self._unanswered = 0
         self._reply: JacReply | None = None
         self._asked = False
         channel.waiting_since = now
@@ -67,7 +68,7 @@ class ServerTurn:
         self._rounds += bool(calls) or again
         if again:
             return self._ask_model(now)
-        self._unanswered, channel.waiting_since = len(calls), now
+        channel.waiting_since = now
         for call in calls:
             channel.send(call, encode_call(call, more=call is not calls[-1]))
         self.settle(now)
@@ -76,8 +77,7 @@ class ServerTurn:
         """Take the output of a call that waits for one. Raises LimitExceeded."""
         self.conversation.answer(result_of(output))
         self._channel.waiting_since = now
-        self._unanswered -= 1
-        if not self._unanswered:
+        if all(self.conversation.round.values()):
             self.conversation.end_round()
             self._ask_model(now)
 
@@ -129,7 +129,9 @@ class ServerTurn:
 
     def _ask_model(self, now: float) -> None:
         items, tools = tuple(self.conversation.so_far()), tuple(self.conversation.tools.values())
-        request = attrs.evolve(self._context, conversation=items, tools=tools)
+        request = attrs.evolve(
+            self._context, conversation=items, tools=tools, headers=self._headers
+        )
         self._reply = JacReply(self._channel, self, request)
         self._channel.events.append(ReplyWanted(self._reply))
         self._channel.waiting_since = now

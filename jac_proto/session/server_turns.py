@@ -6,8 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 from jac_proto.errors import LimitExceeded
+from jac_proto.http.admission import headers_for_model
+from jac_proto.http.exchange import Headers
 from jac_proto.model import Message, ModelRequest, StoredFile, weigh
 from jac_proto.session import history
+from jac_proto.session.account import SMALL_THING
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.chunks import ChunkWriter
 from jac_proto.session.conversation import BadUpdate, Conversation
@@ -62,6 +65,7 @@ class ServerTurns:
         self._find_upload = find_upload
         self._conversation = Conversation(channel.limits, channel.account)
         self._context: ModelRequest | None = None
+        self._headers = ""  # One to a line. A dict would take several times the size.
         self._expose: str | None = None
         self._uploads: dict[int | None, StoredFile] = {}
         self._latest: ServerTurn | None = None
@@ -74,6 +78,10 @@ class ServerTurns:
         if self._latest and self._latest.ended:
             self._latest = None
         return self._latest
+
+    def set_headers(self, headers: Headers) -> None:
+        """Keep the headers that a model may see."""
+        self._headers = "\n".join(map(" ".join, headers_for_model(headers).items()))
 
     # The client's messages
 
@@ -134,7 +142,8 @@ class ServerTurns:
         assert self._context
         chunks = ChunkWriter(channel, self._expose)
         files = ModelFiles(channel, self._files, self._make_source)
-        self._latest = ServerTurn(channel, conversation, self._context, chunks, files, now)
+        headers = dict(line.split(" ", 1) for line in self._headers.splitlines())
+        self._latest = ServerTurn(channel, conversation, self._context, headers, chunks, files, now)
         self._move_turn(now)
 
     def on_output(self, output: ToolOutput, now: float) -> None:
@@ -200,7 +209,8 @@ class ServerTurns:
     def settle(self, now: float) -> None:
         """End a turn that was only waiting for its files, and bring the account up to date."""
         self._move_turn(now)
-        kept = 0 if self._channel.closed else len(self._uploads) + len(self._channel.outbox)
+        things = len(self._uploads) + len(self._channel.outbox) + len(self._headers) // SMALL_THING
+        kept = 0 if self._channel.closed else things
         self._channel.account.settle(self._files.transfers.started, kept, now)
 
     def _move_turn(self, now: float) -> None:
@@ -240,3 +250,4 @@ class ServerTurns:
         self._uploads.clear()
         self._channel.account.settle(self._files.transfers.started, 0, now)
         self._context = self._latest = None
+        self._headers = ""

@@ -1,6 +1,7 @@
 """The server's side of the upgrade (RFC 6455, section 4.2)."""
 
 import re
+from collections.abc import Callable
 from http import HTTPStatus
 from sys import getsizeof
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from jac_proto.http.admission import (
     verdict_on,
 )
 from jac_proto.http.auth import Authenticate
+from jac_proto.http.exchange import Headers
 from jac_proto.http.opening import (
     Opening,
     has_token,
@@ -51,13 +53,15 @@ class _Terms(NamedTuple):
     subprotocol: str | None
     optional: bool
     authenticate: Authenticate
+    on_accept: Callable[[Headers], None] | None
 
 
 class ServerWebSocket(WebSocket):
     """A WebSocket for a client that `authenticate` accepts, at any path that ends with `path`.
 
     The client must offer `subprotocol`, unless that is `optional`. A message counts against
-    `budget` while it arrives.
+    `budget` while it arrives. `on_accept` gets the headers of an accepted request, which the
+    socket does not keep.
     """
 
     def __init__(
@@ -71,6 +75,7 @@ class ServerWebSocket(WebSocket):
         optional: bool = False,
         budget: Budget | None = None,
         on_record: OnRecord | None = None,
+        on_accept: Callable[[Headers], None] | None = None,
     ) -> None:
         super().__init__(now, limits, None)
         self.user = ""
@@ -78,7 +83,7 @@ class ServerWebSocket(WebSocket):
         self._budget = budget
         self._hold: Hold | None = None  # An idle connection should be small.
         self._on_record = on_record
-        self._terms = _Terms(path or "", subprotocol, optional, authenticate)
+        self._terms = _Terms(path or "", subprotocol, optional, authenticate, on_accept)
         self._opening = Opening(h11.SERVER, limits)
 
     def receive_data(self, data: bytes | memoryview, now: float) -> list[Message]:
@@ -179,6 +184,8 @@ class ServerWebSocket(WebSocket):
                 status_code=101, headers=headers, reason="Switching Protocols"
             )
         )
+        if self._terms.on_accept:
+            self._terms.on_accept(request.headers)
         rest = self._opening.rest()
         del self._opening, self._terms  # An idle connection should be small.
         return rest

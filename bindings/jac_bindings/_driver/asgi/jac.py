@@ -13,6 +13,7 @@ from jac_bindings._driver.jac.server import JacHandler, session_options
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.service.settings import Service
 from jac_proto.errors import ConnectionLost
+from jac_proto.http.exchange import Headers
 from jac_proto.http.gate import Guest
 from jac_proto.session.server import ServerSession
 
@@ -20,9 +21,10 @@ from jac_proto.session.server import ServerSession
 class JacCall(SocketCall):
     """Feeds a session its messages, and does the work that it asks for."""
 
-    def __init__(self, rt: Runtime, service: Service, guest: Guest) -> None:
+    def __init__(self, rt: Runtime, service: Service, guest: Guest, headers: Headers) -> None:
         options = session_options(service, service.recorder(rt, guest))
         self._session = ServerSession(monotonic(), guest.user, **options)
+        self._session.set_headers(headers)
         super().__init__(rt, self._session, service.limits, guest)
         self._handler = JacHandler(self, self._session, service)
         self.react = self._handler.react
