@@ -6,7 +6,10 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-# A label, and the group, case and peer of its row. A later file outranks an earlier one.
+from benchmarks.gateways import RUST
+
+# A label, and the group, case and peers of its row. The bar is for the fastest of those peers, and
+# is left out if none of them ran. A later file outranks an earlier one.
 STARLETTE = "Starlette on uvicorn"
 BARS = [
     ("Responses client / openai", "tokens", "Responses, English, uvloop", "openai"),
@@ -21,7 +24,8 @@ BARS = [
     ("JAC client / aiohttp", "tokens", "JAC, English, uvloop", "aiohttp"),
     ("JAC server / aiohttp", "servers", "JAC, lone tokens, English", "aiohttp"),
     ("Responses server / Starlette", "servers", "Responses, lone tokens, English", STARLETTE),
-    ("Gateway / nginx", "gateway", "lone tokens to a Responses client", "nginx"),
+    ("Gateway, 342 KB / Rust", "gateway", "an agent's request of 342 KB", *RUST),
+    ("Gateway, a token / Rust", "gateway", "a token on 50 streams, English", *RUST),
     ("Tool round trip / websockets", "round_trip", "asyncio, an async tool", "websockets"),
     ("Download / picows", "transfer", "both ends, down", "picows"),
     ("Upload / picows", "transfer", "both ends, up", "picows"),
@@ -32,17 +36,16 @@ def main(picture, *reports):
     rows = [row for name in reports for row in json.loads(Path(name).read_text())["rows"]]
     ratios = {(row["group"], row["case"]): row.get("ratios") for row in rows}
     axes = (figure := Figure((8, 4.6), layout="constrained")).subplots()
-    for label, group, case, peer in reversed(BARS):
-        ratio = ratios[group, case][peer]
-        colour = "#2a7f62" if ratio["median"] >= ratio["target"] else "#c8742b"
-        axes.barh(label, ratio["median"], color=colour)
-        axes.plot(ratio["target"], label, "k|", markersize=16)
-        axes.text(
-            max(ratio["median"], ratio["target"]) + 0.15,
-            label,
-            f"{ratio['median']:.1f}x",
-            va="center",
-        )
+    for label, group, case, *peers in reversed(BARS):
+        row = ratios[group, case]
+        if not (ran := [row[peer] for peer in peers if peer in row]):
+            continue
+        ratio = min(ran, key=lambda ratio: ratio["median"])
+        median, target = ratio["median"], ratio["target"] or 0
+        axes.barh(label, median, color="#2a7f62" if median >= target else "#c8742b")
+        if target:
+            axes.plot(target, label, "k|", markersize=16)
+        axes.text(max(median, target) + 0.15, label, f"{median:.1f}x", va="center")
     axes.axvline(1, color="grey", linewidth=0.8, linestyle=":")
     axes.set_xlabel("Our speed over the peer's. A tick marks the target; orange is a miss.")
     axes.margins(x=0.11)

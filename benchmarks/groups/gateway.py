@@ -1,169 +1,184 @@
-"""The gateway's CPU for a token, beside nginx, which reads none of it. Needs Linux and nginx.
+"""The gateway's CPU on an agent's traffic, beside other gateways. Needs Linux and nginx.
 
-This process is both the upstream and the clients. It spreads the tokens of 50 streams evenly, at
-50 a second each, so that nearly every token wakes the gateway by itself.
+Each gateway is a process in front of one mock upstream. nginx reads nothing, so it shows the limit.
+The Rust gateways take part if their programs are on PATH, except in a quick run. A target holds
+over each of them, and therefore over the faster one.
 """
 
-import asyncio
 import contextlib
-import os
-import re
-import shutil
-import socket
-import subprocess
-import sys
-import tempfile
+import http.client
+import json
 import time
-from functools import partial
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 
-from benchmarks import bare, server_peers
-from benchmarks.asking import Jac, Responses
+from benchmarks import agent, bare
+from benchmarks.gateways import MOCK, NGINX, OURS, PLAIN, RUST, installed_rust, started
 from benchmarks.harness import Timed
-from benchmarks.hosting import KEY, dial
-from benchmarks.runtimes import host_ours
 
-NGINX = """
-daemon off; master_process off; pid nginx.pid; events {}
-http {
-    access_log off; client_body_temp_path temp; proxy_temp_path temp;
-    fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
-    upstream behind { server 127.0.0.1:%d; keepalive 64; }
-    server {
-        listen 127.0.0.1:%d;
-        location / {
-            proxy_pass http://behind; proxy_buffering off;
-            proxy_http_version 1.1; proxy_set_header Connection "";
-        }
-    }
-}
-"""
-HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-WORDS = {"English": " Triassic", "Chinese": "三叠纪"}
+OVER_JAC, OVER_HTTP = "ours, a JAC client", "ours, a Responses client"
 
 
-def host(runtime, port):
-    from jac_bindings.models import Upstream
-
-    host_ours(runtime, Upstream(f"http://127.0.0.1:{port}", "m"), keys=KEY)
+def connect(server):
+    return contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=120))
 
 
-@contextlib.contextmanager
-def started(name, behind):
-    """Gives the process id and the port of a gateway in front of the port `behind`."""
-    with contextlib.ExitStack() as stack:
-        if name == "nginx":
-            with socket.create_server(("127.0.0.1", 0)) as free:
-                port = free.getsockname()[1]
-            folder = stack.enter_context(tempfile.TemporaryDirectory())
-            Path(folder, "nginx.conf").write_text(NGINX % (behind, port))
-            nginx = shutil.which("nginx", path=os.environ["PATH"] + os.pathsep + "/usr/sbin")
-            command = [nginx or "nginx", "-p", folder, "-c", "nginx.conf", "-e", "error.log"]
-        else:
-            command = [sys.executable, "-c", f"import {__name__} as m; m.host({name!r}, {behind})"]
-        child = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
-        stack.callback(child.kill)
-        if name != "nginx":
-            port = int(child.stdout.readline())
-        while child.poll() is None:
-            with contextlib.suppress(ConnectionError), dial(port):
-                break
-            time.sleep(0.01)
-        yield child.pid, port
+def encode(fields):
+    body = {"model": agent.MODEL, "stream": True, "store": False, **fields}
+    return json.dumps(body, ensure_ascii=False).encode()
 
 
-def cpu(pid):
-    tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
-    return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
+def ask(connection, fields, conversation=None):
+    """Checks the answer and returns its id. `conversation` is the texts of a stored chain."""
+    headers = bare.HEADERS | {"Content-Type": "application/json"}
+    connection.request("POST", "/v1/responses", encode(fields), headers)
+    reply = connection.getresponse()
+    data = reply.read()
+    assert reply.status == 200, data[:300]
+    events = [json.loads(line[6:]) for line in data.split(b"\n") if line.startswith(b"data: {")]
+    tokens = agent.answer(conversation or agent.texts(fields["input"]))
+    assert "".join(event.get("delta", "") for event in events) == "".join(tokens), data[-300:]
+    assert events[-1]["type"] == "response.completed", events[-1]
+    response = events[-1]["response"]
+    assert agent.texts(response["output"]) == ["".join(tokens)]
+    if "tools" in fields:
+        assert response["instructions"] == fields["instructions"]
+        assert len(response["tools"]) == len(fields["tools"])
+    return response["id"]
 
 
-def recorded(piece, count):
-    """A response as HTTP chunks: its start, each of its tokens, and its end."""
-
-    async def pieces():
-        for _ in range(count):
-            yield piece
-
-    async def events():
-        return [event.encode() async for event in server_peers.response_events(pieces())]
-
-    chunks = [b"%x\r\n%b\r\n" % (len(event), event) for event in asyncio.run(events())]
-    return HEAD + b"".join(chunks[:4]), chunks[4:-5], b"".join(chunks[-5:]) + b"0\r\n\r\n"
+def warm_up(server):
+    """SMG listens before it has found its upstream, and refuses requests until then."""
+    deadline = time.monotonic() + 30
+    while True:
+        try:
+            return requests({"input": "Hi"}, 10, server)
+        except AssertionError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
 
 
-def read_request(peer):
-    peer.reader.read(int(re.search(rb"(?i)content-length: *(\d+)", peer.read_head())[1]))
-
-
-@contextlib.contextmanager
-def asked(name, way, streams):
-    """A gateway whose clients have each asked once: its id, its clients and its connections."""
-    with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        listener.settimeout(60)
-        pid, port = stack.enter_context(started(name, listener.getsockname()[1]))
-        askers, peers = [], []
-        for _ in range(streams):
-            askers.append(stack.enter_context((Responses if name == "nginx" else way)(port)))
-            askers[-1].ask("hi")
-            peers.append(stack.enter_context(bare.Peer(listener.accept()[0], client=False)))
-            read_request(peers[-1])
-        yield pid, askers, peers
-
-
-def tokens(name, way, piece, streams, count):
-    warm_up = 5
-    start, middle, end = recorded(piece, warm_up + count)
-    with asked(name, way, streams) as (pid, askers, peers):
-        for peer in peers:
-            peer.sock.sendall(start)
-        due = time.monotonic() + 0.1
-        for number, token in enumerate(middle):
-            if number == warm_up:
-                before = cpu(pid)
-            for peer in peers:
-                time.sleep(max(0, due - time.monotonic()))
-                peer.sock.sendall(token)
-                due += 0.02 / streams
-        time.sleep(0.01)
-        seconds = cpu(pid) - before
-        for peer in peers:
-            peer.sock.sendall(end)
-        return Timed(seconds, {asker.answer().count(asker.TOKEN) - warm_up for asker in askers})
-
-
-def requests(name, way, times):
-    start, middle, end = recorded(" ok", 5)
-    whole = b"".join([start, *middle, end])
-    with asked(name, way, 1) as (pid, [asker], [peer]):
-        before = cpu(pid)
+def requests(fields, times, server):
+    with connect(server) as connection:
+        ask(connection, fields)
+        before = server.cpu()
         for _ in range(times):
-            peer.sock.sendall(whole)
-            answer = asker.answer()
-            asker.ask("hi")
-            read_request(peer)
-        return Timed(cpu(pid) - before, answer.count(asker.TOKEN))
+            ask(connection, fields)
+        return Timed(server.cpu() - before, times)
+
+
+def chain(links, server):
+    conversation, fields = [], {"store": True}
+    with connect(server) as connection:
+        before = server.cpu()
+        for number in range(links):
+            conversation.append(agent.text(2500, number))
+            fields["input"] = [agent.message("user", conversation[-1])]
+            fields["previous_response_id"] = ask(connection, fields, conversation)
+            conversation.append("".join(agent.answer(conversation)))
+        return Timed(server.cpu() - before, len(conversation) // 2)
+
+
+def turn(peer, conversation, words):
+    """Runs a JAC turn with its tools, checks the answer, and adds it all to `conversation`."""
+    peer.send("user.message", content=words)
+    conversation.append(words)
+    said = ""
+    while (message := peer.receive())["type"] != "assistant.done":
+        assert message["type"] != "error", message
+        said += message.get("delta", {}).get("content", "")
+        if message["type"] == "tool.call":
+            conversation += agent.texts(agent.tool_round(len(conversation)))
+            peer.send("tool.output", call_id=message["call_id"], output=conversation[-1])
+    assert said == "".join(agent.answer(conversation)), said
+    conversation.append(said)
+
+
+def turns(rounds, times, server):
+    """Turns without tools, after a history that is built in turns of five tool rounds."""
+    conversation = []
+    with bare.connect(server.port, instructions=agent.INSTRUCTIONS, tools=agent.TOOLS) as peer:
+        for _ in range(rounds // 5):
+            turn(peer, conversation, "Work.")
+        assert conversation.count("shell") == rounds
+        before = server.cpu()
+        for _ in range(times):
+            turn(peer, conversation, "Continue.")
+        return Timed(server.cpu() - before, times)
+
+
+def tokens(language, streams, count, server, over_jac=False):
+    """The streams are out of step, so that most tokens wake the gateway by themselves."""
+    words = f"Recite {count} {language}"
+
+    def stream(number):
+        time.sleep(agent.INTERVAL * number / streams)
+        with bare.connect(server.port) if over_jac else connect(server) as client:
+            if over_jac:
+                turn(client, [], words)
+            else:
+                ask(client, {"input": words})
+        return count
+
+    with ThreadPoolExecutor(streams) as pool:
+        before = server.cpu()
+        total = sum(pool.map(stream, range(streams)))
+        return Timed(server.cpu() - before, total)
 
 
 def run(bench):
-    streams, count, times = bench.size(50, 2), bench.size(50, 2), bench.size(300, 2)
-    for label, way, words, names in [
-        ("a Responses client", Responses, "English", ["uvloop", "nginx", "asyncio"]),
-        ("a Responses client, Chinese", Responses, "Chinese", ["uvloop", "nginx"]),
-        ("a JAC client", Jac, "English", ["uvloop", "nginx"]),
-    ]:
-        bench.compare(
-            f"lone tokens to {label}",
-            {name: partial(tokens, name, way, WORDS[words], streams, count) for name in names},
-            amount=streams * count,
-            unit="tokens",
-            expected={count},
-            targets={"nginx": 0.5},
-        )
-    bench.compare(
-        "requests of five tokens",
-        {name: partial(requests, name, Responses, times) for name in ("uvloop", "nginx")},
-        amount=times,
-        unit="requests",
-        expected=5,
-    )
+    rust = [] if bench.quick else installed_rust()
+    everyone = [OURS, NGINX, *rust]
+    with contextlib.ExitStack() as stack:
+        upstream = stack.enter_context(started(MOCK))
+
+        @cache
+        def server(name):
+            running = upstream
+            if name != MOCK:
+                running = stack.enter_context(started(name, upstream.port))
+            warm_up(running)
+            return running
+
+        def on(name, measure):
+            return lambda: measure(server(name))
+
+        def each(names, measure):
+            return {name: on(name, measure) for name in names}
+
+        def compare(case, contenders, amount, unit, target=None):
+            targets = dict.fromkeys(RUST, target)
+            bench.compare(
+                case, contenders, amount=amount, unit=unit, expected=amount, targets=targets
+            )
+
+        times = bench.size(200, 2)
+        short = each(everyone, partial(requests, {"input": "Hi"}, times))
+        compare("a short request", short, times, "requests", 0.75)
+
+        for rounds, times, target in [(10, bench.size(60, 2), 1), (100, bench.size(30, 2), 2)]:
+            fields = agent.request(rounds)
+            case = f"an agent's request of {len(encode(fields)) // 1000} KB"
+            measure = partial(requests, fields, times)
+            compare(case, each(everyone, measure), times, "requests", target)
+            compare(f"a plain model, {case}", each([PLAIN, MOCK], measure), times, "requests")
+
+            times = bench.size(10, 2)  # Each turn adds to the history, so there are few.
+            clients = {
+                OVER_JAC: on(OURS, partial(turns, bench.size(rounds, 5), times)),
+                OVER_HTTP: on(OURS, partial(requests, fields, times)),
+            }
+            compare(f"a JAC turn after {rounds} tool rounds", clients, times, "turns")
+
+        links = bench.size(100, 3)
+        chains = each([OURS, *rust], partial(chain, links))
+        compare("a link in a stored chain of 100", chains, links, "links", 2)
+
+        streams, count = bench.size(50, 2), bench.size(100, 3)
+        for language in ("English", "Chinese"):
+            measure = partial(tokens, language, streams, count)
+            contenders = each(everyone, measure)
+            contenders[OVER_JAC] = on(OURS, partial(measure, over_jac=True))
+            case = f"a token on 50 streams, {language}"
+            compare(case, contenders, streams * count, "tokens", 0.8)

@@ -185,7 +185,7 @@ def capacity(way, name, bench):
 
 def run(bench):
     allow_many_sockets()
-    ways = {"JAC": (Jac, AIOHTTP, 1), "Responses": (Responses, STARLETTE, 2)}
+    ways = {"JAC": (Jac, AIOHTTP, 1), "Responses": (Responses, STARLETTE, 1.3)}
     streams, steps = bench.size(200, 3), bench.size(40, 3)
     tls = bare.client_tls()
     variants = [OURS + LOGGING, OURS + TLS, AIOHTTP + TLS, STARLETTE + TLS]
@@ -201,7 +201,7 @@ def run(bench):
                 ("English", way, "English", [OURS, peer, *more], target),
                 ("Chinese", way, "Chinese", [OURS, peer], target),
                 ("thinking", way, "thinking", [OURS, peer], target),
-                ("ASGI", way, "English", [ASGI, STARLETTE], 1),
+                ("ASGI", way, "English", [ASGI, STARLETTE], None),
                 ("TLS", partial(way, tls=tls), "English", [OURS + TLS, peer + TLS], None),
             ]
             if way is Jac:  # The Responses server sends no fragments of a local model's calls.

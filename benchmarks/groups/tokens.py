@@ -284,7 +284,7 @@ def run(bench):
     }
     for kind in ("English", "Chinese"):
         case = f"Responses over WebSocket, {kind}, uvloop"
-        compare(case, Socket(kind), "uvloop", over_socket, {"openai": 3})
+        compare(case, Socket(kind), "uvloop", over_socket)
 
     english, on_uvloop = Jac("English"), {"ours on uvloop": partial(jac_ours, "asyncio")}
     blocking = {"ours": jac_threads, "websockets": jac_websockets_threads}

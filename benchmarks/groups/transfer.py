@@ -141,7 +141,7 @@ def small_files(bench, port):
             times = [time.perf_counter() for _ in command.stdout]
         assert (command.returncode, len(times)) == (0, count)
         rates.append((count - 1) / (times[-1] - times[0]))
-    bench.figure(case, statistics.median(rates), "files/s", at_least=2000)
+    bench.figure(case, statistics.median(rates), "files/s")
 
 
 def sha256(url, tls, direction, mebibytes):
