@@ -38,7 +38,7 @@ from jac_proto.responses.history import (
 )
 from jac_proto.responses.request import build_request, encode_request, message
 from jac_proto.responses.response import JSONObject, joined_name, member
-from jac_proto.responses.server.body import FunctionCallItem, ReasoningItem, UsualTool
+from jac_proto.responses.server.body import FunctionCallItem, ReasoningItem, UsualItem, UsualTool
 from jac_proto.responses.server.history import DECLARATIONS, ItemList
 from jac_proto.responses.server.source import RequestSource
 from jac_proto.responses.server.writer import OUR_REASONING, is_our_id
@@ -128,7 +128,7 @@ class Policy:
             compaction |= {n: options[n] for n in _OPTIONS_FOR_A_COMPACTION if options.get(n)}
             compaction["model"] = model
             body = {name: value for name, value in body.items() if name not in _NOT_FOR_A_SUMMARY}
-            items = body.get("input") or []
+            items = jsontext.decoded(body.get("input"))
             items = [message("user", items)] if isinstance(items, str) else items
             body["input"] = [*items, message("user", request.message.text)]
         elif draft.we_resend and "include" not in options and model not in self._unsealed:
@@ -175,6 +175,9 @@ class _Draft:
         self.over_jac = request.over_jac
         self._fields, self._lists = ({}, []) if self.over_jac else _as_sent(request)
         self.streamed = self.over_jac or bool(self._fields.get("stream"))
+        # A wrapping model may have set a field to the value that it had, which shows no change. So
+        # in a request that such a model has copied, no item may restate a setting that it saw.
+        self._wrapped = isinstance(request.as_read, RequestSource) and not request.unread
         self.we_resend = self._fields.get("store") is not False
         """Whether the gateway keeps the history, and not the client."""
 
@@ -200,7 +203,7 @@ class _Draft:
         elif isinstance(said, str):
             fields["input"] = said
         else:
-            fields["input"] = [text for items in self._lists if (text := self._forwarded(items))]
+            fields["input"] = Raw(_joined([self._forwarded(items) for items in self._lists]))
         return fields
 
     def _changed(self, name: str) -> bool:
@@ -218,7 +221,8 @@ class _Draft:
         if self._changed("instructions") or request.environment or request.modules:
             _put(fields, "instructions", _instructions(request))
             self.fixed |= {"instructions"}
-        if self._changed("effort"):
+        said = member(fields, "reasoning", dict).get("effort")
+        if self._changed("effort") or (self._wrapped and request.effort != said):
             _put(fields, "reasoning", _reasoning(request, fields, self.over_jac))
             self.fixed |= {"reasoning"}
         if self._changed("tools"):
@@ -257,28 +261,28 @@ class _Draft:
 
     # Items
 
-    def _forwarded(self, items: ItemList) -> Raw:
-        """The JSON of a list's items as they go upstream, with commas and without brackets."""
+    def _forwarded(self, items: ItemList) -> bytes:
+        """The JSON array of a list's items as they go upstream."""
         # The verdict depends only on the operator's settings, unless a model has changed something.
-        lasting = self.fixed == self._policy.fixed and not self._changed("tools")
+        unchanged = not (self._wrapped or self._request.compact or self._changed("tools"))
+        lasting = unchanged and self.fixed == self._policy.fixed
         if lasting and items.forwarded and items.forwarded[0] is self._policy:
             return items.forwarded[1]
         fetches, given = len(self.walls.fetches), items.read()
         passed = self._passed(given, items.start if items.from_client else None)
         text = items.text if passed == given else jsontext.dumps(passed)
-        inner = Raw(memoryview(text)[1:-1])
         # The store has not counted a second copy, so a client must not be able to leave one there.
         affordable = text is items.text or not items.from_client
         if lasting and affordable and len(self.walls.fetches) == fetches:
-            items.forwarded = self._policy, inner
-        return inner
+            items.forwarded = self._policy, text
+        return text
 
     def _passed(self, items: Iterable[Any], start: int | None) -> list[Any]:
         """`items` as they go upstream. With a `start`, they are the client's, from that index."""
         limits = self._policy.limits
         resender, passed = Resender(False, limits), []
         for index, item in enumerate(items, start or 0):
-            if type(item) is not dict:
+            if isinstance(item, UsualItem):
                 if not resender.dropped and _needs_no_change(item, limits):
                     passed.append(item)
                     continue
@@ -294,7 +298,8 @@ class _Draft:
         """`item` without what would override the operator or a wrapping model, or else None."""
         kind = member(item, "type", str)
         if kind == "configuration_update":
-            item = {name: v for name, v in item.items() if name.casefold() not in self.fixed}
+            fixed = self.fixed.union(self._request.options if self._wrapped else ())
+            item = {name: v for name, v in item.items() if name.casefold() not in fixed}
             return item if item.keys() - {"type", "id", "status"} else None
         if kind in DECLARATIONS and "tools" in self.fixed:
             item = item | {"tools": self._own_tools(member(item, "tools", list))}
@@ -362,6 +367,13 @@ def _as_sent(request: ModelRequest) -> tuple[JSONObject, list[ItemList]]:
         lists.append(ItemList(run := list(group), from_client, start))
         start += len(run)
     return fields, lists
+
+
+def _joined(arrays: list[bytes]) -> bytes:
+    """One JSON array with the items of all these."""
+    if len(arrays) == 1:
+        return arrays[0]
+    return b"[%b]" % b",".join([memoryview(text)[1:-1] for text in arrays if text != b"[]"])
 
 
 def _needs_no_change(item: Any, limits: Limits) -> bool:

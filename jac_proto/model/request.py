@@ -105,7 +105,8 @@ class ModelRequest:
         if name in self.unread:
             return False
         value, read = getattr(self, name), self.as_read[name]
-        return value is not read and value != read
+        # Even equal tools count, because replacing them drops those that `tools` cannot show.
+        return value is not read and (name == "tools" or value != read)
 
     @property
     def over_jac(self) -> bool:

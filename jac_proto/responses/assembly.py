@@ -452,7 +452,9 @@ def as_streamed(item: Item, status: str) -> JSONObject:
         ]
         if list_name:
             data[list_name] = texts
-        elif kind := parts[-1].kind:
+        else:
+            kind = parts[-1].kind
+            assert kind  # Only a call's text is in no list.
             data[kind.field] = texts[-1][kind.field]
     return data
 

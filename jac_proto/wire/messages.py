@@ -183,7 +183,10 @@ class ErrorMessage(FromJson):
     model_code: str | None = None
     """The code that the model, or a gateway's upstream, gave for its failure."""
     withdrawn: bool | None = None
-    """The model rejected its latest input, so that has left the conversation."""
+    """True if the model rejected its latest input, which has therefore left the conversation.
+
+    False on an error 4903 or 4904 says that the reply passed a limit, so the input stays.
+    """
     file: UnsentFile | None = None
 
     @property

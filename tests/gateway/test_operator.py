@@ -189,3 +189,12 @@ def test_a_wrapping_models_instructions_are_not_echoed(way):
     client = Served(wrapped(instructions="secret")).post({"input": "hi", "stream": True}, reply)
     assert client.events[0]["response"]["instructions"] is None
     assert b"secret" not in client.body
+
+
+def test_a_wrappers_setting_holds_even_if_it_equals_what_the_client_asked_for():
+    low = {"effort": "low"}
+    body = {"reasoning": HIGH, "input": [update(reasoning=low), HI]}
+    assert "high" not in sent_text(Served(wrapped(effort="low")), body)
+    terse = {"verbosity": "low"}
+    body = {"text": terse, "input": [update(text={"verbosity": "high"}), HI]}
+    assert "high" not in sent_text(Served(wrapped(options={"text": terse})), body)

@@ -130,9 +130,10 @@ class ReasoningItem(UsualItem, tag="reasoning"):
     encrypted_content: _Word = UNSET
 
 
-class UsualTool(_Strict, tag="function"):
+class UsualTool(_Strict):
     """A function tool with no field but these."""
 
+    type: Literal["function"]  # msgspec would not require a tag, outside a union.
     name: Annotated[str, Meta(min_length=1)]
     description: Raw = _ABSENT
     parameters: Raw = _ABSENT

@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from msgspec import Raw
-
 from jac_proto import jsontext
 from jac_proto.budget import Budget
 from jac_proto.limits import Limits
@@ -56,7 +54,7 @@ class ItemList:
         self.declares_tools = any([item.get("type") in DECLARATIONS for item in unusual])
         self.memos: Sequence[tuple[int, bytes]] = ()
         """The JSON of each of a model's memos, and how many items come before it."""
-        self.forwarded: tuple[object, Raw] | None = None
+        self.forwarded: tuple[object, bytes] | None = None
         """What a gateway has sent upstream for these items, and the settings that it had."""
         self._items: list[Any] | None = items
         self._text = text

@@ -17,7 +17,7 @@ from jac_proto.responses.server.body import UsualItem, UsualTool, invalid_json
 from jac_proto.responses.server.compaction import Compaction, opened, standing_items
 from jac_proto.responses.server.fields import BadField, Unusable, optional, required
 from jac_proto.responses.server.history import ItemList, ResponseStore, StoredResponse
-from jac_proto.responses.server.settings import depth_of, read_settings
+from jac_proto.responses.server.settings import read_settings
 from jac_proto.responses.server.source import RequestSource
 from jac_proto.responses.server.steps import Steps
 from jac_proto.responses.server.toolset import echo_tools
@@ -163,14 +163,12 @@ def read_request(
             yield from source.read_conversation()
     except ValueError as error:
         raise invalid_json(error) from None
-    effort = (settings["reasoning"] or {}).get("effort")
     request = ModelRequest.reading(
         source,
         user=user,
         model=settings["model"],
         environment={},
         modules=(),
-        depth=depth_of(effort),
         folder=shared.folder(user),
         takes_files=False,
         shows_thinking=settings["reasoning"] is not None and not source.compact,

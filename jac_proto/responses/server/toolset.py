@@ -4,6 +4,7 @@ A custom tool becomes a function of one string, and a tool in a namespace gets a
 Any other type is an offer that a plain model cannot take up.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from jac_proto import jsontext
@@ -23,6 +24,10 @@ from jac_proto.responses.server.fields import (
 
 _CALLABLE = ("function", "custom")
 _MODES = ("auto", "none", "required")
+
+
+class _Specs(tuple[ToolSpec, ...]):
+    """A tuple that is never `()` itself, so that a model's `tools=()` shows as a change."""
 
 
 class _Declared(NamedTuple):
@@ -45,10 +50,10 @@ class Toolset:
         self._tools: dict[str, _Declared] = {}
         self._left_out = False
 
-    @property
+    @cached_property
     def specs(self) -> tuple[ToolSpec, ...]:
         """The tools that a plain model can call."""
-        return tuple([tool.spec for tool in self._tools.values()])
+        return _Specs([tool.spec for tool in self._tools.values()])
 
     def declare(self, tools: list[Any]) -> None:
         """Add a list of tools, which replace any of the same name. Raises BadField."""

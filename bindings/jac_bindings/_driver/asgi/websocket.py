@@ -35,9 +35,10 @@ async def serve_websocket(
         except HandshakeError as error:
             return await _refuse(gate.refuse(guest.user, error), scope, send)
         await send({"type": "websocket.accept", "subprotocol": subprotocol})
-        responses = is_its_path(scope["path"])
-        call = ResponsesCall(rt, site, guest, headers) if responses else JacCall(rt, service, guest)
-        await call.run(receive, send)
+        if is_its_path(scope["path"]):
+            await ResponsesCall(rt, site, guest, headers).run(receive, send)
+        else:
+            await JacCall(rt, service, guest, headers).run(receive, send)
 
 
 async def _refuse(answer: Answer, scope: Scope, send: Send) -> None:
