@@ -178,6 +178,8 @@ def _as_they_came(memo: RelayedMemo, rest: deque[Item], with_text: bool) -> list
 
 
 def _with_files(result: ToolResult, files: Mapping[int, _Attachment]) -> ToolResult:
+    if not result.attachments:
+        return result
     parts = [files.get(id(part), part) for part in result.attachments]
     texts = [text for text in (result.output, *parts) if isinstance(text, str) and text]
     others = tuple(part for part in parts if not isinstance(part, str))

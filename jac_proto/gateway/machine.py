@@ -21,6 +21,7 @@ from jac_proto.gateway.request import Plan, Policy, without_sealing
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
 from jac_proto.responses.errors import (
+    BadResponse,
     ResponseCut,
     ResponseError,
     ResponseFailed,
@@ -39,6 +40,7 @@ _KEY_REFUSALS = frozenset(
     {"invalid_api_key", "authentication_error", "auth_error", "permission_error", "401", "403"}
 )
 _VALUES_TO_TRANSLATE = 20  # Translating an item costs about as much as judging so many.
+_QUOTING = StatusError, ResponseFailed, BadResponse
 _DEFAULT_RETRY = RetryPolicy()
 
 
@@ -146,6 +148,8 @@ class UpstreamCall:
         for event in events:
             if isinstance(event, Failed):
                 outputs += self.fail(event.error)
+            elif isinstance(event, Finished) and event.response.running:
+                outputs += self.fail(BadResponse("the response has not finished"))
             elif not self._compacting:
                 self._pass_on(event, outputs)
             elif isinstance(event, Finished):
@@ -167,6 +171,9 @@ class UpstreamCall:
         if not self._next:
             if self._retry and self._retry.retries:
                 failure.should_retry = False  # We have retried, so the client must not.
+            if self._plan.confidential and isinstance(error, _QUOTING):
+                # Servers quote the request in their errors, whole or in part.
+                failure.args = ("the upstream request failed; the gateway's log says why",)
             self.cause, self._failure = error, failure
         usage = error.partial.usage if isinstance(error, ResponseError) else None
         return [usage] if usage else []
@@ -187,7 +194,8 @@ class UpstreamCall:
     def _compacted(self, response: Response) -> list[Output]:
         """The upstream's own compaction. If `response` is none, ask the model for a summary."""
         self._compacting = False
-        if any(item.get("type") == "compaction" for item in response.output):
+        summaries = [item for item in response.output if item.get("type") == "compaction"]
+        if summaries and all(member(item, "encrypted_content", str) for item in summaries):
             return [*response.output, *filter(None, [response.usage])]
         self._next = self._attempt()
         return []

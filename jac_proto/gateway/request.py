@@ -45,6 +45,7 @@ from jac_proto.responses.server.writer import OUR_REASONING, is_our_id
 
 _OURS = ("input", "model", "previous_response_id")
 _SET_BY_US = frozenset({"input", "model", "store", "stream"})
+_INSPECTED = frozenset({FunctionCallItem, ReasoningItem})
 _NOT_FOR_A_SUMMARY = ("tools", "tool_choice", "parallel_tool_calls", "text")
 # An upstream refuses a request for a compaction that has any other field.
 _OPTIONS_FOR_A_COMPACTION = (
@@ -75,6 +76,8 @@ class Plan(NamedTuple):
     """The refusal of the first URL that the upstream would fetch."""
     private: frozenset[str]
     """The fields of the upstream's response that the client must not see."""
+    confidential: bool
+    """The request holds text that the client must not see, and that an error may quote."""
     over_jac: bool
     streamed: bool
     """Whether the client streams. One that does not is owed the longer `reply_timeout`."""
@@ -141,6 +144,7 @@ class Policy:
             {name: request.headers[name] for name in wanted} | self._headers,
             next(iter(draft.walls.fetches), None),
             frozenset() if draft.over_jac else _PRIVATE & draft.fixed,
+            any(map(options.get, _PRIVATE)) or request.changed("instructions"),
             draft.over_jac,
             draft.streamed,
         )
@@ -165,6 +169,7 @@ class _Draft:
     def __init__(self, policy: Policy, request: ModelRequest) -> None:
         self._policy = policy
         self._request = request
+        self._resender = Resender(False, policy.limits)
         self.walls = Walls(policy.allowed)
         self.fixed = policy.fixed
         """The fields that the operator or a wrapping model has set. No item may restate one."""
@@ -190,6 +195,8 @@ class _Draft:
             _put(fields, "tools", self._own_tools(member(fields, "tools", list)) or None)
         if self._changed("tools") and self._takes_tools and (added := self._added_tools()):
             fields["tools"] = [*member(fields, "tools", list), *added]
+        if not (self._kept_tools is None or self._kept_tools or policy.tools or "tools" in fields):
+            fields.pop("tool_choice", None)  # It could only name a tool that has gone.
         taken = _SET_BY_US | policy.fixed - {"tools"}
         fields = {name: value for name, value in fields.items() if name.casefold() not in taken}
         if not fields.get("background", True):
@@ -266,24 +273,27 @@ class _Draft:
         # The verdict depends only on the operator's settings, unless a model has changed something.
         unchanged = not (self._wrapped or self._request.compact or self._changed("tools"))
         lasting = unchanged and self.fixed == self._policy.fixed
-        if lasting and items.forwarded and items.forwarded[0] is self._policy:
-            return items.forwarded[1]
+        resender = self._resender
+        settings = self._policy, resender.dropped
+        if lasting and items.forwarded and items.forwarded[0] == settings:
+            _, text, resender.dropped = items.forwarded
+            return text
         fetches, given = len(self.walls.fetches), items.read()
         passed = self._passed(given, items.start if items.from_client else None)
         text = items.text if passed == given else jsontext.dumps(passed)
         # The store has not counted a second copy, so a client must not be able to leave one there.
         affordable = text is items.text or not items.from_client
         if lasting and affordable and len(self.walls.fetches) == fetches:
-            items.forwarded = self._policy, text
+            items.forwarded = settings, text, resender.dropped
         return text
 
     def _passed(self, items: Iterable[Any], start: int | None) -> list[Any]:
         """`items` as they go upstream. With a `start`, they are the client's, from that index."""
-        limits = self._policy.limits
-        resender, passed = Resender(False, limits), []
+        limits, resender, passed = self._policy.limits, self._resender, []
         for index, item in enumerate(items, start or 0):
             if isinstance(item, UsualItem):
-                if not resender.dropped and _needs_no_change(item, limits):
+                plain = not item.id and type(item) not in _INSPECTED  # Most need no call.
+                if not resender.dropped and (plain or _needs_no_change(item, limits)):
                     passed.append(item)
                     continue
                 item = jsontext.decoded(item)

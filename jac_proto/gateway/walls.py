@@ -35,6 +35,8 @@ _SETTINGS: dict[str, Shape] = {
 }
 _OWN_IDS = {"type": Rule.SCALAR, "id": Rule.SCALAR, "call_id": Rule.SCALAR}
 _NO_CONTENT = {"id", "type", "status", "internal_chat_message_metadata_passthrough"}
+_NO_TEXT = {*_NO_CONTENT, "role", "phase"}
+_LOOKED_UP = {*ITEMS, *OUTPUTS} - {"reasoning"}
 _ROUTING_LABEL = "tags"  # LiteLLM chooses a deployment by it.
 _VARIANT = re.compile(r"(_preview)?(_\d{4}_\d\d_\d\d)?$")
 _has_scheme = re.compile(r"\s*[a-zA-Z][\w+.-]*:").match
@@ -108,10 +110,14 @@ class Walls:
             passed = self._object(item, HOSTED_OUTPUTS[kind], path, True)
         else:
             passed = self._settings(item, path, _OWN_IDS)
-        if _names_a_stored_item(kind, passed) and "id" not in self._allowed:
+        if "id" in self._allowed:
+            return passed
+        if _names_a_stored_item(kind, passed):
             if kind == "web_search_call":  # Some servers make such items, and clients resend them.
                 return None
             raise refusal(f"{path}.id", "id", "would name an item in the operator's account")
+        if kind in _LOOKED_UP and not any(v for key, v in passed.items() if key not in _NO_TEXT):
+            passed.pop("id", None)  # With only empty content, a server might look it up too.
         return passed
 
     def url(self, url: str, path: str, name: str) -> None:
@@ -142,7 +148,8 @@ class Walls:
             elif self._allows(key, place):
                 passed[key] = member
             elif shape is Rule.REFUSED or not past_output:
-                raise refusal(place, key)
+                # A path allows less than a bare name does, so advise it where it has no index.
+                raise refusal(place, key if "[" in place else place)
         return passed
 
     def _value(self, value: Any, shape: Shape, path: str, key: str, past_output: bool) -> Any:

@@ -21,7 +21,7 @@ _match_response = re.compile(rb"HTTP/1\.1 200 [ -~]*" + _PLAIN_FIELDS).match
 _fields = re.compile(rb"([^:]+): ([^\r]+)\r\n").findall
 _is_length = re.compile(rb"[0-9]{1,15}").fullmatch
 _is_writable = re.compile(
-    rb"(?:%b [!-~]+ HTTP/1\.1|HTTP/1\.1 [0-9]{3} [ -~]*)\r\n(?:%b: [\t -~\x80-\xff]*\r\n)*\r\n"
+    rb"(?:%b [!-~]+ HTTP/1\.1|HTTP/1\.1 [0-9]{3} [ -~]*)\r\n(?:%b: [^\0\r\n]*\r\n)*\r\n"
     % (_NAME, _NAME)
 ).fullmatch
 _UNUSUAL = frozenset({b"expect", b"upgrade"})

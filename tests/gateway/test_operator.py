@@ -198,3 +198,27 @@ def test_a_wrappers_setting_holds_even_if_it_equals_what_the_client_asked_for():
     terse = {"verbosity": "low"}
     body = {"text": terse, "input": [update(text={"verbosity": "high"}), HI]}
     assert "high" not in sent_text(Served(wrapped(options={"text": terse})), body)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"options": {"instructions": "SECRET"}}, {"wrap": wrapped(instructions="SECRET")}]
+)
+@pytest.mark.parametrize(
+    "reply",
+    [
+        replied(422, {"detail": [{"input": {"instructions": "SECRET"}}]}),
+        replied(400, {"error": {"message": "bad request: 'SECRET'", "code": "bad"}}),
+        replied(200, {"instructions": "SECRET"}),
+        read(b'data: {"instructions": "SECRET", "maximum": Infinity}\n\n'),
+    ],
+)
+def test_an_error_that_quotes_the_request_is_not_shown(settings, reply):
+    client = Served(**settings).post({"input": "hi"}, reply)
+    assert client.status >= 400 and b"SECRET" not in client.body and b"log" in client.body
+
+
+@pytest.mark.parametrize("settings", [{"options": {"tools": None}}, {"wrap": wrapped(tools=())}])
+def test_a_choice_of_tool_goes_with_the_tools(settings):
+    body = {"tools": [WIPE], "tool_choice": {"type": "function", "name": "wipe"}}
+    text = sent_text(Served(**settings), body)
+    assert "hi" in text and "wipe" not in text

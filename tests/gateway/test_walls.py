@@ -167,7 +167,7 @@ def test_each_refusal_gives_the_name_that_lets_it_through(fields, param, names):
     for _ in names.split():
         error = refusal_of({"input": "hi"} | fields, allow=allow)
         allow.append(re.search(r"allow='(.*)'$", str(error))[1])
-    assert sorted(allow) == sorted(names.split())
+    assert sorted(path.rpartition(".")[2] for path in allow) == sorted(names.split())
     assert_passes(fields, allow=allow)
 
 

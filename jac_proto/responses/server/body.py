@@ -30,6 +30,7 @@ VALUES_IN_AN_ITEM = 5
 _USUAL_DEPTH = 6
 _QUOTE = ord('"')
 _ABSENT = Raw()
+_EMPTY: tuple[object, ...] = Raw(b'""'), []
 _UTF8_SLICE = 32 * KIB  # Decoding a long text whole takes twice as long, in page faults.
 
 _Word: TypeAlias = str | UnsetType | None
@@ -84,6 +85,8 @@ class _UntypedMessage(UsualItem):
         # msgspec has no union of a raw string and a list, so a list takes a second look.
         if memoryview(self.content)[0] != _QUOTE:
             self.content = _parts(self.content)
+        if self.id and self.content in _EMPTY:
+            raise ValueError("a server might look it up by its id")
 
 
 class _MessageItem(_UntypedMessage, tag="message"):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jac_proto import jsontext
 from jac_proto.errors import ModelError
-from jac_proto.responses.response import JSONObject, Response
+from jac_proto.responses.response import JSONObject, Response, member
 from jac_proto.responses.server.fields import BadField, required
 from jac_proto.responses.server.history import ItemList
 from jac_proto.responses.server.outlet import WholeResponse
@@ -45,6 +45,10 @@ def standing_items(lists: Iterable[ItemList]) -> list[JSONObject]:
 def compacted(said: Response, compaction: Compaction, response_id: str) -> list[JSONObject]:
     """The output of a compaction for which the model has `said` this. Raises ModelError."""
     if theirs := [item for item in said.output if item["type"] == "compaction"]:
+        for item in theirs:
+            if not member(item, "encrypted_content", str):
+                raise ModelError("the model gave an empty compaction", code="compaction_failed")
+            opened(item)  # It is opened when it is stored, which must not be the first to fail.
         return theirs[-1:] if compaction.by_trigger else said.output
     # The client is about to drop its history, so half a summary would lose the rest.
     if said.status != "completed" or not said.text.strip():

@@ -31,6 +31,7 @@ class ItemList:
     __slots__ = (
         "_items",
         "_text",
+        "all_usual",
         "count",
         "declares_tools",
         "forwarded",
@@ -47,6 +48,8 @@ class ItemList:
         self.start = start
         self.count = len(items)
         unusual = [item for item in items if type(item) is dict] if dict in map(type, items) else []
+        self.all_usual = not unusual
+        """Whether every item was parsed as one of the Structs of `body`."""
         self.values = VALUES_IN_AN_ITEM * (len(items) - len(unusual))
         """About how many JSON values it holds."""
         if unusual:
@@ -54,8 +57,8 @@ class ItemList:
         self.declares_tools = any([item.get("type") in DECLARATIONS for item in unusual])
         self.memos: Sequence[tuple[int, bytes]] = ()
         """The JSON of each of a model's memos, and how many items come before it."""
-        self.forwarded: tuple[object, bytes] | None = None
-        """What a gateway has sent upstream for these items, and the settings that it had."""
+        self.forwarded: tuple[object, bytes, bool] | None = None
+        """A gateway's cache: its settings, what it sent for these items, and its state after."""
         self._items: list[Any] | None = items
         self._text = text
 

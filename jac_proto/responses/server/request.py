@@ -209,8 +209,7 @@ def _own_items(
         try:
             if not isinstance(item, UsualItem):
                 if (item_id := _reference(item)) is not None:
-                    if (text := _stored_item(item_id, find)) is None:
-                        continue
+                    text = _stored_item(item_id, find)
                     # A short id can name a large item many times.
                     room -= weigh(text)
                     item, from_client = jsontext.parse(text), False
@@ -222,7 +221,7 @@ def _own_items(
         if not (runs and runs[-1][1] == from_client and runs[-1][2] + len(runs[-1][0]) == index):
             runs.append(([], from_client, index))
         runs[-1][0].append(item)
-        yield ITEM_SIZE if from_client else len(text or b"")
+        yield ITEM_SIZE if from_client else len(text)
     return [ItemList(*run) for run in runs]
 
 
@@ -237,9 +236,11 @@ def _reference(item: Any) -> str | None:
     return None
 
 
-def _stored_item(item_id: str, find: Callable[[str], bytes | None]) -> bytes | None:
-    if (text := find(item_id)) or item_id.startswith("rs_"):
-        return text  # Clients name reasoning that was never stored.
+def _stored_item(item_id: str, find: Callable[[str], bytes | None]) -> bytes:
+    if text := find(item_id):
+        return text
+    if item_id.startswith("rs_"):  # Clients name reasoning that was never stored.
+        return jsontext.dumps({"type": "reasoning", "id": item_id, "summary": []})
     raise BadField("id", "names no item that this server still has", "item_not_found")
 
 
@@ -257,7 +258,7 @@ def _check_unusual(source: RequestSource, body: JSONObject, limits: Limits) -> S
             source.tool_choice = toolset.read_choice(body)
         except Unusable as error:
             source.objections.append(error)
-    if type(body.get("input")) is str:
+    if type(body.get("input")) is str or all([items.all_usual for items in source.own]):
         return
     reader = source.new_reader()
     for items in source.own:
