@@ -1,14 +1,10 @@
 """The one measure of a conversation, for `max_conversation_size` and `max_stored_size`."""
 
-import re
-
 from jac_proto.jsontext import count_values, dumps
 from jac_proto.model.conversation import Image, Message, StoredFile, ToolResult
 
 ITEM_SIZE = 128
 """Roughly what one object costs beyond its text."""
-
-_has_wide = re.compile("[\U00010000-\U0010ffff]").search
 
 
 def weigh(value: object) -> int:
@@ -17,8 +13,12 @@ def weigh(value: object) -> int:
     Bytes are taken for JSON text, and weigh what they would once parsed.
     """
     if isinstance(value, str):
-        # One emoji makes every character of a Python string four bytes wide.
-        return len(value) * (1 if value.isascii() else 4 if _has_wide(value) else 2)
+        if value.isascii():
+            return len(value)
+        # One emoji makes every character of a Python string four bytes wide. It also takes two
+        # units of UTF-16, and encoding finds that many times faster than a search does.
+        narrow = len(value.encode("utf-16-le", "surrogatepass")) == 2 * len(value)
+        return len(value) * (2 if narrow else 4)
     match value:
         case bytes():
             return len(value) + ITEM_SIZE // 2 * count_values(value)

@@ -112,8 +112,12 @@ class ResponsesConnection:
             if not self.inbox.reader.outcome:
                 return room
             self._see_outcome()
+        elif self.state == "draining":
+            self._receive(data)
         elif self.state not in ("idle", "closed"):
-            self._receive(data, now)
+            room = self.inbox.count(len(data), now)
+            self._receive(data)
+            return room and self.state == "reading"
         elif data:
             self._move("close")
         return False
@@ -166,9 +170,7 @@ class ResponsesConnection:
         self._secrets = Redactor(((proxy.secrets if proxy else {}) | users).items())
         self._given = dict(given)
 
-    def _receive(self, data: bytes, now: float) -> None:
-        if self.state != "draining":
-            self.inbox.count(len(data), now)
+    def _receive(self, data: bytes) -> None:
         for part in self._http.receive_data(data):
             if isinstance(part, Head):
                 self._begin(part)

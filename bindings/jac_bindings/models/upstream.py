@@ -19,7 +19,7 @@ from jac_proto.errors import JacError
 from jac_proto.gateway import Gateway, UpstreamCall
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
-from jac_proto.responses import RetryPolicy
+from jac_proto.responses import Event, RetryPolicy
 
 _NO_RETRIES = RetryPolicy(retries=0)  # The gateway decides on those.
 _MANY_VALUES = 40_000  # Judging more would hold up an event loop for some milliseconds.
@@ -80,6 +80,7 @@ class Upstream:
         rt, call = scope.rt, await self._start(request, scope)
         scope.hold(self)
         pool = self._pools.get(rt) or self._pools.setdefault(rt, Pool(rt, self._remote))
+        offer = partial(_offer, tap, call) if tap else None
         while attempt := call.next_attempt():
             operation, delay = attempt
             exchange = ClientExchange(pool, operation)
@@ -87,7 +88,7 @@ class Upstream:
                 if delay:
                     await exchange.scope.sleep(delay)
                 while exchange.response is None:
-                    yield call.receive(await exchange.receive(tap if call.had_output else None))
+                    yield call.receive(await exchange.receive(offer))
             except JacError as error:
                 yield call.fail(error)
                 if call.cause:
@@ -105,6 +106,12 @@ class Upstream:
         if call.needs_addresses:
             call.resolved(await run_blocking(rt, partial(_addresses, self._remote.url.host)))
         return call
+
+
+def _offer(tap: Tap, call: UpstreamCall, events: list[Event]) -> bool:
+    if ready := tap.ready:
+        tap.take(call.receive(events))
+    return ready
 
 
 def _close_soon(pools: dict[Runtime, Pool]) -> None:

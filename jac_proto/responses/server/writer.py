@@ -36,6 +36,7 @@ is_our_id = re.compile(r"(msg|rs|fc|item)_[0-9a-f]{32}_\d+").fullmatch
 """Tells an item id that a server of ours has made up, and that no upstream could know."""
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_LINE_SEPARATORS = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u2028\u2029"]
 _SHORT_EVENT = 2048  # An event no longer than this is within any usual limit on JSON.
 _UNKNOWN = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))
 # How the response ends, and what only this server can say of it.
@@ -52,10 +53,10 @@ def encode(value: Any) -> bytes:
 
 
 def _one_line(text: bytes) -> bytes:
-    if not (0xC2 in text or 0xE2 in text):  # Looking for one byte is far quicker than `replace`.
-        return text
-    text = text.replace(b"\xc2\x85", b"\\u0085")
-    return text.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
+    for separator, escape in _LINE_SEPARATORS:
+        if separator[-1] in text:  # Looking for one byte is far quicker than `replace`.
+            text = text.replace(separator, escape)
+    return text
 
 
 class Writer(Listener):

@@ -21,8 +21,8 @@ from jac_proto.responses.reuse import Reusable, choose
 # The end of a body usually follows its last event at once. Past this, a new connection is quicker.
 _DRAIN_WAIT = 0.1
 
-Tap: TypeAlias = Callable[[Event], bool]
-"""Takes an event on an event loop, or declines it."""
+Tap: TypeAlias = Callable[[list[Event]], bool]
+"""Takes the events of one read, on an event loop, or declines them."""
 
 
 class Carrier(Machine, Reusable, Protocol):
@@ -62,12 +62,14 @@ class Line:
     async def receive(self, tap: Tap | None = None) -> list[Event]:
         """The next events of the reply. At least one, unless its last has been taken.
 
-        Meanwhile `tap` is offered each event that comes alone, which saves waking this task.
+        Meanwhile `tap` is offered the events of each earlier read, which saves waking this task.
         """
         inbox, link = self.inbox, self.link
 
         def offer() -> None:
-            if tap and len(inbox.events) == 1 and tap(inbox.events[0]):
+            if not inbox.events:
+                return
+            if tap and tap(list(inbox.events)):
                 inbox.events.clear()
             else:
                 self._bell.ring()

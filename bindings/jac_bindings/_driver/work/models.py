@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import AsyncIterable, Callable
+from collections.abc import AsyncIterable, Callable, Sequence
 from contextvars import Context, copy_context
 from time import monotonic
 from typing import Any
@@ -153,7 +153,7 @@ class _Run:
         if not self._monitor.rt.blocking:
             self._gather = _GATHER
             if isinstance(outputs, Outputs):
-                outputs.tap = self._tap
+                outputs.tap = self
         try:
             async for output in outputs:
                 if feed(output) and not await self._pause():
@@ -199,13 +199,28 @@ class _Run:
             self._fed += _SLICE if monitor.busy else 4096
         return self._fed >= _SLICE or not reply.active
 
-    def _tap(self, output: Any) -> bool:
-        """Take a token straight from the upstream's connection, unless it is time to pause."""
-        if type(output) not in _TOKENS or self._fed >= _SLICE or not self._reply.active:
-            return False
-        if self._feed(output):
-            self._monitor.soon()  # If the reply has ended, this has the run stopped.
-        return True
+    @property
+    def ready(self) -> bool:
+        """Whether `take` may be called. This makes the run a `Tap`."""
+        return self._reply.active and not self._monitor.busy
+
+    def take(self, outputs: Sequence[Output]) -> None:
+        """Pass on the outputs of one read from an upstream, and send them."""
+        monitor, reply = self._monitor, self._reply
+        if len(outputs) == 1 and type(outputs[0]) in _TOKENS:
+            self._feed(outputs[0])
+            if not reply.active:
+                monitor.soon()  # This has the run stopped.
+            return
+        with monitor.lock:
+            now = monotonic()
+            try:
+                for output in outputs:
+                    reply.add(output, now)
+            except LocalProtocolError:
+                log.exception("the model failed")
+                reply.fail("the model failed", now)
+            monitor.advance(now)
 
     async def _pause(self) -> bool:
         """Wait for the client to catch up, and tell whether it still wants more."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from contextlib import aclosing
 from contextvars import ContextVar
 from time import monotonic
@@ -58,7 +58,22 @@ class RunScope:
 
 
 current_scope: ContextVar[RunScope | None] = ContextVar("current_scope", default=None)
-Tap: TypeAlias = Callable[[object], bool]
+
+
+class Tap(Protocol):
+    """Takes a built-in model's outputs straight from the callback that has read them.
+
+    Yielding them would cost two more turns of the event loop for each read.
+    """
+
+    @property
+    def ready(self) -> bool:
+        """False while outputs must be yielded, so that the model can be paused or stopped."""
+
+    def take(self, outputs: Sequence[Output]) -> None:
+        """Pass on these outputs."""
+
+
 Batches: TypeAlias = Callable[[RunScope, Tap | None], AsyncGenerator[Iterable[Output], None]]
 
 
