@@ -3,10 +3,14 @@
 import contextlib
 import socket
 import threading
+import time
 
+import anyio
 import pytest
 
+from jac_bindings._driver.net import dial
 from jac_bindings._driver.net.tls import Tls
+from jac_bindings.models import echo
 from jac_proto.errors import ConnectionLost
 from jac_proto.limits import Limits
 from jac_proto.responses import RetryPolicy
@@ -73,3 +77,26 @@ def test_a_write_that_must_wait_for_a_handshake_is_not_lost(tls):
     client.decrypt(server.encrypt(b""))
     assert converse(client, server) == b"early"
     assert client.ready
+
+
+@pytest.mark.parametrize("rt", ["asyncio", "trio"], indirect=True)
+async def test_the_default_tls_context_is_made_once_and_then_needs_no_thread(rt, tls, monkeypatch):
+    def make():
+        made.append(True)
+        time.sleep(0.05)  # The other connections want it meanwhile.
+        return tls[1]
+
+    async def ask():
+        async with rt.Responses(server.url, api_key=server.key) as client:
+            assert (await client.create(input="hi")).text == "hi"
+
+    made = []
+    monkeypatch.setattr(dial, "_default_tls", dial._DefaultTls())
+    monkeypatch.setattr("ssl.create_default_context", make)
+    async with rt.serve(echo, ssl=tls[0]) as server:
+        async with anyio.create_task_group() as group:
+            for _ in range(5):
+                group.start_soon(ask)
+        monkeypatch.delattr(dial, "run_blocking")
+        await ask()
+    assert made == [True]

@@ -1,10 +1,10 @@
 """Opens a client's connection: TCP, then any proxy, then any TLS."""
 
 import contextlib
-import functools
 import os
 import socket
 import ssl
+import threading
 from concurrent.futures import Future
 from time import monotonic
 
@@ -34,7 +34,7 @@ async def dial(
     proxy = proxy or choose_proxy(url, os.environ)
     host, port = (proxy.host, proxy.port) if proxy else (url.host, url.port)
     if url.secure and context is None:
-        context = await run_blocking(rt, _default_context)
+        context = _default_tls.context or await run_blocking(rt, _default_tls.load)
     started = monotonic()
     deadline = started + limits.connect_timeout
     late = limits.exceeded("connect_timeout")
@@ -117,6 +117,19 @@ def _open(family: int, address: tuple[object, ...], timeout: float) -> socket.so
     return sock
 
 
-@functools.cache
-def _default_context() -> ssl.SSLContext:
-    return ssl.create_default_context()
+class _DefaultTls:
+    """The default TLS context. Reading the system's certificates is slow, so it is made once."""
+
+    def __init__(self) -> None:
+        self.context: ssl.SSLContext | None = None
+        # Each process has its own lock, since a forked child could inherit one that is held.
+        self._locks: dict[int, threading.Lock] = {}
+
+    def load(self) -> ssl.SSLContext:
+        """Make the context, or wait for the thread that is making it. This blocks."""
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            self.context = self.context or ssl.create_default_context()
+            return self.context
+
+
+_default_tls = _DefaultTls()
