@@ -52,9 +52,33 @@ def test_a_key_file_reads_the_same_however_it_was_saved(data, read):
         ("---- " + "-" * 20, "line 1: .* no letter or digit"),
         (f"ann {A}\u200b", "line 1: .* not printable ASCII"),
         (f"{RANDOM} hush.hamilton@example.com", "line 1: .* email address"),
-        (f"{RANDOM} hush-department-2", "line 1: .* swapped"),
+        (f"{RANDOM} hush-department-2", "line 1: .* reads as words"),
         (f"{RANDOM} {RANDOM}", "line 1: .* swapped"),
-        ("hush-horse-battery-staple marketing-department", "line 1: .* swapped"),
+        ("hush-horse-battery-staple marketing-department", "line 1: .* reads as words"),
+        *[
+            (f"bob {key}", "line 1: .* begins or ends with a sign")
+            for key in (
+                *("#revoked-on-monday", "${BOB_API_KEY_PROD}", "%BOB_API_KEY_PROD%"),
+                *(form.format(RANDOM) for form in ("#{}", ";{}", '"{}",', "{},", "<{}>", '"{}')),
+            )
+        ],
+        *[
+            (line, "line 1: .* reads as words")
+            for line in (
+                "bob REVOKED-2026-01-04",
+                f"bob REVOKED-{RANDOM}",
+                "bob left-on-2026-01-04T12:00",
+                "bob env:BOB_API_KEY_PROD",
+                "bob /run/secrets/bob.key",
+                "Maria Papadopoulos-Smith",
+                "Sean O'Shaughnessy-McDonald",
+            )
+        ],
+        ("Contact https://example.com/keys", "line 1: .* is a URL"),
+        *[
+            (f"bob {key}", "line 1: .* repeats or counts")
+            for key in ("a" * 16, "x" * 32, "ad" * 8, "0123456789abcdef")
+        ],
         ("# none yet\n", "has no keys"),
         (f"ann {A}".encode("utf-16"), "line 1: this is not UTF-8"),
         (f"ann {A}".encode("utf-16-le"), "line 1: this is not UTF-8"),
@@ -70,7 +94,11 @@ def test_a_bad_key_file_names_the_line_and_the_cause_and_quotes_nothing(
 
 
 @pytest.mark.parametrize(
-    "name", ["marketing-department", "MargaretHamilton2", "m.hamilton1936@example.com", "玛" * 16]
+    "name",
+    [
+        *("marketing-department", "MargaretHamilton2", "m.hamilton1936@example.com", "玛" * 16),
+        *("ci-runner-eu-west-1a", "k8s-prod-cluster-01", "build-7f3a9c2e-runner"),
+    ],
 )
 def test_a_long_name_works_with_a_random_key_and_never_with_the_columns_swapped(name, read):
     source = random.Random(1)
@@ -81,6 +109,16 @@ def test_a_long_name_works_with_a_random_key_and_never_with_the_columns_swapped(
             assert read(f"{name} {key}") == {name: [key]}
             with pytest.raises(LocalProtocolError, match="line 1"):
                 read(f"{key} {name}")
+
+
+def test_generated_keys_are_accepted(read):
+    source, keys = random.Random(1), []
+    for _ in range(1000):
+        for data in (source.randbytes(16), source.randbytes(32)):
+            token = base64.urlsafe_b64encode(data).decode().rstrip("=")
+            keys += [token, f"sk-proj-{token}", base64.b64encode(data).decode(), data.hex()]
+            keys += [data[:8].hex(), str(uuid.UUID(bytes=data[:16], version=4))]
+    assert read("".join(f"ann {key}\n" for key in keys)) == {"ann": keys}
 
 
 def test_no_key_that_the_manual_shows_is_accepted(read):

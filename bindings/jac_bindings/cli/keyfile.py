@@ -2,10 +2,15 @@
 
 Each line of the file holds a user's name and one key. No message quotes a line, since any word in
 it may be a key.
+
+A key must look random, or a remark such as `bob left-on-monday` would make a key that anyone can
+guess. Each test of that is one which a generated key practically never fails.
 """
 
 import re
+import string
 from collections import defaultdict
+from itertools import pairwise
 
 import attrs
 
@@ -19,7 +24,17 @@ _PLACEHOLDER = re.compile(
     r"replace-with-.*|key-for-your-clients|key-for-the-upstream|the-upstreams-key", re.IGNORECASE
 )
 _EMAIL = re.compile(r"[\w.+-]+@[\w-]+(\.[\w-]+)+")
-_WORD = re.compile(r"(?:[a-z]*(?:[A-Z][a-z]{2,})*|[A-Z]+)[0-9]{0,4}")
+_SIGNS = frozenset(string.punctuation + _QUOTES) - set("+/=-_")  # Base64 uses those five.
+_REMARK = re.compile(r"revoked|disabled|expired|removed|changeme|placeholder", re.IGNORECASE)
+_HEX = re.compile(r"[0-9a-f]+|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
+_WORD = re.compile(r"(?:[a-z]{2,}|[A-Z]+|(?:[a-z]{2,}|Mc)?(?:[A-Z][a-z]{2,})+)?[0-9]*")
+_LABEL = re.compile(r"[a-z0-9]{1,4}|[A-Z0-9]{1,4}|[0-9]+T[0-9]+Z?")  # `k8s`, or a time.
+# This matches six consonants, a capitalised word with no vowel, or a q that no word would have.
+# No word has six consonants in a row, a stray q, or a capital with only consonants after it.
+_UNSPEAKABLE = re.compile(
+    r"(?i:[^aeiouy0-9]{6}|q[^uai0-9])|(?![AEIOUY])[A-Z][b-df-hj-np-tv-xz]{2,}(?![a-z])"
+)
+_MOST_RANDOM_IN_A_NAME = 11
 
 
 @attrs.frozen
@@ -80,6 +95,14 @@ def key_fault(key: str) -> str | None:
         return "has no letter or digit"
     if _EMAIL.fullmatch(key):
         return "is an email address"
+    if "://" in key:
+        return "is a URL"
+    if key[0] in _SIGNS or key[-1] in _SIGNS:
+        return "begins or ends with a sign such as #, $, a quote, a bracket or a comma"
+    if _REMARK.search(key) or not _random_characters(key):
+        return "reads as words or a date, and is not random"
+    if _is_pattern(key):
+        return "repeats or counts, and is not random"
     return None
 
 
@@ -95,8 +118,8 @@ def _line_fault(words: list[str]) -> str | None:
         return "the key has a character that is not printable ASCII"
     if _may_be_swapped(name, key):
         return (
-            "the name could be a key, so the columns may be swapped; put the name first, and give"
-            f" a name of {_SHORTEST_KEY} characters or more as plain words, with a random key"
+            "the name looks as random as a key, so the columns may be swapped; put the name first,"
+            " and make it of words"
         )
     return None
 
@@ -108,9 +131,23 @@ def _may_be_swapped(name: str, key: str) -> bool:
     """
     if key_fault(name) or not name.isascii():
         return False
-    return not _reads_as_words(name) or _reads_as_words(key)
+    in_name = _random_characters(name)
+    return in_name > _MOST_RANDOM_IN_A_NAME or in_name >= _random_characters(key)
 
 
-def _reads_as_words(text: str) -> bool:
-    """True for `marketing-department` or `MargaretHamilton2`, and false for a random key."""
-    return all(map(_WORD.fullmatch, re.split(r"[._@+-]", text)))
+def _random_characters(text: str) -> int:
+    """Count the letters and digits that are not part of a word, a number or a short label."""
+    # Hex and base64 can look like words by chance, but their form gives them away.
+    if _HEX.fullmatch(text) or "+" in text or text.endswith("="):
+        return len(text)
+    return sum(len(part) for part in re.split(r"[\W_]", text) if not _is_plain(part))
+
+
+def _is_plain(part: str) -> bool:
+    return bool(_LABEL.fullmatch(part) or (_WORD.fullmatch(part) and not _UNSPEAKABLE.search(part)))
+
+
+def _is_pattern(key: str) -> bool:
+    """True for `xxxxxxxxxxxxxxxx`, `abababababababab` and `0123456789abcdef`."""
+    steps = [abs(ord(left) - ord(right)) <= 1 for left, right in pairwise(key)]
+    return len(set(key)) <= 4 or sum(steps) >= 0.85 * len(steps)
