@@ -1,14 +1,22 @@
 """The client's end of the Responses API's WebSocket mode, from bytes to events.
 
-Nothing in a message says which request it answers. So a connection is used again only when we know
-that its last response has ended, and only a terminal event such as `response.completed` or
-`response.failed` shows that. An `error` does not, with or without a `status`: some servers send
-nothing after it, and others send `response.failed` a moment later, which the next request would
-take for its own. After an `error`, or any message that no request awaits, the connection closes.
+Nothing in a message says which request it answers, and servers send messages late. Two rules keep
+those from the next request.
+
+A connection is used again only after a response that did not fail. Servers report one failure with
+`error`, with `response.failed`, or with both in either order, and an `error` names no response. So
+the connection closes after any failure, and after any message that no request awaits.
+
+A message about an earlier response is dropped. The exception is `response.created`, which always
+begins a new response, because some servers give every response the same id.
 """
 
 import os
+import re
+from collections import deque
 from collections.abc import Callable, Mapping
+
+import msgspec
 
 from jac_proto.errors import ConnectionLost, LocalProtocolError, SessionError
 from jac_proto.http.headers import user_headers
@@ -29,7 +37,7 @@ from jac_proto.responses.failure import event_headers
 from jac_proto.responses.history import is_kept
 from jac_proto.responses.inbox import Inbox
 from jac_proto.responses.operation import Operation
-from jac_proto.responses.response import Response, member, whole_number
+from jac_proto.responses.response import member, whole_number
 from jac_proto.responses.stream import NOT_FOUND, TOO_OLD, header_dict
 from jac_proto.websocket import ClientWebSocket
 from jac_proto.websocket.connection import NORMAL
@@ -47,6 +55,22 @@ WEBSOCKET_CLIENT = Table(
 _NO_MODE = " (the URL may be wrong, or the server may have no WebSocket mode)"
 # Close codes that blame what we sent (RFC 6455 section 7.4.1), so that asking again is of no use.
 _OUR_FAULT = (1003, 1007, 1008, 1009)
+_REMEMBERED = 256  # How many of a connection's earlier responses are recognised.
+_may_name_a_response = re.compile(rb'"response(?:_id)?"').search
+
+
+class _Named(msgspec.Struct):
+    id: str | None = None
+
+
+class _Subject(msgspec.Struct):
+    """What a message is about. Decoding only this is much quicker than parsing the message."""
+
+    response: _Named | None = None
+    response_id: str | None = None
+
+
+_decode_subject = msgspec.json.Decoder(_Subject).decode
 
 
 class ResponsesWebSocket:
@@ -88,6 +112,8 @@ class ResponsesWebSocket:
         self._unsent = b""
         self._can_fall_back = False  # A short form was sent, and the whole request would fit.
         self._latest: str | None = None  # The response that the server remembers for us.
+        self._earlier: deque[int] = deque(maxlen=_REMEMBERED)  # Hashes, since an id can be long.
+        self._announces = False  # The server begins its responses with `response.created`.
 
     @property
     def finished(self) -> bool:
@@ -129,7 +155,8 @@ class ResponsesWebSocket:
         for message in messages:
             text = message.encode() if isinstance(message, str) else bytes(message)
             if self.state == "reading" and not reader.outcome:
-                reader.read((text,))
+                if not (self._earlier and self._names_earlier_response(text)):
+                    reader.read((text,))
             else:
                 self._read(text)
                 room = False
@@ -189,6 +216,17 @@ class ResponsesWebSocket:
         reader = self.inbox.reader
         data = reader.parse(text) or {}
         kind, code = member(data, "type", str), member(data.get("error"), "code", str)
+        if kind == "response.created":
+            self._announces = True
+            # If the server has used this id before, it now means the new response.
+            if (key := hash(member(data.get("response"), "id", str))) in self._earlier:
+                self._earlier.remove(key)
+        elif self._earlier and self._names_earlier_response(text):
+            if not self._announces:  # This may be all the answer that we get, so we cannot wait.
+                self._close(ResponseCut, "the server sent an earlier response again")
+            return
+        elif self._earlier and self._announces and ("item" in data or "item_id" in data):
+            return  # Output that comes before `response.created` is an earlier response's.
         if code == TOO_OLD:
             self._close(ResponseCut, "the server has ended the connection for its age", code)
         elif code == NOT_FOUND and self._can_fall_back:
@@ -203,18 +241,32 @@ class ResponsesWebSocket:
                 self._move("first event")
             reader.read([text])
 
+    def _names_earlier_response(self, text: bytes) -> bool:
+        if not _may_name_a_response(text):
+            return False
+        try:
+            subject = _decode_subject(text)
+            name = (subject.response and subject.response.id) or subject.response_id
+        except (ValueError, RecursionError):  # Our own parser takes more than msgspec does.
+            data = self.inbox.reader.parse(text) or {}
+            name = member(data.get("response"), "id", str) or member(data, "response_id", str)
+        return hash(name) in self._earlier
+
     def _see_outcome(self) -> None:
         reader = self.inbox.reader
         if not (outcome := reader.outcome) or self.state not in ("waiting", "reading"):
             return
         if not reader.terminated:
             return self._close(ResponseCut, "")
-        response: Response | None
         if isinstance(outcome, Finished):
             response = outcome.response
-        else:  # To the server, a response in which the model declines is like any other.
-            response = outcome.error.partial if isinstance(outcome.error, ResponseRefused) else None
-        self._latest = response.id if response else None
+        elif isinstance(outcome.error, ResponseRefused):
+            response = outcome.error.partial  # To the server, this response is like any other.
+        else:
+            return self._close(ResponseCut, "")
+        self._latest = response.id
+        if response.id:
+            self._earlier.append(hash(response.id))
         stored = is_kept({"store": self.inbox.operation.stored}, response)
         self.holds_conversation = bool(self._latest) and not stored
         self._move("last event")

@@ -148,13 +148,76 @@ def test_an_error_ends_the_connection_since_more_may_follow_it(before, status):
     assert pair.client.finished and pair.heard()[-1] is Opcode.CLOSE
 
 
-@pytest.mark.parametrize("name", ["completed", "incomplete", "failed"])
-def test_a_terminal_event_leaves_the_connection_usable(name):
+@pytest.mark.parametrize("name", ["completed", "incomplete"])
+def test_a_response_that_did_not_fail_leaves_the_connection_usable(name):
     pair = Pair()
     pair.say(started("r1"), ended("r1") | {"type": f"response.{name}"})
     pair.ask(ASK)
     pair.say({"type": "rate_limits"}, piece("hi"), ended("r2"))
     assert pair.last.response.text == "hi"
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        ended("r1") | {"type": "response.failed"},
+        {"type": "response.completed", "response": {"id": "r1", "status": "failed"}},
+        {"type": "response.completed", "response": {"id": "r1", "status": "cancelled"}},
+    ],
+)
+def test_a_failed_response_ends_the_connection_since_an_error_may_follow_it(last):
+    pair = Pair()
+    pair.say(started("r1"), last)
+    assert type(pair.last.error) is ResponseFailed and pair.client.finished
+
+
+LATE = [
+    ended("r1", said("Ann")),
+    ended("r2", said("Ann")),
+    ended("r2", said("Ann \ud83d")),
+    ended("r2") | {"type": "response.failed"},
+    started("r2") | {"type": "response.in_progress"},
+    piece("Ann") | {"response_id": "r2"},
+    failure(500, "broke") | {"response_id": "r2"},
+]
+LATE_OUTPUT = [
+    piece("Ann") | {"item_id": "m2"},
+    {"type": "response.output_item.done", "output_index": 0, "item": said("Ann")},
+]
+
+
+@pytest.mark.parametrize(
+    ("late", "place"),
+    [*((each, place) for each in LATE for place in range(3)), *((each, 0) for each in LATE_OUTPUT)],
+)
+def test_a_late_message_is_not_charged_to_the_next_request(late, place):
+    pair = Pair()
+    for name in ("r1", "r2"):
+        pair.say(started(name), ended(name, said("Ann")))
+        pair.client.events()
+        pair.ask(ASK)
+    messages = [started("r3"), piece("Bob"), ended("r3", said("Bob"))]
+    pair.say(*messages[:place], late, *messages[place:])
+    events = pair.client.events()
+    assert [event.type for event in events] == [each["type"] for each in messages]
+    assert (events[-1].response.text, pair.client.state) == ("Bob", "idle")
+
+
+def test_a_server_may_give_every_response_the_same_id():
+    pair = Pair()
+    for text in ("Ann", "Bob", "Cy"):
+        pair.say(started("r"), ended("r", said(text)))
+        assert pair.last.response.text == text
+        pair.ask(ASK)
+
+
+def test_a_repeat_from_a_server_that_announces_no_response_is_asked_for_again_elsewhere():
+    pair = Pair()
+    pair.say(ended("r1", said("Ann")))
+    pair.ask(ASK)
+    pair.say(ended("r1", said("Ann")))
+    error = pair.last.error
+    assert (type(error), error.partial.text, pair.client.finished) == (ResponseCut, "", True)
 
 
 @pytest.mark.parametrize("before", [[], [started("r1")]])
@@ -240,9 +303,7 @@ def test_pongs_do_not_end_a_silence_and_silence_is_not_retried(fields, wait):
     assert RetryPolicy().wait(pair.last.error, 0) is None
 
 
-@pytest.mark.parametrize(
-    ("last", "kept"), [(ended("r1"), 3600), (ended("r1") | {"type": "response.failed"}, 75)]
-)
+@pytest.mark.parametrize(("last", "kept"), [(ended("r1"), 3600), (ended(None), 75)])
 def test_an_idle_connection_is_kept_longer_if_it_holds_a_response(last, kept):
     pair = Pair()
     pair.say(last)

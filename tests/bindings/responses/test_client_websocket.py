@@ -61,7 +61,7 @@ class Counter:
 
 
 @pytest.mark.parametrize("secure", [False, True])
-async def test_every_way_of_asking_shares_one_connection_past_a_failure(rt, tls, secure):
+async def test_every_way_of_asking_shares_one_connection_until_a_failure(rt, tls, secure):
     steps = ANSWER, [FAILED], ANSWER, CALLS, ANSWER
     with scripted(*steps, tls=tls[0] if secure else None) as server:
         async with rt.Responses(server.url, websocket=True, api_key="k", ssl=tls[1]) as client:
@@ -72,7 +72,8 @@ async def test_every_way_of_asking_shares_one_connection_past_a_failure(rt, tls,
             assert (await client.run(input="q", tools=[Counter().count]).result()).text == "done"
             with pytest.raises(LocalProtocolError, match="background"):
                 await client.create(input="q", background=True)
-        [ws] = server.peers
+        assert server.used == [0, 0, 1, 1, 1]
+        ws = server.peers[1]
         await rt.until(lambda: ws.close_code)
     assert (ws.request.headers["Authorization"], ws.close_code) == ("Bearer k", 1000)
     last = server.requests[-1]
@@ -161,6 +162,23 @@ async def test_a_failure_that_is_told_twice_is_not_charged_to_the_next_request(r
             for name in ("Ann", "Bob"):
                 assert (await client.create(input=name)).text == name
     assert server.used == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        [started("r0"), FAILED, PAUSE, failure(None, "broke")],
+        [started("r0"), ended("r0"), PAUSE, ended("r0")],
+    ],
+    ids=["error after failed", "completed twice"],
+)
+async def test_nor_is_a_message_that_follows_the_last_event(rt, first):
+    with scripted(first, answering("Ann"), answering("Bob")) as server:
+        async with rt.Responses(server.url, websocket=True, retry=RetryPolicy(retries=0)) as client:
+            with contextlib.suppress(ResponseFailed):
+                await client.create(input="q")
+            for name in ("Ann", "Bob"):
+                assert (await client.create(input=name)).text == name
 
 
 async def test_nor_to_the_whole_history_that_follows_a_short_form(rt):
