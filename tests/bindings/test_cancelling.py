@@ -149,6 +149,85 @@ async def test_a_timeout_that_the_body_of_a_loop_handles_cancels_nothing(rt):
         assert (await turn.result()).finish_reason == "stop" and len(paid) == 3
 
 
+async def wrapped(turn):
+    async for event in turn:
+        yield event
+
+
+@on_asyncio
+@pytest.mark.parametrize("hold", [aiter, wrapped])
+@pytest.mark.parametrize("lives_on", [False, True])
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_no_tool_starts_once_the_task_of_a_held_loop_is_cancelled(
+    rt, payments, hold, lives_on, is_async, monkeypatch
+):
+    async def dawdle():
+        held.append(hold(turn))
+        try:
+            async for _ in held[0]:
+                await rt.sleep(20)
+        except asyncio.CancelledError:
+            payments.release.set()
+            if not lives_on:
+                raise
+            await rt.sleep(20)
+
+    async def pay(context: ToolContext):
+        await asyncio.to_thread(payments.pay, context)
+
+    monkeypatch.setattr("jac_bindings._driver.jac.turns._SETTLE_TIME", 0.05, raising=False)
+    async with talk(rt, tools=[pay if is_async else payments.pay]) as session:
+        turn, held = session.ask("/loop 8 pay"), []
+        task = asyncio.create_task(dawdle())
+        await rt.until(lambda: payments.contexts)
+        task.cancel()
+        assert (await turn.result()).finish_reason == "cancelled"
+        assert len(payments.contexts) == 1
+        task.cancel()
+
+
+@on_asyncio
+async def test_approve_is_not_asked_once_the_task_of_a_held_loop_is_cancelled(rt, payments):
+    async def dawdle():
+        held.append(aiter(turn))
+        async for event in held[0]:
+            await rt.sleep(20 * isinstance(event, ToolCall))
+
+    asked, held = [], []
+    async with talk(rt, tools=[payments.pay], approve=lambda c: not asked.append(c)) as session:
+        turn = session.ask("/loop 8 pay")
+        task = asyncio.create_task(dawdle())
+        await rt.until(lambda: payments.contexts)
+        task.cancel()
+        await asyncio.wait([task])
+        payments.release.set()
+        assert await answer(session, "next") == "next"
+        assert ((await turn.result()).finish_reason, len(asked)) == ("cancelled", 1)
+
+
+@on_asyncio
+@pytest.mark.parametrize("withdrawn", [False, True])
+async def test_a_tool_that_is_due_while_the_body_handles_a_cancel_still_runs(rt, withdrawn):
+    paid = []
+
+    async def loop():
+        task = asyncio.current_task()
+        async for _ in turn:
+            if not paid[1:]:
+                task.cancel()
+                try:
+                    await rt.sleep(20)
+                except asyncio.CancelledError:
+                    await rt.sleep(0.05)  # The next call comes during this clean-up.
+                    if withdrawn:
+                        task.uncancel()
+
+    async with talk(rt, tools=[Tool(lambda: paid.append(1), name="pay")]) as session:
+        turn = session.ask("/loop 3 pay")
+        await asyncio.create_task(loop())
+        assert (await turn.result()).finish_reason == "stop" and len(paid) == 3
+
+
 async def test_leaving_a_turns_block_cancels_it(rt, payments):
     async with talk(rt, tools=[payments.pay]) as session:
         with pytest.raises(KeyboardInterrupt):

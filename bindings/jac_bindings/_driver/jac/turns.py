@@ -3,11 +3,14 @@
 Cancelling any wait on a turn cancels the turn. `TurnFeed.cancel` does that in two steps, because it
 may be called on any thread or from a finaliser, where it cannot take the lock. It first sets the
 flag that keeps tools from starting, and then has the runtime tell the server.
+
+A cancellation that lands in the body of a loop does not pass through us. So the loop's task is
+watched, and is looked at when the loop is left and just before each tool or `approve` starts.
 """
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import partial
 from time import monotonic
@@ -15,6 +18,7 @@ from typing import TypeAlias, cast
 
 from jac_bindings._driver.jac.tools import SessionTools
 from jac_bindings._driver.jac.waits import Waits
+from jac_bindings._driver.runtime.base import TaskWatch
 from jac_bindings._driver.runtime.feed import Feed, FeedReader
 from jac_proto.errors import JacError, LocalProtocolError
 from jac_proto.model import ToolCall
@@ -25,6 +29,9 @@ from jac_proto.transfer.events import FileEvent, FileProgress
 from jac_proto.transfer.transfer import Transfer
 
 SessionEvent: TypeAlias = FileEvent | TurnEvent
+
+_SETTLE_TIME = 1.0  # How long the body of a loop may take to show that it has handled a cancel.
+_SETTLE_POLL = 0.01
 
 _last_loop: ContextVar["weakref.ref[TurnFeed] | None"] = ContextVar("last_loop", default=None)
 """The turn with an `approve` over which the current task or thread last began a loop."""
@@ -61,7 +68,7 @@ class TurnFeed(Feed[TurnEvent]):
         self._asked_by_tool = tools.encloses_caller()
         self._seen: deque[ToolCall] = deque()  # A loop has taken these; the runner does not know.
         self._loop_is_blocked = False
-        self._loop_tasks: list[Callable[[], bool]] = []  # Each says whether its task is cancelled.
+        self._loop_tasks: list[TaskWatch] = []
         self._for_caller: list[ToolCall] = []
         self._misuse: LocalProtocolError | None = None
         self._abandoned = self._was_abandoned = False
@@ -75,6 +82,8 @@ class TurnFeed(Feed[TurnEvent]):
         if self._abandoned or self._was_abandoned:
             self._was_abandoned = self._abandoned
             self._session.abandon_turn(result, now, self._abandoned)
+        if result.tool_calls and any(task.ended() for task in self._loop_tasks):
+            self._runner.cancel()  # Otherwise `approve` would wait for that loop for ever.
         if self._runner.cancelled and not (result.ended or result.cancelled):
             self.stop(now)  # Ctrl-C may have come between the two steps of `cancel`.
         if result.ended or result.cancelled:
@@ -99,6 +108,31 @@ class TurnFeed(Feed[TurnEvent]):
             if not self.mailbox.wanted:
                 self._skipped(call)
 
+    # For the runner
+
+    def may_be_cancelled(self) -> bool:
+        """Whether the task of a loop over this turn has a cancellation that stands."""
+        return any(task.cancelled() for task in self._loop_tasks)
+
+    async def settle(self) -> None:
+        """Cancel the turn, unless the loop's body handles its cancellation in a moment.
+
+        To asyncio, a timeout inside the body is a cancellation of the task too. It differs only
+        in what follows: the cancellation is withdrawn, or the loop asks for its next event.
+        """
+        deadline = monotonic() + _SETTLE_TIME
+        with self._link.lock:
+            self._in_slow_wait += 1
+            self._link.advance(monotonic())  # A loop that goes on now comes to `refill`.
+        try:
+            while self.may_be_cancelled():
+                if monotonic() >= deadline or any(task.ended() for task in self._loop_tasks):
+                    return self.cancel()
+                await self.rt.sleep_until(monotonic() + _SETTLE_POLL)
+        finally:
+            with self._link.lock:
+                self._in_slow_wait -= 1
+
     # For the user
 
     def cancel(self, discard: bool = False) -> None:
@@ -117,6 +151,8 @@ class TurnFeed(Feed[TurnEvent]):
         self._begin_wait()
         self._loop_is_blocked = False
         self._loop_tasks.append(self.rt.watch_task())
+        if not self._runner.cancelled:
+            self._runner.caller = self
         if self.reported:
             _last_loop.set(weakref.ref(self))
 
@@ -128,8 +164,7 @@ class TurnFeed(Feed[TurnEvent]):
         self.cancel()
 
     def left(self) -> None:
-        # An exception in the body of a loop does not pass through us, so ask the loop's task.
-        if not self.result.ended and any(cancelled() for cancelled in self._loop_tasks):
+        if not self.result.ended and self.may_be_cancelled():
             self.cancel()
         if not self.readers:
             self._loop_tasks = []
@@ -144,6 +179,8 @@ class TurnFeed(Feed[TurnEvent]):
             self.rt.call_soon(self._link.poke)
 
     async def refill(self) -> bool:
+        for task in self._loop_tasks:
+            task.renew()
         return await self.rt.protect(self._refill)
 
     async def finish(self) -> TurnResult:

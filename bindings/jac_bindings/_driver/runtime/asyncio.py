@@ -19,6 +19,7 @@ from jac_bindings._driver.runtime.base import (
     Event,
     Receiver,
     Runtime,
+    TaskWatch,
     read_buffer,
 )
 
@@ -63,11 +64,9 @@ class AsyncioRuntime(Runtime):
         anyio = sys.modules.get("anyio")
         return anyio.CancelScope(shield=True) if anyio else super().shield()
 
-    def watch_task(self) -> Callable[[], bool]:
-        if (task := asyncio.current_task(self._loop)) is None:
-            return super().watch_task()
-        before = task.cancelling()
-        return lambda: task.cancelling() > before
+    def watch_task(self) -> TaskWatch:
+        task = asyncio.current_task(self._loop)
+        return _AsyncioWatch(task) if task else TaskWatch()
 
     def if_never_started(
         self, coroutine: Coroutine[Any, Any, T], cancel: Cancel
@@ -93,6 +92,22 @@ class AsyncioRuntime(Runtime):
         # asyncio's own loops allocate 256 KiB for each read unless they are given a buffer.
         kind = _BufferedStream if isinstance(self._loop, asyncio.BaseEventLoop) else _Stream
         await self._loop.create_connection(lambda: kind(self, sock, receiver, attach), sock=sock)
+
+
+class _AsyncioWatch(TaskWatch):
+    def __init__(self, task: "asyncio.Task[Any]") -> None:
+        self._task = task
+        self._before = task.cancelling()
+
+    def cancelled(self) -> bool:
+        return self._task.cancelling() > self._before
+
+    def ended(self) -> bool:
+        return self._task.done() and self.cancelled()
+
+    def renew(self) -> None:
+        if asyncio.current_task(self._task.get_loop()) is self._task:
+            self._before = self._task.cancelling()
 
 
 class _WatchedCoroutine(Coroutine[Any, Any, T]):

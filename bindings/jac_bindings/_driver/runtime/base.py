@@ -87,6 +87,21 @@ class Stream(Protocol):
         """Close at once."""
 
 
+class TaskWatch:
+    """Looks for a cancellation of one task. This base class is for a caller that is no task."""
+
+    def cancelled(self) -> bool:
+        """Whether a cancellation has come since the watch began, and stands. For any thread."""
+        return False
+
+    def ended(self) -> bool:
+        """Whether the task has ended with such a cancellation. For any thread."""
+        return False
+
+    def renew(self) -> None:
+        """If the watched task is the caller, disregard the cancellations that it has had."""
+
+
 Attach: TypeAlias = Callable[[Stream], object]
 
 
@@ -158,9 +173,9 @@ class Runtime(ABC):
         """Await `function` so that Ctrl-C reaches it only at a wait, as a cancellation does."""
         return await function()
 
-    def watch_task(self) -> Callable[[], bool]:
-        """Return a function that says whether the current task has been cancelled since now."""
-        return lambda: False
+    def watch_task(self) -> TaskWatch:
+        """Begin to watch the current task."""
+        return TaskWatch()
 
     def if_never_started(
         self, coroutine: Coroutine[Any, Any, T], cancel: Cancel

@@ -8,7 +8,14 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import TypeVar
 
-from jac_bindings._driver.runtime.base import SECOND_WAITER_POLL, AsyncFunction, Bell, Cancel, Event
+from jac_bindings._driver.runtime.base import (
+    SECOND_WAITER_POLL,
+    AsyncFunction,
+    Bell,
+    Cancel,
+    Event,
+    TaskWatch,
+)
 from jac_bindings._driver.runtime.sockets import PollingRuntime
 
 try:
@@ -66,19 +73,24 @@ class TrioRuntime(PollingRuntime):
     async def protect(self, function: AsyncFunction[T]) -> T:
         return await function()
 
-    def watch_task(self) -> Callable[[], bool]:
-        task = current_task()
-
-        def cancelled() -> bool:
-            try:
-                return current_task() is task and trio.current_effective_deadline() == -math.inf
-            except RuntimeError:  # A finaliser may ask from outside any task.
-                return False
-
-        return cancelled
+    def watch_task(self) -> TaskWatch:
+        return _TrioWatch()
 
     async def ready(self, sock: socket.socket, writing: bool) -> None:
         await (trio.lowlevel.wait_writable if writing else trio.lowlevel.wait_readable)(sock)
+
+
+class _TrioWatch(TaskWatch):
+    """trio shows a cancellation only to the task itself, and only until its scope exits."""
+
+    def __init__(self) -> None:
+        self._task = current_task()
+
+    def cancelled(self) -> bool:
+        try:
+            return current_task() is self._task and trio.current_effective_deadline() == -math.inf
+        except RuntimeError:  # A finaliser or a worker thread may ask from outside any task.
+            return False
 
 
 class _TrioBell:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextvars import Context, ContextVar
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from jac_bindings._driver.runtime.base import (
     Cancel,
@@ -38,6 +38,19 @@ Upload: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]
 
 _enclosing: ContextVar[tuple[weakref.ref[ToolRun], ...]] = ContextVar("enclosing", default=())
 """The tool calls from which the current code was started, directly or through other turns."""
+
+
+_HELD = object()
+
+
+class Caller(Protocol):
+    """Whoever waits for a turn's tools, and may have been cancelled without telling the runner."""
+
+    def may_be_cancelled(self) -> bool:
+        """Whether nothing should start for now. For any thread."""
+
+    async def settle(self) -> None:
+        """Wait until the caller turns out to go on, or else cancel the runner."""
 
 
 def check_tools(toolbox: Toolbox, blocking: bool) -> Toolbox:
@@ -103,6 +116,8 @@ class ToolRunner:
         context: Context,
         send_file: Upload = _no_files,
     ) -> None:
+        self.caller: Caller | None = None
+        """If set, it is consulted just before each tool or `approve` starts."""
         self._rt = rt
         self._limits = limits
         self._deliver = deliver
@@ -143,6 +158,7 @@ class ToolRunner:
         """Cancel what runs and drop what waits. A plain tool is flagged and abandoned."""
         with self._lock:
             self._round.cancel()
+            self.caller = None
             for lane in self._lanes:
                 lane.bell.ring()
                 if lane.run:
@@ -234,11 +250,16 @@ class ToolRunner:
         context = self._context.copy()
         outer = [each for each in context.get(_enclosing, ()) if each()]
         context.run(_enclosing.set, (*outer, weakref.ref(run)))
-        if is_async:
-            value = context.run(function)
-        else:
+
+        def start() -> Any:
+            held = (caller := self.caller) and not self.cancelled and caller.may_be_cancelled()
+            return _HELD if held else context.run(function)
+
+        if not is_async:
             run.context.send_file = self._send_from_thread
-            value = await lane.call(partial(context.run, function))
+        while (value := start() if is_async else await lane.call(start)) is _HELD:
+            if caller := self.caller:
+                await caller.settle()
         # A lambda or a decorator can hide an async function, so a plain one may need this too.
         while inspect.isawaitable(value):
             if self._rt.blocking or self.cancelled:
