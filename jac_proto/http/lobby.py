@@ -1,34 +1,27 @@
 """Which connections a server keeps, so that those who show no key cannot fill it.
 
-A newcomer is a connection that has yet to show a valid key. While there are too many, the server
-accepts nothing, and later clients wait in the system's queue. A burst of real clients clears by
-itself, since each one soon shows its key. A flood does not, so its connections must be closed.
+A newcomer is a connection that has yet to show a valid key. While there is room, every connection
+is let in at once and none is closed, so a burst of real clients may take its time. When there is no
+room, the oldest newcomer gives way to the next connection.
 
-At first the two look alike, because a program that opens a thousand connections can leave each of
-them silent for seconds. These rules tell them apart:
-
-- A newcomer is charged only for the time in which the lobby is crowded and the server waits for
-  it. Time in which the server is busy, or is looking up its key, is not charged.
-- A newcomer is closed once it has used up its allowance. Each step of TLS earns a new allowance.
-  Single bytes do not, or a flood could keep its places by trickling them.
-- The allowance is long until many newcomers have held a place and left without a key. That shows
-  a flood, and the allowance is then short, so that the queue moves faster than clients give up.
+The oldest is first given a grace period, or a flood could push a client out before it had time to
+show its key. Nothing that a newcomer sends extends that period. So the lobby turns over at a steady
+rate, whatever a flood does, and the system's queue moves faster than clients give up.
 """
 
-from collections import deque
+import math
 from typing import Generic, Literal, Protocol, TypeAlias, TypeVar
-
-import attrs
 
 from jac_proto.limits import Limits
 
-POLL_INTERVAL = 0.01
+POLL_INTERVAL = 0.02
 """How often to call `make_room` while the lobby is crowded."""
 
-_PATIENCE = 4.0  # The usual allowance. It is well under the 10 s for which a queued client waits.
-_GRACE = 0.5  # The allowance during a flood. Time that one step has not used is kept.
-_LONGEST_CHARGE = 0.1  # Any more time between two polls means that the server itself was busy.
-_FLOOD_MEMORY = 10.0  # How long a newcomer that left without a key counts towards a flood.
+# The grace period is the time in which this many connections a second would replace the newcomers.
+# A faster turnover would let a flood's TLS handshakes take all of the server's time.
+_TURNOVER = 512
+_SHORTEST_GRACE = 1.0
+_LONGEST_GRACE = 4.0  # This is well under the 10 s for which a queued client waits.
 _REPORT_INTERVAL = 10.0
 
 Standing: TypeAlias = Literal["kept waiting", "expected", "answered", "known"]
@@ -38,40 +31,35 @@ without showing a valid key, or has shown one."""
 
 class _Client(Protocol):
     @property
-    def standing(self) -> Standing: ...
-
-    @property
-    def tls_steps(self) -> int: ...
+    def known(self) -> bool: ...
 
 
 Client = TypeVar("Client", bound=_Client)
 
 
-@attrs.define
-class _Newcomer:
-    seen_at: float
-    charged: float = 0.0
-    tls_steps: int = 0
-    charged_before_step: float = 0.0
-
-
 class Lobby(Generic[Client]):
-    """A server's open connections. Accept another only while the lobby is not `crowded`."""
+    """A server's open connections. One is `known` once it has shown a valid key.
 
-    def __init__(self, limits: Limits) -> None:
+    Let another `enter` only while the lobby is not `crowded`. `descriptors` is how many files the
+    process may have open.
+    """
+
+    def __init__(self, limits: Limits, descriptors: float = math.inf) -> None:
         self.clients: set[Client] = set()
         self._limits = limits
-        self._newcomers: dict[Client, _Newcomer] = {}
+        self._descriptors = descriptors
+        self._newcomers: dict[Client, float] = {}  # When each entered, with the oldest first.
         self._surplus: set[Client] = set()  # These are refused or closing, and hold no place.
-        # When the latest newcomers left without a key. Half a lobby of them makes a flood.
-        self._departures: deque[float] = deque(maxlen=limits.max_newcomers // 2 + 1)
+        self._counted_at = -math.inf
         self._unreported = 0
         self._reported_at: float | None = None
 
     @property
     def crowded(self) -> bool:
-        """Whether there are too many newcomers, or a newcomer holds the server's last place."""
-        if len(self._newcomers) > self._limits.max_newcomers:
+        """Whether a newcomer has to show its key or go before another connection can enter."""
+        # Newcomers leave as many descriptors as they take, for the work of those who have a key.
+        free = max(self._descriptors - len(self.clients), 1)
+        if len(self._newcomers) >= min(self._limits.max_newcomers, free):
             return True
         return self._full and not self._surplus.issuperset(self._newcomers)
 
@@ -80,32 +68,31 @@ class Lobby(Generic[Client]):
         if full := self._full:
             self._surplus.add(client)
         self.clients.add(client)
-        self._newcomers[client] = _Newcomer(now)
+        self._newcomers[client] = now
         return not full
 
-    def leave(self, client: Client, now: float) -> None:
+    def leave(self, client: Client) -> None:
         """A connection has closed."""
         self.clients.discard(client)
         self._surplus.discard(client)
-        newcomer = self._newcomers.pop(client, None)
-        # A flood that hangs up just before its allowance ends is still a flood.
-        if newcomer and newcomer.charged >= _GRACE and client.standing != "known":
-            self._departures.append(now)
+        self._newcomers.pop(client, None)
 
-    def make_room(self, now: float) -> list[Client]:
-        """The connections to close, which have used up their allowance in a crowded lobby."""
-        if self.crowded:  # Only then is it worth finding out who has shown a key meanwhile.
-            self._newcomers = {c: n for c, n in self._newcomers.items() if c.standing != "known"}
+    def make_room(self, now: float) -> Client | None:
+        """The connection to close for the sake of one that waits, if any has had its chance."""
+        # Asking every newcomer is too slow to do for each connection of a flood.
+        if self.crowded and now >= self._counted_at + POLL_INTERVAL:
+            self._counted_at = now
+            self._newcomers = {c: since for c, since in self._newcomers.items() if not c.known}
         if not self.crowded:
-            return []
-        flooded = self._flooded(now)
-        overdue = [each for each in self._newcomers if self._charge(each, flooded, now)]
-        for client in overdue:
-            del self._newcomers[client]
-            self._surplus.add(client)
-            self._departures.append(now)
-        self._unreported += len(overdue)
-        return overdue
+            return None
+        oldest, since = next(iter(self._newcomers.items()))
+        grace = min(max(len(self._newcomers) / _TURNOVER, _SHORTEST_GRACE), _LONGEST_GRACE)
+        if oldest.known or now < since + grace:
+            return None
+        del self._newcomers[oldest]
+        self._surplus.add(oldest)
+        self._unreported += 1
+        return oldest
 
     def report(self, now: float) -> int:
         """How many closed connections to log now. After a report it is 0 for ten seconds."""
@@ -118,24 +105,3 @@ class Lobby(Generic[Client]):
     @property
     def _full(self) -> bool:
         return len(self.clients) - len(self._surplus) >= self._limits.max_connections
-
-    def _flooded(self, now: float) -> bool:
-        times = self._departures
-        return len(times) == times.maxlen and now < times[0] + _FLOOD_MEMORY
-
-    def _charge(self, client: Client, flooded: bool, now: float) -> bool:
-        """Charge a newcomer for the time since the last poll. True if it is now overdue."""
-        newcomer, standing = self._newcomers[client], client.standing
-        elapsed, newcomer.seen_at = now - newcomer.seen_at, now
-        if standing == "answered":
-            # All of its time counts, since its own requests may be what keeps the server busy.
-            newcomer.charged += elapsed
-        elif standing == "expected":
-            newcomer.charged += min(elapsed, _LONGEST_CHARGE)
-        else:
-            return False
-        if (steps := client.tls_steps) > newcomer.tls_steps:
-            newcomer.tls_steps, newcomer.charged_before_step = steps, newcomer.charged
-        if flooded or standing == "answered":
-            return newcomer.charged >= _GRACE * (1 + steps)
-        return newcomer.charged - newcomer.charged_before_step >= _PATIENCE

@@ -1,4 +1,4 @@
-"""More connections at once than `max_newcomers`, with keys and without."""
+"""Many connections at once, with keys and without."""
 
 import contextlib
 import socket
@@ -26,7 +26,7 @@ async def test_a_burst_of_busy_clients_all_get_in_over_tls(rt, tls, caplog):
         with ThreadPoolExecutor(len(socks)) as pool:
             return list(pool.map(ask, socks))
 
-    async with rt.serve(echo, keys=KEY, ssl=tls[0], limits=Limits(max_newcomers=8)) as server:
+    async with rt.serve(echo, keys=KEY, ssl=tls[0], limits=Limits(max_newcomers=24)) as server:
         assert await rt.in_thread(burst, server.port) == [b"HTTP/1.1 200"] * 24
     assert "showed no key" not in caplog.text
 
@@ -36,7 +36,7 @@ async def test_a_burst_of_busy_clients_all_get_in_over_tls(rt, tls, caplog):
 async def test_strangers_lose_their_place_and_sessions_do_not(
     rt, limits, sent, monkeypatch, caplog
 ):
-    monkeypatch.setattr("jac_proto.http.lobby._PATIENCE", 0.3, raising=False)
+    monkeypatch.setattr("jac_proto.http.lobby._SHORTEST_GRACE", 0.3)
     async with (
         rt.serve(echo, keys=KEY, limits=limits) as server,
         rt.connect(server.ws_url, api_key=KEY) as first,

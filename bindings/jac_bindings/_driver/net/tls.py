@@ -14,8 +14,6 @@ class Tls:
     def __init__(self, context: ssl.SSLContext, hostname: str | None) -> None:
         self.ended = False
         self.error: HandshakeError | None = None
-        self.steps = 0
-        """How far the handshake is: 1 once we have sent our hello, and 2 once it is complete."""
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         name = hostname and hostname.removesuffix(".")  # Certificates and SNI have no final dot.
         self._tls = context.wrap_bio(self._incoming, self._outgoing, name is None, name)
@@ -39,7 +37,8 @@ class Tls:
         pieces = []
         try:
             if not self._shaken:
-                self._shake_hands()
+                self._tls.do_handshake()
+                self._shaken = True
             while self._incoming.pending and not self.ended:
                 pieces.append(piece := self._tls.read(_RECORD_SIZE))
                 self.ended = not piece
@@ -67,15 +66,6 @@ class Tls:
         """Queue our goodbye, without waiting for the peer's."""
         with contextlib.suppress(ssl.SSLError):
             self._tls.unwrap()
-
-    def _shake_hands(self) -> None:
-        try:
-            self._tls.do_handshake()
-        except ssl.SSLWantReadError:
-            if self._outgoing.pending:
-                self.steps = 1
-            raise
-        self._shaken, self.steps = True, 2
 
 
 def _explain(error: ssl.SSLError) -> str:

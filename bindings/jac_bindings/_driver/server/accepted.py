@@ -13,7 +13,6 @@ from jac_bindings._driver.responses.server import HttpHandler, HttpSite, SocketH
 from jac_bindings._driver.runtime.base import Runtime
 from jac_proto.http.auth import Keys
 from jac_proto.http.gate import Guest
-from jac_proto.http.lobby import Standing
 from jac_proto.http.server import Upgrade
 from jac_proto.limits import KIB
 from jac_proto.responses.server import SocketServer
@@ -52,17 +51,9 @@ class Accepted:
         return handler.http.guest if isinstance(handler, HttpHandler) else self._guest
 
     @property
-    def standing(self) -> Standing:
-        """How far it is from showing a valid key. The lobby reads this without the link's lock."""
-        handler = self._handler
-        if isinstance(handler, HttpHandler):
-            return handler.http.standing
-        return "known" if handler else "kept waiting"
-
-    @property
-    def tls_steps(self) -> int:
-        """How many steps of the TLS handshake it has completed."""
-        return self.link.tls.steps if self.link.tls else 0
+    def known(self) -> bool:
+        """Whether it has shown a valid key. The lobby reads this without the link's lock."""
+        return self.guest is not None
 
     async def open(self, sock: socket.socket, ssl: SSLContext | None, full: bool) -> None:
         """Take over `sock`. If the server is `full`, only to say so."""

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -93,6 +95,8 @@ class BaseServer:
             raise LocalProtocolError("a server can be opened only once")
         self._listener = listener = _listen(self.host, self.port)
         self.port = listener.getsockname()[1]
+        # The program may have raised its limit since it made the server.
+        self._lobby = Lobby(self.service.limits, _descriptor_limit())
         self._rt = rt = self.runtime()
         self.service.records.run_on(rt)
         self._stop_accepting = rt.spawn(partial(self._accept, rt, listener))
@@ -101,25 +105,25 @@ class BaseServer:
     async def _accept(self, rt: Runtime, listener: socket.socket) -> None:
         with listener:  # Except on Linux, only closing it refuses new clients.
             while True:
-                await self._make_room(rt)
                 try:
-                    self._admit(rt, await rt.accept(listener))
+                    await self._admit(rt, await rt.accept(listener))
                 except (OSError, RuntimeError) as error:  # No descriptor, or no thread.
                     if getattr(error, "errno", None) != errno.ECONNABORTED and not self._closing:
                         log.warning("cannot accept a connection: %s", error)
                         await rt.sleep_until(monotonic() + 1)
                     await rt.checkpoint()
 
-    def _admit(self, rt: Runtime, sock: socket.socket) -> None:
+    async def _admit(self, rt: Runtime, sock: socket.socket) -> None:
         from jac_bindings._driver.server.accepted import Accepted
 
-        enable_keepalive(sock)
         client = Accepted(rt, self._site, self._forget)
-        with self._lock:
-            full = not self._lobby.enter(client, monotonic())
         try:
+            enable_keepalive(sock)
+            await self._make_room(rt)
+            with self._lock:
+                full = not self._lobby.enter(client, monotonic())
             rt.spawn(partial(client.open, sock, self.ssl, full))
-        except RuntimeError:
+        except BaseException:
             self._forget(client)
             sock.close()
             raise
@@ -128,19 +132,20 @@ class BaseServer:
         """Wait until the lobby has room, and close the connections that it gives up on."""
         while True:
             with self._lock:
-                overdue = self._lobby.make_room(now := monotonic())
+                oldest = self._lobby.make_room(now := monotonic())
                 crowded, closed = self._lobby.crowded, self._lobby.report(now)
             if closed:
                 log.warning("closed %d connections that showed no key, to let others in", closed)
-            for client in overdue:
-                client.link.drop()
+            if oldest:
+                oldest.link.drop()
             if not crowded:
                 return
-            await rt.sleep_until(monotonic() + POLL_INTERVAL)
+            if not oldest:
+                await rt.sleep_until(monotonic() + POLL_INTERVAL)
 
     def _forget(self, client: Accepted) -> None:
         with self._lock:
-            self._lobby.leave(client, monotonic())
+            self._lobby.leave(client)
             if self._closing and not self._lobby.clients:
                 self._wake_waiters()
 
@@ -193,6 +198,15 @@ class BaseServer:
     def _snapshot(self) -> list[Accepted]:
         with self._lock:
             return list(self._lobby.clients)
+
+
+def _descriptor_limit() -> float:
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit
 
 
 def _listen(host: str, port: int) -> socket.socket:
