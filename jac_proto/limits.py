@@ -60,8 +60,8 @@ class Limits:
     """The closing handshake, and a server's drain at shutdown."""
     max_connections: int = 16_384
     """Open connections on one server."""
-    max_newcomers: int = 512
-    """Connections that have yet to show a key. Past it, new clients wait in the queue."""
+    max_newcomers: int = 2048
+    """Connections that have yet to show a key. Past it, the oldest gives way to the next."""
     max_memory: int = 1 * GIB
     """All that a server holds for its peers. No user gets more of it than is left free."""
     max_user_memory: int = 256 * MIB

@@ -10,7 +10,7 @@ rate, whatever a flood does, and the system's queue moves faster than clients gi
 """
 
 import math
-from typing import Generic, Literal, Protocol, TypeAlias, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from jac_proto.limits import Limits
 
@@ -23,10 +23,6 @@ _TURNOVER = 512
 _SHORTEST_GRACE = 1.0
 _LONGEST_GRACE = 4.0  # This is well under the 10 s for which a queued client waits.
 _REPORT_INTERVAL = 10.0
-
-Standing: TypeAlias = Literal["kept waiting", "expected", "answered", "known"]
-"""A connection is waiting for the server, is expected to send its request, has been answered
-without showing a valid key, or has shown one."""
 
 
 class _Client(Protocol):

@@ -18,7 +18,6 @@ from jac_proto.http.errors import PHRASES
 from jac_proto.http.exchange import Exchange, Headers, Work
 from jac_proto.http.gate import Gate, Guest, KeyLookup
 from jac_proto.http.heads import RequestHead, plain_request, write_head
-from jac_proto.http.lobby import Standing
 from jac_proto.http.opening import has_token, has_valid_host, oversize_status
 from jac_proto.limits import KIB, Limits
 from jac_proto.machine import Table
@@ -104,7 +103,6 @@ class HttpServer(Generic[Work]):
         self._reusable = True
         self._closing = False  # The request has asked that the connection close after it.
         self._progress = False
-        self._answered = False
         self._since = now  # when the wait that `next_deadline` bounds began
 
     @property
@@ -116,15 +114,6 @@ class HttpServer(Generic[Work]):
     def expected(self) -> int:
         """How many more bytes of a body are sure to be taken. One large read of them is cheap."""
         return self._missing if self.state == "body" else 0
-
-    @property
-    def standing(self) -> Standing:
-        """How far the client is from showing a valid key, for the server's `Lobby`."""
-        if self.guest:
-            return "known"
-        if self.state == "key":
-            return "kept waiting"
-        return "answered" if self._answered else "expected"
 
     def events(self) -> list[Work | Upgrade]:
         """What has happened since the last call."""
@@ -376,7 +365,6 @@ class HttpServer(Generic[Work]):
         self._refuse_limit(oversize_status(self._unread, self._limits), "max_head_size", now)
 
     def _start_answer(self, status: int) -> bytes:
-        self._answered = True
         answer, head = self._exchange.answer, self._head
         headers = [(b"date", _http_date(int(self._wall_time()))), *answer.headers]
         if self.state == "refusing" or self._closing or not self._reusable:

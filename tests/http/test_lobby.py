@@ -42,7 +42,7 @@ def test_a_silent_connection_cannot_keep_the_servers_last_place():
 
 
 def test_nobody_waits_or_is_closed_while_there_is_room():
-    lobby = lobby_of(*(Client() for _ in range(1000)), max_newcomers=1001)
+    lobby = lobby_of(*(Client() for _ in range(2000)))
     assert (poll(lobby, 0, 9), lobby.crowded) == ({}, False)
 
 

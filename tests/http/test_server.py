@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jac_proto.http.gate import KeyLookup
-from jac_proto.responses.server import Site, Upgrade
+from jac_proto.responses.server import Upgrade
 from tests.responses.server.support import make_site, read_events
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: h\r\n\r\n"
@@ -342,15 +341,3 @@ def test_an_endless_chunk_line_is_not_blamed_on_the_target():
 @pytest.mark.parametrize(("target", "status"), [(b"http://h/health", 200), (b"http://health", 401)])
 def test_only_the_path_of_an_absolute_target_is_routed(target, status):
     assert parse(sent(server(HEALTH.replace(b"/health", target))))[0] == status
-
-
-def test_a_connection_tells_the_lobby_how_near_it_is_to_showing_a_key():
-    http = Site(lambda key: KeyLookup(None, key), lambda: 0).connection(0)
-    assert http.standing == "expected"
-    http.receive_data(HEALTH, 0)
-    sent(http)
-    assert http.standing == "answered"
-    http.receive_data(post(), 0)
-    assert http.standing == "kept waiting"
-    http.key_checked("ann", 0)
-    assert http.standing == "known"
