@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-from jac_proto.websocket import masking
+from jac_proto._transport.websocket import masking
 
 MIB = 1024 * 1024
 BLOCK = random.Random(0).randbytes(MIB)

@@ -12,11 +12,11 @@ from pathlib import Path
 import msgspec
 
 import jac_proto
+from jac_proto._support.machine import Table
 from jac_proto.limits import DEFAULT_LIMITS, GIB, KIB, MIB, Limits
-from jac_proto.machine import Table
 from jac_proto.wire.chunk import Chunk
+from jac_proto.wire.codec import REPORTED
 from jac_proto.wire.messages import ERRORS, MESSAGES, UNKNOWN, AssistantChunk, ErrorMessage
-from jac_proto.wire.reported import REPORTED
 
 FOLDER = Path(__file__).with_name("reference")
 NOTICE = "Made from the code by `python docs/generate.py`."

@@ -1,7 +1,8 @@
 """The names that `jac_proto` exports."""
 
-from jac_proto.access import AccessRecord
-from jac_proto.budget import Budget, Hold
+from jac_proto._support.access import AccessRecord
+from jac_proto._support.budget import Budget, Hold
+from jac_proto._transport.http.credentials import Keys
 from jac_proto.errors import (
     ConnectionLost,
     HandshakeError,
@@ -13,7 +14,6 @@ from jac_proto.errors import (
     SessionError,
     TransferError,
 )
-from jac_proto.http.auth import Keys
 from jac_proto.limits import Limits
 from jac_proto.model import (
     Finish,
@@ -38,23 +38,28 @@ from jac_proto.model import (
 )
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession, TurnEvent
+from jac_proto.session.client_turn import Mailbox, TurnError, TurnResult
 from jac_proto.session.connection import ClientConnection
 from jac_proto.session.extensions import Peer
 from jac_proto.session.recorder import Recorder
-from jac_proto.session.result import Mailbox, TurnError, TurnResult
-from jac_proto.session.server import ServerEvent, ServerOptions, ServerSession
-from jac_proto.session.server_connection import ServerConnection
+from jac_proto.session.server import ServerConnection, ServerEvent, ServerOptions, ServerSession
 from jac_proto.session.server_turn import ReplyWanted
+from jac_proto.session.trace import TraceError, TraceReader
 from jac_proto.tools import Approve, Tool, ToolContext, ToolError, ToolLike
-from jac_proto.trace import TraceError, TraceReader
-from jac_proto.transfer.events import FileDone, FileEvent, FileFailed, FileProgress, FileStarted
 from jac_proto.transfer.jobs import Hash, Job
-from jac_proto.transfer.memory import MemoryInbox, MemorySource
-from jac_proto.transfer.storage import Inbox, Offer, Sink, Source
-from jac_proto.transfer.transfer import Transfer, TransferState
+from jac_proto.transfer.storage import Inbox, MemoryInbox, MemorySource, Offer, Sink, Source
+from jac_proto.transfer.transfer import (
+    FileDone,
+    FileEvent,
+    FileFailed,
+    FileProgress,
+    FileStarted,
+    Transfer,
+    TransferState,
+)
 from jac_proto.transfer.window import AdaptiveWindow, FixedWindow, Window
+from jac_proto.wire.codec import FrameCodec
 from jac_proto.wire.codes import Code
-from jac_proto.wire.frames import FrameCodec
 from jac_proto.wire.messages import (
     AssistantChunk,
     AssistantDone,
@@ -63,11 +68,11 @@ from jac_proto.wire.messages import (
     SessionDeclare,
     SessionReady,
     SessionUsage,
+    State,
     ToolEntry,
     Unknown,
     UnsentFile,
 )
-from jac_proto.wire.states import State
 
 __all__ = [
     "AccessRecord",

@@ -6,7 +6,7 @@ from typing import Any
 
 import jiter
 
-from jac_proto.mending import Mender
+from jac_proto._support.surrogates import Mender
 from jac_proto.model import ToolCall, ToolCallDelta
 from jac_proto.responses.events import ArgumentsDelta, Finished, ItemAdded, ItemDone
 from jac_proto.responses.response import member, whole_number

@@ -13,8 +13,8 @@ from jac_proto import (
     TraceReader,
     Usage,
 )
+from jac_proto.session.trace import START, VERSION, encode_record
 from jac_proto.testing import Link, Pair, Pause, script
-from jac_proto.trace import START, VERSION, encode_record
 
 DATA = random.Random(1).randbytes(60_000)
 ROLES = ("client", "server")

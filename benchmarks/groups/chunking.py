@@ -17,9 +17,9 @@ from wsproto.events import BytesMessage
 
 from benchmarks.files import no_numpy
 from benchmarks.harness import Timed
-from jac_proto.http.url import parse_url
+from jac_proto._transport.http.url import parse_url
+from jac_proto._transport.websocket import ClientWebSocket, ServerWebSocket, masking
 from jac_proto.limits import KIB, MIB, Limits
-from jac_proto.websocket import ClientWebSocket, ServerWebSocket, masking
 
 HEADER = bytes(16)
 CHUNK = READ = 256 * KIB

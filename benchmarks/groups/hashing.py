@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks import files
 from benchmarks.files import MIB
 from benchmarks.harness import Timed
-from jac_bindings._driver.work.hashing import ThreadedHash
+from jac_bindings._driver.file_jobs import ThreadedHash
 from jac_bindings.models import echo
 from jac_bindings.threads import connect, serve
 

@@ -8,7 +8,7 @@ from benchmarks import bare
 from benchmarks.hosting import KEY, allow_many_sockets, hosted, memory
 from benchmarks.runtimes import host_aiohttp, host_ours
 from benchmarks.server_peers import aiohttp_session
-from jac_bindings._driver.service.records import Records
+from jac_bindings._driver.server.service import Records
 from jac_proto import ReplyWanted, ServerConnection, Usage
 
 

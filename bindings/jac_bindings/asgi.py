@@ -7,14 +7,12 @@ from collections.abc import AsyncIterator
 from time import monotonic
 from typing import Unpack
 
-from jac_bindings._driver.asgi.call import Receive, Scope, Send
-from jac_bindings._driver.asgi.http import serve_request
-from jac_bindings._driver.asgi.websocket import serve_websocket
-from jac_bindings._driver.responses.server import HttpSite
+from jac_bindings._driver.callbacks import delivered
+from jac_bindings._driver.runtime import current_loop
 from jac_bindings._driver.runtime.base import Runtime
-from jac_bindings._driver.runtime.loops import current_loop
-from jac_bindings._driver.service.settings import Service, ServiceOptions
-from jac_bindings._driver.work.callbacks import delivered
+from jac_bindings._driver.server.asgi import Receive, Scope, Send, serve_request, serve_websocket
+from jac_bindings._driver.server.responses import HttpSite
+from jac_bindings._driver.server.service import Service, ServiceOptions
 from jac_proto.model import Model
 
 __all__ = ["App"]

@@ -1,9 +1,9 @@
 """JAC and the Responses API on asyncio."""
 
-from jac_bindings._driver.jac.facades import AsyncSession
-from jac_bindings._driver.jac.facades import AsyncTurn as Turn
-from jac_bindings._driver.responses.awaited import AsyncResponses
-from jac_bindings._driver.responses.awaited import AsyncResponseStream as ResponseStream
+from jac_bindings._driver.client.jac_session import AsyncSession
+from jac_bindings._driver.client.jac_session import AsyncTurn as Turn
+from jac_bindings._driver.client.responses_async import AsyncResponses
+from jac_bindings._driver.client.responses_async import AsyncResponseStream as ResponseStream
 from jac_bindings._driver.runtime.asyncio import AsyncioRuntime
 from jac_bindings._driver.server.listener import AsyncServer
 

@@ -1,9 +1,9 @@
 """JAC and the Responses API on plain threads."""
 
-from jac_bindings._driver.jac.facades import SyncSession
-from jac_bindings._driver.jac.facades import SyncTurn as Turn
-from jac_bindings._driver.responses.blocking import SyncResponses
-from jac_bindings._driver.responses.blocking import SyncResponseStream as ResponseStream
+from jac_bindings._driver.client.jac_session import SyncSession
+from jac_bindings._driver.client.jac_session import SyncTurn as Turn
+from jac_bindings._driver.client.responses_blocking import SyncResponses
+from jac_bindings._driver.client.responses_blocking import SyncResponseStream as ResponseStream
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
 from jac_bindings._driver.server.listener import SyncServer
 

@@ -10,8 +10,8 @@ import attrs
 
 from jac_proto.check.probe import Json, Probe, Script, Skip, dig, is_count, scenario
 from jac_proto.check.sessions import open_session, require_cap
+from jac_proto.wire.codec import FrameCodec
 from jac_proto.wire.codes import CAP_FILES
-from jac_proto.wire.frames import FrameCodec
 
 _DATA = b"Sent by jac-proto check. Safe to delete.\n" * 2
 _SHA256 = hashlib.sha256(_DATA).hexdigest()

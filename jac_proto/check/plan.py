@@ -1,11 +1,11 @@
 """Which scenarios a check runs, in what order, and for how long."""
 
+from jac_proto._transport.http.credentials import bearer_headers
+from jac_proto._transport.http.url import Url
 from jac_proto.check import files, sessions, turns
 from jac_proto.check.probe import Probe, Scenario, Target
 from jac_proto.check.rules import Result
 from jac_proto.errors import ConnectionLost
-from jac_proto.http.auth import bearer_headers
-from jac_proto.http.url import Url
 
 DURATION = 25.0
 

@@ -12,15 +12,15 @@ from typing import Any, TypeAlias, TypeVar
 
 import attrs
 
+from jac_proto._support.jsontext import as_text, dumps, loads
+from jac_proto._support.machine import earliest
+from jac_proto._support.redaction import Redactor
+from jac_proto._transport.http.credentials import bearer_headers
+from jac_proto._transport.http.url import Url
+from jac_proto._transport.websocket import ClientWebSocket
 from jac_proto.check.rules import Findings
 from jac_proto.errors import JacError, LimitExceeded
-from jac_proto.http.auth import bearer_headers
-from jac_proto.http.url import Url
-from jac_proto.jsontext import as_text, dumps, loads
 from jac_proto.limits import MIB, Limits
-from jac_proto.pacing import earliest
-from jac_proto.redaction import Redactor
-from jac_proto.websocket import ClientWebSocket
 from jac_proto.wire.codec import Malformed, decode
 from jac_proto.wire.codes import PATH, SUBPROTOCOL
 

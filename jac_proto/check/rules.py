@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 import attrs
 
-from jac_proto.http.errors import one_line
+from jac_proto._transport.http.errors import one_line
 from jac_proto.wire.codes import Code
 
 Verdict: TypeAlias = Literal["pass", "fail", "skip"]

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 import attrs
 
-from jac_proto import jsontext
+from jac_proto._support import jsontext
 from jac_proto.errors import ModelError
 from jac_proto.limits import Limits
 from jac_proto.model import Image, Item, Message, ModelRequest, StoredFile, ToolCall, ToolResult

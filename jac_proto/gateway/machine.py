@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from jac_proto import jsontext
+from jac_proto._support import jsontext
 from jac_proto.errors import JacError, ModelError
 from jac_proto.gateway.conversation import ReadFile, attachments_in, in_memory, to_translate
-from jac_proto.gateway.request import Plan, Policy, without_sealing
+from jac_proto.gateway.policy import Plan, Policy, without_sealing
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
+from jac_proto.responses.client.operation import Operation
+from jac_proto.responses.client.retry import RetryPolicy
 from jac_proto.responses.errors import (
     BadResponse,
     ResponseCut,
@@ -27,12 +29,10 @@ from jac_proto.responses.errors import (
     ResponseFailed,
     ResponseRefused,
     StatusError,
+    reported_error,
 )
 from jac_proto.responses.events import Delta, Event, Failed, Finished, OtherEvent, is_output
-from jac_proto.responses.failure import reported_error
-from jac_proto.responses.operation import Operation
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
-from jac_proto.responses.retry import RetryPolicy
 from jac_proto.responses.server.source import RequestSource
 
 # An error in a stream has no HTTP status. These codes and types say that it is about the key.

@@ -11,9 +11,8 @@ from jac_proto.model import ModelRequest, Output, Thinking, ToolCall, ToolCallDe
 from jac_proto.model.conversation import RelayedMemo
 from jac_proto.responses.assembly import Assembly, Item, Listener, Part
 from jac_proto.responses.events import Delta, Finished
-from jac_proto.responses.history import bad_arguments
 from jac_proto.responses.relay import RELAYED, Relay
-from jac_proto.responses.request import input_items
+from jac_proto.responses.request import bad_arguments, input_items
 from jac_proto.responses.response import JSONObject, Response, joined_name, member
 
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jac_proto.gateway.listed import (
+from jac_proto.gateway.allowlist import (
     FIELDS,
     HOSTED_OUTPUTS,
     ITEMS,

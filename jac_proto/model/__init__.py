@@ -1,7 +1,7 @@
 """What a model is given and what it yields. One model serves JAC and Responses alike."""
 
-from jac_proto.model.check import checked, checked_error, checked_json
 from jac_proto.model.conversation import (
+    ITEM_SIZE,
     Image,
     Item,
     Memo,
@@ -11,6 +11,7 @@ from jac_proto.model.conversation import (
     ToolCall,
     ToolResult,
     ToolSpec,
+    weigh,
 )
 from jac_proto.model.output import (
     Finish,
@@ -20,9 +21,11 @@ from jac_proto.model.output import (
     Thinking,
     ToolCallDelta,
     Usage,
+    checked,
+    checked_error,
+    checked_json,
 )
 from jac_proto.model.request import DEPTHS, Effort, Model, ModelRequest, Reply
-from jac_proto.model.weight import ITEM_SIZE, weigh
 
 __all__ = [
     "DEPTHS",

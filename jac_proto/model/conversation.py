@@ -1,4 +1,7 @@
-"""What a conversation is made of."""
+"""The one measure of a conversation, for `max_conversation_size` and `max_stored_size`.
+
+What a conversation is made of.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
-from jac_proto.jsontext import FromJson
+from jac_proto._support.jsontext import FromJson, count_values, dumps
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -106,3 +109,34 @@ class RelayedMemo(Memo):
 
 Item: TypeAlias = Message | ToolCall | ToolResult | Memo
 """One entry of a conversation."""
+
+
+ITEM_SIZE = 128
+"""Roughly what one object costs beyond its text."""
+
+
+def weigh(value: object) -> int:
+    """Roughly the memory of an item, a tool or parsed JSON, which can be far above its text's.
+
+    Bytes are taken for JSON text, and weigh what they would once parsed.
+    """
+    if isinstance(value, str):
+        if value.isascii():
+            return len(value)
+        # One emoji makes every character of a Python string four bytes wide. It also takes two
+        # units of UTF-16, and encoding finds that many times faster than a search does.
+        narrow = len(value.encode("utf-16-le", "surrogatepass")) == 2 * len(value)
+        return len(value) * (2 if narrow else 4)
+    match value:
+        case bytes():
+            return len(value) + ITEM_SIZE // 2 * count_values(value)
+        case Message():
+            return 2 * ITEM_SIZE + sum(ITEM_SIZE // 2 + weigh(part) for part in value.content)
+        case ToolResult():
+            return ITEM_SIZE + sum(map(weigh, (value.call_id, value.output, *value.attachments)))
+        case Image():
+            return ITEM_SIZE + weigh(value.url)
+        case StoredFile():
+            return ITEM_SIZE + weigh(value.name) + len(value.data or b"")
+    text = dumps(value)
+    return weigh(text.decode()) + ITEM_SIZE // 2 * count_values(text)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import attrs
 
-from jac_proto.budget import Hold
+from jac_proto._support.budget import Hold
 from jac_proto.errors import ModelError
 from jac_proto.model.conversation import Image, Item, Message, Module, StoredFile, ToolSpec
 from jac_proto.model.output import Output

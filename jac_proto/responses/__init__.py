@@ -1,9 +1,14 @@
 """The client's side of the Responses API. The server's is in `jac_proto.responses.server`."""
 
-from jac_proto.http.proxy import Proxy, choose_proxy
+from jac_proto._support.redaction import Redactor as Secrets
+from jac_proto._transport.http.proxy import Proxy, choose_proxy
 from jac_proto.model import Image
-from jac_proto.redaction import Redactor as Secrets
-from jac_proto.responses.connection import ResponsesConnection
+from jac_proto.responses.client.http import ResponseReader, ResponsesConnection
+from jac_proto.responses.client.operation import Operation
+from jac_proto.responses.client.parsed import BadAnswer, ParsedResponse
+from jac_proto.responses.client.retry import RetryPolicy
+from jac_proto.responses.client.tool_loop import ToolLoop
+from jac_proto.responses.client.websocket import ResponsesWebSocket
 from jac_proto.responses.errors import (
     BadResponse,
     ResponseCut,
@@ -27,9 +32,6 @@ from jac_proto.responses.events import (
     TextDelta,
     ToolRan,
 )
-from jac_proto.responses.operation import Operation
-from jac_proto.responses.parsed import BadAnswer, ParsedResponse
-from jac_proto.responses.reader import ResponseReader
 from jac_proto.responses.request import (
     Input,
     build_request,
@@ -39,10 +41,7 @@ from jac_proto.responses.request import (
     message,
 )
 from jac_proto.responses.response import FunctionCall, Response
-from jac_proto.responses.retry import RetryPolicy
 from jac_proto.responses.stream import EventReader
-from jac_proto.responses.tool_loop import ToolLoop
-from jac_proto.responses.websocket import ResponsesWebSocket
 from jac_proto.tools.output import file_bytes
 
 __all__ = [

@@ -13,9 +13,9 @@ them. Only a server that writes them out again makes up ids and fills other gaps
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from jac_proto.budget import SMALL, Hold
+from jac_proto._support.budget import SMALL, Hold
+from jac_proto._support.surrogates import mended
 from jac_proto.limits import Limits
-from jac_proto.mending import mended
 from jac_proto.model import weigh
 from jac_proto.responses.response import JSONObject, member, whole_number
 

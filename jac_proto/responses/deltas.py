@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import msgspec
 
+from jac_proto._support.surrogates import Mender
 from jac_proto.errors import LimitExceeded
-from jac_proto.mending import Mender
 from jac_proto.responses.assembly import BY_EVENT, Assembly, Part, output_index
 from jac_proto.responses.events import (
     ArgumentsDelta,

@@ -1,9 +1,14 @@
-"""The ways in which a request can end without an answer."""
+"""What a Responses server's error says: its status, its code, and whether to ask again.
+
+The ways in which a request can end without an answer.
+"""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
-from jac_proto.errors import ConnectionLost, JacError
-from jac_proto.responses.response import JSONObject, Response
+from jac_proto._support import jsontext
+from jac_proto.errors import ConnectionLost, JacError, ModelError
+from jac_proto.responses.response import JSONObject, Response, member
 
 
 class ResponseError(JacError):
@@ -57,3 +62,85 @@ class BadResponse(ResponseError):
 
 class ResponseTimedOut(ResponseError, TimeoutError):
     """The call's own `timeout` has passed."""
+
+
+# An error in a stream has no status of its own. These are the codes and types that imply one.
+_STATUSES = {
+    "insufficient_quota": 429,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "too_many_requests": 429,
+    "server_error": 500,
+    "overloaded_error": 503,
+    "server_is_overloaded": 503,
+    "service_unavailable_error": 503,
+    "slow_down": 503,
+    "context_length_exceeded": 400,
+    "exceed_context_size_error": 400,
+    "invalid_base64_image": 400,
+    "invalid_image": 400,
+    "invalid_image_format": 400,
+    "invalid_image_url": 400,
+    "invalid_prompt": 400,
+    "invalid_request": 400,
+    "invalid_request_error": 400,
+    "image_file_too_large": 400,
+    "image_parse_error": 400,
+    "image_too_large": 400,
+    "image_too_small": 400,
+    "string_above_max_length": 400,
+    "unsupported_image_media_type": 400,
+}
+
+
+def reported_error(
+    data: JSONObject, status: int | None, headers: Mapping[str, str], otherwise: str = ""
+) -> ModelError:
+    """The error in `data`, which is a body or an event. `otherwise` stands in for its message."""
+    holder = member(data, "response", dict) or data
+    detail = member(holder, "error", dict) or {**holder, "type": None}
+    code, kind = detail.get("code"), member(detail, "type", str)
+    message = member(detail, "message", str) or member(holder, "error", str) or otherwise
+    return ModelError(
+        message or "the response failed",
+        status=status or _implied_status(data.get("status"), code, kind),
+        code=str(code) if isinstance(code, str | int) else None,
+        param=member(detail, "param", str) or None,
+        type=kind or None,
+        retry_after=retry_after(headers),
+        should_retry={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
+    )
+
+
+def event_headers(event: JSONObject) -> dict[str, str]:
+    """The headers, such as Retry-After, that an `error` event carries in place of HTTP's.
+
+    OpenAI puts them inside `error`, and some servers beside it.
+    """
+    headers = member(event, "headers", dict) | member(event.get("error"), "headers", dict)
+    return {name.lower(): jsontext.as_text(value) for name, value in headers.items()}
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds for which a reply's headers ask us to wait."""
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            if (value := float(headers[name])) >= 0:
+                return value / per_second
+    if "retry-after" in headers and "date" in headers:
+        from email.utils import parsedate_to_datetime as parse  # Slow to import, and rare.
+
+        # A date is measured against the server's own clock, so ours may be wrong.
+        with suppress(ValueError, OverflowError):
+            then, now = (parse(headers[n]).replace(tzinfo=None) for n in ("retry-after", "date"))
+            return max(0.0, (then - now).total_seconds())
+    return None
+
+
+def _implied_status(*words: object) -> int | None:
+    for word in map(str, words):
+        if word in _STATUSES:
+            return _STATUSES[word]
+        if len(word) == 3 and word.isdecimal() and word[0] in "45":
+            return int(word)
+    return None

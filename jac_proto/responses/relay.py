@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 from jac_proto.limits import Limits
 from jac_proto.model import Finish, Output, Usage, checked_json, weigh
-from jac_proto.model.check import check_type
+from jac_proto.model.output import check_type
 from jac_proto.responses.assembly import BY_EVENT, Assembly, Part, ending_of, output_index
+from jac_proto.responses.errors import reported_error
 from jac_proto.responses.events import Delta, Finished, ItemEvent, OtherEvent
-from jac_proto.responses.failure import reported_error
 from jac_proto.responses.response import JSONObject, Response, member
 from jac_proto.responses.stream import parse_object
 

@@ -6,10 +6,10 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 from msgspec import Raw
 
-from jac_proto import jsontext
+from jac_proto._support import jsontext
+from jac_proto._support.surrogates import mended
 from jac_proto.errors import LimitExceeded
 from jac_proto.limits import DEFAULT_LIMITS, Limits
-from jac_proto.mending import mended
 from jac_proto.model import ToolCall, Usage
 
 JSONObject: TypeAlias = dict[str, Any]

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 import attrs
 import msgspec
 
-from jac_proto import jsontext
+from jac_proto._support import jsontext
+from jac_proto._support.redaction import Redactor
+from jac_proto._transport.http.errors import error_message, one_line
 from jac_proto.errors import LimitExceeded, LocalProtocolError
-from jac_proto.http.errors import error_message, one_line
 from jac_proto.limits import DEFAULT_LIMITS, KIB, MIB, Limits
 from jac_proto.model import Usage
-from jac_proto.redaction import Redactor
 from jac_proto.responses.assembly import Assembly, ending_of, output_index, status_of
 from jac_proto.responses.deltas import DeltaReader, is_delta
 from jac_proto.responses.errors import (
@@ -21,6 +21,7 @@ from jac_proto.responses.errors import (
     ResponseFailed,
     ResponseRefused,
     StatusError,
+    event_headers,
 )
 from jac_proto.responses.events import (
     Event,
@@ -31,7 +32,6 @@ from jac_proto.responses.events import (
     OtherEvent,
     is_output,
 )
-from jac_proto.responses.failure import event_headers
 from jac_proto.responses.response import (
     ECHOED,
     JSONObject,

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from jac_proto.access import AccessRecord, OnRecord
-from jac_proto.budget import Budget, Hold
+from jac_proto._support.access import AccessRecord, OnRecord
+from jac_proto._support.budget import Budget, Hold
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.limits import KIB
 from jac_proto.model import Usage

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
+from jac_proto._support.machine import earliest
 from jac_proto.errors import JacError, LocalProtocolError, SessionError
 from jac_proto.limits import DEFAULT_LIMITS, MIB
-from jac_proto.pacing import earliest
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.dispatch import Dispatcher, Turns
 from jac_proto.session.extensions import encode_extension
@@ -15,8 +15,7 @@ from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import CAP_FILES
-from jac_proto.wire.messages import SessionEnd
-from jac_proto.wire.states import READY, State
+from jac_proto.wire.messages import READY, SessionEnd, State
 
 EventT = TypeVar("EventT")
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import attrs
 
+from jac_proto._support.machine import RateMeter
 from jac_proto.errors import (
     JacError,
     LimitExceeded,
@@ -13,13 +14,19 @@ from jac_proto.errors import (
     SessionError,
 )
 from jac_proto.limits import Limits
-from jac_proto.pacing import RateMeter
 from jac_proto.session.account import NO_ACCOUNT, outcome_of
 from jac_proto.session.recorder import Recorder
 from jac_proto.wire.codec import encode
 from jac_proto.wire.codes import Code
-from jac_proto.wire.messages import ErrorMessage, Message, SessionEnd, rule_for
-from jac_proto.wire.states import CLOSED, NEW, READY
+from jac_proto.wire.messages import (
+    CLOSED,
+    NEW,
+    READY,
+    ErrorMessage,
+    SessionEnd,
+    WireMessage,
+    rule_for,
+)
 
 
 @attrs.frozen
@@ -52,7 +59,7 @@ class Channel:
         self.on_close: list[Callable[[Closed, float], None]] = []
         self._meter = RateMeter(limits.max_control_rate, now)
 
-    def send(self, message: Message, text: bytes | None = None) -> None:
+    def send(self, message: WireMessage, text: bytes | None = None) -> None:
         """Queue a message, whose JSON may be given, and move the state as its rule says."""
         if not self.closed:
             self.state = rule_for(message).moves[self.state]

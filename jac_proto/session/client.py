@@ -6,31 +6,28 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, cast
 
 import attrs
 
+from jac_proto._support.jsontext import check_shape, dumps_exact
+from jac_proto._support.redaction import Redactor
 from jac_proto.errors import LimitExceeded, LocalProtocolError
-from jac_proto.jsontext import check_shape, dumps_exact
 from jac_proto.model import Effort, Module, StoredFile, ToolCall, ToolSpec
-from jac_proto.redaction import Redactor
 from jac_proto.session.base import MessageSession
 from jac_proto.session.channel import Closed
-from jac_proto.session.client_turn import ClientTurn
-from jac_proto.session.client_turns import ClientTurns
+from jac_proto.session.client_turn import ClientTurn, Mailbox, TurnResult
 from jac_proto.session.extensions import with_caps
-from jac_proto.session.options import SessionOptions
-from jac_proto.session.reasoning import resolve
-from jac_proto.session.result import Mailbox, TurnResult
+from jac_proto.session.options import SessionOptions, resolve
 from jac_proto.session.tool_messages import attach
+from jac_proto.session.turn_queue import ClientTurns
 from jac_proto.tools.output import SCALARS, take_apart, unsendable
-from jac_proto.transfer.events import FileEvent
-from jac_proto.transfer.transfer import Transfer
+from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.chunk import ChunkReader
 from jac_proto.wire.codec import Malformed, decode, encode
 from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_FILES, CAP_HISTORY, CAP_INSTRUCTIONS, VERSION
 from jac_proto.wire.messages import (
+    DECLARED,
     AssistantChunk,
     AssistantDone,
     Attachment,
     ErrorMessage,
-    Message,
     Reasoning,
     SessionDeclare,
     SessionReady,
@@ -39,9 +36,9 @@ from jac_proto.wire.messages import (
     ToolUpdate,
     Unknown,
     UserMessage,
+    WireMessage,
     has_cap,
 )
-from jac_proto.wire.states import DECLARED
 
 TurnEvent: TypeAlias = AssistantChunk | ToolCall | AssistantDone | ErrorMessage | Unknown
 ClientEvent: TypeAlias = SessionReady | TurnEvent | FileEvent | Closed
@@ -240,13 +237,13 @@ class ClientSession(MessageSession[ClientEvent]):
             raise LocalProtocolError(text)
         return returned.value, parts or None
 
-    def _command(self, message: Message, value: Any, now: float) -> bytes:
+    def _command(self, message: WireMessage, value: Any, now: float) -> bytes:
         text = self._checked(message, value)
         self._channel.note("send", now, text)
         self._channel.send(message, text)
         return text
 
-    def _checked(self, message: Message, value: Any = None) -> bytes:
+    def _checked(self, message: WireMessage, value: Any = None) -> bytes:
         """The JSON of `message`, which holds the user's `value`, if the server could read it."""
         try:
             if not isinstance(value, _ALWAYS_JSON):

@@ -3,20 +3,20 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Unpack
 
-from jac_proto.http.headers import user_headers
-from jac_proto.http.url import parse_url
+from jac_proto._support.machine import earliest
+from jac_proto._support.redaction import Redactor, header_secrets
+from jac_proto._transport.http.credentials import user_headers
+from jac_proto._transport.http.url import parse_url
+from jac_proto._transport.websocket import ClientWebSocket, WebSocket
 from jac_proto.limits import MIB
 from jac_proto.model import ToolSpec
-from jac_proto.pacing import earliest
-from jac_proto.redaction import Redactor, header_secrets
 from jac_proto.session.base import EventT, MessageSession
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession
-from jac_proto.session.result import Mailbox, TurnResult
+from jac_proto.session.client_turn import Mailbox, TurnResult
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.websocket import ClientWebSocket, WebSocket
 from jac_proto.wire.codes import PATH, SUBPROTOCOL
 from jac_proto.wire.messages import SessionReady
 
@@ -50,9 +50,9 @@ class Connection(Generic[EventT]):
         """
         socket = self._socket
         messages = socket.receive_data(data, now)
-        if not socket.stirred:
+        if not socket.needs_attention:
             return self.session.receive_messages(messages, now) if messages else False
-        socket.stirred = False
+        socket.needs_attention = False
         if self._on_upgrade and socket.opened:
             self._on_upgrade(now)
             self._on_upgrade = None

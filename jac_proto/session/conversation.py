@@ -21,10 +21,10 @@ import math
 from collections.abc import Iterable
 from io import StringIO
 
-from jac_proto.budget import SMALL, Hold
+from jac_proto._support.budget import SMALL, Hold
+from jac_proto._support.surrogates import mended
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
-from jac_proto.mending import mended
 from jac_proto.model import ITEM_SIZE, Item, Message, ToolCall, ToolResult, ToolSpec, weigh
 from jac_proto.session.account import Account
 from jac_proto.wire.codes import Code

@@ -4,24 +4,27 @@ from typing import Any, Protocol
 
 import attrs
 
+from jac_proto._support.jsontext import utf8
+from jac_proto._support.redaction import Redactor
 from jac_proto.errors import LimitExceeded
-from jac_proto.jsontext import utf8
-from jac_proto.redaction import Redactor
 from jac_proto.session.channel import Channel
 from jac_proto.session.files import Files
 from jac_proto.wire.codec import Malformed, decode, encode, type_of
 from jac_proto.wire.codes import Code
 from jac_proto.wire.messages import (
+    DECLARED,
+    IDLE,
+    NEW,
+    TURN,
     ErrorMessage,
     FileCancel,
     FileData,
     FileReject,
-    Message,
     SessionEnd,
     Unknown,
+    WireMessage,
     rule_for,
 )
-from jac_proto.wire.states import DECLARED, IDLE, NEW, TURN
 
 _EXPLANATIONS = {
     ErrorMessage: "message",
@@ -82,7 +85,7 @@ class Dispatcher:
             if self.unread > channel.limits.max_unread_replies:
                 channel.exceed("max_unread_replies", now)
 
-    def _dispatch(self, message: Message | Unknown, now: float) -> None:
+    def _dispatch(self, message: WireMessage | Unknown, now: float) -> None:
         channel, rule = self.channel, rule_for(message)
         if rule.sender == channel.role:
             channel.fail(
@@ -95,7 +98,7 @@ class Dispatcher:
             part, _, method = rule.handler.partition(".")
             getattr(getattr(self, part), method)(message, now)
 
-    def _read(self, data: str | bytes | bytearray, now: float) -> Message | Unknown:
+    def _read(self, data: str | bytes | bytearray, now: float) -> WireMessage | Unknown:
         limits, trace = self.channel.limits, self.channel.trace
         most = limits.max_message_size
         message: Any = None

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+from jac_proto._support.jsontext import check_shape, dumps_exact
 from jac_proto.errors import LimitExceeded, LocalProtocolError
-from jac_proto.jsontext import check_shape, dumps_exact
 from jac_proto.limits import Limits
 from jac_proto.model import SendFile
 from jac_proto.session.channel import Closed
-from jac_proto.session.model_files import MakeSource
+from jac_proto.session.server_turn import MakeSource
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.messages import MESSAGES

@@ -7,8 +7,8 @@ import attrs
 import msgspec
 from msgspec import Meta
 
+from jac_proto._support.jsontext import dumps_exact, loads
 from jac_proto.errors import LimitExceeded, LocalProtocolError
-from jac_proto.jsontext import dumps_exact, loads
 from jac_proto.limits import Limits
 from jac_proto.model import Item, Message, StoredFile, ToolCall, ToolResult
 from jac_proto.session.conversation import Conversation

@@ -1,18 +1,316 @@
-"""One turn on the server: replies, rounds of tools, and its one ending."""
+"""One turn on the server: replies, rounds of tools, and its one ending.
+
+Writes one turn's `assistant.chunk` messages.
+
+A model's files in one turn. Each is accepted, or reported, before the turn ends.
+
+One run of the model: what it yields becomes chunks, calls and conversation items.
+"""
+
+from collections.abc import Callable, Iterable
+from io import StringIO
+from typing import Protocol, TypeAlias
 
 import attrs
 
-from jac_proto.errors import ModelError
-from jac_proto.model import ModelRequest, Reply, Usage
+from jac_proto._support.budget import Hold
+from jac_proto._support.jsontext import dumps
+from jac_proto._support.surrogates import mended
+from jac_proto.errors import LimitExceeded, LocalProtocolError, ModelError, TransferError
+from jac_proto.gateway.translator import Translator, broken_calls
+from jac_proto.model import (
+    ITEM_SIZE,
+    Finish,
+    Memo,
+    ModelRequest,
+    Output,
+    Reply,
+    SendFile,
+    Thinking,
+    ToolCall,
+    ToolCallDelta,
+    Usage,
+    checked,
+    checked_error,
+)
+from jac_proto.model.conversation import RelayedMemo
+from jac_proto.responses.relay import RELAYED
+from jac_proto.responses.response import JSONObject, Response
 from jac_proto.session.account import outcome_of
 from jac_proto.session.channel import Channel
-from jac_proto.session.chunks import ChunkWriter
 from jac_proto.session.conversation import Conversation
-from jac_proto.session.model_files import ModelFiles
-from jac_proto.session.reply import JacReply
+from jac_proto.session.files import Files
 from jac_proto.session.tool_messages import encode_call, result_of
-from jac_proto.wire.codes import Code
-from jac_proto.wire.messages import AssistantDone, ErrorMessage, SessionUsage, ToolOutput
+from jac_proto.transfer.storage import MemorySource, Source
+from jac_proto.transfer.transfer import Transfer, explained
+from jac_proto.wire.chunk import TYPE, Chunk, Delta, fragment
+from jac_proto.wire.codes import CAP_FILES, Code
+from jac_proto.wire.messages import (
+    AssistantDone,
+    ErrorMessage,
+    SessionUsage,
+    ToolOutput,
+    UnsentFile,
+)
+
+
+class ChunkWriter:
+    """Numbers the chunks, cuts long texts, and shows as much thinking as `expose` allows."""
+
+    def __init__(self, channel: Channel, expose: str | None) -> None:
+        self.count = 0
+        self.first_at: float | None = None
+        self._channel = channel
+        self._expose = expose
+        self._count_at_beat = 0
+        self._withheld = StringIO()
+        # JSON takes up to twelve bytes for a character, as two escaped surrogates.
+        self._longest = max(1, (channel.limits.max_message_size - ITEM_SIZE) // 12)
+
+    def text(self, text: str, now: float, thinking: bool = False) -> None:
+        """Queue text, in several chunks if one message could not hold it."""
+        if len(text) <= self._longest:
+            return self._send(Delta(None, text) if thinking else Delta(text), now)
+        for start in range(0, len(text), self._longest):
+            self.text(text[start : start + self._longest], now, thinking)
+
+    def preview(self, delta: ToolCallDelta, call_id: str | None, now: float) -> None:
+        """Queue a fragment of a tool call, in several chunks if one could not hold it."""
+        text, step = delta.arguments, self._longest
+        self._send(fragment(delta.index, text[:step], delta.name, call_id), now)
+        for start in range(step, len(text), step):
+            self._send(fragment(delta.index, text[start : start + step]), now)
+
+    def think(self, text: str, now: float) -> None:
+        """Send, keep or drop reasoning. Raises LimitExceeded."""
+        if self._expose == "always" and text:
+            self.text(text, now, thinking=True)
+        elif self._expose == "on_done":
+            if self._withheld.tell() + len(text) > self._channel.limits.max_output_size:
+                raise self._channel.limits.exceeded("max_output_size")
+            self._withheld.write(text)
+
+    def release(self, now: float) -> None:
+        """Send the reasoning that was kept for the end."""
+        if self._withheld.tell():
+            self.text(mended(self._withheld.getvalue()), now, thinking=True)
+
+    def beat(self) -> None:
+        """If nothing has gone out since the last beat, send an empty chunk as a sign of life."""
+        if self.count == self._count_at_beat and not self._channel.outbox:
+            self.count += 1
+            self._channel.outbox.append(dumps(Chunk(TYPE, self.count, Delta())))
+        self._count_at_beat = self.count
+
+    def _send(self, delta: Delta, now: float) -> None:
+        if self.first_at is None:
+            self.first_at = now
+        self.count += 1
+        self._channel.outbox.append(dumps(Chunk(TYPE, self.count, delta)))
+
+
+MakeSource: TypeAlias = Callable[[str, SendFile], Source]
+
+_CLIENTS_REASONS = ("refused", "too_large", "no_space")
+
+
+def memory_source(user: str, file: SendFile) -> Source:
+    """The `MakeSource` of a server that has no disk."""
+    if isinstance(file.source, Source):
+        return file.source
+    if isinstance(file.source, bytes) and file.name:
+        return MemorySource(file.name, file.source)
+    raise LocalProtocolError("this server sends only a Source, or bytes with a name")
+
+
+class ModelFiles:
+    """A client counts a file as a turn's only if its last offer comes within that turn."""
+
+    def __init__(self, channel: Channel, files: Files, make_source: MakeSource) -> None:
+        self._channel = channel
+        self._files = files
+        self._make_source = make_source
+        self._waiting: dict[Transfer, None] = {}
+
+    def add(self, file: SendFile, now: float) -> None:
+        """Queue a file."""
+        source = self._make_source(self._files.transfers.user or "", file)
+        self._channel.note("file", now, source.name, source.mime, True)
+        if self._files.wanted:
+            self._waiting[self._files.add(source, now)] = None
+        else:
+            why = TransferError("refused", f"the client does not list {CAP_FILES}")
+            self._report(source.name, None, why)
+
+    def settled(self) -> bool:
+        """Whether no file needs another offer."""
+        transfers, waiting = self._files.transfers, self._waiting
+        while waiting and transfers.offer_stands(last := next(reversed(waiting))):
+            transfers.no_retry(last)
+            del waiting[last]
+        return not waiting
+
+    def on_failed(self, transfer: Transfer, error: TransferError) -> None:
+        """Tell the client of a file that it may know nothing about."""
+        rejected = transfer.transfer_id is not None and error.reason in _CLIENTS_REASONS
+        if transfer in self._waiting and not rejected:
+            self._report(transfer.name, transfer.transfer_id, error)
+
+    def stop(self) -> None:
+        """The turn ends early, so a file that the client has not accepted stays behind."""
+        transfers, waiting, self._waiting = self._files.transfers, self._waiting, {}
+        for transfer in waiting:
+            if transfers.offer_stands(transfer):
+                transfers.no_retry(transfer)
+            else:
+                transfers.stop(transfer, "interrupted")
+                self._report(transfer.name, transfer.transfer_id, explained("interrupted"))
+
+    def _report(self, name: str, transfer_id: int | None, error: TransferError) -> None:
+        why = error.detail if error.reason == "refused" else error.reason  # A path is ours alone.
+        text = f"the file {name[:200]!r} could not be offered: {why}"
+        file = UnsentFile(name[:1000], error.reason, transfer_id)
+        self._channel.send(ErrorMessage(Code.NOT_POSSIBLE.value, text, "message", file=file))
+
+
+_END: JSONObject = {}  # Stands for the model's end, which ends the items that no response has.
+
+
+class Asker(Protocol):
+    """The turn that wants a reply."""
+
+    conversation: Conversation
+    chunks: ChunkWriter
+    files: ModelFiles
+    usage: Usage
+
+    def on_reply(self, reason: str, now: float) -> None:
+        """The model has ended."""
+
+    def fail(self, code: Code, error: Exception | str, now: float) -> None:
+        """End with an `error`."""
+
+
+class JacReply:
+    """A `jac_proto.model.Reply` in a JAC turn."""
+
+    def __init__(self, channel: Channel, turn: Asker, request: ModelRequest) -> None:
+        self.request = request
+        self.active = True
+        self._turn = turn
+        self._account = channel.account
+        self._limits = channel.limits
+        self._trace = channel.trace
+        self._conversation = turn.conversation
+        self._chunks = turn.chunks
+        self._has_broken_calls = False
+        self._previewed: dict[str, str] = {}
+        self._reason = "stop"
+        self._least_room = turn.conversation.room - channel.limits.max_output_size
+        self._translator: Translator | None = None
+
+    @property
+    def again(self) -> bool:
+        """Whether the model made only calls that cannot be read, and so is owed another try."""
+        return self._reason == "stop" and self._has_broken_calls and not self._conversation.calls
+
+    def add(self, output: Output, now: float) -> None:
+        """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
+        if not self.active:
+            return
+        try:
+            if self._translator and (token := self._translator.token(output)) is not None:
+                output = token
+            if type(output) is Thinking and type(output.text) is str:
+                if self._trace:
+                    self._trace.yielded(output, now)
+                self._chunks.think(output.text, now)
+            elif type(output) is ToolCallDelta and not self._translator:
+                self._add_other(output, now)
+            elif type(output) is not str:
+                for plain in self._translated(output):
+                    self._add_other(plain, now)
+            elif output:
+                if self._trace:
+                    self._trace.extend("text", now, output)
+                self._conversation.say(output)
+                self._chunks.text(output, now)
+            if self._conversation.room < self._least_room and self.active:
+                raise self._limits.exceeded("max_output_size")
+        except LimitExceeded as error:
+            self._turn.fail(Code.LIMIT, error, now)
+        except ModelError as error:
+            self.fail(error, now)
+
+    def finish(self, now: float) -> None:
+        """The model has ended. Its tool calls go out now, as one round."""
+        if self._translator:
+            self.add(_END, now)
+        if self.active:
+            if self._trace:
+                self._trace.add("finish", now)
+            self._turn.on_reply(self._reason, now)
+
+    def fail(self, error: str | ModelError, now: float) -> None:
+        """The model has failed. The client sees `error`."""
+        if self.active:
+            error = checked_error(error)
+            if self._trace:
+                self._trace.failed(error, now)
+            self._turn.fail(Code.MODEL_FAILED, error, now)
+
+    def hold_request(self) -> Hold | None:
+        """Count `request` against the budget, for a model that has not stopped."""
+        if hold := self._account.hold():
+            hold.force(self._limits.max_conversation_size - self._conversation.room)
+        return hold
+
+    def _translated(self, output: Output) -> Iterable[Output]:
+        if not self._translator:
+            if not isinstance(output, RELAYED):
+                return [output]
+            self._translator = Translator(self.request, self._limits)
+        if output is _END:
+            return self._translator.finish(whole=self._reason == "stop")
+        return self._translator.outputs(output)
+
+    def _add_other(self, output: Output, now: float) -> None:
+        output = checked(output, self._limits)
+        if type(output) in (str, Thinking) or not self.active:
+            return self.add(output, now)
+        conversation = self._conversation
+        if self._trace:
+            self._trace.yielded(output, now)
+        if type(output) is ToolCallDelta:
+            if (wanted := output.call_id) and wanted not in self._previewed:
+                self._previewed[wanted] = conversation.new_call_id(wanted)
+            return self._chunks.preview(output, self._previewed[wanted] if wanted else None, now)
+        match output:
+            case ToolCall():
+                self._add_call(output)
+            case RelayedMemo():
+                # The gateway looks for a relayed reply's calls straight after its memo.
+                conversation.add(output, with_calls=bool(Response(output=output.items).calls))
+                for item in broken_calls(output):
+                    conversation.add(item)
+                self._has_broken_calls = bool(output.answers)
+            case Memo():
+                conversation.add(output)
+            case SendFile():
+                conversation.reserve(4 * ITEM_SIZE)  # Bounds the queue of a model that never stops.
+                self._turn.files.add(output, now)
+            case Usage():
+                self._turn.usage += output
+            case Finish():  # pragma: no branch
+                self._reason = output.reason
+
+    def _add_call(self, call: ToolCall) -> None:
+        conversation = self._conversation
+        if len(conversation.calls) >= self._limits.max_tools:
+            raise self._limits.exceeded("max_tools")
+        call_id = self._previewed.pop(call.call_id, None) or conversation.new_call_id(call.call_id)
+        conversation.add_call(ToolCall(call.name, call.arguments, call_id))
+
 
 _OUTCOMES = {"stop": "completed", "cancelled": "cancelled"}
 

@@ -2,7 +2,7 @@
 
 import json
 
-from jac_proto.jsontext import as_text
+from jac_proto._support.jsontext import as_text
 from jac_proto.model import Image, StoredFile, ToolCall, ToolResult
 from jac_proto.tools.output import file_bytes, is_image_url
 from jac_proto.transfer.names import safe_name

@@ -2,7 +2,7 @@
 
 from jac_proto.testing.files import Zeros, discard
 from jac_proto.testing.hooks import Hook
-from jac_proto.testing.link import Link
+from jac_proto.testing.network import Link
 from jac_proto.testing.pair import Pair
 from jac_proto.testing.replay import Difference, Replayed, replay
 from jac_proto.testing.server import Pause, ScriptedServer, SimulatedModel, script

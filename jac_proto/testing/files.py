@@ -3,12 +3,12 @@
 from collections import deque
 from typing import Any
 
+from jac_proto._transport.websocket.masking import load_numpy
 from jac_proto.limits import MIB
 from jac_proto.model import StoredFile
 from jac_proto.session.base import MessageSession
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Offer, Sink, Source
-from jac_proto.websocket.masking import load_numpy
 
 
 class Disk:

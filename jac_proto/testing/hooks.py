@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+from jac_proto._support.jsontext import dumps, loads, utf8
+from jac_proto._transport.websocket import lane
+from jac_proto._transport.websocket.frames import FrameWriter
+from jac_proto._transport.websocket.masking import masked
 from jac_proto.errors import LocalProtocolError
-from jac_proto.jsontext import dumps, loads, utf8
 from jac_proto.limits import Limits
 from jac_proto.testing.server import Pause, require_plain
-from jac_proto.websocket import lane
-from jac_proto.websocket.masking import masked
-from jac_proto.websocket.writer import FrameWriter
-from jac_proto.wire.frames import FrameCodec
+from jac_proto.wire.codec import FrameCodec
 
 Hook: TypeAlias = Callable[[dict[str, Any]], Iterable[dict[str, Any] | str | bytes | Pause]]
 """Gets a message that an end sends, and yields what goes on the link in its place."""

@@ -1,4 +1,7 @@
-"""Gives a trace's inputs to a fresh engine, and compares what that says with the trace."""
+"""Gives a trace's inputs to a fresh engine, and compares what that says with the trace.
+
+Files for a replay: whatever a job asks, the answer is the one that the trace holds.
+"""
 
 import json
 from collections.abc import Callable
@@ -8,9 +11,9 @@ from typing import IO, Any, TypeVar, cast
 import attrs
 import msgspec
 
-from jac_proto.errors import JacError, LimitExceeded, ModelError
+from jac_proto.errors import JacError, LimitExceeded, ModelError, TransferError
 from jac_proto.limits import MIB, Limits
-from jac_proto.model import Memo, Reply, SendFile, Thinking, ToolSpec
+from jac_proto.model import Memo, Reply, SendFile, StoredFile, Thinking, ToolSpec
 from jac_proto.model.conversation import RelayedMemo
 from jac_proto.session.base import MessageSession
 from jac_proto.session.client import ClientOptions, ClientSession
@@ -19,16 +22,14 @@ from jac_proto.session.recorder import YIELDS, Recorder
 from jac_proto.session.server import ServerSession
 from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.session.tool_messages import attached
-from jac_proto.testing.stand_ins import StandIns
+from jac_proto.session.trace import START, Binary, Outcome, Setup, TraceReader, TraceRecord
 from jac_proto.tools.output import Returned
-from jac_proto.trace import START, Binary, Setup, TraceReader, TraceRecord
 from jac_proto.transfer.jobs import Job
-from jac_proto.transfer.storage import Source
+from jac_proto.transfer.storage import Data, Offer, Sink, Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.transfer.window import AdaptiveWindow, FixedWindow, Window
-from jac_proto.wire.codec import decode
+from jac_proto.wire.codec import FrameCodec, decode
 from jac_proto.wire.codes import Code
-from jac_proto.wire.frames import FrameCodec
 from jac_proto.wire.messages import (
     Reasoning,
     SessionDeclare,
@@ -38,6 +39,72 @@ from jac_proto.wire.messages import (
     Unknown,
     UserMessage,
 )
+
+
+class StandIns:
+    """One session's sources, inbox and hash."""
+
+    def __init__(self) -> None:
+        self.outcome: Outcome = {}
+
+    def run(self, job: Job, outcome: Outcome, source: Source | None) -> None:
+        """Run `job` so that it finds `outcome`. `source` is its file, if we send that."""
+        self.outcome = outcome
+        if "error" in outcome:
+            job.error, job.ran = TransferError(outcome["error"]), True
+        else:
+            job.run()
+        if source and "source" in outcome:
+            source.mime, source.token = outcome["source"]
+
+    def source(self, name: str, mime: str | None) -> Source:
+        """A file to send."""
+        return _Source(self, name, mime)
+
+    def inbox(self, offer: Offer) -> Sink:
+        """Takes every file."""
+        return _Sink(self)
+
+    def find(self, user: str, name: str) -> list[StoredFile]:
+        """The uploads that the running job found."""
+        return [StoredFile(name, size, sha256) for size, sha256 in self.outcome.get("found", ())]
+
+    def update(self, data: Data, /) -> None:
+        """As a hash, it ignores the bytes: a trace may lack them."""
+
+    def hexdigest(self) -> str:
+        """The digest that the running job found."""
+        value = self.outcome["file"][2] if "file" in self.outcome else self.outcome.get("value")
+        return value if isinstance(value, str) else ""
+
+
+class _Source(Source):
+    def __init__(self, files: StandIns, name: str, mime: str | None) -> None:
+        self.name = name
+        self.mime = mime
+        self._files = files
+
+    def open(self) -> int:
+        return int(self._files.outcome["value"])
+
+    def read(self, offset: int, size: int) -> Data:
+        return bytes(size)
+
+
+class _Sink(Sink):
+    def __init__(self, files: StandIns) -> None:
+        self._files = files
+        self.offset, self.sha256, self.token = files.outcome["sink"]
+
+    def read(self, offset: int, size: int) -> Data:
+        return bytes(size)
+
+    def write(self, data: Data) -> None:
+        pass
+
+    def publish(self, sha256: str) -> StoredFile:
+        return StoredFile(*self._files.outcome["file"])
+
 
 T = TypeVar("T")
 _FRAMES = FrameCodec()

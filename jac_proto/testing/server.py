@@ -9,15 +9,14 @@ from typing import TypeAlias, Unpack
 import attrs
 from attrs.validators import ge, lt
 
+from jac_proto._support.machine import earliest
 from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.model import ModelRequest, Output, Reply
-from jac_proto.pacing import earliest
 from jac_proto.session.extensions import Peer
-from jac_proto.session.server import ServerEvent, ServerOptions
-from jac_proto.session.server_connection import ServerConnection
+from jac_proto.session.server import ServerConnection, ServerEvent, ServerOptions
 from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.testing.files import Disk
-from jac_proto.tools.callables import is_async
+from jac_proto.tools.signature import is_async
 from jac_proto.wire.messages import Unknown
 
 _ASYNC_HANDLER = "the simulator has no event loop for an async on_extension"

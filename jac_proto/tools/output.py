@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import msgspec
 
-from jac_proto.jsontext import dumps_exact
+from jac_proto._support.jsontext import dumps_exact
 from jac_proto.model import Image, SendFile, StoredFile, ToolResult
 
 SCALARS = {str, int, float, bool, type(None)}

@@ -1,8 +1,17 @@
-"""JSON Schemas in the forms that model servers accept."""
+"""What a schema says about values that JSON carries as text, such as times and decimals.
+
+A strict server lets the model write anything that the schema allows, so the schema must allow
+only text that we can read. msgspec and pydantic each leave some of that unsaid, and this module
+fills it in. The patterns keep to the plainest syntax, since servers turn them into grammars.
+
+JSON Schemas in the forms that model servers accept.
+"""
 
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
+
+from msgspec import inspect as types
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -134,3 +143,129 @@ def _reaches(name: str, definitions: Schema) -> bool:
     for each in found:
         found += set(_references(definitions[each])).difference(found)
     return name in found
+
+
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?"
+# The formats `date-time` and `time` demand an offset, so a value without one needs a pattern.
+_NAIVE_DATETIME = f"^{_DATE}T{_TIME}$"
+_NAIVE_TIME = f"^{_TIME}$"
+# The format `duration` also allows years, months and weeks, which msgspec refuses.
+_CLOCK = "T([0-9]+H([0-9]+M)?([0-9]+S)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DURATION = f"^P([0-9]+D|([0-9]+D)?{_CLOCK})$"
+_BASE64 = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
+_INTEGER = "^(0|-?[1-9][0-9]*)$"
+
+
+def complete_msgspec(hint: Any, schema: Schema, definitions: Schema) -> None:
+    """Add formats and patterns, in place, to what msgspec has written for `hint`."""
+    pairs, seen = [(types.type_info(hint), schema)], set()
+    for kind, node in pairs:  # It grows meanwhile.
+        kind = _bare(kind)
+        if "$ref" in node:
+            if (name := target(node)) in seen:
+                continue
+            seen.add(name)
+            node = definitions[name]
+        for word, value in _text_form(kind).items():
+            node.setdefault(word, value)  # A user's `extra_json_schema` wins.
+        if isinstance(kind, types.DictType) and (keys := _key_form(_bare(kind.key_type))):
+            node["propertyNames"] = keys | node.get("propertyNames", {})
+        pairs += [pair for pair in _members(kind, node) if isinstance(pair[1], dict)]
+
+
+def pydantic_generator() -> Any:
+    """A class for the `schema_generator` of pydantic, which is imported only now."""
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Generator(GenerateJsonSchema):
+        def datetime_schema(self, schema: Any) -> Schema:
+            if schema.get("tz_constraint") == "naive":
+                return {"type": "string", "pattern": _NAIVE_DATETIME}
+            return super().datetime_schema(schema)
+
+        def decimal_schema(self, schema: Any) -> Schema:
+            # Some versions of pydantic allow any string, and others write a lookahead.
+            found = super().decimal_schema(schema)
+            for option in found.get("anyOf", [found]):
+                if option.get("type") == "string":
+                    digits, places = schema.get("max_digits"), schema.get("decimal_places")
+                    option["pattern"] = _decimal(digits, places)
+            return found
+
+        def uuid_schema(self, schema: Any) -> Schema:
+            # Pydantic names formats such as `uuid4`, which no server knows.
+            found = super().uuid_schema(schema) | {"format": "uuid"}
+            if version := schema.get("version"):
+                groups = ("H{8}", "H{4}", f"{version}H{{3}}", "[89abAB]H{3}", "H{12}")
+                found["pattern"] = f"^{'-'.join(groups)}$".replace("H", "[0-9a-fA-F]")
+            return found
+
+        def dict_schema(self, schema: Any) -> Schema:
+            found = super().dict_schema(schema)
+            if schema.get("keys_schema", {}).get("type") == "int":
+                found["propertyNames"] = {"pattern": _INTEGER}
+            return found
+
+    return Generator
+
+
+def _decimal(digits: int | None = None, places: int | None = None) -> str:
+    """The pattern of a decimal. A limit on `digits` alone is left to the type's own check."""
+    whole = "[0-9]+"
+    if digits is not None and places is not None:
+        whole = f"[0-9]{{1,{digits - places}}}" if digits > places else "0"
+    if places == 0:
+        return f"^-?{whole}$"
+    fraction = "[0-9]+" if places is None else f"[0-9]{{1,{places}}}"
+    return rf"^-?{whole}(\.{fraction})?$"
+
+
+def _bare(kind: types.Type) -> types.Type:
+    return _bare(kind.type) if isinstance(kind, types.Metadata) else kind
+
+
+def _text_form(kind: types.Type) -> Schema:
+    """The keywords that describe the text of a type that msgspec reads from a string."""
+    match kind:
+        case types.DateTimeType(tz=tz):
+            return {"pattern": _NAIVE_DATETIME} if tz is False else {"format": "date-time"}
+        case types.TimeType(tz=tz):
+            return {"pattern": _NAIVE_TIME} if tz is False else {"format": "time"}
+        case types.DateType():
+            return {"format": "date"}
+        case types.TimeDeltaType():
+            return {"format": "duration", "pattern": _DURATION}
+        case types.UUIDType():
+            return {"format": "uuid"}
+        case types.DecimalType():
+            return {"pattern": _decimal()}
+        case types.BytesType() | types.ByteArrayType() | types.MemoryViewType():
+            return {"pattern": _BASE64}
+    return {}
+
+
+def _key_form(kind: types.Type) -> Schema:
+    return {"pattern": _INTEGER} if isinstance(kind, types.IntType) else _text_form(kind)
+
+
+def _members(kind: types.Type, node: Schema) -> Iterator[tuple[types.Type, Any]]:
+    """Each type that is directly inside `kind`, with its part of the schema `node`."""
+    places = node.get("prefixItems", [])
+    if isinstance(kind, types.CollectionType):
+        yield kind.item_type, node.get("items")
+    elif isinstance(kind, types.DictType):
+        yield kind.value_type, node.get("additionalProperties")
+    elif isinstance(kind, types.TupleType):
+        yield from zip(kind.item_types, places, strict=False)
+    elif isinstance(kind, types.UnionType):
+        # msgspec writes the structs after the other members, perhaps in an `anyOf` of their own.
+        members = [each for each in map(_bare, kind.types) if not isinstance(each, types.NoneType)]
+        members.sort(key=lambda each: isinstance(each, types.StructType) and not each.array_like)
+        options = [inner for each in node.get("anyOf", ()) for inner in each.get("anyOf", [each])]
+        yield from zip(members, options, strict=False)
+    elif fields := getattr(kind, "fields", ()):
+        # In an array, a struct's tag comes before its fields.
+        yield from zip((field.type for field in fields), places[-len(fields) :], strict=False)
+        properties = node.get("properties", {})
+        yield from ((field.type, properties.get(field.encode_name)) for field in fields)

@@ -10,11 +10,9 @@ import attrs
 
 from jac_proto.errors import JacError, LocalProtocolError
 from jac_proto.model import ToolCall, ToolSpec
-from jac_proto.tools.callables import STARRED, Unwrapped, is_async, labels, unwrap
-from jac_proto.tools.docstring import split_docstring
-from jac_proto.tools.fields import Field, describe, union_members
-from jac_proto.tools.lenient import fitted
+from jac_proto.tools.annotations import Field, describe, fitted, union_members
 from jac_proto.tools.schema import Schema
+from jac_proto.tools.signature import STARRED, Unwrapped, is_async, labels, split_docstring, unwrap
 
 
 class ToolError(JacError):

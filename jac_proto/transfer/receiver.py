@@ -7,7 +7,6 @@ from functools import partial
 
 from jac_proto.errors import TransferError
 from jac_proto.model import StoredFile
-from jac_proto.transfer.events import FileProgress, FileStarted
 from jac_proto.transfer.jobs import Routine
 from jac_proto.transfer.side import BLOCK, Side, TransferContext
 from jac_proto.transfer.storage import Data, Inbox, Offer, Sink, require
@@ -15,6 +14,8 @@ from jac_proto.transfer.transfer import (
     COMPLETED,
     FLOWING,
     OFFERED,
+    FileProgress,
+    FileStarted,
     Transfer,
     TransferState,
     explained,

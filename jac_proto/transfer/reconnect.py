@@ -1,8 +1,8 @@
 """When to connect again for files that a lost connection has interrupted."""
 
+from jac_proto._support.machine import backoff
 from jac_proto.errors import ConnectionLost, HandshakeError, JacError
 from jac_proto.limits import Limits
-from jac_proto.pacing import backoff
 from jac_proto.transfer.transfer import Transfer
 
 _PASSING_STATUSES = (408, 429, 502, 503, 504)

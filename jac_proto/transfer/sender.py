@@ -4,10 +4,9 @@ import contextlib
 from collections import deque
 from functools import partial
 
+from jac_proto._support.machine import backoff
 from jac_proto.errors import TransferError
 from jac_proto.model import StoredFile
-from jac_proto.pacing import backoff
-from jac_proto.transfer.events import FileProgress, FileStarted
 from jac_proto.transfer.jobs import Hash, Routine
 from jac_proto.transfer.side import BLOCK, Side, TransferContext, as_bytes
 from jac_proto.transfer.storage import Source, require
@@ -16,6 +15,8 @@ from jac_proto.transfer.transfer import (
     CONFIRMED,
     FLOWING,
     OFFERED,
+    FileProgress,
+    FileStarted,
     Transfer,
     TransferState,
     explained,

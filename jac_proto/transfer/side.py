@@ -6,10 +6,9 @@ from functools import partial
 
 import attrs
 
+from jac_proto._support.machine import earliest
 from jac_proto.errors import TransferError
 from jac_proto.limits import MIB, Limits
-from jac_proto.pacing import earliest
-from jac_proto.transfer.events import FileEvent
 from jac_proto.transfer.jobs import Hash, Job, Routine
 from jac_proto.transfer.storage import Data
 from jac_proto.transfer.transfer import (
@@ -20,6 +19,7 @@ from jac_proto.transfer.transfer import (
     OFFERED,
     QUEUED,
     TRANSFER,
+    FileEvent,
     Transfer,
     TransferState,
     explained,

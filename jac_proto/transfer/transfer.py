@@ -1,11 +1,15 @@
-"""A transfer as its user sees it, the states that it passes through, and why it may fail."""
+"""What a session reports about its files. Each transfer ends in one FileDone or one FileFailed.
+
+A transfer as its user sees it, the states that it passes through, and why it may fail.
+"""
 
 from enum import Enum
+from typing import TypeAlias
 
 import attrs
 
+from jac_proto._support.machine import Table
 from jac_proto.errors import TransferError
-from jac_proto.machine import Table
 from jac_proto.model import StoredFile
 
 _EXPLANATIONS = {
@@ -94,3 +98,38 @@ class Transfer:
 
     def __repr__(self) -> str:
         return f"<Transfer {self.name!r} {self.offset}/{self.size} {self.state.value}>"
+
+
+@attrs.frozen
+class FileStarted:
+    """An offer was accepted. An `offset` above 0 means that it resumes there."""
+
+    transfer: Transfer
+    offset: int
+
+
+@attrs.frozen
+class FileProgress:
+    """The receiver has written `offset` bytes."""
+
+    transfer: Transfer
+    offset: int
+
+
+@attrs.frozen
+class FileDone:
+    """The file is verified and stored. A sender's `file` has the name that the receiver chose."""
+
+    transfer: Transfer
+    file: StoredFile
+
+
+@attrs.frozen
+class FileFailed:
+    """The transfer has ended without a file. The session goes on."""
+
+    transfer: Transfer
+    error: TransferError
+
+
+FileEvent: TypeAlias = FileStarted | FileProgress | FileDone | FileFailed

@@ -1,38 +1,35 @@
 """UAI-1: portable, checkable envelopes for messages between AI systems."""
 
 from jac_proto.uai.author import Author
-from jac_proto.uai.canonical import canonical_json
-from jac_proto.uai.endpoint import Endpoint
+from jac_proto.uai.endpoint import Endpoint, InvalidState
 from jac_proto.uai.envelope import (
-    Conversation,
-    Delivery,
-    Integrity,
-    Packet,
-    Party,
-    Provenance,
-    Trust,
-)
-from jac_proto.uai.exchange import EXCHANGE, Exchange, Received, Refused
-from jac_proto.uai.forms import FORMS, encode, parse, to_document
-from jac_proto.uai.http import HttpClient, HttpRequest, HttpResponse, HttpServer
-from jac_proto.uai.integrity import digest, seal
-from jac_proto.uai.issues import InvalidPacket, Issue, Unchecked
-from jac_proto.uai.profiles import (
     Address,
     Artifact,
     CapabilityStatement,
     ConformanceResult,
+    Conversation,
+    Delivery,
+    Integrity,
     IntentRequest,
     IntentResponse,
+    Packet,
+    Party,
     Problem,
+    Provenance,
     SubError,
     Summary,
     TaskStatus,
+    Trust,
+    format_time,
+    parse_time,
 )
+from jac_proto.uai.exchange import EXCHANGE, Exchange, Received, Refused
+from jac_proto.uai.forms import FORMS, encode, parse, to_document
+from jac_proto.uai.http import HttpClient, HttpRequest, HttpResponse, HttpServer
+from jac_proto.uai.issues import InvalidPacket, Issue, Unchecked
+from jac_proto.uai.jsontext import canonical_json
 from jac_proto.uai.registry import DEFAULT_REGISTRY, Binding, Form, Registry
-from jac_proto.uai.saved import InvalidState
-from jac_proto.uai.signing import ALGORITHMS, Key, sign
-from jac_proto.uai.times import format_time, parse_time
+from jac_proto.uai.signing import ALGORITHMS, Key, digest, seal, sign
 from jac_proto.uai.validation import Report, validate
 
 __all__ = [

@@ -9,32 +9,29 @@ import attrs
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.uai.envelope import (
+    Artifact,
     Body,
     Conversation,
     Delivery,
     Integrity,
+    IntentRequest,
+    IntentResponse,
     Mode,
     Packet,
     Party,
-    Provenance,
-    Trust,
-)
-from jac_proto.uai.integrity import seal
-from jac_proto.uai.issues import InvalidPacket
-from jac_proto.uai.profiles import (
-    Artifact,
-    IntentRequest,
-    IntentResponse,
     Problem,
+    Provenance,
     SubError,
     TaskState,
     TaskStatus,
+    Trust,
+    format_time,
 )
+from jac_proto.uai.issues import InvalidPacket
 from jac_proto.uai.registry import DEFAULT_REGISTRY, Registry
-from jac_proto.uai.rules import split_traceparent
 from jac_proto.uai.shapes import is_async
-from jac_proto.uai.times import format_time
-from jac_proto.uai.validation import validate
+from jac_proto.uai.signing import seal
+from jac_proto.uai.validation import split_traceparent, validate
 
 
 def request_id(packet: Packet[Any]) -> str | None:

@@ -4,10 +4,9 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from jac_proto.machine import Table
-from jac_proto.uai.envelope import Packet
+from jac_proto._support.machine import Table
+from jac_proto.uai.envelope import IntentRequest, IntentResponse, Packet, Problem, TaskStatus
 from jac_proto.uai.issues import InvalidPacket, Issue
-from jac_proto.uai.profiles import IntentRequest, IntentResponse, Problem, TaskStatus
 from jac_proto.uai.validation import Report
 
 State: TypeAlias = Literal[

@@ -15,11 +15,18 @@ from jac_proto.errors import LocalProtocolError
 from jac_proto.uai import issues
 from jac_proto.uai.author import request_id
 from jac_proto.uai.endpoint import Endpoint
-from jac_proto.uai.envelope import Packet, Party
+from jac_proto.uai.envelope import (
+    IntentRequest,
+    IntentResponse,
+    Packet,
+    Party,
+    Problem,
+    SubError,
+    TaskStatus,
+)
 from jac_proto.uai.exchange import Exchange, Received, Refused
 from jac_proto.uai.forms import encode, parse
 from jac_proto.uai.issues import InvalidPacket, Issue
-from jac_proto.uai.profiles import IntentRequest, IntentResponse, Problem, SubError, TaskStatus
 from jac_proto.uai.registry import Binding
 from jac_proto.uai.signing import Key, sign
 

@@ -12,9 +12,8 @@ import msgspec
 from msgspec import inspect
 from msgspec.structs import asdict, astuple
 
-from jac_proto import jsontext
+from jac_proto._support import jsontext
 from jac_proto.limits import Limits
-from jac_proto.uai.canonical import MAX_INTEGER
 from jac_proto.uai.envelope import (
     Conversation,
     Delivery,
@@ -24,8 +23,8 @@ from jac_proto.uai.envelope import (
     Provenance,
     Trust,
 )
+from jac_proto.uai.jsontext import MAX_INTEGER, check_values, refuse_repeated_keys
 from jac_proto.uai.shapes import FieldShape, Shape
-from jac_proto.uai.syntax import check_values, refuse_repeated_keys
 
 _ANYTHING_BUT_NULL = bool | int | float | str | list[Any] | dict[str, Any]
 

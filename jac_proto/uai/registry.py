@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 import attrs
 
 from jac_proto.errors import LocalProtocolError
-from jac_proto.uai import profiles
+from jac_proto.uai import envelope as profiles
 from jac_proto.uai.lane import Lane
 from jac_proto.uai.shapes import FieldOrder, Shape, field_orders, json_schema, packet_shape
 

@@ -1,7 +1,11 @@
-"""The validator: runs every check that it can, and says which it could not."""
+"""The validator: runs every check that it can, and says which it could not.
+
+The checks that go beyond the schema. Each reads fields that have already passed it.
+"""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -9,15 +13,174 @@ import msgspec
 
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
-from jac_proto.uai import rules, syntax
-from jac_proto.uai.envelope import Packet
+from jac_proto.uai import envelope as profiles
+from jac_proto.uai import jsontext as syntax
+from jac_proto.uai.envelope import (
+    Artifact,
+    ConformanceResult,
+    Packet,
+    Summary,
+    format_time,
+    parse_time,
+)
 from jac_proto.uai.forms import LANE_REFUSALS, Source, from_document, to_document
-from jac_proto.uai.integrity import integrity_issues
-from jac_proto.uai.issues import InvalidPacket, Issue, Unchecked, capped
-from jac_proto.uai.profiles import Artifact, ConformanceResult, Summary
+from jac_proto.uai.issues import InvalidPacket, Issue, Unchecked, capped, quote
 from jac_proto.uai.registry import DEFAULT_REGISTRY, Registry
-from jac_proto.uai.signing import Key, signature_issues
-from jac_proto.uai.times import format_time
+from jac_proto.uai.signing import Key, integrity_issues, signature_issues
+
+Document = dict[str, Any]
+
+_traceparent = re.compile(
+    "(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})(-.*)?"
+).fullmatch
+_absolute_uri = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:[^\s\x00-\x1f\x7f]+").fullmatch
+
+
+def split_traceparent(text: str) -> tuple[str, str] | None:
+    """The trace id and flags of a valid W3C `traceparent`. Only later versions may add to it."""
+    found = _traceparent(text)
+    return (found[2], found[3]) if found and not (found[1] == "00" and found[4]) else None
+
+
+def trace_issues(document: Document) -> Iterator[Issue]:
+    """`conversation.traceparent` follows W3C Trace Context."""
+    text = document["conversation"].get("traceparent")
+    if text is not None and not split_traceparent(text):
+        message = "expected 00-TRACE-PARENT-FLAGS: 32, 16 and 2 lower-case hex digits, no id zero"
+        yield Issue("$.conversation.traceparent", "bad_traceparent", message)
+
+
+def time_issues(document: Document, now: float | None) -> Iterator[Issue]:
+    """The times are well-formed, in order, and on either side of `now`."""
+    times = {}
+    for part, name in ("provenance", "issued_at"), ("delivery", "expires_at"):
+        if name in document[part]:
+            try:
+                times[name] = parse_time(document[part][name])
+            except ValueError as error:
+                yield Issue(f"$.{part}.{name}", "bad_time", str(error))
+    issued, expires = times.get("issued_at"), times.get("expires_at")
+    if issued is not None and expires is not None and expires <= issued:
+        yield Issue("$.delivery.expires_at", "bad_time", "it is not after provenance.issued_at")
+    elif now is not None and expires is not None and now >= expires:
+        message = f"it expired at {document['delivery']['expires_at']}"
+        yield Issue("$.delivery.expires_at", "expired", f"{message}; it is {format_time(now)}")
+    if now is not None and issued is not None and issued > now:
+        message = f"this is later than {format_time(now)}"
+        yield Issue("$.provenance.issued_at", "issued_in_future", message, "warning")
+
+
+def trust_issues(document: Document, registry: Registry) -> Iterator[Issue]:
+    """The channel is registered and has the references that it needs."""
+    trust = document["trust"]
+    channel = trust["channel"]
+    yield from _unregistered(channel, registry.channels, "$.trust.channel", "unknown_channel")
+    for name in registry.channels.get(channel, ()):
+        if name not in trust:
+            yield Issue(f"$.trust.{name}", "missing_trust_ref", f"the channel {channel} needs it")
+    for name in "credential_ref", "signature_ref":
+        if name in trust and not _absolute_uri(trust[name]):
+            yield Issue(f"$.trust.{name}", "bad_trust_ref", "expected an absolute URI")
+
+
+def body_issues(document: Document, registry: Registry) -> Iterator[Issue]:
+    """The rules of the packet's own profile."""
+    body = registry.profiles[document["profile"]]
+    for cls, rule in _BODY_RULES.items():
+        if issubclass(body, cls):
+            yield from rule(document, registry)
+
+
+def _request(document: Document, registry: Registry) -> Iterator[Issue]:
+    # The receiver may well know a profile that we do not.
+    for name in "requested_profile", "response_profile":
+        profile = document["body"].get(name)
+        if profile is not None and profile not in registry.profiles:
+            message = f"{quote(profile)} is not registered here"
+            yield Issue(f"$.body.{name}", "unknown_profile", message, "warning")
+
+
+def _response(document: Document, registry: Registry) -> Iterator[Issue]:
+    body = document["body"]
+    if body["status"] == "accepted":
+        yield from _task_ref(document, "an acceptance")
+    if "result" in body and body["status"] != "result":
+        yield Issue("$.body.result", "bad_response", f"the status {body['status']} has no result")
+
+
+def _task_ref(document: Document, what: str) -> Iterator[Issue]:
+    if "task_ref" not in document["delivery"]:
+        yield Issue("$.delivery.task_ref", "missing_task_ref", f"{what} must name its task")
+
+
+def _task_status(document: Document, registry: Registry) -> Iterator[Issue]:
+    body = document["body"]
+    yield from _task_ref(document, "a task status")
+    expected = {"queued": 0, "completed": 100}.get(body["state"])
+    if expected is not None and body.get("progress", expected) != expected:
+        yield Issue("$.body.progress", "bad_progress", f"a {body['state']} task is at {expected}")
+    if (body["state"] == "blocked") != bool(body.get("blocking_reasons")):
+        message = "a blocked task, and no other, has blocking reasons"
+        yield Issue("$.body.blocking_reasons", "bad_progress", message)
+
+
+def _problem(document: Document, registry: Registry) -> Iterator[Issue]:
+    code = document["body"]["code"]
+    yield from _unregistered(code, registry.error_codes, "$.body.code", "unknown_error_code")
+    if code in registry.error_codes and document["body"]["status"] != registry.error_codes[code]:
+        message = f"the code {code} goes with {registry.error_codes[code]}"
+        yield Issue("$.body.status", "wrong_error_status", message)
+
+
+def _conformance(document: Document, registry: Registry) -> Iterator[Issue]:
+    body = document["body"]
+    errors = sum(issue["severity"] == "error" for issue in body["issues"])
+    warnings = len(body["issues"]) - errors
+    totals = {"errors": errors, "warnings": warnings, "unchecked": len(body["unchecked"])}
+    for name, total in totals.items():
+        if body["summary"][name] != total:
+            yield Issue(f"$.body.summary.{name}", "bad_summary", f"the body lists {total}")
+    if (body["status"] == "fail") != bool(errors):
+        yield Issue("$.body.status", "bad_summary", "a result fails if and only if it has errors")
+    if "level" in body:
+        yield from _unregistered(body["level"], registry.levels, "$.body.level", "unknown_level")
+    if "checked_at" in body:
+        try:
+            parse_time(body["checked_at"])
+        except ValueError as error:
+            yield Issue("$.body.checked_at", "bad_time", str(error))
+
+
+def _capabilities(document: Document, registry: Registry) -> Iterator[Issue]:
+    body = document["body"]
+    for name in "operations", "profiles", "bindings", "channels":
+        if not body[name]:
+            yield Issue(f"$.body.{name}", "bad_capability", "name at least one")
+    for name in "profiles", "bindings", "channels", "levels":
+        for index, word in enumerate(body.get(name, ())):
+            path = f"$.body.{name}[{index}]"
+            yield from _unregistered(word, getattr(registry, name), path, "bad_capability")
+    bindings = set(body["bindings"])
+    for index, endpoint in enumerate(body.get("endpoints", ())):
+        if endpoint["binding"] not in bindings:
+            path = f"$.body.endpoints[{index}].binding"
+            yield Issue(path, "bad_capability", "it is not among this statement's bindings")
+
+
+def _unregistered(word: str, known: Collection[str], path: str, code: str) -> Iterator[Issue]:
+    if word not in known:
+        yield Issue(path, code, f"{quote(word)} is not one of {', '.join(known)}")
+
+
+_BODY_RULES: Mapping[type, Callable[[Document, Registry], Iterator[Issue]]] = {
+    profiles.IntentRequest: _request,
+    profiles.IntentResponse: _response,
+    profiles.TaskStatus: _task_status,
+    profiles.Problem: _problem,
+    profiles.ConformanceResult: _conformance,
+    profiles.CapabilityStatement: _capabilities,
+}
+
 
 # After one of these, the list of schema issues does not tell which fields are sound.
 _INCOMPLETE = ("limit_exceeded", "too_many_issues")
@@ -100,10 +263,10 @@ def validate(
 
     # Generators, so each runs only if the fields that it reads are sound.
     checks: list[tuple[str, set[str], Iterable[Issue]]] = [
-        ("trace", {"conversation"}, rules.trace_issues(document)),
-        ("times", {"delivery", "provenance"}, rules.time_issues(document, now)),
-        ("trust", {"trust"}, rules.trust_issues(document, registry)),
-        ("body", {"profile", "delivery", "body"}, rules.body_issues(document, registry)),
+        ("trace", {"conversation"}, trace_issues(document)),
+        ("times", {"delivery", "provenance"}, time_issues(document, now)),
+        ("trust", {"trust"}, trust_issues(document, registry)),
+        ("body", {"profile", "delivery", "body"}, body_issues(document, registry)),
         ("integrity", {"integrity"}, integrity_issues(document)),
     ]
     if key is not None:

@@ -9,8 +9,8 @@ from typing import Any, Final, Literal
 
 import msgspec
 
+from jac_proto._support.jsontext import check_shape
 from jac_proto.errors import LimitExceeded
-from jac_proto.jsontext import check_shape
 from jac_proto.limits import Limits
 from jac_proto.wire.messages import AssistantChunk
 

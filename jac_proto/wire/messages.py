@@ -1,14 +1,49 @@
-"""Every JAC message and its rule. A field is required only where nothing works without it."""
+"""Every JAC message and its rule. A field is required only where nothing works without it.
 
-from typing import Annotated, Any, Literal, TypeAlias
+Where a session stands, and the form of the rules that move it.
+"""
+
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 from msgspec import Meta
 
-from jac_proto.jsontext import FromJson, parse
+from jac_proto._support.jsontext import FromJson, parse
 from jac_proto.model import Module, ToolCall, ToolSpec, Usage
 from jac_proto.wire.codes import Code
-from jac_proto.wire.states import ALWAYS, DECLARED, IDLE, NEW, READY, TURN, Row
+
+
+class State(StrEnum):
+    """Both roles go through the same states, moved by the messages that they send and receive."""
+
+    NEW = "new"
+    DECLARED = "declared"
+    IDLE = "idle"
+    TURN = "turn"
+    CLOSED = "closed"
+
+
+NEW, DECLARED, IDLE, TURN, CLOSED = State
+
+READY = {IDLE: IDLE, TURN: TURN}
+"""The moves of a message that may come once the session is ready, and changes no state."""
+ALWAYS = {NEW: NEW, DECLARED: DECLARED, **READY}
+
+
+class Row(NamedTuple):
+    """One row of the dispatch table."""
+
+    name: str
+    sender: Literal["client", "server", "both"]
+    moves: Mapping[State, State]
+    """Each state in which the message is allowed, and the state that follows it."""
+    handler: str
+    """The part of the receiving session that acts on it, and that part's method."""
+    otherwise: Code = Code.OUT_OF_ORDER
+    """The error that ends the session if it comes in any other state."""
+
 
 TransferId: TypeAlias = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -294,7 +329,7 @@ class Unknown:
 FileMessage: TypeAlias = (
     FileOffer | FileAccept | FileReject | FileData | FileAck | FileComplete | FileCancel
 )
-Message: TypeAlias = (
+WireMessage: TypeAlias = (
     SessionDeclare
     | SessionReady
     | UserMessage
@@ -309,7 +344,7 @@ Message: TypeAlias = (
     | FileMessage
 )
 
-MESSAGES: dict[type[Message], Row] = {
+MESSAGES: dict[type[WireMessage], Row] = {
     SessionDeclare: Row(
         "session.declare", "client", {NEW: DECLARED}, "turns.on_declare", Code.DECLARED_TWICE
     ),
@@ -341,7 +376,7 @@ ERRORS = {
 UNKNOWN = Row("any other type", "both", ALWAYS, "turns.on_notice")
 
 
-def rule_for(message: Message | Unknown) -> Row:
+def rule_for(message: WireMessage | Unknown) -> Row:
     """The row that `message` obeys."""
     if type(message) is ErrorMessage:
         return ERRORS[message.ends]

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 from jac_bindings.models import echo
 from jac_proto import Limits, MemoryInbox, ReplyWanted, ServerSession
+from jac_proto._support.machine import earliest
+from jac_proto._transport.http.url import parse_url
+from jac_proto._transport.websocket import ServerWebSocket
 from jac_proto.check import Check
-from jac_proto.http.url import parse_url
-from jac_proto.pacing import earliest
-from jac_proto.websocket import ServerWebSocket
 
 KEY = 'sk-the/real"key'
 LATENCY = 0.02

@@ -5,9 +5,9 @@ import random
 import pytest
 
 from jac_proto import ConnectionLost, LocalProtocolError
+from jac_proto._transport.http.url import parse_url
 from jac_proto.check import Check
 from jac_proto.check.plan import DURATION
-from jac_proto.http.url import parse_url
 from tests.check.servers import KEY, Server, change, on, run
 
 ESCAPES = "\x1b]0;owned\x07\x1b[2J\r\npass  forged\u202e\x9b\ud800"

@@ -14,7 +14,7 @@ import trustme
 
 from jac_bindings.cli import main
 from jac_bindings.cli import serve as serve_command
-from jac_bindings.cli.logs import _TextFormatter
+from jac_bindings.cli.serve import _TextFormatter
 from jac_bindings.threads import connect
 from jac_proto import HandshakeError, Limits
 from tests.bindings.scripted import Scripted

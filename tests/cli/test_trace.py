@@ -8,7 +8,7 @@ import pytest
 
 from jac_bindings.cli import main
 from jac_bindings.cli.terminal import printable
-from jac_proto.trace import encode_record
+from jac_proto.session.trace import encode_record
 from tests.bindings.asgi_hosts import until
 from tests.commands import command, serving
 from tests.traces import DATA, full_session, opening, records

@@ -2,8 +2,8 @@ import argparse
 
 import pytest
 
+from jac_bindings.cli.serve import add_upstream_arguments, chosen_model
 from jac_bindings.cli.terminal import UsageError
-from jac_bindings.cli.upstream import add_upstream_arguments, chosen_model
 from jac_bindings.threads import Responses, serve
 from jac_proto import Limits
 from jac_proto.responses import StatusError

@@ -2,7 +2,7 @@
 
 import h11
 
-from jac_proto.http.client import HTTPClient, ResponseEnd
+from jac_proto._transport.http.client import HTTPClient, ResponseEnd
 from jac_proto.limits import DEFAULT_LIMITS
 from tests.responses.support import SSE_HEAD
 from tests.sse.reference import in_reads

@@ -10,6 +10,7 @@ import json
 
 from wsproto.utilities import generate_accept_token
 
+from jac_proto._transport.websocket.lane import write_texts
 from jac_proto.limits import Limits
 from jac_proto.responses import (
     BadResponse,
@@ -21,7 +22,6 @@ from jac_proto.responses import (
     RetryPolicy,
     ToolLoop,
 )
-from jac_proto.websocket.lane import write_texts
 from tests.responses.support import answer, call, completed, delta, event, plain, said, streamed
 from tests.sse.reference import in_reads
 

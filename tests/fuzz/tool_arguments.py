@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from jac_proto import LimitExceeded, Limits, Tool, ToolCallDelta, ToolContext, ToolError
-from jac_proto.jsontext import loads
+from jac_proto._support.jsontext import loads
 from jac_proto.previews import CallPreview
 
 SEEDS = [

@@ -3,7 +3,7 @@
 import contextlib
 
 from jac_bindings.cli.terminal import printable
-from jac_bindings.cli.timeline import json_lines, mermaid, timeline
+from jac_bindings.cli.trace import json_lines, mermaid, timeline
 from jac_proto import MemorySource, SendFile, Thinking, ToolCall, TraceError, TraceReader, Usage
 from jac_proto.testing import replay, script
 from tests.traces import ROLES, Recorded, dig, joined, records

@@ -3,12 +3,12 @@
 The first byte chooses the machine, and the second the size of a read.
 """
 
+from jac_proto._transport.http.proxy import Proxy, Tunnel
+from jac_proto._transport.websocket import ClientWebSocket, ServerWebSocket, lane
 from jac_proto.errors import RemoteProtocolError
-from jac_proto.http.proxy import Proxy, Tunnel
 from jac_proto.limits import Limits
-from jac_proto.websocket import ClientWebSocket, ServerWebSocket, lane
-from tests.websocket import peers
-from tests.websocket.peers import BINARY, CLOSE, PING, PONG, TEXT, URL
+from tests.transport.websocket import peers
+from tests.transport.websocket.peers import BINARY, CLOSE, PING, PONG, TEXT, URL
 
 ROOMY = Limits(max_message_size=2**64, max_control_rate=10**9, max_unread_replies=10**9)
 SMALL_HEADS = Limits(max_head_size=512)

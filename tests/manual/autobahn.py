@@ -17,8 +17,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from jac_proto.http.url import parse_url
-from jac_proto.websocket import ClientWebSocket, ServerWebSocket
+from jac_proto._transport.http.url import parse_url
+from jac_proto._transport.websocket import ClientWebSocket, ServerWebSocket
 
 HOST = "127.0.0.1"
 AGENT = "jac-proto"

@@ -4,11 +4,11 @@ import attrs
 import pytest
 
 from jac_proto import FixedWindow, Limits, MemoryInbox, ModelError, SendFile, Usage
-from jac_proto.budget import Budget
+from jac_proto._support.budget import Budget
+from jac_proto._transport.websocket import lane
 from jac_proto.limits import KIB, MIB
 from jac_proto.model import Finish
-from jac_proto.websocket import lane
-from jac_proto.wire.frames import FrameCodec
+from jac_proto.wire.codec import FrameCodec
 from tests.session.peers import ByteClient, RawClient, refused, summary
 
 

@@ -1,7 +1,7 @@
 """A model sees the headers of the upgrade request, and never the client's key."""
 
 from jac_proto import Recorder, ServerSession, ToolCall
-from jac_proto.budget import Budget
+from jac_proto._support.budget import Budget
 from jac_proto.testing import Pair, replay, script
 from tests.session.peers import KEY, RawClient
 

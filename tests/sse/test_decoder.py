@@ -151,5 +151,7 @@ def test_events_before_an_oversized_one_are_given_and_the_error_stays():
 def test_importing_sse_loads_no_other_protocol():
     code = "import sys, jac_proto.sse; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
-    assert "jac_proto.sse.decoder" in loaded.split()
-    assert not {"h11", "wsproto", "jac_proto.http", "jac_proto.session"} & set(loaded.split())
+    assert "jac_proto.sse" in loaded.split()
+    assert not {"h11", "wsproto", "jac_proto._transport.http", "jac_proto.session"} & set(
+        loaded.split()
+    )

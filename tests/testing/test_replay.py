@@ -20,8 +20,8 @@ from jac_proto import (
     TraceError,
     Usage,
 )
+from jac_proto.session.trace import encode_record
 from jac_proto.testing import Link, Pause, Zeros, discard, replay, script
-from jac_proto.trace import encode_record
 from tests.traces import DATA, ROLES, Recorded, dig, full_session, joined, opening, records
 
 

@@ -23,8 +23,7 @@ from jac_proto import (
     ToolResult,
 )
 from jac_proto.testing import Link, Pair, Pause, ScriptedServer, Zeros, discard, script
-from jac_proto.testing.network import Network
-from jac_proto.testing.pipe import Pipe
+from jac_proto.testing.network import Network, Pipe
 
 DATA = Random(0).randbytes(300_000)
 

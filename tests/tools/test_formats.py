@@ -18,8 +18,7 @@ from msgspec import Meta
 from pydantic.json_schema import GenerateJsonSchema
 
 from jac_proto.limits import DEFAULT_LIMITS
-from jac_proto.tools.answer import AnswerType
-from jac_proto.tools.fields import NO_DEFAULT, describe
+from jac_proto.tools.annotations import NO_DEFAULT, AnswerType, describe
 
 # jsonschema checks these formats only if other packages are installed. RFC 3339 defines them.
 CLOCK = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)"

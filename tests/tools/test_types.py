@@ -20,7 +20,7 @@ from typing_extensions import TypedDict
 
 from jac_proto import LocalProtocolError, Tool, ToolError
 from jac_proto.limits import DEFAULT_LIMITS
-from jac_proto.tools.answer import AnswerType
+from jac_proto.tools.annotations import AnswerType
 from tests.tools.support import nodes, run, taking
 
 

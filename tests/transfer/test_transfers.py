@@ -6,7 +6,7 @@ from hashlib import sha256
 import pytest
 
 from jac_proto import Closed, FileFailed, FixedWindow, Limits, LocalProtocolError, TransferError
-from jac_proto.transfer.transfers import Transfers
+from jac_proto.transfer.manager import Transfers
 from jac_proto.wire.messages import FileAccept, FileAck, FileOffer, FileReject
 from tests.transfer.support import DATA, File, Raw, Spy, cancel, message, reject, resume
 

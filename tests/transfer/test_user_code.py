@@ -7,7 +7,7 @@ import pytest
 
 from jac_proto import FixedWindow, LocalProtocolError, MemorySource, Sink, Source, TransferError
 from jac_proto.model import StoredFile
-from jac_proto.wire.frames import FrameCodec
+from jac_proto.wire.codec import FrameCodec
 from tests.transfer.support import DATA, File, Spy, cancel, reject
 
 

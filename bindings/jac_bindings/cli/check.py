@@ -7,7 +7,7 @@ import json
 from collections import Counter
 from time import monotonic
 
-from jac_bindings._driver.net.dial import dial
+from jac_bindings._driver.client.dial import dial
 from jac_bindings._driver.runtime.asyncio import AsyncioRuntime
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings.cli.options import add_client_arguments, api_key, checked_url

@@ -13,7 +13,7 @@ from jac_proto.errors import TransferError
 from jac_proto.limits import MIB
 from jac_proto.model import ToolCall
 from jac_proto.responses import TextDelta
-from jac_proto.transfer.events import FileDone, FileEvent, FileFailed, FileProgress
+from jac_proto.transfer.transfer import FileDone, FileEvent, FileFailed, FileProgress
 from jac_proto.transfer.window import FixedWindow
 from jac_proto.wire.messages import AssistantChunk, AssistantDone
 

@@ -5,8 +5,8 @@ import os
 import stat
 
 from jac_bindings.cli.terminal import UsageError
+from jac_proto._transport.http.url import Url, parse_url
 from jac_proto.errors import LocalProtocolError
-from jac_proto.http.url import Url, parse_url
 
 KEY_HELP = "The API key comes from JAC_API_KEY. SSL_CERT_FILE names other roots to trust."
 

@@ -6,8 +6,7 @@ from typing import Any
 from tqdm import tqdm
 
 from jac_bindings.cli.terminal import one_line
-from jac_proto.transfer.events import FileEvent, FileProgress, FileStarted
-from jac_proto.transfer.transfer import Transfer
+from jac_proto.transfer.transfer import FileEvent, FileProgress, FileStarted, Transfer
 
 
 class Progress:

@@ -16,7 +16,7 @@ from jac_bindings.cli.options import (
 from jac_bindings.cli.progress import Progress, say
 from jac_bindings.store import state_folder
 from jac_bindings.threads import upload
-from jac_proto.transfer.events import FileDone, FileEvent, FileFailed
+from jac_proto.transfer.transfer import FileDone, FileEvent, FileFailed
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

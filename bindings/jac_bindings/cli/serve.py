@@ -1,26 +1,211 @@
-"""`jac-proto serve`."""
+"""`jac-proto serve`.
+
+The arguments of `jac-proto serve` that set its `Limits`.
+
+The server's log on stderr: lines for people, or one JSON object on each.
+
+The arguments of `jac-proto serve` that make it a gateway.
+"""
 
 import argparse
 import asyncio
 import contextlib
+import difflib
+import json
+import logging
+import re
 import signal
 import ssl
 import sys
+from datetime import UTC, datetime
+from typing import Any
 
+import attrs
+
+from jac_bindings._driver.server.service import access_log
 from jac_bindings.asyncio import Server, serve
 from jac_bindings.cli.keyfile import key_fault, read_key_file, read_keys
-from jac_bindings.cli.limits import add_limit_arguments, chosen_limits
-from jac_bindings.cli.logs import log, start_logging
 from jac_bindings.cli.options import (
     add_cleartext_argument,
     add_trace_arguments,
     api_key,
     check_files,
+    checked_url,
     trace_path,
 )
-from jac_bindings.cli.terminal import UsageError, one_line
-from jac_bindings.cli.upstream import add_upstream_arguments, chosen_model
-from jac_proto.http.url import Url
+from jac_bindings.cli.terminal import UsageError, one_line, printable
+from jac_bindings.models import Upstream, echo
+from jac_proto._support import jsontext
+from jac_proto._transport.http.url import Url
+from jac_proto.errors import JacError
+from jac_proto.limits import DEFAULT_LIMITS, GIB, KIB, MIB, Limits
+from jac_proto.model import Model
+
+_MEMORY = {"max_memory": "all users", "max_user_memory": "one user"}
+_UNITS = {"": 1, "kib": KIB, "mib": MIB, "gib": GIB}
+_WHOLE_NUMBER = re.compile(r"([0-9]{1,18}) *([kmg]ib|)")
+_SECONDS = re.compile(r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+) *s?")
+
+
+def add_limit_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add `--limit`, `--max-memory` and `--max-user-memory`."""
+    parser.add_argument(
+        "--limit",
+        type=_limit,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="set a field of Limits, as in max_tool_rounds=50, tool_timeout=30 or"
+        " max_body_size=64MiB; may be repeated",
+    )
+    for name, whose in _MEMORY.items():
+        parser.add_argument(
+            "--" + name.replace("_", "-"),
+            type=_mebibytes,
+            metavar="MIB",
+            help=f"the memory to hold for {whose}"
+            f" (default: {getattr(DEFAULT_LIMITS, name) // MIB})",
+        )
+
+
+def chosen_limits(args: argparse.Namespace) -> Limits:
+    """Return the default limits with the changes that the arguments ask for."""
+    changes: dict[str, Any] = {name: size for name in _MEMORY if (size := getattr(args, name))}
+    for name, value in args.limit:
+        if name in changes:
+            raise UsageError(f"the limit {name} is given twice")
+        changes[name] = value
+    return Limits(**changes)
+
+
+def _limit(text: str) -> tuple[str, float]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not (name and value):
+        raise argparse.ArgumentTypeError("must be NAME=VALUE, as in max_tool_rounds=50")
+    fields = attrs.fields_dict(Limits)
+    if name not in fields:
+        nearest = difflib.get_close_matches(name.lower(), fields, n=1, cutoff=0)[0]
+        raise argparse.ArgumentTypeError(f"there is no limit {name}; the nearest is {nearest}")
+    if fields[name].type is float:
+        found = _SECONDS.fullmatch(value)
+        number = float(found[1]) if found else 0
+        wanted = "a number of seconds above 0"
+    else:
+        found = _WHOLE_NUMBER.fullmatch(value.lower())
+        number = int(found[1]) * _UNITS[found[2]] if found else 0
+        wanted = "a whole number above 0 (a size may end in KiB, MiB or GiB)"
+    if not number:
+        raise argparse.ArgumentTypeError(f"{name} must be {wanted}, not {value}")
+    return name, number
+
+
+def _mebibytes(text: str) -> int:
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError("must be a whole number of MiB, above 0")
+    return int(text) * MIB
+
+
+log = logging.getLogger("jac_proto.command")
+
+
+def start_logging(as_json: bool) -> None:
+    """Print access records, the command's own news, and everyone's warnings."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Json() if as_json else _TextFormatter("%(asctime)s %(message)s"))
+    logging.basicConfig(handlers=[handler])
+    access_log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO)
+
+
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        # An exception may quote a peer, whose text must not pass for a line of its own.
+        return "\n    ".join(printable(super().format(record)).splitlines())
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        if access := getattr(record, "access", None):
+            fields = attrs.asdict(access) | {"seconds": round(access.seconds, 6)}
+        else:
+            fields = {"kind": record.levelname.lower(), "message": super().format(record)}
+        return json.dumps({"time": when, **fields})
+
+
+_LISTS = {
+    "--model": ("M", "a model to offer; NAME=M offers it under another name"),
+    "--upstream-field": ("NAME=JSON", "set a field of every upstream request; null drops it"),
+    "--upstream-header": ("NAME=VALUE", "send this header to the upstream"),
+    "--upstream-header-env": ("NAME=VAR", "the same, with a secret value from the variable VAR"),
+    "--upstream-allow": (
+        "NAME",
+        "let clients send this field, tool type, item type or header, such as service_tier, mcp"
+        " or session-id; '*' allows everything but headers",
+    ),
+}
+
+
+def add_upstream_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments."""
+    group = parser.add_argument_group("gateway", "All but --upstream may be repeated.")
+    group.add_argument(
+        "--upstream", metavar="URL", help="pass requests on to this Responses server"
+    )
+    for flag, (metavar, text) in _LISTS.items():
+        group.add_argument(flag, action="append", default=[], metavar=metavar, help=text)
+
+
+def chosen_model(args: argparse.Namespace, limits: Limits) -> Model:
+    """The upstream that the arguments describe, or else `echo`."""
+    if bool(args.upstream) != bool(args.model):
+        raise UsageError("--upstream and --model go together")
+    if not args.upstream:
+        for flag in _LISTS:
+            if getattr(args, flag[2:].replace("-", "_")):
+                raise UsageError(f"{flag} needs --upstream")
+        return echo
+    if not checked_url(args.upstream).scheme.startswith("http"):
+        raise UsageError("--upstream needs an http:// or https:// URL")
+    models = _pairs("--model", [text if "=" in text else f"{text}={text}" for text in args.model])
+    fields = _pairs("--upstream-field", args.upstream_field)
+    headers = _pairs("--upstream-header", args.upstream_header)
+    for name, variable in _pairs("--upstream-header-env", args.upstream_header_env).items():
+        if not (value := api_key(variable)):
+            raise UsageError(f"--upstream-header-env {name}: that variable is not set")
+        headers[name] = value
+    return Upstream(
+        args.upstream,
+        models,
+        api_key("JAC_UPSTREAM_KEY"),
+        args.allow_cleartext,
+        options={name: _value(name, text) for name, text in fields.items()},
+        headers=headers,
+        allow=args.upstream_allow,
+        limits=limits,
+    )
+
+
+def _pairs(flag: str, texts: list[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not (name and value):  # The text is not quoted, since it may be a secret.
+            raise UsageError(f"{flag} needs {_LISTS[flag][0]}")
+        if name in pairs:
+            raise UsageError(f"{flag} is given twice for one name")
+        pairs[name] = value
+    return pairs
+
+
+def _value(name: str, text: str) -> Any:
+    """JSON, or a bare word as a string, since shells eat quotes."""
+    try:
+        return jsontext.loads(text, DEFAULT_LIMITS)
+    except (ValueError, JacError) as error:
+        if text.startswith(("{", "[", '"', "'")) or text in ("True", "False", "None"):
+            raise UsageError(f"--upstream-field {name} is not valid JSON: {error}") from None
+        return text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,6 @@
 """The built-in models. Both work on every runtime."""
 
-from jac_bindings._driver.work.outputs import Outputs
+from jac_bindings._driver.server.outputs import Outputs
 from jac_bindings.models.scripted import echo
 from jac_bindings.models.upstream import Upstream
 

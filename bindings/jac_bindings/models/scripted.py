@@ -6,9 +6,9 @@ from functools import partial
 from itertools import takewhile
 
 from jac_bindings._driver.runtime.workers import run_blocking
-from jac_bindings._driver.work.outputs import Outputs, RunScope, Tap
+from jac_bindings._driver.server.outputs import Outputs, RunScope, Tap
+from jac_proto._support.jsontext import loads
 from jac_proto.errors import LimitExceeded, ModelError
-from jac_proto.jsontext import loads
 from jac_proto.limits import DEFAULT_LIMITS
 from jac_proto.model import (
     Message,

@@ -8,13 +8,12 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any
 
-from jac_bindings._driver.net.keys import ApiKey
-from jac_bindings._driver.responses.exchange import ClientExchange
-from jac_bindings._driver.responses.pool import Pool
-from jac_bindings._driver.responses.remote import Remote
+from jac_bindings._driver.client.dial import ApiKey
+from jac_bindings._driver.client.exchange import ClientExchange
+from jac_bindings._driver.client.pool import Pool, Remote
 from jac_bindings._driver.runtime.base import Runtime, log
 from jac_bindings._driver.runtime.workers import run_blocking
-from jac_bindings._driver.work.outputs import Outputs, RunScope, Tap
+from jac_bindings._driver.server.outputs import Outputs, RunScope, Tap
 from jac_proto.errors import JacError
 from jac_proto.gateway import Gateway, UpstreamCall
 from jac_proto.limits import DEFAULT_LIMITS, Limits

@@ -5,12 +5,11 @@ already have an HTTP server. `Site.websocket` and `Site.session` are their like 
 All hand out a `ResponseReply` whenever a model should run.
 """
 
-from jac_proto.http.exchange import Exchange
-from jac_proto.http.server import HttpServer, Upgrade
+from jac_proto._transport.http.exchange import Exchange
+from jac_proto._transport.http.server import HttpServer, Upgrade
 from jac_proto.responses.server.reply import ResponseReply
-from jac_proto.responses.server.session import SocketSession
-from jac_proto.responses.server.site import Site
-from jac_proto.responses.server.socket import SocketServer
+from jac_proto.responses.server.routes import Site
+from jac_proto.responses.server.websocket import SocketServer, SocketSession
 
 __all__ = [
     "Exchange",

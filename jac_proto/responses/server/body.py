@@ -16,8 +16,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 from msgspec import UNSET, Meta, Raw, UnsetType
 
-from jac_proto import jsontext
-from jac_proto.budget import Hold
+from jac_proto._support import jsontext
+from jac_proto._support.budget import Hold
 from jac_proto.errors import ModelError
 from jac_proto.limits import KIB, Limits
 from jac_proto.model import ITEM_SIZE

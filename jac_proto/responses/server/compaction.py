@@ -10,13 +10,13 @@ import binascii
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jac_proto import jsontext
+from jac_proto._support import jsontext
 from jac_proto.errors import ModelError
 from jac_proto.responses.response import JSONObject, Response, member
 from jac_proto.responses.server.fields import BadField, required
-from jac_proto.responses.server.history import ItemList
-from jac_proto.responses.server.outlet import WholeResponse
-from jac_proto.responses.server.stored import as_listed
+from jac_proto.responses.server.store import ItemList
+from jac_proto.responses.server.stored_routes import as_listed
+from jac_proto.responses.server.writer import WholeResponse
 
 PROMPT = (
     "Write a summary of this conversation for someone who will carry it on and can see nothing"

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from io import BytesIO
 from typing import TypeAlias
 
-from jac_proto.budget import Hold, OverBudget
+from jac_proto._support.budget import Hold, OverBudget
+from jac_proto._transport.http.exchange import Answer, Exchange, Headers
 from jac_proto.errors import ModelError
-from jac_proto.http.exchange import Answer, Exchange, Headers
 from jac_proto.limits import Limits
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.steps import Paced, Steps, over_limit

@@ -1,9 +1,15 @@
-"""Reads the fields of a request's JSON, and refuses a bad one by its name."""
+"""Checks a request's settings, and gives them back as every response must repeat them.
+
+Reads the fields of a request's JSON, and refuses a bad one by its name.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Any, Self
 
+from msgspec import Raw
+
 from jac_proto.errors import ModelError
+from jac_proto.model import DEPTHS
 
 NUMBER = (int, float)
 _KINDS: dict[type, str] = {
@@ -91,3 +97,115 @@ def each(items: list[Any], name: str, read: Callable[[Any], Any]) -> list[Any]:
     except BadField as error:
         raise error.inside(f"{name}[{len(values)}]") from None
     return values
+
+
+_DEPTHS = {"none": 0, **DEPTHS, "xhigh": DEPTHS["high"], "max": DEPTHS["high"]}
+_UNSUPPORTED = ("context_management", "conversation", "moderation", "prompt", "top_logprobs")
+_TEXTS = ("instructions", "model", "previous_response_id", "prompt_cache_key", "safety_identifier")
+_RANGES = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys((*_TEXTS, "reasoning", "max_output_tokens", "max_tool_calls")),
+    "background": False,
+    "frequency_penalty": 0,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "presence_penalty": 0,
+    "service_tier": "default",
+    "temperature": 1,
+    "text": {"format": {"type": "text"}},
+    "top_logprobs": 0,
+    "top_p": 1,
+    "truncation": "disabled",
+}
+
+
+def depth_of(effort: str | None) -> int:
+    """The thinking depth for an effort. A word that we do not know counts as medium."""
+    return _DEPTHS.get(effort or "", DEPTHS["medium"])
+
+
+def no_background() -> BadField:
+    """The refusal of a response that would outlive its request."""
+    return BadField("background", "is not supported by this server", "unsupported_parameter")
+
+
+def read_settings(body: dict[str, Any], object_to: Callable[[Unusable], None]) -> dict[str, Any]:
+    """The keys of a response that come from its request, but for `store` and the tools.
+
+    Raises BadField, and passes to `object_to` what only a plain model would fail on.
+    """
+    if body.get("background"):
+        raise no_background()
+    for name in _UNSUPPORTED:
+        if body.get(name):
+            object_to(unsupported(name))
+    # The others ask for more of items that a plain model never makes.
+    if "message.output_text.logprobs" in (include := optional(body, "include", list) or []):
+        object_to(unsupported(f"include[{include.index('message.output_text.logprobs')}]"))
+    settings = dict(_DEFAULTS)
+    for name, value in body.items():
+        if value is not None and name in _DEFAULTS:
+            try:
+                settings[name] = _read_setting(body, name)
+            except Unusable as error:
+                object_to(error)
+    return settings
+
+
+def _read_setting(body: dict[str, Any], name: str) -> Any:
+    if name == "instructions" and type(body[name]) is Raw:  # It has been seen to be a string.
+        return body[name]
+    if name in _TEXTS:
+        return required(body, name, str)
+    if name in _RANGES:
+        value, (least, most) = required(body, name, *NUMBER), _RANGES[name]
+        if not least <= value <= most:
+            raise BadField(name, f"must be between {least} and {most}")
+        return value
+    match name:
+        case "max_output_tokens" | "max_tool_calls":
+            if required(body, name, int) < 1:
+                raise BadField(name, "must be at least 1")
+            return body[name]
+        case "metadata":
+            return required(body, name, dict)
+        case "parallel_tool_calls":
+            return required(body, name, bool)
+        case "service_tier":
+            return required(body, name, str) or "default"
+        case "reasoning":
+            return nested(body, name, _reasoning)
+        case "text":
+            return nested(body, name, _text)
+        case "truncation":
+            return choice(body, name, ("auto", "disabled"))
+    return _DEFAULTS[name]
+
+
+def _reasoning(fields: dict[str, Any]) -> dict[str, Any]:
+    return {"effort": optional(fields, "effort", str), "summary": optional(fields, "summary", str)}
+
+
+def _text(fields: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "format": nested(fields, "format", _format) or {"type": "text"},
+        "verbosity": choice(fields, "verbosity", ("low", "medium", "high"), "medium"),
+    }
+
+
+def _format(fields: dict[str, Any]) -> dict[str, Any]:
+    kind = choice(fields, "type", ("text", "json_object", "json_schema"), "json_schema")
+    if kind != "json_schema":
+        return {"type": kind}
+    return {
+        "type": kind,
+        "name": required(fields, "name", str),
+        "description": optional(fields, "description", str),
+        "schema": required(fields, "schema", dict),
+        "strict": bool(optional(fields, "strict", bool)),
+    }

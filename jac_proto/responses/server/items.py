@@ -4,8 +4,8 @@ import binascii
 from typing import Any, TypeAlias
 from urllib.parse import unquote_to_bytes
 
-from jac_proto import jsontext
-from jac_proto.budget import SMALL, Hold
+from jac_proto._support import jsontext
+from jac_proto._support.budget import SMALL, Hold
 from jac_proto.limits import Limits
 from jac_proto.model import (
     ITEM_SIZE,
@@ -27,7 +27,7 @@ from jac_proto.responses.server.fields import (
     required,
     unsupported,
 )
-from jac_proto.responses.server.history import DECLARATIONS
+from jac_proto.responses.server.store import DECLARATIONS
 from jac_proto.responses.server.toolset import full_name
 from jac_proto.responses.server.writer import is_our_id
 from jac_proto.tools.output import file_bytes, is_image_url

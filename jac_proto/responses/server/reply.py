@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
-from jac_proto.budget import Hold, OverBudget
+from jac_proto._support.budget import Hold, OverBudget
+from jac_proto._support.surrogates import Mender
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.limits import KIB
-from jac_proto.mending import Mender
 from jac_proto.model import (
     Finish,
     Memo,
@@ -24,9 +24,8 @@ from jac_proto.responses.events import Delta
 from jac_proto.responses.relay import RELAYED, Relay, Relayed
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
 from jac_proto.responses.server.compaction import compacted
-from jac_proto.responses.server.outlet import Outlet, error_in_event
 from jac_proto.responses.server.request import ParsedRequest
-from jac_proto.responses.server.writer import OUR_REASONING, Writer
+from jac_proto.responses.server.writer import OUR_REASONING, Outlet, Writer, error_in_event
 
 _EVENT_SIZE = 200  # About what an event adds to its text.
 _BATCH_SIZE = 128 * KIB

@@ -5,21 +5,20 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from jac_proto import jsontext
-from jac_proto.access import AccessRecord, OnRecord
-from jac_proto.budget import Budget, Hold
-from jac_proto.http.exchange import Headers
+from jac_proto._support import jsontext
+from jac_proto._support.access import AccessRecord, OnRecord
+from jac_proto._support.budget import Budget, Hold
+from jac_proto._transport.http.exchange import Headers
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Memo, ModelRequest, Usage, weigh
-from jac_proto.responses.history import SEALED
+from jac_proto.responses.request import SEALED
 from jac_proto.responses.response import JSONObject, member
 from jac_proto.responses.server.body import UsualItem, UsualTool, invalid_json
 from jac_proto.responses.server.compaction import Compaction, opened, standing_items
-from jac_proto.responses.server.fields import BadField, Unusable, optional, required
-from jac_proto.responses.server.history import ItemList, ResponseStore, StoredResponse
-from jac_proto.responses.server.settings import read_settings
+from jac_proto.responses.server.fields import BadField, Unusable, optional, read_settings, required
 from jac_proto.responses.server.source import RequestSource
 from jac_proto.responses.server.steps import Steps
+from jac_proto.responses.server.store import ItemList, ResponseStore, StoredResponse
 from jac_proto.responses.server.toolset import echo_tools
 from jac_proto.responses.server.writer import Writer
 

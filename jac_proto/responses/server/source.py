@@ -9,21 +9,20 @@ be exceeded now. That raises ModelError, which refuses the request as the check 
 from collections import deque
 from typing import Any
 
-from jac_proto import jsontext
-from jac_proto.budget import Budget, Hold
+from jac_proto._support import jsontext
+from jac_proto._support.budget import Budget, Hold
+from jac_proto._transport.http.admission import headers_for_model
+from jac_proto._transport.http.exchange import Headers
 from jac_proto.errors import LimitExceeded, ModelError
-from jac_proto.http.admission import headers_for_model
-from jac_proto.http.exchange import Headers
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Item, Memo, Message, weigh
 from jac_proto.responses.response import JSONObject, member
 from jac_proto.responses.server.body import invalid_json
 from jac_proto.responses.server.compaction import PROMPT
-from jac_proto.responses.server.fields import BadField, Unusable, required
-from jac_proto.responses.server.history import DECLARATIONS, ItemList
+from jac_proto.responses.server.fields import BadField, Unusable, depth_of, required
 from jac_proto.responses.server.items import InputReader
-from jac_proto.responses.server.settings import depth_of
 from jac_proto.responses.server.steps import Steps, over_limit
+from jac_proto.responses.server.store import DECLARATIONS, ItemList
 from jac_proto.responses.server.toolset import Toolset
 
 # The server sees to these itself. Every other field goes to the model, in `options`.

@@ -3,7 +3,7 @@
 from collections.abc import Generator
 from typing import Generic, TypeAlias, TypeVar
 
-from jac_proto.budget import OverBudget
+from jac_proto._support.budget import OverBudget
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.limits import KIB
 

@@ -7,7 +7,7 @@ Any other type is an offer that a plain model cannot take up.
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from jac_proto import jsontext
+from jac_proto._support import jsontext
 from jac_proto.limits import Limits
 from jac_proto.model import ToolCall, ToolSpec
 from jac_proto.responses.response import joined_name

@@ -36,7 +36,7 @@ async def test_a_burst_of_busy_clients_all_get_in_over_tls(rt, tls, caplog):
 async def test_strangers_lose_their_place_and_sessions_do_not(
     rt, limits, sent, monkeypatch, caplog
 ):
-    monkeypatch.setattr("jac_proto.http.lobby._SHORTEST_GRACE", 0.3)
+    monkeypatch.setattr("jac_proto._transport.http.lobby._SHORTEST_GRACE", 0.3)
     async with (
         rt.serve(echo, keys=KEY, limits=limits) as server,
         rt.connect(server.ws_url, api_key=KEY) as first,

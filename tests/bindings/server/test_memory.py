@@ -10,8 +10,8 @@ from websockets.sync.client import connect as websocket
 from jac_bindings.models import echo
 from jac_bindings.threads import connect
 from jac_proto import Limits, Thinking, TurnError
+from jac_proto._transport.websocket import lane
 from jac_proto.limits import KIB, MIB
-from jac_proto.websocket import lane
 from tests.bindings.asgi_hosts import until
 from tests.bindings.http_support import (
     dial,

@@ -9,7 +9,7 @@ import pytest
 from websockets.sync.client import connect as websocket
 
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
-from jac_bindings._driver.service import records as delivery
+from jac_bindings._driver.server import service as delivery
 from jac_bindings.models import echo
 from jac_bindings.threads import connect
 from jac_proto import AccessRecord, JacError, LocalProtocolError, TurnError, Usage
@@ -57,7 +57,7 @@ def test_each_turn_response_transfer_and_refusal_has_one_record(visit, tmp_path,
         ("turn", "ann", "completed", "m", 2, 0),
         ("upload", "ann", "completed", None, 0, 4),
     ]
-    logged = [each for each in caplog.records if each.name == "jac_proto.access"]
+    logged = [each for each in caplog.records if each.name == "jac_proto._support.access"]
     assert sorted(id(each.access) for each in logged) == sorted(map(id, records))
     text = repr(records) + "".join(each.message for each in logged)
     assert "hush" not in text and "key-" not in text
@@ -87,7 +87,7 @@ async def test_a_callback_that_cannot_run_is_refused_at_set_up(rt):
 
 
 async def test_a_peers_text_cannot_forge_a_line(rt, caplog):
-    caplog.set_level(logging.INFO, "jac_proto.access")
+    caplog.set_level(logging.INFO, "jac_proto._support.access")
     async with rt.serve(echo, keys=KEY) as server:
         forged = "m user=bob\nturn\u2028\x1b[2J"
         async with rt.connect(server.ws_url, api_key=KEY, model=forged) as session:

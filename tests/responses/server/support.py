@@ -5,7 +5,7 @@ from functools import cache
 
 import jsonschema
 
-from jac_proto.http.auth import Keys
+from jac_proto._transport.http.credentials import Keys
 from jac_proto.limits import Limits
 from jac_proto.responses.server import Site
 

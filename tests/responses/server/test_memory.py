@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from jac_proto.budget import Hold
+from jac_proto._support.budget import Hold
 from jac_proto.errors import ModelError
 from tests.responses.server.support import Call, fetch, key_of, make_site
 from tests.responses.support import call

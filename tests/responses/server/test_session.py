@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from jac_proto.access import AccessRecord
+from jac_proto._support.access import AccessRecord
 from jac_proto.errors import ModelError
 from jac_proto.model import Finish, Thinking, ToolCall
 from jac_proto.responses.server import Site

@@ -7,7 +7,7 @@ from wsproto import ConnectionType, WSConnection
 from wsproto.events import AcceptConnection, CloseConnection, Ping, Request, TextMessage
 
 from jac_proto.errors import HandshakeError
-from jac_proto.responses.server.socket import subprotocol_for
+from jac_proto.responses.server.websocket import subprotocol_for
 from tests.responses.server.support import key_of, make_site
 
 CREATE = TextMessage(json.dumps({"type": "response.create", "input": "hi"}))

@@ -18,7 +18,7 @@ from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from jac_bindings._driver.runtime.base import AsyncFunction, Bell, Cancel, Event, log, run_sync
-from jac_bindings._driver.runtime.sockets import PollingRuntime
+from jac_bindings._driver.runtime.polling import PollingRuntime
 
 T = TypeVar("T")
 

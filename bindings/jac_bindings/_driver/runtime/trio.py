@@ -16,7 +16,7 @@ from jac_bindings._driver.runtime.base import (
     Event,
     TaskWatch,
 )
-from jac_bindings._driver.runtime.sockets import PollingRuntime
+from jac_bindings._driver.runtime.polling import PollingRuntime
 
 try:
     import trio

@@ -1,1 +1,0 @@
-"""Both protocols under an ASGI server."""

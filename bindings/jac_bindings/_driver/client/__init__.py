@@ -1,0 +1,1 @@
+"""The JAC and Responses clients, written once for every runtime."""

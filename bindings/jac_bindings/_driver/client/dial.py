@@ -1,0 +1,172 @@
+"""Opens a client's connection: TCP, then any proxy, then any TLS.
+
+A client's API key, which may be a function that gives the current one.
+"""
+
+import contextlib
+import inspect
+import os
+import socket
+import ssl
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import Future
+from time import monotonic
+from typing import TypeAlias
+
+from jac_bindings._driver.link import SocketLink, enable_keepalive
+from jac_bindings._driver.runtime.base import Runtime, awaited, needs_a_loop
+from jac_bindings._driver.runtime.workers import run_blocking
+from jac_bindings._driver.tls import Tls
+from jac_proto._transport.http.credentials import user_headers
+from jac_proto._transport.http.proxy import Proxy, Tunnel, choose_proxy
+from jac_proto._transport.http.url import Url
+from jac_proto.errors import ConnectionLost, LocalProtocolError
+from jac_proto.limits import Limits
+from jac_proto.tools.signature import is_async
+
+ApiKey: TypeAlias = str | Callable[[], str | Awaitable[str]] | None
+"""A key, or a plain or async function that gives one."""
+
+_ASYNC_KEY = "an async api_key function"
+
+
+def check_credentials(
+    url: Url,
+    api_key: ApiKey,
+    headers: Mapping[str, str] | None,
+    allow_cleartext: bool,
+    blocking: bool = False,
+) -> None:
+    """Refuse at set-up what could not be sent to `url`, or not be got on this runtime."""
+    if blocking and callable(api_key) and is_async(api_key):
+        raise needs_a_loop(_ASYNC_KEY)
+    user_headers(url, "any" if callable(api_key) else api_key, headers, allow_cleartext)
+
+
+async def current_key(rt: Runtime, api_key: ApiKey) -> str | None:
+    """The key to use now. A plain function may block, so on an event loop it gets a thread."""
+    if not callable(api_key):
+        return api_key
+    key = api_key() if rt.blocking or is_async(api_key) else await run_blocking(rt, api_key)
+    if inspect.isawaitable(key):
+        key = await awaited(rt, key, _ASYNC_KEY)
+    if not (isinstance(key, str) and key):
+        raise LocalProtocolError("the api_key function must return a str that is not empty")
+    return key
+
+
+async def dial(
+    rt: Runtime,
+    url: Url,
+    context: ssl.SSLContext | None,
+    limits: Limits,
+    proxy: Proxy | None = None,
+) -> SocketLink:
+    """A link to `url`, ready for a machine. Raises ConnectionLost or HandshakeError.
+
+    If `proxy` forwards requests, the link ends at the proxy, and the machine must be given it too.
+    With no `proxy`, the link is tunnelled through any proxy that the environment sets.
+    """
+    proxy = proxy or choose_proxy(url, os.environ)
+    host, port = (proxy.host, proxy.port) if proxy else (url.host, url.port)
+    if url.secure and context is None:
+        context = _default_tls.context or await run_blocking(rt, _default_tls.load)
+    started = monotonic()
+    deadline = started + limits.connect_timeout
+    late = limits.exceeded("connect_timeout")
+    link = SocketLink(rt, limits)
+    try:
+        await link.open(await _connect(rt, host, port, deadline))
+    except (OSError, UnicodeError) as error:
+        why = getattr(error, "strerror", None) or (late if type(error) is TimeoutError else error)
+        whom = "the proxy " if proxy else ""
+        raise ConnectionLost(f"cannot connect to {whom}{host}:{port}: {why}") from None
+    try:
+        if proxy and not proxy.forwards:
+            tunnel = Tunnel(proxy, url, started, limits)
+            link.start(tunnel)
+            await link.wait(lambda: tunnel.done or tunnel.cause)
+            if tunnel.cause:
+                raise tunnel.cause
+        if url.secure and context:
+            with link.lock:
+                link.tls = tls = Tls(context, url.host)
+                link.advance(monotonic())
+            if not await link.wait(lambda: tls.ready or tls.ended or link.stopped, deadline):
+                raise ConnectionLost(f"{url.authority} did not complete TLS: {late}")
+            if not tls.ready:
+                raise tls.error or ConnectionLost(f"{url.authority} did not complete TLS")
+    except BaseException:
+        link.drop()
+        raise
+    return link
+
+
+async def _connect(rt: Runtime, host: str, port: int, deadline: float) -> socket.socket:
+    # Name lookup blocks on every runtime and takes no timeout, so it all goes to a thread.
+    done = rt.event()
+    outcome: Future[socket.socket] = Future()
+
+    def work() -> None:
+        try:
+            outcome.set_result(_try_each_address(host, port, deadline))
+        except Exception as error:
+            outcome.set_exception(error)
+        rt.wake(done)
+
+    abandon = rt.start_thread(work)
+    try:
+        await done.wait(deadline)
+        return outcome.result(timeout=0)
+    except BaseException:
+        if not outcome.done():
+            abandon()
+        outcome.add_done_callback(_discard)
+        raise
+
+
+def _discard(outcome: Future[socket.socket]) -> None:
+    if not outcome.exception():
+        outcome.result().close()
+
+
+def _try_each_address(host: str, port: int, deadline: float) -> socket.socket:
+    """Each but the last gets half the time left, so a dead IPv6 route does not use it all."""
+    *others, last = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    for family, _, _, _, address in others:
+        with contextlib.suppress(OSError):
+            return _open(family, address, (deadline - monotonic()) / 2)
+    return _open(last[0], last[4], deadline - monotonic())
+
+
+def _open(family: int, address: tuple[object, ...], timeout: float) -> socket.socket:
+    if timeout <= 0:
+        raise TimeoutError
+    sock = socket.socket(family)
+    try:
+        sock.settimeout(timeout)
+        sock.connect(address)
+        enable_keepalive(sock)
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+class _DefaultTls:
+    """The default TLS context. Reading the system's certificates is slow, so it is made once."""
+
+    def __init__(self) -> None:
+        self.context: ssl.SSLContext | None = None
+        # Each process has its own lock, since a forked child could inherit one that is held.
+        self._locks: dict[int, threading.Lock] = {}
+
+    def load(self) -> ssl.SSLContext:
+        """Make the context, or wait for the thread that is making it. This blocks."""
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            self.context = self.context or ssl.create_default_context()
+            return self.context
+
+
+_default_tls = _DefaultTls()

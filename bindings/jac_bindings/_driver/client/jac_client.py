@@ -1,0 +1,186 @@
+"""An open JAC client, written once for every runtime."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from jac_bindings._driver.callbacks import OnTransfer, delivered
+from jac_bindings._driver.client.jac_turns import SessionFeed, SessionTools, TurnFeed, Waits
+from jac_bindings._driver.file_jobs import FileJobs
+from jac_bindings._driver.link import SocketLink
+from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError, TransferError
+from jac_proto.session.channel import Closed
+from jac_proto.session.connection import ClientConnection
+from jac_proto.tools import Toolbox
+from jac_proto.transfer.storage import Source
+from jac_proto.transfer.transfer import FileEvent, Transfer
+from jac_proto.wire.messages import SessionReady
+
+
+class Client:
+    """Joins a `ClientConnection` on a link to the user's calls."""
+
+    def __init__(
+        self,
+        link: SocketLink,
+        connection: ClientConnection,
+        toolbox: Toolbox,
+        as_source: Callable[[Any, str | None], Source],
+        on_transfer: OnTransfer | None,
+    ) -> None:
+        self.link = link
+        self.rt = link.rt
+        self.connection = connection
+        self.session = connection.session
+        self.limits = connection.limits
+        self.tools = SessionTools(link, self.session, toolbox, self.send_file)
+        self._as_source = as_source
+        self._waits = Waits(link, self.limits)
+        self.feed = SessionFeed(self._waits)
+        self._files = FileJobs(link, self.session, on_transfer)
+        self._turns: deque[TurnFeed] = deque()
+        self._paused = False
+
+    # Commands
+
+    def ask(self, content: str, attachments: Sequence[Transfer], timeout: float | None) -> TurnFeed:
+        """Start a turn, after any earlier ones."""
+        with self.link.lock:
+            self.check_open()
+            turn = TurnFeed(self._waits, self.session, self.tools, content, attachments, timeout)
+            self._turns.append(turn)
+            self.link.advance(monotonic())
+        return turn
+
+    def command(self, function: Callable[[], object]) -> None:
+        """Call `function` under the lock, and send its output shortly."""
+
+        def locked() -> None:
+            with self.link.lock:
+                function()
+                self.link.soon()
+
+        self.rt.protected(locked)
+
+    async def send_file(self, source: Any, name: str | None = None) -> Transfer:
+        """Upload one file. Raises TransferError."""
+        return check_sent(await self.send_files([self._as_source(source, name)]))[0]
+
+    async def send_files(self, sources: Sequence[Source]) -> list[Transfer]:
+        """Upload files until each has ended, well or not. Cancellation interrupts them."""
+        return await self.rt.protect(partial(self._send_files, sources))
+
+    async def _send_files(self, sources: Sequence[Source]) -> list[Transfer]:
+        transfers: list[Transfer] = []
+        try:
+            with self.link.lock:
+                self.check_open()
+                now = monotonic()
+                for source in sources:
+                    transfers.append(self.session.send_file(source, now))
+            await self._waits.for_transfers(transfers)
+        except BaseException:
+            with self.link.lock:
+                now = monotonic()
+                for transfer in transfers:
+                    self.session.cancel_transfer(transfer, now, keep=True)
+                self.link.advance(now)
+            raise
+        return transfers
+
+    async def close(self, graceful: bool) -> None:
+        """End the session. If `graceful`, running transfers finish first."""
+        link = self.link
+        if not self.rt.blocking and self.tools.encloses_caller():
+            # Closing cancels the tool's task and waits for it, so the tool cannot wait in turn.
+            return self.end(wait=graceful)
+        try:
+            if graceful:
+                await self.rt.protect(self._finish_transfers)
+        finally:
+            deadline = monotonic() + self.limits.close_timeout
+            try:
+                self.rt.protected(partial(self.end, wait=False))
+                with self.rt.shield():
+                    await link.wait(lambda: link.stopped and self.feed.closed, deadline)
+            finally:
+                link.drop()
+                await self.rt.join(deadline + self.limits.close_timeout / 5)
+            await delivered(self.rt)
+
+    async def _finish_transfers(self) -> None:
+        self.end(wait=True)
+        with contextlib.suppress(LimitExceeded):
+            await self._waits.until(lambda: self.session.closed)
+
+    def end(self, wait: bool) -> None:
+        """Begin to close."""
+        with self.link.lock:
+            now = monotonic()
+            if wait:
+                for turn in reversed(self._turns):
+                    turn.stop(now)
+            self.session.end(now, wait=wait)
+            self.link.advance(now)
+
+    def check_open(self) -> None:
+        """Raise the reason why the session is over, if it is."""
+        if not (closed := self.session.closed):
+            return
+        if closed.cause:
+            raise closed.cause
+        if self.session.ended_here:
+            raise LocalProtocolError("the session is closed")
+        why = f": {closed.reason}" if closed.reason else ""
+        raise ConnectionLost(f"the server has ended the session{why}")
+
+    # Under the lock
+
+    def react(self, now: float) -> None:
+        """Act on whatever the connection has for us."""
+        session, turns, waits = self.session, self._turns, self._waits
+        if session.transferring:
+            self._files.start(now)
+        for event in session.events():
+            self._on_event(event)
+        while turns and turns[0].result.ended:
+            waits.wake(turns[0].result)
+            turns.popleft().follow(self._paused, now)
+        turn = turns[0] if turns else None
+        waits.mailboxes = [self.feed.mailbox] if self.feed.readers else []
+        waits.current = turn.result if turn else None
+        if turn:
+            waits.mailboxes.append(turn.mailbox)
+            waits.wake(turn.result)
+        if (paused := waits.should_pause() and not session.closed) != self._paused:
+            self._paused = paused
+            self.link.pause(paused)
+            self.connection.hold(paused, now)
+        if turn:
+            turn.follow(paused, now)
+        self.link.on_events = turn.bell.ring if turn and turn.calm else None
+        if self.connection.finished:
+            self.link.close(now)
+
+    def _on_event(self, event: Any) -> None:
+        if isinstance(event, FileEvent):
+            self._files.report(event)
+            if event.transfer.ended:
+                self._waits.wake(event.transfer)
+        if isinstance(event, Closed):
+            self.feed.closed = event
+        elif not isinstance(event, SessionReady):
+            self.feed.put(event)
+
+
+def check_sent(transfers: list[Transfer]) -> list[Transfer]:
+    """Raise the first failure among ended transfers, with its file's name."""
+    for transfer in transfers:
+        if (error := transfer.error) and not transfer.file:
+            named = getattr(error.__cause__, "filename", None)
+            detail = error.detail if named else f"{transfer.name}: {error.detail}"
+            raise TransferError(error.reason, detail) from error.__cause__
+    return transfers

@@ -1,0 +1,196 @@
+"""A client session's settings, and opening it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from ssl import SSLContext
+from time import monotonic
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias, cast
+
+from jac_bindings._driver.callbacks import (
+    AcceptFile,
+    AsyncInbox,
+    OnTransfer,
+    check_callbacks,
+    guarded,
+)
+from jac_bindings._driver.client.dial import ApiKey, check_credentials, current_key, dial
+from jac_bindings._driver.client.jac_client import Client, check_sent
+from jac_bindings._driver.client.tools import check_tools
+from jac_bindings._driver.file_jobs import ThreadedHash
+from jac_bindings._driver.runtime.base import Runtime, log
+from jac_proto._transport.http.url import parse_url
+from jac_proto.errors import JacError, LocalProtocolError
+from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.model import SendFile, StoredFile, ToolSpec
+from jac_proto.session.client import ClientOptions, Context
+from jac_proto.session.connection import ClientConnection
+from jac_proto.tools import Approve, Toolbox, ToolLike
+from jac_proto.transfer.reconnect import Reconnects
+from jac_proto.transfer.storage import Inbox, Source
+from jac_proto.transfer.transfer import Transfer
+from jac_proto.transfer.window import Window
+from jac_proto.wire.codec import FrameCodec
+
+if TYPE_CHECKING:
+    from jac_bindings._driver.tracing import TraceFile
+    from jac_bindings.store import Tokens
+
+FileLike: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | Source | SendFile
+"""A path, bytes, a seekable binary file or a `Source`. `SendFile` gives one of those a name."""
+
+
+class ConnectOptions(Context, total=False):
+    """The settings of `connect`, beside the context that it declares."""
+
+    api_key: ApiKey
+    """A function is called for each connection. On an event loop it may be async."""
+    headers: Mapping[str, str] | None
+    """Sent with the upgrade, and guarded as the key is."""
+    allow_cleartext: bool
+    """Send the key without TLS to a host that is not loopback."""
+    ssl: SSLContext | None
+    tools: Iterable[ToolLike | ToolSpec]
+    """The session runs functions. Answer a `ToolSpec`'s calls with `send_tool_output`."""
+    approve: Approve | None
+    """Asked before each tool runs. Only `True` lets it."""
+    files: str | os.PathLike[str] | Inbox | AsyncInbox | None
+    """The folder for incoming files, or your own inbox. Without it, none is taken."""
+    accept_file: AcceptFile | None
+    """Decides on each offer, and only True accepts. A plain function runs in a worker thread."""
+    on_transfer: OnTransfer | None
+    """Called on the runtime with each file event, progress included."""
+    tokens: str | os.PathLike[str] | None
+    """A folder for resume tokens, so that a new process resumes. By default they are in memory."""
+    trace: str | os.PathLike[str] | None
+    """A new file in which to record the session."""
+    trace_files: bool
+    """Record the bytes of files too."""
+    caps: Iterable[str]
+    """Capabilities of your own, to declare beside the built-in ones."""
+    window: Window | None
+    frames: FrameCodec
+    text_data: bool
+    limits: Limits
+
+
+_PASSED_ON = Context.__optional_keys__ | {"caps", "window", "frames", "text_data", "limits"}
+
+
+class Connector:
+    """Opens sessions with the server at `url`. Their uploads share resume tokens."""
+
+    def __init__(self, runtime: type[Runtime], url: str, options: ConnectOptions) -> None:
+        if unknown := options.keys() - ConnectOptions.__optional_keys__:
+            raise TypeError(f"unknown option {', '.join(sorted(unknown))}")
+        self.limits = options.get("limits", DEFAULT_LIMITS)
+        self._address = url
+        self.url = parse_url(url)
+        key, cleartext = options.get("api_key"), options.get("allow_cleartext", False)
+        check_credentials(self.url, key, options.get("headers"), cleartext, runtime.blocking)
+        check_callbacks(options, runtime.blocking)
+        self._options = options
+        toolbox = Toolbox(options.get("tools", ()), options.get("approve"))
+        self._toolbox = check_tools(toolbox, runtime.blocking)
+        self._runtime = runtime
+        self._tokens: Tokens | None = None
+        self._trace: TraceFile | None = None
+
+    async def upload(self, files: Iterable[FileLike]) -> list[StoredFile]:
+        """Send files over as many sessions as it takes."""
+        sources = self.sources(files)
+        latest: dict[int, Transfer] = {}
+        waiting, reconnects = list(range(len(sources))), Reconnects(self.limits)
+        while True:
+            try:
+                client = await self.connect()
+                try:
+                    sent = await client.send_files([sources[index] for index in waiting])
+                    lost = client.connection.closed
+                finally:
+                    await client.close(graceful=False)
+            except JacError as error:
+                if (wait := reconnects.wait(cause := error)) is None:
+                    raise
+            else:
+                latest.update(zip(waiting, sent, strict=True))
+                waiting = [index for index in waiting if reconnects.worth_resuming(latest[index])]
+                reconnects.reached(sum(each.offset + bool(each.file) for each in latest.values()))
+                if not waiting or (wait := reconnects.wait(lost.cause if lost else None)) is None:
+                    return [each.file for each in check_sent([*latest.values()]) if each.file]
+                cause = cast(JacError, latest[waiting[0]].error)
+            log.warning("%s; connecting again in %g s", cause, wait)
+            await self._runtime().sleep_until(monotonic() + wait)
+
+    async def connect(self) -> Client:
+        """Connect, declare, and wait until the server is ready."""
+        rt, options = self._runtime(), self._options
+        passed = cast(ClientOptions, {k: v for k, v in options.items() if k in _PASSED_ON})
+        passed |= {"tools": self._toolbox.specs, "inbox": self._inbox(), "new_hash": ThreadedHash}
+        if trace := self._trace_file(rt):
+            passed["trace"] = trace.recorder
+        try:
+            key = await current_key(rt, options.get("api_key"))
+            link = await dial(rt, self.url, options.get("ssl"), self.limits)
+            try:
+                connection = ClientConnection(
+                    self._address,
+                    monotonic(),
+                    api_key=key,
+                    headers=options.get("headers"),
+                    allow_cleartext=options.get("allow_cleartext", False),
+                    **passed,
+                )
+                on_transfer = options.get("on_transfer")
+                client = Client(link, connection, self._toolbox, self._source, on_transfer)
+                link.start(connection, client.react)
+                await link.wait(lambda: connection.ready or connection.closed)
+                if not connection.ready:
+                    client.check_open()
+            except BaseException:
+                link.drop()
+                raise
+        except BaseException:
+            if trace:
+                trace.remove_if_unused()
+            await rt.join(monotonic() + self.limits.close_timeout)
+            raise
+        return client
+
+    # Traces and the store load on first need, since chat alone should not pay for their imports.
+
+    def _trace_file(self, rt: Runtime) -> TraceFile | None:
+        options = self._options
+        if (path := options.get("trace")) is not None:
+            from jac_bindings._driver.tracing import TraceFile
+
+            files = options.get("trace_files", False)
+            self._trace = self._trace or TraceFile(path, files)
+            self._trace.rt = rt
+            self._trace.create()
+        return self._trace
+
+    def _inbox(self) -> Inbox | None:
+        files = self._options.get("files")
+        if isinstance(files, str | os.PathLike):
+            from jac_bindings.store import Folder
+
+            files = Folder(files, self.limits)
+        return None if files is None else guarded(files, self._options.get("accept_file"))
+
+    def sources(self, files: Iterable[FileLike]) -> list[Source]:
+        """A source for each of these files."""
+        if isinstance(files, str | bytes | os.PathLike) or hasattr(files, "read"):
+            raise LocalProtocolError("give a list of files, not one file")
+        return [self._source(file, None) for file in files]
+
+    def _source(self, file: FileLike, name: str | None) -> Source:
+        from jac_bindings.store import Tokens, as_source
+
+        if self._tokens is None:
+            peer = self.url.origin + self.url.prefix
+            self._tokens = Tokens(self._options.get("tokens"), peer, self.limits)
+        if isinstance(file, SendFile):
+            file, name = file.source, name or file.name
+        return as_source(file, name, self._tokens)

@@ -1,1 +1,0 @@
-"""JAC sessions, client and server."""

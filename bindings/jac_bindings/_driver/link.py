@@ -1,0 +1,242 @@
+"""Joins a byte-level machine to a socket, through TLS if need be.
+
+TCP keepalive, for clients' sockets and accepted ones.
+
+An unstreamed request sends nothing while the model works, and a NAT or a firewall forgets a
+connection that is silent for minutes. The systems' own default is a first probe after two hours.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import sys
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from jac_bindings._driver.monitor import Monitor, ignore
+from jac_bindings._driver.runtime.base import Runtime, Stream, log
+from jac_proto._support.machine import Machine
+from jac_proto.limits import Limits
+
+if TYPE_CHECKING:
+    from jac_bindings._driver.tls import Tls
+
+
+_IDLE = 30  # Seconds of silence before the first probe.
+_INTERVAL = 15  # Seconds between probes that get no answer.
+
+
+def enable_keepalive(sock: socket.socket) -> None:
+    """Have the system probe `sock` while it is silent. A refusal leaves the connection usable."""
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if sys.platform == "win32":  # Windows has the options below only in its later versions.
+            sock.ioctl(socket.SIO_KEEPALIVE_VALS, (1, _IDLE * 1000, _INTERVAL * 1000))
+        else:
+            idle = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
+            for name, seconds in ((idle, _IDLE), ("TCP_KEEPINTVL", _INTERVAL)):
+                if hasattr(socket, name):  # OpenBSD has neither.
+                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), seconds)
+
+
+class SocketLink(Monitor):
+    """One connection. Its owner `install`s a machine, and may later replace it with another.
+
+    The stream calls the machine directly, so a message reaches its waiter in one task switch.
+    Every method but `open`, `start`, `drop` and the stream's callbacks is called under the lock.
+    """
+
+    machine: Machine
+    _stream: Stream
+
+    def __init__(self, rt: Runtime, limits: Limits) -> None:
+        super().__init__(rt, _Unused(self.pause))
+        self.tls: Tls | None = None
+        self.on_stop: Callable[[], object] | None = None
+        """Called once, under the lock, when the socket has been closed."""
+        self.on_events: Callable[[], object] | None = None
+        """Stands in for `advance` after a read that has brought nothing but events."""
+        self._limits = limits
+        self._close_by: float | None = None
+        self._sent_eof = False
+        self._got_eof = False
+
+    async def open(self, sock: socket.socket, set_up: Callable[[], object] | None = None) -> None:
+        """Take over `sock`. `set_up` runs under the lock, before anything is read."""
+
+        def attach(stream: Stream) -> None:
+            with self.lock:
+                self._stream = stream
+                if set_up:
+                    set_up()
+                self.advance(monotonic())
+
+        try:
+            sock.setblocking(False)
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await self.rt.open_stream(sock, self, attach)
+        except BaseException:
+            if self.opened:
+                self.drop()
+            else:
+                sock.close()
+            raise
+
+    def start(self, machine: Machine, react: Callable[[float], None] = ignore) -> None:
+        """Take the lock, `install` the machine, and advance."""
+        with self.lock:
+            self.install(machine, react)
+            self.advance(monotonic())
+
+    def drop(self) -> None:
+        """Take the lock, and `abort` if there is a socket."""
+        with self.lock:
+            if self.opened:
+                self.abort(monotonic())
+
+    def install(self, machine: Machine, react: Callable[[float], None] = ignore) -> None:
+        """Send all further input to `machine`. Call `advance` next, unless inside `react`."""
+        before, self.machine, self.react, self.on_events = self.machine, machine, react, None
+        if isinstance(before, _Unused) and before.early:
+            self.pause(False)
+            machine.receive_data(before.early, monotonic())
+        if self._got_eof:
+            machine.receive_eof(monotonic())
+
+    @property
+    def opened(self) -> bool:
+        """Whether it has its socket yet."""
+        return hasattr(self, "_stream")
+
+    @property
+    def busy(self) -> bool:
+        return self._stream.busy and not self.stopped
+
+    def pause(self, paused: bool) -> None:
+        """Stop or resume reading from the socket."""
+        if not self.stopped:
+            self._stream.pause(paused)
+
+    def close(self, now: float) -> None:
+        """Send what the machine still has, then close, within `close_timeout`. May be repeated.
+
+        We read on until the peer closes too: closing over unread bytes resets the connection,
+        which can destroy the error that we have just sent.
+        """
+        if self._close_by is None and not self.stopped:
+            self._close_by = now + self._limits.close_timeout
+            self._stream.pause(False)
+            self._set_alarm(self._close_by)
+
+    def abort(self, now: float) -> None:
+        """Close at once. The machine gets an EOF, and the owner reacts to it shortly."""
+        if not self.stopped:
+            self.stop()
+            self._stream.abort()
+            self._end_input(now)
+            self.soon()
+            if self.on_stop:
+                self.on_stop()
+
+    def on_data(self, data: bytes | memoryview) -> None:
+        """The stream has read `data`."""
+        with self.lock:
+            if self._close_by is not None or self.stopped:
+                return
+            now = monotonic()
+            try:
+                if tls := self.tls:
+                    data = tls.decrypt(data)
+                only_events = data and self.machine.receive_data(data, now)
+                if tls and (tls.ended or tls.has_output):
+                    only_events = False
+                    if tls.ended:
+                        self._end_input(now)
+                if only_events and self.on_events:
+                    self.on_events()
+                else:
+                    self.advance(now)
+            except Exception:  # A bug of ours, which must not leave a caller waiting.
+                log.exception("reading from a connection failed")
+                self.abort(now)
+
+    def on_eof(self) -> None:
+        """The stream has ended."""
+        with self.lock:
+            now = monotonic()
+            self._end_input(now)
+            self.advance(now)
+
+    def on_drained(self) -> None:
+        """The stream can take more."""
+        self.poke()
+
+    def _end_input(self, now: float) -> None:
+        if not self._got_eof:
+            self._got_eof = True
+            self.machine.receive_eof(now)
+            self.close(now)
+
+    def _send(self, now: float) -> int:
+        if self._stream.busy or self.stopped:
+            return 0
+        if not self._sent_eof:
+            try:
+                if tls := self.tls:
+                    data: bytes | bytearray = tls.encrypt(
+                        self.machine.data_to_send() if tls.ready else b""
+                    )
+                else:
+                    data = self.machine.data_to_send()
+                if data:
+                    self._stream.write(data)
+                    return len(data)
+            except BaseException:  # Ctrl-C on a user's thread. Nobody knows how much has gone.
+                self.abort(now)
+                raise
+        return self._close_by is not None and self._close_step(now)
+
+    def _close_step(self, now: float) -> bool:
+        if not self._sent_eof:
+            if self.tls:
+                self.tls.close()
+                if goodbye := self.tls.encrypt(b""):
+                    self._stream.write(goodbye)
+                    return True
+            self._sent_eof = True
+            self._stream.write_eof()
+        if self._got_eof:
+            self.abort(now)
+        return self.stopped
+
+    def _on_timer(self, now: float) -> None:
+        if self._close_by is not None:
+            if now >= self._close_by:
+                self.abort(now)
+            else:
+                self._set_alarm(self._close_by)
+        super()._on_timer(now)
+
+
+class _Unused:
+    """Stands in until a machine is installed. A server may refuse us before we have spoken."""
+
+    def __init__(self, pause: Callable[[bool], None]) -> None:
+        self.early = b""
+        self._pause = pause
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> None:
+        self.early += data
+        self._pause(True)
+
+    def receive_eof(self, now: float) -> None: ...
+
+    def handle_timer(self, now: float) -> None: ...
+
+    def data_to_send(self, max_bytes: int = 0) -> bytes:
+        return b""
+
+    def next_deadline(self) -> None:
+        return None

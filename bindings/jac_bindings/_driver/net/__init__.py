@@ -1,1 +1,0 @@
-"""Sockets: dialling, TLS, and the link that feeds a machine."""

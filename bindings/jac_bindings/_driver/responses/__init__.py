@@ -1,1 +1,0 @@
-"""The Responses API, client and server."""

@@ -1,0 +1,106 @@
+"""Serves one JAC session over any transport: runs its model and its file jobs."""
+
+from jac_bindings._driver.file_jobs import FileJobs, ThreadedHash
+from jac_bindings._driver.monitor import Monitor
+from jac_bindings._driver.runtime.base import Cancel, log
+from jac_bindings._driver.server.extensions import Extensions
+from jac_bindings._driver.server.model_runs import start_model
+from jac_bindings._driver.server.service import Service
+from jac_bindings.store import Tokens, as_source
+from jac_bindings.store.sources import pinned
+from jac_proto.model import Reply, SendFile
+from jac_proto.session.channel import Closed
+from jac_proto.session.recorder import Recorder
+from jac_proto.session.server import ServerOptions, ServerSession
+from jac_proto.session.server_turn import ReplyWanted
+from jac_proto.transfer.storage import Source
+from jac_proto.transfer.transfer import FileEvent
+from jac_proto.wire.messages import Unknown
+
+
+def session_options(service: Service, trace: Recorder | None = None) -> ServerOptions:
+    """The options for one new `ServerSession` or `ServerConnection`."""
+    return {
+        "limits": service.limits,
+        "caps": service.caps,
+        "inbox": service.inbox,
+        "window": service.window() if service.window else None,
+        "new_hash": ThreadedHash,
+        "folder": service.folder,
+        "make_source": _Sources(service),
+        "find_upload": service.find_upload,
+        "trace": trace,
+        "budget": service.budget,
+        "on_record": service.records.add,
+    }
+
+
+class _Sources:
+    """Makes one session's downloads, which share their tokens."""
+
+    __slots__ = ("_service", "_tokens")
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._tokens: Tokens | None = None
+
+    def __call__(self, user: str, file: SendFile) -> Source:
+        if self._tokens is None:
+            store, limits = self._service.store, self._service.limits
+            self._tokens = (
+                store.tokens(user) if store else Tokens(None, user, limits, take_over=True)
+            )
+        return pinned(as_source(file.source, file.name, self._tokens))
+
+
+class JacHandler:
+    """Acts on the events of `session`, which `monitor` guards. Call it under the lock."""
+
+    def __init__(self, monitor: Monitor, session: ServerSession, service: Service) -> None:
+        self.done = False
+        """The session has closed, and its files are cleaned up."""
+        self._monitor = monitor
+        self._session = session
+        self._service = service
+        self._files: FileJobs | None = None  # An idle session should be small.
+        self._extensions: Extensions | None = None
+        self._running: tuple[Reply, Cancel] | None = None
+
+    def react(self, now: float) -> None:
+        """Start and stop what the session wants. Make it part of the monitor's `react`."""
+        if self._session.transferring:
+            self._file_jobs().start(now)
+        if self._running and not self._running[0].active:
+            self._running[1]()
+            self._running = None
+        for event in self._session.events():
+            if isinstance(event, ReplyWanted):
+                if event.reply.active:
+                    stop = start_model(self._monitor, self._service.model, event.reply)
+                    self._running = event.reply, stop
+            elif isinstance(event, FileEvent):
+                self._file_jobs().report(event)
+            elif isinstance(event, Unknown):
+                self._on_extension(event, now)
+            elif isinstance(event, Closed):
+                self.done = True
+                log.debug("a session has closed: %r", event.cause)
+
+    def drain(
+        self, now: float, *, wait: bool = True, why: str = "the server is shutting down"
+    ) -> None:
+        """End the session: once its turn and files are finished, or without `wait` at once."""
+        self._session.end(now, why, wait=wait)
+        self._monitor.advance(now)
+
+    def _on_extension(self, message: Unknown, now: float) -> None:
+        service = self._service
+        if handler := service.on_extension:
+            if self._extensions is None:
+                self._extensions = Extensions(self._monitor, self._session, handler, service.budget)
+            self._extensions.put(message, now)
+
+    def _file_jobs(self) -> FileJobs:
+        if self._files is None:
+            self._files = FileJobs(self._monitor, self._session, self._service.on_transfer)
+        return self._files

@@ -1,1 +1,0 @@
-"""What all the connections of one server share, under `serve` or ASGI."""

@@ -1,1 +1,0 @@
-"""What runs beside a connection: models, tools, file jobs and trace files."""

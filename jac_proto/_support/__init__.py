@@ -1,0 +1,1 @@
+"""Private helpers that know no protocol: JSON, the memory budget, redaction and time."""

@@ -1,0 +1,1 @@
+"""The private transports under both protocols: HTTP/1.1 and WebSocket."""

@@ -1,0 +1,300 @@
+"""The client's end of the Responses API's WebSocket mode, from bytes to events.
+
+Nothing in a message says which request it answers, and servers send messages late. Two rules keep
+those from the next request.
+
+A connection is used again only after a response that did not fail. Servers report one failure with
+`error`, with `response.failed`, or with both in either order, and an `error` names no response. So
+the connection closes after any failure, and after any message that no request awaits.
+
+A message about an earlier response is dropped. The exception is `response.created`, which always
+begins a new response, because some servers give every response the same id.
+"""
+
+import os
+import re
+from collections import deque
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+from jac_proto._support.machine import Table, earliest
+from jac_proto._support.redaction import Redactor
+from jac_proto._transport.http.credentials import user_headers
+from jac_proto._transport.http.url import Url, parse_url
+from jac_proto._transport.websocket import ClientWebSocket
+from jac_proto._transport.websocket.connection import NORMAL
+from jac_proto.errors import ConnectionLost, LocalProtocolError, SessionError
+from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
+from jac_proto.responses.client.inbox import Inbox
+from jac_proto.responses.client.operation import Operation
+from jac_proto.responses.errors import (
+    BadResponse,
+    ResponseCut,
+    ResponseError,
+    ResponseFailed,
+    ResponseRefused,
+    event_headers,
+)
+from jac_proto.responses.events import Event, Finished
+from jac_proto.responses.request import is_kept
+from jac_proto.responses.response import member, whole_number
+from jac_proto.responses.stream import NOT_FOUND, TOO_OLD, header_dict
+
+WEBSOCKET_CLIENT = Table(
+    "Responses client over WebSocket",
+    {
+        ("idle", "request"): "waiting",
+        ("waiting", "first event"): "reading",
+        ("waiting", "last event"): "idle",
+        ("reading", "last event"): "idle",
+        **{(state, "close"): "closed" for state in ("idle", "waiting", "reading")},
+    },
+)
+_NO_MODE = " (the URL may be wrong, or the server may have no WebSocket mode)"
+# Close codes that blame what we sent (RFC 6455 section 7.4.1), so that asking again is of no use.
+_OUR_FAULT = (1003, 1007, 1008, 1009)
+_REMEMBERED = 256  # How many of a connection's earlier responses are recognised.
+_may_name_a_response = re.compile(rb'"response(?:_id)?"').search
+
+
+class _Named(msgspec.Struct):
+    id: str | None = None
+
+
+class _Subject(msgspec.Struct):
+    """What a message is about. Decoding only this is much quicker than parsing the message."""
+
+    response: _Named | None = None
+    response_id: str | None = None
+
+
+_decode_subject = msgspec.json.Decoder(_Subject).decode
+
+
+class ResponsesWebSocket:
+    """Like `ResponsesConnection`, for operations that were made with `websocket=True`.
+
+    A request may be sent at once. It waits here for the upgrade.
+    """
+
+    def __init__(
+        self,
+        url: str | Url,
+        now: float,
+        *,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        allow_cleartext: bool = False,
+        limits: Limits = DEFAULT_LIMITS,
+        random: Callable[[int], bytes] = os.urandom,
+    ) -> None:
+        url = parse_url(url) if isinstance(url, str) else url
+        self.state = "idle"
+        """A state of the table `WEBSOCKET_CLIENT`."""
+        self.inbox = Inbox(limits)
+        self.inbox.heard_at = now
+        self.holds_conversation = False
+        """Its latest response is not stored, so only this connection can continue it."""
+        self._given = dict(headers or {})
+        self._headers = user_headers(url, api_key, headers, allow_cleartext)
+        self._limits = limits
+        self._socket = ClientWebSocket(
+            url,
+            now,
+            target=url.responses_target(),
+            subprotocol=None,
+            headers=self._headers.items(),
+            limits=limits,
+            random=random,
+        )
+        self._unsent = b""
+        self._can_fall_back = False  # A short form was sent, and the whole request would fit.
+        self._latest: str | None = None  # The response that the server remembers for us.
+        self._earlier: deque[int] = deque(maxlen=_REMEMBERED)  # Hashes, since an id can be long.
+        self._announces = False  # The server begins its responses with `response.created`.
+
+    @property
+    def finished(self) -> bool:
+        """Whether the transport should be closed, once the output has been sent."""
+        return self.state == "closed"
+
+    def takes(self, operation: Operation) -> bool:
+        """Whether `operation` is one for this connection. Headers go only with the upgrade."""
+        return operation.websocket and operation.headers == self._given
+
+    def suits(self, operation: Operation) -> bool:
+        """Whether it holds just the response that `operation` continues, which may be none."""
+        return operation.follows == self._latest
+
+    def send_request(self, request: Operation, now: float) -> None:
+        """Send an operation. The connection must be `idle`."""
+        if not WEBSOCKET_CLIENT.after(self.state, "request"):
+            raise LocalProtocolError(f"cannot send a request while the connection is {self.state}")
+        if not request.websocket or (request.headers and not self.takes(request)):
+            raise LocalProtocolError("this operation is for HTTP, or has headers of its own")
+        short = request.short_body if self.suits(request) else b""
+        if len(short or request.body) > self._limits.max_message_size:
+            too_large = self._limits.exceeded("max_message_size")
+            raise LocalProtocolError(f"the request cannot be sent: {too_large}")
+        self._unsent = short or request.body
+        self._can_fall_back = bool(short) and len(request.body) <= self._limits.max_message_size
+        self.holds_conversation = not request.stored
+        self.inbox.expect(request, Redactor(self._headers.items()), now)
+        self._move("request")
+        self._follow_socket()
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> bool:
+        """Take bytes from the server. True if they brought nothing but events."""
+        socket, inbox = self._socket, self.inbox
+        reader = inbox.reader
+        messages = socket.receive_data(data, now)
+        # Only the reply ends a silence. Pongs do not, and nor do they keep an idle connection.
+        room = inbox.count(len(data), now) if messages else False
+        for message in messages:
+            text = message.encode() if isinstance(message, str) else bytes(message)
+            if self.state == "reading" and not reader.outcome:
+                if not (self._earlier and self._names_earlier_response(text)):
+                    reader.read((text,))
+            else:
+                self._read(text)
+                room = False
+        if room and not (reader.outcome or socket.needs_attention):
+            return True
+        self._see_outcome()
+        socket.needs_attention = False
+        self._follow_socket()
+        return False
+
+    def receive_eof(self, now: float) -> None:
+        """The transport has ended."""
+        self._socket.receive_eof(now)
+        self._follow_socket()
+
+    def hold(self, held: bool, now: float) -> None:
+        """Say whether the caller has stopped reading. Meanwhile silence is no fault."""
+        self.inbox.hold(held, now)
+        self._socket.hold(held, now)
+
+    def close(self, now: float) -> None:
+        """Give up the connection, failing any request."""
+        self._close(ResponseCut, "the connection was closed")
+
+    def next_deadline(self) -> float | None:
+        """When a ping is due, or the server has been silent or the connection unused too long."""
+        return None if self.finished else earliest(self._socket.next_deadline(), self._due())
+
+    def handle_timer(self, now: float) -> None:
+        """Act on the deadlines that have passed. Harmless when early or repeated."""
+        if (due := self._due()) is not None and now >= due:
+            self._close(ResponseCut, *self.inbox.silence())
+        else:
+            self._socket.handle_timer(now)
+            self._follow_socket()
+
+    def data_to_send(self, max_bytes: int = MIB) -> bytes | bytearray:
+        """The next bytes for the server. Empty when there are none."""
+        return self._socket.data_to_send(max_bytes)
+
+    def events(self) -> list[Event]:
+        """The events since the last call."""
+        return self.inbox.take()
+
+    def _due(self) -> float | None:
+        if self.state != "idle":
+            return self.inbox.silent_at()
+        # The server may have the latest response nowhere but on this connection.
+        kept = self._limits.stored_lifetime if self._latest else self._limits.keepalive_timeout
+        return self.inbox.heard_at + kept
+
+    def _read(self, text: bytes) -> None:
+        """Take a message that comes before a response has begun, or after it has ended."""
+        self._see_outcome()
+        if self.state != "waiting":
+            return self._close(ResponseCut, "")
+        reader = self.inbox.reader
+        data = reader.parse(text) or {}
+        kind, code = member(data, "type", str), member(data.get("error"), "code", str)
+        if kind == "response.created":
+            self._announces = True
+            # If the server has used this id before, it now means the new response.
+            if (key := hash(member(data.get("response"), "id", str))) in self._earlier:
+                self._earlier.remove(key)
+        elif self._earlier and self._names_earlier_response(text):
+            if not self._announces:  # This may be all the answer that we get, so we cannot wait.
+                self._close(ResponseCut, "the server sent an earlier response again")
+            return
+        elif self._earlier and self._announces and ("item" in data or "item_id" in data):
+            return  # Output that comes before `response.created` is an earlier response's.
+        if code == TOO_OLD:
+            self._close(ResponseCut, "the server has ended the connection for its age", code)
+        elif code == NOT_FOUND and self._can_fall_back:
+            # As after a lost connection, the next try sends the whole request on another.
+            self._close(ResponseCut, "the server has forgotten the previous response", code)
+        elif kind == "error" and (status := whole_number(data, "status")) >= 400:
+            reader.headers = event_headers(data)
+            reader.read_refusal(status, text)
+        else:
+            reader.status, reader.headers = 200, header_dict(self._socket.answer_headers)
+            if kind.startswith("response."):
+                self._move("first event")
+            reader.read([text])
+
+    def _names_earlier_response(self, text: bytes) -> bool:
+        if not _may_name_a_response(text):
+            return False
+        try:
+            subject = _decode_subject(text)
+            name = (subject.response and subject.response.id) or subject.response_id
+        except (ValueError, RecursionError):  # Our own parser takes more than msgspec does.
+            data = self.inbox.reader.parse(text) or {}
+            name = member(data.get("response"), "id", str) or member(data, "response_id", str)
+        return hash(name) in self._earlier
+
+    def _see_outcome(self) -> None:
+        reader = self.inbox.reader
+        if not (outcome := reader.outcome) or self.state not in ("waiting", "reading"):
+            return
+        if not reader.terminated:
+            return self._close(ResponseCut, "")
+        if isinstance(outcome, Finished):
+            response = outcome.response
+        elif isinstance(outcome.error, ResponseRefused):
+            response = outcome.error.partial  # To the server, this response is like any other.
+        else:
+            return self._close(ResponseCut, "")
+        self._latest = response.id
+        if response.id:
+            self._earlier.append(hash(response.id))
+        stored = is_kept({"store": self.inbox.operation.stored}, response)
+        self.holds_conversation = bool(self._latest) and not stored
+        self._move("last event")
+
+    def _follow_socket(self) -> None:
+        socket, reader = self._socket, self.inbox.reader
+        if not socket.closed:
+            if self._unsent and socket.opened:
+                socket.send_texts([self._unsent])
+                self._unsent = b""
+            return
+        if socket.refusal and self.state == "waiting":
+            advice = _NO_MODE if socket.refusal in (200, 400, 404, 405, 426) else ""
+            reader.headers = header_dict(socket.answer_headers)
+            reader.read_refusal(socket.refusal, bytes(socket.refusal_body), advice)
+        cause = socket.cause or ConnectionLost("the server closed the WebSocket")
+        if isinstance(cause, SessionError):
+            self._close(ResponseFailed if cause.code in _OUR_FAULT else ResponseCut, str(cause))
+        else:
+            self._close(
+                ResponseCut if isinstance(cause, ConnectionLost) else BadResponse, str(cause)
+            )
+
+    def _close(self, kind: type[ResponseError], message: str, code: str | None = None) -> None:
+        if self.state in ("waiting", "reading"):
+            self.inbox.reader.fail(kind, message, code)
+        self._unsent, self.holds_conversation = b"", False
+        self._socket.close(NORMAL, "", self.inbox.heard_at)
+        self._move("close")
+
+    def _move(self, trigger: str) -> None:
+        self.state = WEBSOCKET_CLIENT.after(self.state, trigger) or self.state

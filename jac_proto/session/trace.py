@@ -1,0 +1,198 @@
+"""The trace format: a CBOR sequence (RFC 8742) of what went into a session and what came out."""
+
+import io
+from collections.abc import Iterator
+from typing import IO, Annotated, Any, Literal, NotRequired, TypeAlias, TypedDict
+
+import attrs
+import cbor2
+import msgspec
+from msgspec import Meta
+
+from jac_proto._support.jsontext import utf8
+from jac_proto.errors import JacError
+
+VERSION = 1
+START = "jac-trace"
+"""The kind of the record that begins each session."""
+
+_SIGNATURE = cbor2.dumps(START)
+_Time: TypeAlias = Annotated[float, Meta(ge=-1e15, le=1e15)]
+_Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
+
+class TraceError(JacError):
+    """Not a trace, a damaged one, or one of a newer version."""
+
+
+class Binary(TypedDict):
+    """`file.data`, or without an `id` a binary message that could not be read."""
+
+    size: Annotated[int, Meta(ge=0, le=2**31)]
+    id: NotRequired[Annotated[int, Meta(ge=0, le=2**32 - 1)]]
+    offset: NotRequired[Annotated[int, Meta(ge=0)]]
+    text: NotRequired[bool]
+    data: NotRequired[bytes]
+
+
+class Setup(TypedDict):
+    """What a session was made with."""
+
+    role: Literal["client", "server"]
+    limits: dict[str, int | float]
+    inbox: bool
+    window: tuple[str, _Count]
+    text_data: bool
+    files: bool
+    declare: NotRequired[str]
+    session_id: NotRequired[str]
+    user: NotRequired[str]
+    caps: NotRequired[list[str]]
+
+
+class Outcome(TypedDict, total=False):
+    """What a file job found."""
+
+    error: str
+    value: _Count | str
+    sink: tuple[_Count, str | None, str | None]
+    file: tuple[str, _Count, str]
+    source: tuple[str | None, str | None]
+    found: list[tuple[_Count, str]]
+
+
+KINDS: dict[str, dict[str, Any]] = {
+    START: {"version": Literal[1], "setup": Setup},
+    "in": {"messages": list[str | Binary]},
+    "out": {"messages": list[str | Binary], "budget": int},
+    "timer": {},
+    "transport": {"cause": str | None},
+    "closed": {"code": int, "cause": str | None},
+    "send": {"message": str},
+    "refuse": {"code": Literal[4903, 4904], "message": str},
+    "cancel": {},
+    "hold": {"held": bool},
+    "end": {"reason": str | None, "wait": bool},
+    "text": {"pieces": list[str]},
+    "thinking": {"pieces": list[str]},
+    "yield": {"type": str, "value": str},
+    "finish": {},
+    "fail": {"message": str},
+    "file": {"name": str, "mime": str | None, "from_model": bool},
+    "stop": {"sending": bool, "transfer": _Count, "keep": bool},
+    "job": {"job": _Count | None},
+    "result": {"job": _Count, "outcome": Outcome},
+}
+"""Each kind of record, and the fields that follow its kind and time."""
+
+
+@attrs.frozen
+class TraceRecord:
+    """One entry of a trace. They are numbered from 1."""
+
+    number: int
+    kind: str
+    time: float
+    fields: dict[str, Any]
+
+
+def encode_record(kind: str, time: float, *fields: Any) -> bytes:
+    """The bytes of one record. A text may be given as its UTF-8."""
+    try:
+        return cbor2.dumps((kind, time, *fields))
+    except UnicodeEncodeError:  # A CBOR text cannot hold a lone surrogate, but bytes can.
+        return cbor2.dumps((kind, time, *_texts_as_bytes(fields)))
+
+
+class TraceReader:
+    """Iterates over the records in bytes, or in a stream that you have opened.
+
+    Raises TraceError, after the records that came before the fault.
+    """
+
+    def __init__(self, trace: bytes | bytearray | IO[bytes]) -> None:
+        self.cut_short = False
+        """After the iteration: the last record was incomplete, and was left out."""
+        self._stream = io.BytesIO(trace) if isinstance(trace, bytes | bytearray) else trace
+
+    def __iter__(self) -> Iterator[TraceRecord]:
+        first = self._stream.read(1 + len(_SIGNATURE))
+        if not first:
+            raise TraceError("the trace is empty")
+        # It starts an array. A later version's may be of another length.
+        if not (0x80 < first[0] < 0x98 and _SIGNATURE.startswith(first[1:])):
+            raise TraceError("this is not a jac-proto trace")
+        number, stream = 1, _Unread(first, self._stream)
+        while stream.more():
+            try:
+                record = _record(number, _decode(stream))
+            except cbor2.CBORDecodeEOF:
+                self.cut_short = True
+                return
+            except (cbor2.CBORDecodeError, msgspec.ValidationError, ValueError) as error:
+                raise TraceError(f"the trace is damaged at record {number}: {error}") from None
+            yield record
+            number += 1
+
+
+class _Unread(io.RawIOBase):
+    """A stream that can tell its end from a record's start, even if it is a pipe."""
+
+    def __init__(self, ahead: bytes, stream: IO[bytes]) -> None:
+        self._ahead = ahead
+        self._stream = stream
+
+    def more(self) -> bool:
+        self._ahead = self._ahead or self._stream.read(1)
+        return bool(self._ahead)
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1, /) -> bytes:
+        data, self._ahead = self._ahead[:size], self._ahead[size:]
+        return data + self._stream.read(size - len(data))
+
+
+class _NoTags(dict[int, Any]):
+    """We write no tags, and some of them are costly to decode."""
+
+    def __missing__(self, tag: int) -> Any:
+        raise ValueError(f"it holds the CBOR tag {tag}")
+
+
+def _decode(stream: Any) -> Any:
+    return cbor2.load(stream, max_depth=6, semantic_decoders=_NoTags())
+
+
+def _record(number: int, item: Any) -> TraceRecord:
+    if not (isinstance(item, list) and len(item) >= 2 and isinstance(item[0], str)):
+        raise ValueError("it is not an array that starts with a kind and a time")
+    kind, time, *values = item
+    if kind == START and values and type(values[0]) is int and values[0] > VERSION:
+        raise TraceError(
+            f"the trace has the newer version {values[0]}, and this jac-proto reads {VERSION}"
+        )
+    if kind not in KINDS or len(values) != len(KINDS[kind]):
+        raise ValueError(f"no {kind[:40]!r} record has {len(values)} fields")
+    fields = {
+        name: msgspec.convert(_bytes_as_texts(value), hint, builtin_types=(bytes,))
+        for (name, hint), value in zip(KINDS[kind].items(), values, strict=True)
+    }
+    return TraceRecord(number, kind, msgspec.convert(time, _Time), fields)
+
+
+def _texts_as_bytes(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_texts_as_bytes(element) for element in value]
+    if isinstance(value, dict):
+        return {key: _texts_as_bytes(member) for key, member in value.items()}
+    return utf8(value) if isinstance(value, str) else value
+
+
+def _bytes_as_texts(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_bytes_as_texts(element) for element in value]
+    if isinstance(value, dict):
+        return {key: v if key == "data" else _bytes_as_texts(v) for key, v in value.items()}
+    return value.decode("utf-8", "surrogatepass") if isinstance(value, bytes) else value
