@@ -16,6 +16,8 @@ import attrs
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 
+__all__ = ["SSEDecoder", "SSEEvent", "encode_comment", "encode_event"]
+
 
 def encode_event(
     data: str | bytes, event: str | None = None, id: str | None = None, retry: int | None = None

@@ -6,8 +6,8 @@ from jac_bindings._driver.client.jac_session import AsyncSession
 from jac_bindings._driver.client.jac_session import AsyncTurn as Turn
 from jac_bindings._driver.client.responses_async import AsyncResponses
 from jac_bindings._driver.client.responses_async import AsyncResponseStream as ResponseStream
-from jac_bindings._driver.runtime import current_loop
 from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.runtime.loops import current_loop
 from jac_bindings._driver.server.listener import AsyncServer
 
 __all__ = [

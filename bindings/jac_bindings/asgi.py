@@ -8,8 +8,8 @@ from time import monotonic
 from typing import Unpack
 
 from jac_bindings._driver.callbacks import delivered
-from jac_bindings._driver.runtime import current_loop
 from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.runtime.loops import current_loop
 from jac_bindings._driver.server.asgi import Receive, Scope, Send, serve_request, serve_websocket
 from jac_bindings._driver.server.responses import HttpSite
 from jac_bindings._driver.server.service import Service, ServiceOptions

@@ -224,5 +224,5 @@ def test_a_length_that_lies_is_only_a_trace_cut_short(head, tmp_path):
 
 
 def test_the_manual_names_every_kind_of_record():
-    manual = (Path(__file__).parents[1] / "docs" / "traces.md").read_text("utf-8")
+    manual = (Path(__file__).parents[2] / "docs" / "traces.md").read_text("utf-8")
     assert [kind for kind in KINDS if f"`{kind}`" not in manual] == []

@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from jac_bindings._driver.client.responses import AnyTool, BaseResponses, BaseStream, CallOptions
 from jac_bindings._driver.feed import AsyncReader
-from jac_bindings._driver.runtime import current_loop
+from jac_bindings._driver.runtime.loops import current_loop
 from jac_proto.responses import Event, Input, Operation, ParsedResponse, Response
 from jac_proto.tools import Approve
 

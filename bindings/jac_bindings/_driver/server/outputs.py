@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import Protocol, TypeAlias
 
-from jac_bindings._driver.runtime import current_loop
 from jac_bindings._driver.runtime.base import Cancel, Event, Runtime, run_sync
+from jac_bindings._driver.runtime.loops import current_loop
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS

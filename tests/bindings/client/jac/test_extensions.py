@@ -12,7 +12,7 @@ from jac_proto import ErrorMessage, FileDone, Limits, LocalProtocolError, Transf
 from jac_proto.testing import replay
 from tests.bindings.support import KEY, answer, talk
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[3] / "docs/examples/my_uploads.py"))
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[4] / "docs/examples/my_uploads.py"))
 KEYS = {"ann": KEY, "bob": "the-key-of-bob"}
 
 

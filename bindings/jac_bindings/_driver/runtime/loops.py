@@ -1,0 +1,18 @@
+"""Which event loop is running."""
+
+import asyncio
+import contextlib
+
+from jac_bindings._driver.runtime.asyncio import AsyncioRuntime
+from jac_bindings._driver.runtime.base import Runtime
+
+
+def current_loop() -> tuple[object, type[Runtime]]:
+    """The running asyncio or trio loop, and the kind of runtime for it."""
+    with contextlib.suppress(RuntimeError):
+        return asyncio.get_running_loop(), AsyncioRuntime
+    import trio
+
+    from jac_bindings._driver.runtime.trio import TrioRuntime
+
+    return trio.lowlevel.current_trio_token(), TrioRuntime
