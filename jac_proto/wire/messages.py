@@ -329,20 +329,9 @@ class Unknown:
 FileMessage: TypeAlias = (
     FileOffer | FileAccept | FileReject | FileData | FileAck | FileComplete | FileCancel
 )
-WireMessage: TypeAlias = (
-    SessionDeclare
-    | SessionReady
-    | UserMessage
-    | AssistantChunk
-    | ToolCall
-    | ToolOutput
-    | ToolUpdate
-    | AssistantDone
-    | TurnCancel
-    | SessionEnd
-    | ErrorMessage
-    | FileMessage
-)
+FromClient: TypeAlias = SessionDeclare | UserMessage | ToolOutput | ToolUpdate | TurnCancel
+FromServer: TypeAlias = SessionReady | AssistantChunk | ToolCall | AssistantDone
+WireMessage: TypeAlias = FromClient | FromServer | SessionEnd | ErrorMessage | FileMessage
 
 MESSAGES: dict[type[WireMessage], Row] = {
     SessionDeclare: Row(
