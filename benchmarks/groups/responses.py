@@ -29,7 +29,7 @@ NO_SLOWER = {SDK: 1}
 
 
 def core(replies):
-    connection, size = ResponsesConnection("http://127.0.0.1"), 0
+    connection, size = ResponsesConnection("http://127.0.0.1", 0), 0
     for reads in replies:
         connection.send_request(b"{}", 0.0)
         connection.data_to_send()

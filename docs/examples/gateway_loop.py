@@ -7,7 +7,6 @@ from select import select
 from socketserver import ThreadingTCPServer
 from threading import Lock
 from time import monotonic, sleep, time
-from urllib.parse import urlsplit
 
 from jac_proto import Keys, ModelError
 from jac_proto.gateway import Gateway
@@ -32,9 +31,9 @@ def relay(reply, client):
     call = gateway.start(reply.request)
     while reply.active and (attempt := call.next_attempt()):
         sleep(attempt.delay)
-        upstream = ResponsesConnection(url.geturl(), api_key=os.environ.get("JAC_UPSTREAM_KEY"))
+        upstream = ResponsesConnection(url, monotonic(), api_key=os.environ.get("JAC_UPSTREAM_KEY"))
         upstream.send_request(attempt.operation, monotonic())
-        with socket.create_connection((url.hostname, url.port or 80), timeout=30) as sock:
+        with socket.create_connection((upstream.url.host, upstream.url.port), timeout=30) as sock:
             while reply.active and upstream.state in ("waiting", "reading"):
                 step(client | {sock: upstream})
                 for output in call.receive(upstream.events()):
@@ -53,7 +52,7 @@ def serve(sock, address, listener):
         step({sock: client})
 
 
-url, gateway = urlsplit(sys.argv[2]), Gateway(sys.argv[3])
+url, gateway = sys.argv[2], Gateway(sys.argv[3])
 site = Site(Keys({"me": os.environ["JAC_API_KEY"]}), time, model_name=gateway.names, lock=Lock())
 with ThreadingTCPServer(("127.0.0.1", int(sys.argv[1])), serve) as listener:
     print("listening on port", listener.server_address[1], flush=True)

@@ -123,7 +123,7 @@ def events_of(pieces, websocket):
     if websocket:
         connection = ResponsesWebSocket("http://127.0.0.1", 0, random=bytes, **options)
     else:
-        connection = ResponsesConnection("http://127.0.0.1", **options)
+        connection = ResponsesConnection("http://127.0.0.1", 0, **options)
     connection.send_request(Operation.create({}, websocket), 0)
     connection.data_to_send()
     for piece in pieces:

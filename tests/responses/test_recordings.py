@@ -104,7 +104,7 @@ def test_a_recording_gives_the_same_events_however_it_is_split_or_saved(recordin
 def test_a_recording_comes_through_http_in_any_chunks_and_reads(recording):
     expected = read(recording)
     for chunk_size, read_size in ((211, 13), (4096, 1460), (29, 65536)):
-        connection = ResponsesConnection("http://127.0.0.1")
+        connection = ResponsesConnection("http://127.0.0.1", 0)
         connection.send_request(b"{}", 0)
         connection.data_to_send()
         for piece in in_reads(streamed(*in_reads(recording, chunk_size)), read_size):

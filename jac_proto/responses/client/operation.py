@@ -119,12 +119,6 @@ class Operation:
         """What reads the reply."""
         return self.reader or EventReader(limits, self.max_output_tokens, self.partway)
 
-    def silence_limit(self, limits: Limits) -> str:
-        """The field of `limits` that says for how long the server may send nothing."""
-        if self.streamed or limits.silence_timeout > limits.reply_timeout:
-            return "silence_timeout"
-        return "reply_timeout"
-
 
 class ItemPages:
     """Gathers the pages of `input_items`."""

@@ -7,35 +7,23 @@ and opens more, until it has `MAX_CONVERSATIONS` of them.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeVar
 
+from jac_proto.responses.client.connection import BaseConnection
 from jac_proto.responses.client.operation import Operation
 
 MAX_CONVERSATIONS = 32
-# With more idle connections than this that a request cannot use, one is closed as another opens.
+# A request cannot use an idle connection of the other transport, or one that was opened with other
+# headers. Once there are more of those than this, each new connection closes the oldest.
 _MAX_UNFIT = 16
 
 
-class Reusable(Protocol):
-    """What the choice depends on. A `ResponsesConnection` or a `ResponsesWebSocket` has it."""
+def choose_connection(
+    operation: Operation, idle: Sequence[BaseConnection], busy: Iterable[BaseConnection]
+) -> tuple[BaseConnection | None, BaseConnection | None]:
+    """Choose among a client's connections. `idle` starts with the least recently used.
 
-    holds_conversation: bool
-    """Its latest response is not stored, so only this connection can continue it."""
-
-    def takes(self, operation: Operation) -> bool:
-        """Whether it can carry `operation` at all."""
-
-    def suits(self, operation: Operation) -> bool:
-        """Whether it holds just what `operation` continues, which may be nothing."""
-
-
-C = TypeVar("C", bound=Reusable)
-
-
-def choose(operation: Operation, idle: Sequence[C], busy: Iterable[C]) -> tuple[C | None, C | None]:
-    """The idle connection to use, or None to open one; and an idle connection to close, if any.
-
-    `idle` starts with the least recently used.
+    Returns:
+        The idle connection to use, or None to open one; and an idle connection to close, if any.
     """
     fit = [each for each in idle if each.takes(operation)]
     for connection in reversed(fit):

@@ -21,12 +21,12 @@ import msgspec
 from jac_proto._support.machine import Table, earliest
 from jac_proto._support.redaction import Redactor
 from jac_proto._transport.http.credentials import user_headers
-from jac_proto._transport.http.url import Url, parse_url
+from jac_proto._transport.http.url import Url
 from jac_proto._transport.websocket import ClientWebSocket
 from jac_proto._transport.websocket.connection import NORMAL
 from jac_proto.errors import ConnectionLost, LocalProtocolError, SessionError
 from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
-from jac_proto.responses.client.inbox import Inbox
+from jac_proto.responses.client.connection import AWAITING_REPLY, BaseConnection
 from jac_proto.responses.client.operation import Operation
 from jac_proto.responses.errors import (
     BadResponse,
@@ -36,12 +36,12 @@ from jac_proto.responses.errors import (
     ResponseRefused,
     event_headers,
 )
-from jac_proto.responses.events import Event, Finished
+from jac_proto.responses.events import Finished
 from jac_proto.responses.request import is_kept
 from jac_proto.responses.response import member, whole_number
 from jac_proto.responses.stream import NOT_FOUND, TOO_OLD, header_dict
 
-WEBSOCKET_CLIENT = Table(
+_STATES = Table(
     "Responses client over WebSocket",
     {
         ("idle", "request"): "waiting",
@@ -52,7 +52,7 @@ WEBSOCKET_CLIENT = Table(
     },
 )
 _NO_MODE = " (the URL may be wrong, or the server may have no WebSocket mode)"
-# Close codes that blame what we sent (RFC 6455 section 7.4.1), so that asking again is of no use.
+# These close codes blame what we sent (RFC 6455 section 7.4.1), so asking again is of no use.
 _OUR_FAULT = (1003, 1007, 1008, 1009)
 _REMEMBERED = 256  # How many of a connection's earlier responses are recognised.
 _may_name_a_response = re.compile(rb'"response(?:_id)?"').search
@@ -72,10 +72,24 @@ class _Subject(msgspec.Struct):
 _decode_subject = msgspec.json.Decoder(_Subject).decode
 
 
-class ResponsesWebSocket:
-    """Like `ResponsesConnection`, for operations that were made with `websocket=True`.
+class ResponsesWebSocket(BaseConnection):
+    """A connection in the Responses API's WebSocket mode, which carries one request at a time.
 
-    A request may be sent at once. It waits here for the upgrade.
+    Drive it as you would a `ClientConnection`, and give it operations that were made with
+    `websocket=True`. A request may be sent at once, and waits here for the upgrade. The events of
+    each request end in exactly one `Finished` or `Failed`.
+
+    Args:
+        url: The server's base URL or endpoint, starting with `http`, `https`, `ws` or `wss`.
+        now: The current time in seconds, on any clock that does not go back.
+        api_key: Sent as a bearer key.
+        headers: Sent with the upgrade. Like the key, they are kept out of errors.
+        allow_cleartext: Also send the key and headers without TLS to a host that is not loopback.
+        limits: The sizes and timeouts.
+        random: Gives the random bytes for the upgrade's key and for masks.
+
+    Raises:
+        LocalProtocolError: The URL, the key or a header cannot be used.
     """
 
     def __init__(
@@ -89,48 +103,48 @@ class ResponsesWebSocket:
         limits: Limits = DEFAULT_LIMITS,
         random: Callable[[int], bytes] = os.urandom,
     ) -> None:
-        url = parse_url(url) if isinstance(url, str) else url
-        self.state = "idle"
-        """A state of the table `WEBSOCKET_CLIENT`."""
-        self.inbox = Inbox(limits)
-        self.inbox.heard_at = now
-        self.holds_conversation = False
-        """Its latest response is not stored, so only this connection can continue it."""
+        super().__init__(url, now, _STATES, limits)
         self._given = dict(headers or {})
-        self._headers = user_headers(url, api_key, headers, allow_cleartext)
-        self._limits = limits
+        self._headers = user_headers(self.url, api_key, headers, allow_cleartext)
         self._socket = ClientWebSocket(
-            url,
+            self.url,
             now,
-            target=url.responses_target(),
+            target=self.url.responses_target(),
             subprotocol=None,
             headers=self._headers.items(),
             limits=limits,
             random=random,
         )
         self._unsent = b""
-        self._can_fall_back = False  # A short form was sent, and the whole request would fit.
+        # Set if only the new items were sent, and the whole request would also fit in a message.
+        self._can_fall_back = False
         self._latest: str | None = None  # The response that the server remembers for us.
-        self._earlier: deque[int] = deque(maxlen=_REMEMBERED)  # Hashes, since an id can be long.
+        # The ids of earlier responses are kept as hashes, since a server can make an id very long.
+        self._earlier: deque[int] = deque(maxlen=_REMEMBERED)
         self._announces = False  # The server begins its responses with `response.created`.
 
-    @property
-    def finished(self) -> bool:
-        """Whether the transport should be closed, once the output has been sent."""
-        return self.state == "closed"
-
     def takes(self, operation: Operation) -> bool:
-        """Whether `operation` is one for this connection. Headers go only with the upgrade."""
+        """Return True if `operation` is for a WebSocket, and has the headers of our upgrade."""
         return operation.websocket and operation.headers == self._given
 
     def suits(self, operation: Operation) -> bool:
-        """Whether it holds just the response that `operation` continues, which may be none."""
+        """Return True if this connection holds the response that `operation` continues.
+
+        An operation that continues nothing suits a connection that holds nothing.
+        """
         return operation.follows == self._latest
 
     def send_request(self, request: Operation, now: float) -> None:
-        """Send an operation. The connection must be `idle`."""
-        if not WEBSOCKET_CLIENT.after(self.state, "request"):
-            raise LocalProtocolError(f"cannot send a request while the connection is {self.state}")
+        """Queue a request for `data_to_send`.
+
+        If this connection holds the response that the operation continues, only the new items are
+        sent.
+
+        Raises:
+            LocalProtocolError: The connection is not `idle`, the operation is for HTTP or has other
+                headers than the upgrade, or it is larger than `max_message_size`.
+        """
+        self._check_idle()
         if not request.websocket or (request.headers and not self.takes(request)):
             raise LocalProtocolError("this operation is for HTTP, or has headers of its own")
         short = request.short_body if self.suits(request) else b""
@@ -140,17 +154,20 @@ class ResponsesWebSocket:
         self._unsent = short or request.body
         self._can_fall_back = bool(short) and len(request.body) <= self._limits.max_message_size
         self.holds_conversation = not request.stored
-        self.inbox.expect(request, Redactor(self._headers.items()), now)
-        self._move("request")
+        self._expect_reply(request, Redactor(self._headers.items()), now)
         self._follow_socket()
 
     def receive_data(self, data: bytes | memoryview, now: float) -> bool:
-        """Take bytes from the server. True if they brought nothing but events."""
-        socket, inbox = self._socket, self.inbox
-        reader = inbox.reader
+        """Take bytes from the server. This never raises because of them, and keeps no reference.
+
+        Returns:
+            True if they brought nothing but events for the queue. There is then no new output,
+                earlier deadline or backpressure to look for.
+        """
+        socket, reader = self._socket, self.reader
         messages = socket.receive_data(data, now)
         # Only the reply ends a silence. Pongs do not, and nor do they keep an idle connection.
-        room = inbox.count(len(data), now) if messages else False
+        room = self._count_input(len(data), now) if messages else False
         for message in messages:
             text = message.encode() if isinstance(message, str) else bytes(message)
             if self.state == "reading" and not reader.outcome:
@@ -167,52 +184,48 @@ class ResponsesWebSocket:
         return False
 
     def receive_eof(self, now: float) -> None:
-        """The transport has ended."""
+        """Note that the socket has ended. A reply that is not whole fails with `ResponseCut`."""
         self._socket.receive_eof(now)
         self._follow_socket()
 
     def hold(self, held: bool, now: float) -> None:
-        """Say whether the caller has stopped reading. Meanwhile silence is no fault."""
-        self.inbox.hold(held, now)
+        """Say that you have stopped reading from the socket, or have started again.
+
+        The time in between does not count as the server's silence, and pings go on.
+        """
+        super().hold(held, now)
         self._socket.hold(held, now)
 
-    def close(self, now: float) -> None:
-        """Give up the connection, failing any request."""
-        self._close(ResponseCut, "the connection was closed")
-
     def next_deadline(self) -> float | None:
-        """When a ping is due, or the server has been silent or the connection unused too long."""
+        """Return when a ping is due, or the connection will have been silent or unused too long."""
         return None if self.finished else earliest(self._socket.next_deadline(), self._due())
 
     def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed. Harmless when early or repeated."""
+        """Act on the deadlines that have passed. An early or repeated call is harmless."""
         if (due := self._due()) is not None and now >= due:
-            self._close(ResponseCut, *self.inbox.silence())
+            self._close_for_silence()
         else:
             self._socket.handle_timer(now)
             self._follow_socket()
 
     def data_to_send(self, max_bytes: int = MIB) -> bytes | bytearray:
-        """The next bytes for the server. Empty when there are none."""
+        """Return at most `max_bytes` for the server, or no bytes if none wait."""
         return self._socket.data_to_send(max_bytes)
 
-    def events(self) -> list[Event]:
-        """The events since the last call."""
-        return self.inbox.take()
-
     def _due(self) -> float | None:
+        """Return when to close, for the server's silence or for lack of use."""
         if self.state != "idle":
-            return self.inbox.silent_at()
+            return self._silence_deadline()
         # The server may have the latest response nowhere but on this connection.
         kept = self._limits.stored_lifetime if self._latest else self._limits.keepalive_timeout
-        return self.inbox.heard_at + kept
+        return self._heard_at + kept
 
     def _read(self, text: bytes) -> None:
         """Take a message that comes before a response has begun, or after it has ended."""
         self._see_outcome()
         if self.state != "waiting":
             return self._close(ResponseCut, "")
-        reader = self.inbox.reader
+        reader = self.reader
         data = reader.parse(text) or {}
         kind, code = member(data, "type", str), member(data.get("error"), "code", str)
         if kind == "response.created":
@@ -221,7 +234,9 @@ class ResponsesWebSocket:
             if (key := hash(member(data.get("response"), "id", str))) in self._earlier:
                 self._earlier.remove(key)
         elif self._earlier and self._names_earlier_response(text):
-            if not self._announces:  # This may be all the answer that we get, so we cannot wait.
+            # If the server never sends `response.created`, this may be our answer under an old id.
+            # Dropping it would leave the request waiting, so the request fails at once.
+            if not self._announces:
                 self._close(ResponseCut, "the server sent an earlier response again")
             return
         elif self._earlier and self._announces and ("item" in data or "item_id" in data):
@@ -247,13 +262,14 @@ class ResponsesWebSocket:
             subject = _decode_subject(text)
             name = (subject.response and subject.response.id) or subject.response_id
         except (ValueError, RecursionError):  # Our own parser takes more than msgspec does.
-            data = self.inbox.reader.parse(text) or {}
+            data = self.reader.parse(text) or {}
             name = member(data.get("response"), "id", str) or member(data, "response_id", str)
         return hash(name) in self._earlier
 
     def _see_outcome(self) -> None:
-        reader = self.inbox.reader
-        if not (outcome := reader.outcome) or self.state not in ("waiting", "reading"):
+        """If the reply has ended, become idle when that is safe, and otherwise close."""
+        reader = self.reader
+        if not (outcome := reader.outcome) or self.state not in AWAITING_REPLY:
             return
         if not reader.terminated:
             return self._close(ResponseCut, "")
@@ -266,12 +282,13 @@ class ResponsesWebSocket:
         self._latest = response.id
         if response.id:
             self._earlier.append(hash(response.id))
-        stored = is_kept({"store": self.inbox.operation.stored}, response)
+        stored = is_kept({"store": self._operation.stored}, response)
         self.holds_conversation = bool(self._latest) and not stored
         self._move("last event")
 
     def _follow_socket(self) -> None:
-        socket, reader = self._socket, self.inbox.reader
+        """Send the waiting request once the WebSocket is open, or close if the WebSocket has."""
+        socket, reader = self._socket, self.reader
         if not socket.closed:
             if self._unsent and socket.opened:
                 socket.send_texts([self._unsent])
@@ -290,11 +307,8 @@ class ResponsesWebSocket:
             )
 
     def _close(self, kind: type[ResponseError], message: str, code: str | None = None) -> None:
-        if self.state in ("waiting", "reading"):
-            self.inbox.reader.fail(kind, message, code)
+        if self.state in AWAITING_REPLY:
+            self.reader.fail(kind, message, code)
         self._unsent, self.holds_conversation = b"", False
-        self._socket.close(NORMAL, "", self.inbox.heard_at)
+        self._socket.close(NORMAL, "", self._heard_at)
         self._move("close")
-
-    def _move(self, trigger: str) -> None:
-        self.state = WEBSOCKET_CLIENT.after(self.state, trigger) or self.state

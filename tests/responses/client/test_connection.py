@@ -27,7 +27,7 @@ KEY = "sk-0123456789"
 
 
 def asking(*replies, limits=LIMITS, stream=True):
-    connection = ResponsesConnection("http://127.0.0.1", api_key=KEY, limits=limits)
+    connection = ResponsesConnection("http://127.0.0.1", 0, api_key=KEY, limits=limits)
     connection.send_request(Operation.create({"stream": stream}), 0)
     connection.data_to_send()
     for data in replies:
@@ -37,7 +37,7 @@ def asking(*replies, limits=LIMITS, stream=True):
 
 @pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/responses"])
 def test_the_request_has_the_key_and_forbids_compression(ending):
-    connection = ResponsesConnection(f"https://host.test/api{ending}", api_key=KEY)
+    connection = ResponsesConnection(f"https://host.test/api{ending}", 0, api_key=KEY)
     connection.send_request(b"{}", 0)
     server = h11.Connection(h11.SERVER)
     server.receive_data(connection.data_to_send())
@@ -53,7 +53,7 @@ def test_the_request_has_the_key_and_forbids_compression(ending):
 )
 def test_a_url_that_must_not_be_used_is_refused(url, words):
     with pytest.raises(LocalProtocolError, match=words):
-        ResponsesConnection(url, api_key=KEY)
+        ResponsesConnection(url, 0, api_key=KEY)
 
 
 def test_a_second_request_during_the_first_is_refused_and_changes_nothing():
@@ -111,13 +111,11 @@ def test_a_heartbeat_is_not_silence():
 
 def test_a_slow_caller_is_not_the_servers_silence():
     connection = asking(SSE_HEAD, chunk(delta("a")))
-    assert connection.inbox.events and not connection.inbox.full
+    assert connection.queue and not connection.apply_backpressure(0)
     connection.receive_data(chunk(delta("a") * 9), 0)
-    assert connection.inbox.full
-    connection.hold(True, 0)
+    assert connection.apply_backpressure(0)
     connection.handle_timer(1000)
-    assert len(connection.events()) == 10 and not connection.inbox.full
-    connection.hold(False, 1000)
+    assert len(connection.events()) == 10 and not connection.apply_backpressure(1000)
     assert connection.next_deadline() == 1030
 
 
@@ -125,7 +123,7 @@ def test_a_slow_caller_is_not_the_servers_silence():
     "end",
     [
         lambda connection: connection.handle_timer(70),
-        lambda connection: connection.close(1),
+        lambda connection: connection.end(1),
         lambda connection: connection.receive_eof(1),
         lambda connection: connection.receive_data(plain(408, b""), 1),
     ],
@@ -169,7 +167,7 @@ def test_a_reply_that_is_no_answer_fails_with_its_cause(wire, kind, words):
 
 
 def test_an_operations_own_headers_go_with_that_request_alone():
-    connection = ResponsesConnection("http://127.0.0.1")
+    connection = ResponsesConnection("http://127.0.0.1", 0)
     for headers in ({"session-id": "s1"}, {}):
         operation = Operation(b"{}", headers=headers)
         assert connection.suits(operation)

@@ -37,7 +37,7 @@ from tests.responses.support import (
 
 def exchange(operation, *replies, url="http://127.0.0.1", **options):
     """The head that was sent, and the connection once the server has hung up."""
-    connection = ResponsesConnection(url, **options)
+    connection = ResponsesConnection(url, 0, **options)
     connection.send_request(operation, 0)
     head = connection.data_to_send().decode().partition("\r\n\r\n")[0]
     for data in replies:
@@ -77,7 +77,7 @@ def test_a_header_that_is_no_key_is_hidden_only_where_it_is_quoted_whole():
 )
 def test_a_header_that_cannot_be_sent_is_refused_and_not_quoted(headers, words):
     with pytest.raises(LocalProtocolError, match=words) as caught:
-        ResponsesConnection("http://host.test", headers=headers)
+        ResponsesConnection("http://host.test", 0, headers=headers)
     assert "s3cret" not in str(caught.value)
 
 
@@ -109,7 +109,7 @@ def test_files_and_a_tools_attachments_travel_as_parts():
         lambda: Operation.retrieve(".."),
         lambda: Operation.delete(None),
         lambda: Operation.resume("r", "1&a=b"),
-        lambda: ResponsesConnection("http://127.0.0.1", api_key=b"key"),
+        lambda: ResponsesConnection("http://127.0.0.1", 0, api_key=b"key"),
         lambda: exchange(Operation.create({}, websocket=True)),
     ],
 )
@@ -176,7 +176,7 @@ def test_a_cut_background_stream_resumes_for_as_long_as_it_moves_and_doubles_not
         asked.append(head.split()[1].partition("starting_after=")[2])
         *some, last = connection.events()
         events += some
-        waits.append(attempts.wait(last.error, connection.inbox.reader, "events"))
+        waits.append(attempts.wait(last.error, connection.reader, "events"))
     assert asked == ["", "0", "1", "1", "2"]
     assert [wait is not None for wait in waits] == [True] * 4 + [False]
     assert joined(events, TextDelta) == last.error.partial.text == "abc"
@@ -191,11 +191,11 @@ def test_a_stream_that_is_resumed_after_its_text_does_not_give_it_again():
 def test_a_resumed_streams_events_do_not_reach_the_next_user_of_its_old_connection():
     attempts = Attempts(Operation.create({"stream": True, "background": True}), RetryPolicy())
     created = event("created", response={"id": "r"}, sequence_number=0)
-    old = ResponsesConnection("http://127.0.0.1")
+    old = ResponsesConnection("http://127.0.0.1", 0)
     old.send_request(attempts.operation, 0)
     old.data_to_send()
     old.receive_data(streamed(created), 0)
-    assert attempts.wait(old.events()[-1].error, old.inbox.reader, "events")
+    assert attempts.wait(old.events()[-1].error, old.reader, "events")
     _, new = exchange(attempts.operation, SSE_HEAD + chunk(*numbered("Ann", start=1)))
     old.send_request(Operation.create({"stream": True}), 0)
     old.data_to_send()

@@ -110,13 +110,13 @@ def test_the_whole_history_goes_once_and_elsewhere_if_the_server_has_forgotten_a
     pair.ask(attempts.operation)
     pair.say(lost)
     assert pair.heard() == [Opcode.CLOSE]
-    assert attempts.wait(pair.last.error, pair.client.inbox.reader, "events") == 0
+    assert attempts.wait(pair.last.error, pair.client.reader, "events") == 0
     pair = Pair(attempts.operation)
     assert pair.heard()[0]["input"] == "all"
     pair.say(lost)
     error = pair.last.error
     assert (type(error), error.code) == (StatusError, "previous_response_not_found")
-    assert attempts.wait(error, pair.client.inbox.reader, "events") is None
+    assert attempts.wait(error, pair.client.reader, "events") is None
 
 
 def test_a_refused_request_is_a_status_error():
@@ -250,7 +250,7 @@ def test_a_connection_holds_a_conversation_if_its_response_is_not_stored(asked, 
     ("end", "kind"),
     [
         (lambda pair: pair.client.receive_eof(0), ResponseCut),
-        (lambda pair: pair.client.close(0), ResponseCut),
+        (lambda pair: pair.client.end(0, wait=False), ResponseCut),
         (lambda pair: pair.server.send_close(1001), ResponseCut),
         (lambda pair: pair.server.send_close(1012), ResponseCut),
         (lambda pair: pair.server.send_close(1009), ResponseFailed),
@@ -313,7 +313,7 @@ def test_an_idle_connection_is_kept_longer_if_it_holds_a_response(last, kept):
 def test_a_caller_that_does_not_read_is_not_the_servers_silence():
     pair = Pair(limits=attrs.evolve(LIMITS, event_queue_size=100))
     pair.say(started("r1"))
-    assert not pair.say(piece("x" * 100)) and pair.client.inbox.full
+    assert not pair.say(piece("x" * 100)) and pair.client.apply_backpressure(0)
     pair.client.hold(True, 0)
     for now in (10, 1000):
         pair.client.handle_timer(now)

@@ -204,7 +204,7 @@ class ClientExchange:
                 )
                 scope.check()
                 if await line.send(operation):
-                    self._reader = line.inbox.reader
+                    self._reader = line.machine.reader
                     return
                 self._release()
         except ConnectionLost as error:

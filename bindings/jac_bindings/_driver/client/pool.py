@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from ssl import SSLContext
 from time import monotonic
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
@@ -16,7 +16,6 @@ from jac_bindings._driver.client.dial import ApiKey, check_credentials, dial
 from jac_bindings._driver.feed import Feed
 from jac_bindings._driver.link import SocketLink
 from jac_bindings._driver.runtime.base import Runtime
-from jac_proto._support.machine import Machine
 from jac_proto._transport.http.credentials import user_headers
 from jac_proto._transport.http.proxy import Proxy, choose_proxy
 from jac_proto._transport.http.url import Url, parse_url
@@ -29,9 +28,9 @@ from jac_proto.responses import (
     ResponsesWebSocket,
     RetryPolicy,
 )
+from jac_proto.responses.client.connection import BaseConnection
 from jac_proto.responses.client.http import check_http_url
-from jac_proto.responses.client.inbox import Inbox
-from jac_proto.responses.client.reuse import Reusable, choose
+from jac_proto.responses.client.reuse import choose_connection
 
 
 class Remote:
@@ -92,7 +91,9 @@ class Remote:
             )
         # A client in WebSocket mode has only `create` there, and may have been given a ws:// URL.
         url = attrs.evolve(url, scheme="https" if url.secure else "http")
-        return ResponsesConnection(url, allow_cleartext=cleartext, limits=limits, proxy=proxy)
+        return ResponsesConnection(
+            url, monotonic(), allow_cleartext=cleartext, limits=limits, proxy=proxy
+        )
 
 
 # The end of a body usually follows its last event at once. Past this, a new connection is quicker.
@@ -102,26 +103,12 @@ Tap: TypeAlias = Callable[[list[Event]], bool]
 """Takes the events of one read, on an event loop, or declines them."""
 
 
-class Carrier(Machine, Reusable, Protocol):
-    """What the pool needs of a machine. `ResponsesConnection` describes these members."""
-
-    state: str
-    inbox: Inbox
-
-    def send_request(self, request: Operation, now: float) -> None: ...
-
-    def hold(self, held: bool, now: float) -> None: ...
-
-    def close(self, now: float) -> None: ...
-
-
 class PooledConnection:
     """One connection and its machine."""
 
-    def __init__(self, link: SocketLink, machine: Carrier) -> None:
+    def __init__(self, link: SocketLink, machine: BaseConnection) -> None:
         self.link = link
         self.machine = machine
-        self.inbox = machine.inbox
         self._bell = link.rt.bell()
         self._feed: Feed[Event] | None = None
 
@@ -141,26 +128,26 @@ class PooledConnection:
 
         Meanwhile `tap` is offered the events of each earlier read, which saves waking this task.
         """
-        inbox, link = self.inbox, self.link
+        machine, link = self.machine, self.link
 
         def offer() -> None:
-            if not inbox.events:
+            if not machine.queue:
                 return
-            if tap and tap(list(inbox.events)):
-                inbox.events.clear()
+            if tap and tap(list(machine.queue)):
+                machine.queue.clear()
             else:
                 self._bell.ring()
 
         if tap:
             link.on_events = offer
         try:
-            while not (inbox.events or inbox.reader.outcome):
+            while not (machine.queue or machine.reader.outcome):
                 await self._bell.wait()
         finally:
             link.on_events = self._bell.ring
         with self.link.lock:
-            events = inbox.take()
-            if inbox.held:
+            events = machine.events()
+            if machine.held:
                 self.link.advance(monotonic())
         return events
 
@@ -170,22 +157,22 @@ class PooledConnection:
         The last event is never among those, and is for `receive`.
         """
         with self.link.lock:
-            if self.inbox.reader.outcome:
+            if self.machine.reader.outcome:
                 return False
             self._feed, feed.events, feed.bell, feed.calm = (
                 feed,
-                self.inbox.events,
+                self.machine.queue,
                 self._bell,
                 True,
             )
-            if self.inbox.held:
+            if self.machine.held:
                 self.link.advance(monotonic())
             return True
 
     def close(self) -> None:
         """Close at once, which tells the server to stop."""
         with self.link.lock:
-            self.machine.close(now := monotonic())
+            self.machine.end(now := monotonic(), wait=False)
             self._advance(now)
 
     def _advance(self, now: float) -> None:
@@ -199,10 +186,9 @@ class PooledConnection:
         if self.machine.state == "closed":
             self.link.flush(now)  # A WebSocket says goodbye.
             self.link.abort(now)
-        elif (full := self.inbox.full) != self.inbox.held:
-            self.machine.hold(full, now)
-            self.link.pause(full)
-        if self._feed and (self.inbox.reader.outcome or self.inbox.held):
+        elif self.machine.held != self.machine.apply_backpressure(now):
+            self.link.pause(self.machine.held)
+        if self._feed and (self.machine.reader.outcome or self.machine.held):
             self._feed.calm, self._feed = False, None
         self._bell.ring()
 
@@ -236,7 +222,9 @@ class Pool:
         """The kept connection that is best for `operation`, if there is one. `release` it."""
         with self._lock:
             idle = {line.machine: line for line in self._idle if line.machine.state != "closed"}
-            use, close = choose(operation, list(idle), [line.machine for line in self._in_use])
+            use, close = choose_connection(
+                operation, list(idle), [line.machine for line in self._in_use]
+            )
             found, surplus = idle.pop(use) if use else None, idle.pop(close) if close else None
             self._idle = list(idle.values())
             if found:
