@@ -1,19 +1,15 @@
-"""Writes docs/reference from the code: `python docs/generate.py`."""
+"""Writes the message schema and the state diagrams from the code: `python docs/generate.py`."""
 
-import ast
 import importlib
-import inspect
 import json
 import pkgutil
 import re
-from itertools import pairwise
 from pathlib import Path
 
 import msgspec
 
 import jac_proto
 from jac_proto._support.machine import Table
-from jac_proto.limits import DEFAULT_LIMITS, GIB, KIB, MIB, Limits
 from jac_proto.wire.chunk import Chunk
 from jac_proto.wire.codec import REPORTED
 from jac_proto.wire.messages import ERRORS, MESSAGES, UNKNOWN, AssistantChunk, ErrorMessage
@@ -66,7 +62,8 @@ def _as_read(shape):
             forms.append({"type": "null"})
         forms.sort(key=lambda form: (form.get("type") == "null", form.get("type", "")))
         properties[name] = ({"anyOf": forms} if len(forms) > 1 else field) | default
-    return shape | {"description": " ".join(shape["description"].split()), "properties": properties}
+    summary = " ".join(shape["description"].partition("\n\n")[0].split())
+    return shape | {"description": summary, "properties": properties}
 
 
 def _of_any_shape(field):
@@ -102,11 +99,11 @@ def dispatch():
         "A session can close in any state. A message from the wrong sender, or in a state that is"
         " not listed here, closes it with error 4902. For a second `session.declare` that is 4002.",
         "",
-        "| Message | Sender | Allowed states | Handler |",
-        "|---|---|---|---|",
+        "| Message | Sender | Allowed states |",
+        "|---|---|---|",
     ]
     for name, rule in rules().items():
-        lines.append(f"| {name} | {rule.sender} | {', '.join(rule.moves)} | `{rule.handler}` |")
+        lines.append(f"| {name} | {rule.sender} | {', '.join(rule.moves)} |")
     return lines
 
 
@@ -136,35 +133,7 @@ def _node(state):
     return re.sub(r"\W", "_", getattr(state, "value", state))
 
 
-def limits():
-    """A table for each group of fields, which a comment in the class heads."""
-    source = inspect.getsource(Limits)
-    lines = [
-        "# Limits",
-        "",
-        f"{NOTICE} {Limits.__doc__}",
-        "Pass `limits=Limits(max_transfers=8)` to any session, client or server.",
-    ]
-    for field, meaning in pairwise(ast.parse(source).body[0].body):
-        if isinstance(field, ast.AnnAssign):
-            above = source.splitlines()[field.lineno - 2].strip()
-            if above.startswith("# "):
-                lines += ["", f"#{above}", "", "| Field | Default | Meaning |", "|---|---|---|"]
-            name, text = field.target.id, " ".join(meaning.value.value.split())
-            lines.append(f"| `{name}` | {_amount(name)} | {text} |")
-    return "\n".join(lines) + "\n"
-
-
-def _amount(name):
-    value = getattr(DEFAULT_LIMITS, name)
-    if name.endswith(("_size", "_bytes", "_space", "_memory")):
-        for unit, size in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
-            if value % size == 0:
-                return f"{value // size:,} {unit}"
-    return f"{value:,g} s" if isinstance(value, float) else f"{value:,}"
-
-
-PAGES = {"jac-messages.schema.json": schema, "states.md": states, "limits.md": limits}
+PAGES = {"jac-messages.schema.json": schema, "states.md": states}
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""The modules that docs/api.md calls public are enough to name every type in their signatures."""
+"""The modules that docs/api.md calls public name every type that they use, and are documented."""
 
 import importlib
 import inspect
@@ -6,6 +6,9 @@ import pathlib
 import re
 import sys
 import typing
+
+import griffe
+import pytest
 
 import jac_proto
 from jac_bindings.asgi import App
@@ -15,6 +18,7 @@ PAGE = (DOCS / "api.md").read_text("utf-8")
 TABLE = PAGE[PAGE.index("| Module |") :].partition("\n\n")[0]
 MODULES = [importlib.import_module(name) for name in re.findall(r"^\| `(\S+)` \|", TABLE, re.M)]
 PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in MODULES for name in m.__all__}
+SHORT_NAMES = {name.rpartition(".")[2]: value for name, value in PUBLIC.items()}
 
 # Users get these from the library, and never make one.
 HANDED_OUT = "AsyncTurn SyncTurn AsyncResponseStream SyncResponseStream Outputs Peer Probe"
@@ -32,7 +36,7 @@ def is_ours(value):
 
 def hints(owner):
     """Annotations may name what only a type checker imports, so lend them other modules' names."""
-    lent = {name.rpartition(".")[2]: value for name, value in PUBLIC.items()} | vars(pathlib)
+    lent = SHORT_NAMES | vars(pathlib)
     for name, module in list(sys.modules.items()):
         if name.startswith("jac_bindings."):
             lent = vars(module) | lent
@@ -80,11 +84,63 @@ def test_every_type_in_a_public_signature_is_public():
     assert App in PUBLIC.values() and hidden == {}
 
 
-def test_the_manual_has_every_public_name():
-    manual = "".join(page.read_text("utf-8") for page in DOCS.glob("*.md"))
-    code = re.findall(r"```.*?```|`[^`]+`", manual, re.S)
-    written = set(re.findall(r"\w+", " ".join(code)))
-    assert [name for name in PUBLIC if name.rpartition(".")[2] not in written] == []
+@pytest.fixture(scope="module")
+def source():
+    """The packages as the site's builder reads them, with the docstrings under attributes."""
+    loader = griffe.GriffeLoader(search_paths=[DOCS.parent, DOCS.parent / "bindings"])
+    loader.load("jac_proto")
+    loader.load("jac_bindings")
+    loader.resolve_aliases(external=False)
+    return loader.modules_collection
+
+
+def test_the_reference_has_every_public_name_and_no_other():
+    pages = "".join(page.read_text("utf-8") for page in (DOCS / "reference").glob("*.md"))
+    listed = set(re.findall(r"^::: (\S+)", pages, re.M))
+    # One page stands for the three async bindings.
+    names = {re.sub(r"\.(trio|anyio)\.", ".asyncio.", name) for name in PUBLIC}
+    assert {name for name in names if not {name, name.rpartition(".")[0]} & listed} == set()
+    assert listed - names - {module.__name__ for module in MODULES} == set()
+
+
+def test_every_public_name_has_a_docstring(source):
+    """The site would leave out a name that has none."""
+    assert [name for name in PUBLIC if not source[name].docstring] == []
+
+
+def documented_calls(source):
+    """Each public function and hand-written constructor, with the text that documents it."""
+    for name, value in PUBLIC.items():
+        if inspect.isroutine(value):
+            yield value, inspect.getdoc(value) or ""
+        elif inspect.isclass(value) and is_ours(value):
+            for member, function in inspect.getmembers(value, inspect.isroutine):
+                if not (is_ours(function) and is_offered(value, member)):
+                    continue
+                text = inspect.getdoc(function) or ""
+                if member != "__init__":
+                    yield function, text
+                elif source[name].is_class and "__init__" in source[name].all_members:
+                    fields = [key for key, at in source[name].attributes.items() if at.docstring]
+                    yield function, " ".join([text, inspect.getdoc(value), *fields])
+
+
+def parameters(function):
+    """The names that a caller can pass, with the keys of any `**options: Unpack[...]`."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        if options := re.search(r"Unpack\[(?:\w+\.)*(\w+)", str(parameter.annotation)):
+            yield from (SHORT_NAMES | function.__globals__)[options[1]].__annotations__
+        elif name != "self":
+            yield name
+
+
+def test_every_public_docstring_names_its_parameters(source):
+    missing = {
+        f"{function.__module__}.{function.__qualname__}": names
+        for function, text in documented_calls(source)
+        if (names := [name for name in parameters(function) if not re.search(rf"\b{name}\b", text)])
+    }
+    assert missing == {}
 
 
 def test_dir_shows_the_names_that_load_on_first_use():

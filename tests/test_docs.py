@@ -10,7 +10,7 @@ import pytest
 from tests.commands import environment, serving
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "tests" / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # A `text` block straight after one shows what it prints.
 BLOCK = re.compile(
     r"^```python\n(.*?)^```\n(?:\n(?:It prints:|输出：)\n\n```text\n(.*?)^```)?", re.M | re.S

@@ -6,6 +6,7 @@ import runpy
 from pathlib import Path
 
 import attrs
+import griffe
 import jsonschema
 import pytest
 
@@ -73,10 +74,10 @@ def test_every_table_in_the_source_has_a_diagram():
     assert "    declared --> idle: session.ready\n" in page("states.md")
 
 
-def test_every_limit_is_listed():
-    assert re.findall(r"^\| `(\w+)`", page("limits.md"), re.M) == list(attrs.fields_dict(Limits))
-    assert "| `max_message_size` | 16 MiB |" in page("limits.md")
-    assert "| `declare_timeout` | 5 s |" in page("limits.md")
+def test_every_limit_has_the_docstring_that_lists_it():
+    limits = griffe.load("jac_proto.limits.Limits", search_paths=[ROOT])
+    listed = [name for name, field in limits.attributes.items() if field.docstring]
+    assert listed == list(attrs.fields_dict(Limits))
 
 
 def test_the_wire_reference_names_every_message_field_and_code():
