@@ -1,7 +1,8 @@
 """A fast lane for the plain chunks of a response body.
 
 Servers send one chunk for each event, and h11 takes dozens of times as long over a chunk as this
-loop. The last chunk, and everything from the first unusual one, is left to h11.
+loop does. The lane never refuses anything. It leaves to h11 the last chunk, and everything from the
+first unusual one.
 """
 
 import re
@@ -17,26 +18,27 @@ _UNFINISHED = re.compile(rb"\r?|\r\n[0-9a-fA-F]{0,16}\r?").fullmatch
 class ChunkLane:
     """Reads one chunked body, from its first byte, for as long as its chunks are plain."""
 
-    __slots__ = ("_held", "_missing")
+    __slots__ = ("_missing", "_unparsed")
 
     def __init__(self) -> None:
-        self._held = b"\r\n"  # As if a chunk had just ended, so the first is like the others.
+        # The lane starts as if a chunk had just ended, so the first needs no special case.
+        self._unparsed = b"\r\n"
         self._missing = 0
 
     def whole_chunk(self, data: bytes) -> bytes | None:
-        """The content, if `data` is exactly one small chunk, which then needs no `feed`."""
+        """Return the content if `data` is exactly one small chunk. Otherwise pass it to `feed`."""
         line, _, rest = data.partition(b"\r\n")
-        if _WITH_ENDING.get(line) == len(rest) and self._held == b"\r\n" == rest[-2:]:
+        if _WITH_ENDING.get(line) == len(rest) and self._unparsed == b"\r\n" == rest[-2:]:
             return rest[:-2]
         return None
 
     def feed(self, data: bytes) -> tuple[bytes, bytes | None]:
-        """The content in `data`, and None; or, when the lane ends, the bytes for h11."""
+        """Return the content in `data`, and the bytes for h11 or None if the lane goes on."""
         size = self._missing
         if len(data) < size:
             self._missing -= len(data)
             return data, None
-        source = BytesIO(self._held + data)
+        source = BytesIO(self._unparsed + data)
         read, readline, usual = source.read, source.readline, _USUAL_SIZES.get
         pieces, line = [read(size)], b""
         while (ending := read(2)) == b"\r\n":
@@ -45,7 +47,7 @@ class ChunkLane:
                 break
             pieces.append(read(size := next_size))
         self._missing = size - len(pieces[-1])
-        self._held = rest = ending + (line if ending == b"\r\n" else b"") + read()
+        self._unparsed = rest = ending + (line if ending == b"\r\n" else b"") + read()
         if rest == b"\r\n" or _UNFINISHED(rest):
             return b"".join(pieces), None
         # h11 expects a size line next. If the last chunk ended wrongly, it gets an empty one,

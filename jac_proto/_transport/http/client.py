@@ -1,7 +1,8 @@
-"""The client's end of an HTTP/1.1 connection: one request at a time.
+"""The client's end of an HTTP/1.1 connection, which carries one request at a time.
 
-A response is read by the lanes in `heads` and `chunked` for as long as it is plain. At the first
-thing that is not, h11 is brought to the same state and reads the rest of that response.
+A response is read by the fast lanes in `heads` and `chunks` for as long as it is plain. At the
+first thing that is not, h11 is brought to the same state and reads the rest of that response. So
+only h11 ever refuses a response's syntax.
 """
 
 import re
@@ -50,11 +51,11 @@ class HTTPClient:
         self.idle = True
         """Whether a request can be sent."""
         self.lane: ChunkLane | None = None
-        """What reads the body while its chunks are plain."""
+        """The fast lane that reads the body, for as long as its chunks are plain."""
         self._limits = limits
         self._method = ""
         self._outgoing: list[memoryview] = []
-        self._missing = 0  # What is still to come of a plain response's body of known size.
+        self._missing = 0  # This counts the bytes still to come of a plain body of known size.
         self._h11: h11.Connection | None = None
         self._head_size = 0
         self._head_tail = b""
@@ -81,7 +82,7 @@ class HTTPClient:
         return b"".join(pieces)
 
     def receive_data(self, data: bytes) -> list[_Part]:
-        """What `data` adds to the response. After its end, feed nothing until the next request."""
+        """Return the parts of the response in `data`. After its end, send a request before more."""
         if self.lane:
             return self._read_chunks(self.lane, data)
         if self._missing:
@@ -97,7 +98,7 @@ class HTTPClient:
         return self._read_unusual(data) if data else []
 
     def receive_eof(self) -> ResponseEnd:
-        """The end of the response, which is whole only if nothing else marks its end."""
+        """End the response. It is whole only if it had neither a length nor chunks to end it."""
         try:
             if self._h11:
                 self._h11.receive_data(b"")
@@ -134,7 +135,7 @@ class HTTPClient:
         return ResponseEnd()
 
     def _new_h11(self) -> h11.Connection:
-        """An h11 connection that has sent a request like ours, and waits for the response."""
+        """Return an h11 connection that has sent a request like ours and awaits the response."""
         connection = h11.Connection(h11.CLIENT, self._limits.max_head_size)
         connection.send(h11.Request(method=self._method, target="/", headers=[("Host", "")]))
         connection.send(h11.EndOfMessage())
@@ -155,7 +156,7 @@ class HTTPClient:
         return parts
 
     def _cut_head(self, data: bytes) -> tuple[bytes, bytes]:
-        """Split after the first blank line, so that h11 holds none of the body."""
+        """Split `data` after the first blank line, so that the lane and not h11 gets the body."""
         seen = self._head_tail + data
         blank = _BLANK_LINE.search(seen)
         cut = blank.end() - len(self._head_tail) if blank else len(data)

@@ -1,4 +1,4 @@
-"""The body of an HTTP error: writing ours, and making one line of anyone's."""
+"""Writes the body of our HTTP errors, and reduces any server's to one safe line."""
 
 import html
 import re
@@ -19,15 +19,16 @@ PHRASES = {status.value: status.phrase for status in HTTPStatus}
 def error_body(
     message: str, *, type: str, code: str | int | None = None, param: str | None = None
 ) -> bytes:
-    """The JSON error that clients of the Responses API expect."""
+    """Return an error in the JSON shape that clients of the Responses API expect."""
     error = {"message": message, "type": type, "param": param, "code": code}
     return jsontext.dumps({"error": error})
 
 
 def error_message(status: int, body: bytes | bytearray, redactor: Redactor | None = None) -> str:
-    """One short line, such as `HTTP 401: wrong key`, from a JSON, HTML or other body.
+    """Return one short line, such as `HTTP 401: wrong key`, for a JSON, HTML or other body.
 
-    The secrets of `redactor` are hidden before each cut, which could leave most of one behind.
+    The secrets of `redactor` are hidden before the text is shortened. A cut through a secret would
+    leave a part of it that the redactor no longer recognises.
     """
     hide = (redactor or Redactor()).hide
     text = body.decode("utf-8-sig", "replace")
@@ -37,7 +38,7 @@ def error_message(status: int, body: bytes | bytearray, redactor: Redactor | Non
 
 
 def one_line(text: str) -> str:
-    """A peer's text, cut short and with nothing that a terminal would act on."""
+    """Shorten a peer's text to one line, and remove anything that a terminal would act on."""
     shown = "".join(char if char.isprintable() else " " for char in text[:_PAGE_START])
     line = " ".join(shown.split())
     return line if len(line) <= _LONGEST_LINE else line[: _LONGEST_LINE - 3] + "..."

@@ -1,4 +1,8 @@
-"""One request and its answer, as whole messages. A socket or an ASGI server can drive it."""
+"""One HTTP request and its answer, apart from any framing.
+
+`HttpServer` drives an exchange from a socket's bytes, and an ASGI call drives it from messages.
+Both use `StallTimer` to give up on a client that does not read.
+"""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,8 +14,75 @@ Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 Work = TypeVar("Work")
 
 
+class Exchange(Generic[Work]):
+    """One HTTP request and its answer, for use inside an HTTP server of your own.
+
+    `Site.route` makes it from the request's head. Feed it the body until `answer.status` is set.
+    Then send that status, `answer.headers`, and whatever `take` gives, until `done`. Call
+    `handle_timer` at `next_deadline()`, and `abandon` if the client leaves.
+    """
+
+    def __init__(self, now: float) -> None:
+        self.answer = Answer(now)
+        """The response. Its `status` is None until it starts, and then it has `headers` too."""
+
+    @property
+    def pending(self) -> int:
+        """About how many bytes wait to be taken. Pause the model while this is large."""
+        return self.answer.size
+
+    @property
+    def done(self) -> bool:
+        """Whether the whole answer has been taken."""
+        return self.answer.ended and not self.answer.size
+
+    def receive_body(self, data: bytes | bytearray | memoryview, now: float) -> None:
+        """Take a piece of the request's body. A body that is too large is refused in `answer`.
+
+        Args:
+            data: The next bytes, without any chunked framing. No reference to them is kept.
+            now: The time in seconds, on a clock that does not go back.
+        """
+
+    def end_body(self, now: float, paced: bool = False) -> Work | None:
+        """Say that the request's body is complete.
+
+        Args:
+            now: The current time.
+            paced: Parse a large request in slices, so that it does not stall other clients.
+                `handle_timer` then does the slices, and `take_work` gives the reply at the end.
+
+        Returns:
+            The reply to run a model for. It is None if the request was refused, needs no model or
+                is still being parsed.
+        """
+        return None
+
+    def take_work(self) -> Work | None:
+        """Return the reply of a paced request once it has been parsed. It is given only once."""
+        return None
+
+    def abandon(self) -> None:
+        """Say that the client has left. The reply stops being active, and frees its memory."""
+
+    def take(self, max_bytes: int) -> bytes:
+        """Remove and return the next bytes of the answer's body, which are empty if none wait.
+
+        Args:
+            max_bytes: The most to return.
+        """
+        return self.answer.take(max_bytes)
+
+    def handle_timer(self, now: float) -> None:
+        """Act on the deadlines that have passed by `now`. It is harmless when early or repeated."""
+
+    def next_deadline(self) -> float | None:
+        """Return when `handle_timer` is next needed, or None if there is no deadline."""
+        return None
+
+
 class Answer:
-    """A response on its way out. `status` is None until it starts."""
+    """An HTTP response on its way to the client."""
 
     __slots__ = (
         "_code",
@@ -27,11 +98,15 @@ class Answer:
 
     def __init__(self, now: float) -> None:
         self.status: int | None = None
+        """The HTTP status, or None until the response starts."""
         self.cors: Headers = ()
-        """What lets a web page read it, whatever it turns out to be."""
+        """The CORS headers, which are added to whatever response this turns out to be."""
         self.size = 0
+        """How many bytes of the body wait to be taken."""
         self.ended = False
+        """True once the whole body has been written."""
         self.written_at = now
+        """When the body was last written to. The keep-alive wait counts from then."""
         # Pieces are joined only as they leave, so a text that several events repeat is kept once.
         self._pieces: deque[bytes | memoryview] = deque()
         self._headers: Headers = ()
@@ -48,7 +123,7 @@ class Answer:
         self._headers = headers
 
     def watch(self, watcher: Callable[[str], object]) -> None:
-        """Tell `watcher` the code of a refusal, now if there has been one."""
+        """Have `watcher` called with the error's code if this answer is, or becomes, a refusal."""
         self._watcher = watcher
         if self._code:
             watcher(self._code)
@@ -59,7 +134,7 @@ class Answer:
         self.size += sum(map(len, pieces))
 
     def json(self, status: int, *pieces: bytes, headers: Headers = ()) -> None:
-        """Make `pieces` the whole body."""
+        """Answer with the JSON text in `pieces` as the whole body."""
         self.write(*pieces)
         self.status = status
         self.headers = [
@@ -73,7 +148,7 @@ class Answer:
     def error(
         self, status: int, message: str, code: str, param: str | None = None, headers: Headers = ()
     ) -> None:
-        """Answer with the JSON error shape."""
+        """Refuse the request with a JSON error, and tell the watcher."""
         kind = "server_error" if status >= 500 else "invalid_request_error"
         if status == 503 and b"retry-after" not in dict(headers):
             headers = [*headers, (b"retry-after", b"1")]
@@ -100,50 +175,32 @@ class Answer:
         return data
 
 
-class Exchange(Generic[Work]):
-    """A request whose head was enough to answer it. Subclasses read the body.
+class StallTimer:
+    """Tells when a client has stopped reading, so that it cannot keep a model waiting for ever.
 
-    Feed the body until `answer.status` is set. Then send the status and `answer.headers`, and
-    whatever `take` gives, until `done`.
+    A client has stalled if output waits for it and it has taken none for `timeout` seconds. The
+    owner reports progress by setting an attribute, because it does so for every token.
     """
 
-    def __init__(self, now: float) -> None:
-        self.answer = Answer(now)
+    __slots__ = ("_timeout", "progressed", "since")
+
+    def __init__(self, timeout: float, now: float) -> None:
+        self.since = now
+        """When the wait began. Set it to the current time whenever the client takes output."""
+        self.progressed = False
+        """Set this instead if the time is not known. The wait then restarts at its deadline."""
+        self._timeout = timeout
 
     @property
-    def pending(self) -> int:
-        """About how many bytes wait to be taken."""
-        return self.answer.size
+    def deadline(self) -> float:
+        """When `expired` should next be called."""
+        return self.since + self._timeout
 
-    @property
-    def done(self) -> bool:
-        """Whether the whole answer has been taken."""
-        return self.answer.ended and not self.answer.size
-
-    def receive_body(self, data: bytes | bytearray | memoryview, now: float) -> None:
-        """Take a piece of the request's body."""
-
-    def end_body(self, now: float, paced: bool = False) -> Work | None:
-        """The request is whole. Returns what the application must do to answer it, if anything.
-
-        If `paced`, `handle_timer` may read a large one in slices, and `take_work` then gives that.
-        """
-        return None
-
-    def take_work(self) -> Work | None:
-        """What the application must do, once, when a paced request has been read."""
-        return None
-
-    def abandon(self) -> None:
-        """The client has left."""
-
-    def take(self, max_bytes: int) -> bytes:
-        """The next bytes of the answer's body. Empty when there are none yet."""
-        return self.answer.take(max_bytes)
-
-    def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed. Harmless when early or repeated."""
-
-    def next_deadline(self) -> float | None:
-        """When `handle_timer` is next needed."""
-        return None
+    def expired(self, now: float, output_waits: bool) -> bool:
+        """Whether the client has stalled. If it has not, the deadline is now in the future."""
+        if now < self.deadline:
+            return False
+        if output_waits and not self.progressed:
+            return True
+        self.since, self.progressed = now, False
+        return False

@@ -1,17 +1,21 @@
-"""A fast lane for the heads of HTTP/1.1 messages.
+"""Reads and writes the heads of HTTP/1.1 messages, with a fast lane for the plain ones.
 
 h11 spends about as long on the four heads of a gateway's request as the gateway does on the rest.
-So we write heads here, and read one here if it has arrived whole and is plain: it has one way to
-be read, and it leaves the connection open. h11 reads or refuses every other head. A property test
-holds this lane to h11.
+So we write heads here, and read one here if it has arrived whole and is plain: it has only one way
+to be read, and it leaves the connection open. h11 reads or refuses every other head.
+
+The invariant is that the lane accepts only what h11 accepts, and reads it the same way. A property
+test checks that.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from jac_proto.errors import LocalProtocolError
+from jac_proto.limits import Limits
 
+AnyHeaders: TypeAlias = Iterable[tuple[bytes, bytes]]
 _Headers: TypeAlias = list[tuple[bytes, bytes]]
 
 _NAME = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"
@@ -26,6 +30,7 @@ _is_writable = re.compile(
 ).fullmatch
 _UNUSUAL = frozenset({b"expect", b"upgrade"})
 _SINGLE = frozenset({b"connection", b"content-length", b"host", b"transfer-encoding"})
+_HOST = re.compile(rb"(\[[\w:.%~-]+\]|([\w.~!$&'()*+,;=-]|%[0-9A-Fa-f]{2})*)(:\d*)?")
 
 
 class RequestHead(NamedTuple):
@@ -38,7 +43,7 @@ class RequestHead(NamedTuple):
 
 
 def plain_request(data: bytes | memoryview, max_size: int) -> tuple[RequestHead, int, int] | None:
-    """If `data` starts with a plain request's head: that head, its size and its body's size."""
+    """Return the head, its size and its body's size, if `data` starts with a plain request."""
     if found := _match_request(data, 0, max_size):
         headers, fields = _read_fields(found[3])
         length = fields.get(b"content-length", b"0")
@@ -49,7 +54,7 @@ def plain_request(data: bytes | memoryview, max_size: int) -> tuple[RequestHead,
 
 
 def plain_response(data: bytes, max_size: int) -> tuple[_Headers, int, int | None] | None:
-    """If `data` starts with a plain 200: its headers, its head's size and its body's size.
+    """Return the headers, the head's size and the body's size, if `data` starts with a plain 200.
 
     The body's size is None if it comes in chunks.
     """
@@ -64,7 +69,7 @@ def plain_response(data: bytes, max_size: int) -> tuple[_Headers, int, int | Non
 
 
 def write_head(start_line: bytes, headers: Sequence[tuple[bytes, bytes]]) -> bytes:
-    """The bytes of a head. Raises LocalProtocolError if a peer could read them as anything else."""
+    """Return a head's bytes. Raises LocalProtocolError if a peer could misread them."""
     head = b"\r\n".join([start_line, *map(b": ".join, headers), b"\r\n"])
     if head.count(b"\n") != len(headers) + 2 or not _is_writable(head):
         # The message quotes nothing, since a header may hold a key.
@@ -72,8 +77,35 @@ def write_head(start_line: bytes, headers: Sequence[tuple[bytes, bytes]]) -> byt
     return head
 
 
+def has_valid_host(request: RequestHead) -> bool:
+    """Whether Host is as RFC 9112 section 3.2 demands. h11 only counts its lines."""
+    hosts = header_lines(request.headers, b"host")
+    return bool(_HOST.fullmatch(hosts[0])) if hosts else request.http_version < b"1.1"
+
+
+def oversize_status(head: bytes | bytearray, limits: Limits) -> int:
+    """The status for a head past `max_head_size`: 414 if its first line alone is too long."""
+    return 414 if head and b"\n" not in head[: limits.max_head_size] else 431
+
+
+def header_lines(headers: AnyHeaders, name: bytes) -> list[bytes]:
+    """The whole value of each line of the header `name` (lower case)."""
+    return [value for key, value in headers if key == name]
+
+
+def header_values(headers: AnyHeaders, name: bytes) -> list[bytes]:
+    """The items of the comma-separated header `name` (lower case), from all its lines."""
+    items = (item.strip() for line in header_lines(headers, name) for item in line.split(b","))
+    return [item for item in items if item]
+
+
+def has_token(headers: AnyHeaders, name: bytes, token: bytes) -> bool:
+    """Whether the header `name` lists `token`, in any case."""
+    return token in map(bytes.lower, header_values(headers, name))
+
+
 def _read_fields(lines: bytes) -> tuple[_Headers, dict[bytes, bytes]]:
-    """The headers, as a list and by name. The second is empty if they are not plain."""
+    """Return the headers as a list and as a dict. The dict is empty if they are not plain."""
     headers = [(name.lower(), value) for name, value in _fields(lines)]
     fields = dict(headers)
     if len(fields) < len(headers):

@@ -36,16 +36,18 @@ Client = TypeVar("Client", bound=_Client)
 class Lobby(Generic[Client]):
     """A server's open connections. One is `known` once it has shown a valid key.
 
-    Let another `enter` only while the lobby is not `crowded`. `descriptors` is how many files the
-    process may have open.
+    Call `enter` for a new one only while the lobby is not `crowded`. `descriptors` is how many
+    files the process may have open.
     """
 
     def __init__(self, limits: Limits, descriptors: float = math.inf) -> None:
         self.clients: set[Client] = set()
         self._limits = limits
         self._descriptors = descriptors
-        self._newcomers: dict[Client, float] = {}  # When each entered, with the oldest first.
-        self._surplus: set[Client] = set()  # These are refused or closing, and hold no place.
+        # This maps each newcomer to the time when it entered, with the oldest first.
+        self._newcomers: dict[Client, float] = {}
+        # These are being refused or closed, and do not count against `max_connections`.
+        self._surplus: set[Client] = set()
         self._counted_at = -math.inf
         self._unreported = 0
         self._reported_at: float | None = None
@@ -60,7 +62,7 @@ class Lobby(Generic[Client]):
         return self._full and not self._surplus.issuperset(self._newcomers)
 
     def enter(self, client: Client, now: float) -> bool:
-        """Add a connection. False if it is one too many, and should be told so."""
+        """Add a connection. Return False if it exceeds `max_connections` and should be refused."""
         if full := self._full:
             self._surplus.add(client)
         self.clients.add(client)
@@ -74,8 +76,9 @@ class Lobby(Generic[Client]):
         self._newcomers.pop(client, None)
 
     def make_room(self, now: float) -> Client | None:
-        """The connection to close for the sake of one that waits, if any has had its chance."""
-        # Asking every newcomer is too slow to do for each connection of a flood.
+        """Return the newcomer to close so that another can enter, if its grace period is over."""
+        # Asking every newcomer whether it is known by now is too slow to do for each connection of
+        # a flood, so it is done once in each interval.
         if self.crowded and now >= self._counted_at + POLL_INTERVAL:
             self._counted_at = now
             self._newcomers = {c: since for c, since in self._newcomers.items() if not c.known}
@@ -91,7 +94,7 @@ class Lobby(Generic[Client]):
         return oldest
 
     def report(self, now: float) -> int:
-        """How many closed connections to log now. After a report it is 0 for ten seconds."""
+        """Return how many closed connections to log now. It is then 0 for ten seconds."""
         recent = self._reported_at is not None and now < self._reported_at + _REPORT_INTERVAL
         if recent or not self._unreported:
             return 0

@@ -16,7 +16,7 @@ import attrs
 import h11
 
 from jac_proto._transport.http.errors import error_message
-from jac_proto._transport.http.handshake import Opening
+from jac_proto._transport.http.handshake import Handshake
 from jac_proto._transport.http.url import Url, ascii_host, parse_url
 from jac_proto.errors import (
     ConnectionLost,
@@ -33,15 +33,17 @@ class Proxy:
     """An `http://` proxy, and how one connection goes through it."""
 
     host: str
+    """The proxy's host name or address."""
     port: int
+    """The proxy's port."""
     authorization: bytes | None = attrs.field(default=None, repr=False)
     """The value of the Proxy-Authorization header."""
     forwards: bool = attrs.field(default=False, repr=False)
-    """True if requests are sent to the proxy itself. Otherwise a `Tunnel` is opened first."""
+    """True if requests are sent to the proxy itself. Otherwise a CONNECT tunnel is needed."""
 
     @property
     def name(self) -> str:
-        """What an error calls the proxy."""
+        """The words for this proxy in an error message. They hold no credentials."""
         return f"the proxy {Url('http', self.host, self.port).host_and_port}"
 
     @property
@@ -51,13 +53,20 @@ class Proxy:
 
     @property
     def secrets(self) -> dict[bytes, bytes]:
-        """Headers for a `Redactor`, since a proxy may quote the credentials in either form."""
+        """The credentials to hide in errors, encoded and plain, since a proxy may quote either."""
         token = (self.authorization or b"").partition(b" ")[2]
         password = base64.b64decode(token).partition(b":")[2]
         return self.headers | ({b"proxy-password": password} if password else {})
 
     def refusal(self, what: str, status: int) -> str:
-        """The message for a refusal. It leaves out the body, which may quote the credentials."""
+        """Return the error message for a refusal by this proxy.
+
+        It leaves out the body of the proxy's answer, which may quote the credentials.
+
+        Args:
+            what: What was refused, such as `"the tunnel"`.
+            status: The status of the proxy's answer.
+        """
         message = f"{self.name} refused {what}: {error_message(status, b'')}"
         if status != HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
             return message
@@ -68,10 +77,22 @@ class Proxy:
 def choose_proxy(
     url: str | Url, environ: Mapping[str, str], websocket: bool = True
 ) -> Proxy | None:
-    """The proxy that `environ` sets for `url`, if any. Loopback is always reached directly.
+    """Choose the proxy for a connection, from the usual environment variables.
 
-    Pass `websocket=False` for a connection that will carry only HTTP requests. The URL's scheme
-    does not settle that, since either kind of connection can be made from either kind of URL.
+    It reads `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`, in lower case first and then
+    in upper case. Loopback is always reached directly.
+
+    Args:
+        url: The server to reach.
+        environ: The environment, such as `os.environ`.
+        websocket: False for a connection that will carry only HTTP requests. The URL's scheme does
+            not settle that, since either kind of connection can be made from either kind of URL.
+
+    Returns:
+        The proxy, or None to connect directly.
+
+    Raises:
+        LocalProtocolError: A URL is malformed, or the proxy's scheme is not `http://`.
     """
     url = parse_url(url) if isinstance(url, str) else url
     name, value = _variable("https_proxy" if url.secure else "http_proxy", environ)
@@ -95,6 +116,72 @@ def choose_proxy(
     user, _, password = credentials.encode(errors="surrogateescape").partition(b":")
     token = base64.b64encode(unquote_to_bytes(user + b":" + password))
     return Proxy(where.host, where.port, b"Basic " + token, forwards)
+
+
+class Tunnel:
+    """Asks a proxy to CONNECT to `url`.
+
+    Once `done` is true and `cause` is None, the same socket leads to the server.
+    """
+
+    def __init__(self, proxy: Proxy, url: Url, now: float, limits: Limits = DEFAULT_LIMITS) -> None:
+        self.done = False
+        """True once the proxy has answered or the attempt has failed."""
+        self.cause: JacError | None = None
+        """The error, if no tunnel was opened."""
+        self._proxy = proxy
+        self._limits = limits
+        self._deadline = now + limits.connect_timeout
+        self._handshake = Handshake(h11.CLIENT, limits)
+        headers = [(b"Host", url.host_and_port.encode()), *proxy.headers.items()]
+        self._request = self._handshake.request("CONNECT", url.host_and_port, headers)
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> None:
+        """Take bytes from the proxy. Never raises."""
+        if self.done:
+            return
+        try:
+            for event in self._handshake.read(data):
+                if isinstance(event, h11.Response):
+                    self._finish(self._failure_for(event.status_code))
+                    break
+        except h11.RemoteProtocolError:
+            self._finish(HandshakeError(f"{self._proxy.name} did not answer in HTTP"))
+        except LimitExceeded as error:
+            self._finish(
+                HandshakeError(f"{self._proxy.name} answered at too great a length: {error}")
+            )
+
+    def receive_eof(self, now: float) -> None:
+        """The transport has ended."""
+        self._finish(ConnectionLost(f"{self._proxy.name} closed the connection without an answer"))
+
+    def handle_timer(self, now: float) -> None:
+        """Give up if the deadline has passed."""
+        if now >= self._deadline:
+            late = self._limits.exceeded("connect_timeout")
+            self._finish(ConnectionLost(f"{self._proxy.name} did not answer: {late}"))
+
+    def data_to_send(self, max_bytes: int = sys.maxsize) -> bytes:
+        """The next bytes for the proxy."""
+        data, self._request = self._request[:max_bytes], self._request[max_bytes:]
+        return data
+
+    def next_deadline(self) -> float | None:
+        """When `handle_timer` is next needed."""
+        return None if self.done else self._deadline
+
+    def _failure_for(self, status: int) -> JacError | None:
+        if status >= 300:
+            return HandshakeError(self._proxy.refusal("the tunnel", status), status)
+        # In TLS and in HTTP the client speaks first, so these bytes cannot be the server's.
+        if self._handshake.rest():
+            return HandshakeError(f"{self._proxy.name} sent stray bytes after its answer", status)
+        return None
+
+    def _finish(self, cause: JacError | None) -> None:
+        if not self.done:
+            self.done, self.cause = True, cause
 
 
 def _variable(name: str, environ: Mapping[str, str]) -> tuple[str, str]:
@@ -126,65 +213,3 @@ def _in_domain(host: str, domain: str) -> bool:
         return f".{host.rstrip('.')}".endswith(f".{ascii_host(domain)}")
     except UnicodeError:
         return False
-
-
-class Tunnel:
-    """Asks a proxy to CONNECT to `url`. Once `done` with no `cause`, the stream leads there."""
-
-    def __init__(self, proxy: Proxy, url: Url, now: float, limits: Limits = DEFAULT_LIMITS) -> None:
-        self.done = False
-        """The proxy has answered, or never will."""
-        self.cause: JacError | None = None
-        """Why there is no tunnel."""
-        self._proxy = proxy
-        self._limits = limits
-        self._deadline = now + limits.connect_timeout
-        self._opening = Opening(h11.CLIENT, limits)
-        headers = [(b"Host", url.host_and_port.encode()), *proxy.headers.items()]
-        self._request = self._opening.request("CONNECT", url.host_and_port, headers)
-
-    def receive_data(self, data: bytes | memoryview, now: float) -> None:
-        """Take bytes from the proxy. Never raises."""
-        if self.done:
-            return
-        try:
-            for event in self._opening.read(data):
-                if isinstance(event, h11.Response):
-                    self._finish(self._judge(event.status_code))
-                    break
-        except h11.RemoteProtocolError:
-            self._finish(HandshakeError(f"{self._proxy.name} did not answer in HTTP"))
-        except LimitExceeded as error:
-            self._finish(
-                HandshakeError(f"{self._proxy.name} answered at too great a length: {error}")
-            )
-
-    def receive_eof(self, now: float) -> None:
-        """The transport has ended."""
-        self._finish(ConnectionLost(f"{self._proxy.name} closed the connection without an answer"))
-
-    def handle_timer(self, now: float) -> None:
-        """Give up if the deadline has passed."""
-        if now >= self._deadline:
-            late = self._limits.exceeded("connect_timeout")
-            self._finish(ConnectionLost(f"{self._proxy.name} did not answer: {late}"))
-
-    def data_to_send(self, max_bytes: int = sys.maxsize) -> bytes:
-        """The next bytes for the proxy."""
-        data, self._request = self._request[:max_bytes], self._request[max_bytes:]
-        return data
-
-    def next_deadline(self) -> float | None:
-        """When `handle_timer` is next needed."""
-        return None if self.done else self._deadline
-
-    def _judge(self, status: int) -> JacError | None:
-        if status >= 300:
-            return HandshakeError(self._proxy.refusal("the tunnel", status), status)
-        if self._opening.rest():  # In TLS and in HTTP the client speaks first.
-            return HandshakeError(f"{self._proxy.name} sent stray bytes after its answer", status)
-        return None
-
-    def _finish(self, cause: JacError | None) -> None:
-        if not self.done:
-            self.done, self.cause = True, cause

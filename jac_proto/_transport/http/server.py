@@ -1,6 +1,19 @@
 """The server's end of an HTTP/1.1 connection: framing, keep-alive, limits and timers.
 
-A plain request is read by the lane in `heads`, and any other by h11.
+The connection serves one request at a time, and passes through the states in `CONNECTION`:
+
+- `head`: the request's head is arriving. The fast lane in `heads` reads a plain one, and h11 reads
+  any other.
+- `key`: the key is being checked. This lasts only if the key function is async.
+- `body` and `answering`: an `Exchange` takes the body, and then gives the answer.
+- `idle`: the connection waits for the next request.
+- `refusing`: an answer is being sent before the whole request was read. The connection closes after
+  it, since the next request's start is unknown.
+- `upgraded` and `closed`: this machine has nothing more to do.
+
+The invariant is that a client cannot hold anything without a bound. Every wait has a deadline, no
+body is parsed before its key is accepted, and pipelined requests are kept only up to
+`max_head_size`.
 """
 
 import inspect
@@ -16,9 +29,15 @@ import h11
 from jac_proto._support.machine import Table, earliest
 from jac_proto._transport.http.admission import AuthenticatedClient, Gate, KeyLookup, path_of
 from jac_proto._transport.http.errors import PHRASES
-from jac_proto._transport.http.exchange import Exchange, Headers, Work
-from jac_proto._transport.http.handshake import has_token, has_valid_host, oversize_status
-from jac_proto._transport.http.heads import RequestHead, plain_request, write_head
+from jac_proto._transport.http.exchange import Exchange, Headers, StallTimer, Work
+from jac_proto._transport.http.heads import (
+    RequestHead,
+    has_token,
+    has_valid_host,
+    oversize_status,
+    plain_request,
+    write_head,
+)
 from jac_proto.limits import KIB, Limits
 
 State: TypeAlias = Literal[
@@ -52,24 +71,35 @@ _NO_HEAD = RequestHead()
 
 @attrs.frozen
 class Upgrade:
-    """A `user` asks for a WebSocket at `path`. `data` is the request and what followed it.
+    """The event of an `HttpServer` whose client has shown a valid key and asks for a WebSocket.
 
-    The connection now belongs to whoever reads `data`; this machine does nothing more.
+    The `HttpServer` does nothing more. Pass the event to `Site.websocket`, and if that returns
+    None, to a JAC `ServerConnection`. The machine that takes it answers the request.
     """
 
     data: bytes = attrs.field(repr=False)
+    """The bytes of the request and of all that followed it."""
     path: str
+    """The request's path, without its query."""
     user: str
-    headers: Headers = attrs.field(default=(), repr=False, eq=False)
+    """The user whom the key names."""
+    head: RequestHead = attrs.field(repr=False)
+    """The parsed request, so that the next machine need not parse `data` again."""
+    rest: bytes = attrs.field(repr=False)
+    """The end of `data` that followed the request's head."""
+
+    @property
+    def headers(self) -> Headers:
+        """The request's headers, with names in lower case."""
+        return self.head.headers
 
 
 class HttpServer(Generic[Work]):
-    """Answers one request at a time, each with the exchange that `gate` makes from its head.
+    """The machine for one client's HTTP/1.1 connection. `Site.connection` makes it.
 
-    `wall_time` gives seconds since 1970, for the Date header.
-
-    Once `state` is "closed", close the transport's sending half and read on for a while: closing
-    over unread bytes resets the connection, and the client may lose the answer.
+    Feed it the socket's bytes, send what `data_to_send` gives, and call `handle_timer` at
+    `next_deadline()`. Its `events` are replies to run a model for, and `Upgrade`. Each `now` is in
+    seconds, on a clock that does not go back.
     """
 
     def __init__(
@@ -78,57 +108,81 @@ class HttpServer(Generic[Work]):
         limits: Limits,
         wall_time: Callable[[], float],
         now: float,
+        full: bool = False,
     ) -> None:
         self.state: State = "head"
-        self.full = False
-        """Set it if the server has too many connections. The request is then refused."""
-        self.guest: AuthenticatedClient | None = None
-        """Who last showed a valid key here."""
+        """The stage of the current request, such as `"head"`, `"answering"` or `"closed"`."""
+        self.finished = False
+        """True once nothing more will be read or sent, so the transport should be closed.
+
+        Close its sending half first, and read on for a while. Closing a socket that has unread
+        bytes resets the connection, and the client may then lose the answer.
+        """
+        self.full = full
+        """True if the server has too many connections. The request is then refused with 503."""
+        self.client: AuthenticatedClient | None = None
+        """The client that last showed a valid key on this connection, if any has."""
         self.lookup: KeyLookup | None = None
-        """A verdict to await and pass to `key_checked`. Take it, and stop reading meanwhile."""
+        """The pending result of a binding's async key function.
+
+        The binding clears this, stops reading, awaits the result and passes it to `key_checked`.
+        """
         self._gate = gate
         self._head = _NO_HEAD
+        self._head_size = 0
         self._limits = limits
         self._wall_time = wall_time
-        self._h11: h11.Connection | None = None  # It reads a request that is not plain.
-        self._missing = 0  # What is still to come of a plain request's body.
+        self._h11: h11.Connection | None = None  # h11 reads a request that is not plain.
+        self._missing = 0  # This counts the bytes still to come of a plain request's body.
         self._exchange: Exchange[Work] = Exchange(now)
         self._events: list[Work | Upgrade] = []
-        self._unread = bytearray()  # a head so far, or the requests that wait their turn
+        # This holds the head so far, or the pipelined requests that wait their turn.
+        self._unread = bytearray()
         self._interim = b""
-        self._framing: Literal["chunks", "plain", "no body"] | None = None  # None before the head
+        # The framing is None until the answer's head has been sent.
+        self._framing: Literal["chunks", "plain", "no body"] | None = None
         self._chunks = 0
         self._reusable = True
         self._closing = False  # The request has asked that the connection close after it.
-        self._progress = False
-        self._since = now  # when the wait that `next_deadline` bounds began
+        self._stall = StallTimer(limits.stall_timeout, now)
+        self._since = now  # The current state's timeout counts from this moment.
 
     @property
     def pending(self) -> int:
-        """About how many bytes wait to be sent. Hold the model back while this is large."""
+        """About how many bytes wait to be sent. Pause the model while this is large."""
         return self._exchange.pending
 
     @property
     def expected(self) -> int:
-        """How many more bytes of a body are sure to be taken. One large read of them is cheap."""
+        """How many bytes of a request's body are still due. One large read can take them all."""
         return self._missing if self.state == "body" else 0
 
     def events(self) -> list[Work | Upgrade]:
-        """What has happened since the last call."""
+        """Return the replies to run a model for, and any `Upgrade`, since the last call."""
         events, self._events = self._events, []
         return events
 
     def receive_data(self, data: bytes | memoryview, now: float) -> None:
-        """Take bytes from the client. Never raises because of them, and keeps no reference."""
+        """Take bytes from the client. Bad ones are answered with an error, and never raise.
+
+        Args:
+            data: The bytes. No reference to them is kept.
+            now: The current time.
+        """
         if not data:
             return
         if self.state == "answering" and self._reusable:
-            self._hold(data)
+            self._keep_pipelined(data)
         elif self.state in ("idle", "head", "key", "body"):
             self._read(data, now)
 
     def key_checked(self, verdict: object, now: float) -> None:
-        """Go on with the request that `lookup` was for, unless it has been given up."""
+        """Go on with the request that `lookup` was for, unless it has timed out.
+
+        Args:
+            verdict: What the key function returned or raised.
+            now: The current time.
+        """
         if self.state == "key":
             early = bytes(self._unread)
             self._admit(verdict, now)
@@ -138,25 +192,29 @@ class HttpServer(Generic[Work]):
                 self._read_plain_body(early, now)
 
     def receive_eof(self, now: float) -> None:
-        """The client has closed its side. An answer that is whole may still be sent."""
+        """Say that the client has closed its side. An answer that is complete is still sent."""
         self._reusable = False
         if not self._exchange.answer.ended:
             self._close()
 
     def drain(self, now: float) -> None:
-        """Finish the request in hand, if there is one, and then close."""
+        """Finish the current request, if there is one, and then close."""
         self._reusable = False
         if self.state in ("idle", "head"):
             self._close()
 
     def data_to_send(self, max_bytes: int = 256 * KIB) -> bytes:
-        """The next bytes for the client: at most `max_bytes` of a body, as one chunk."""
+        """Return the next bytes for the client, which are empty if none wait.
+
+        Args:
+            max_bytes: The most of an answer's body to include. Its head and framing come on top.
+        """
         data, self._interim = self._interim, b""
         exchange = self._exchange
         answer = exchange.answer
         if answer.status is None or self.state not in ("answering", "refusing"):
             return data
-        self._progress = True
+        self._stall.progressed = True
         if self._framing is None:
             data += self._start_answer(answer.status)
         body = exchange.take(max_bytes)
@@ -171,11 +229,11 @@ class HttpServer(Generic[Work]):
         return data
 
     def next_deadline(self) -> float | None:
-        """When `handle_timer` is next needed."""
+        """Return when `handle_timer` is next needed. A time that has passed means at once."""
         return earliest(self._own_deadline(), self._exchange.next_deadline())
 
     def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed. Harmless when early or repeated."""
+        """Act on the deadlines that have passed by `now`. It is harmless when early or repeated."""
         self._exchange.handle_timer(now)
         if (work := self._exchange.take_work()) is not None:
             self._events.append(work)
@@ -189,17 +247,14 @@ class HttpServer(Generic[Work]):
             self._refuse_limit(408, "head_timeout", now)
         elif self.state == "key":
             self.key_checked(self._limits.exceeded("head_timeout"), now)
-        elif self.state in ("answering", "refusing") and (self._progress or not self.pending):
-            self._progress = False
-            self._since = now
-        else:
+        elif self.state in ("idle", "head") or self._stall.expired(now, self.pending > 0):
             self._close()
 
     def _own_deadline(self) -> float | None:
         match self.state:
             case "answering" | "refusing":
-                return self._since + self._limits.stall_timeout
-            case "idle":  # A request that waits its turn is due at once.
+                return self._stall.deadline
+            case "idle":  # A pipelined request is due at once.
                 return self._since + (0 if self._unread else self._limits.keepalive_timeout)
             case "head" | "key":
                 return self._since + self._limits.head_timeout
@@ -208,8 +263,8 @@ class HttpServer(Generic[Work]):
 
     def _move(self, trigger: str, now: float) -> None:
         self.state = CONNECTION.moves[self.state, trigger]
-        if self.state != "key":  # The key is checked within the head's time.
-            self._since = now
+        if self.state != "key":  # The head and the key check share one `head_timeout`.
+            self._since = self._stall.since = now
 
     def _read(self, data: bytes | memoryview, now: float) -> None:
         if self.state == "idle":
@@ -230,7 +285,7 @@ class HttpServer(Generic[Work]):
             if not self._unread:
                 data = data.lstrip(b"\r\n")  # RFC 9112 section 2.2
             self._unread += data
-        if data:  # h11 would take no bytes for the end of the stream.
+        if data:  # h11 would take empty data for the end of the stream.
             self._h11.receive_data(data)
             self._parse(self._h11, now)
 
@@ -275,10 +330,11 @@ class HttpServer(Generic[Work]):
         fields = dict(headers)
         head = RequestHead(request.method.decode(), request.target.decode(), headers, version)
         self._head = head
+        self._head_size = len(self._unread) - following
         self._chunks = 0
         self._closing = version < b"1.1" or has_token(headers, b"connection", b"close")
         # h11 applies its limit only to a head that is still incomplete.
-        if len(self._unread) - following > self._limits.max_head_size:
+        if self._head_size > self._limits.max_head_size:
             self._refuse_head_size(now)
         elif not version.startswith(b"1."):
             self._refuse(505, "this server speaks HTTP/1.1", "bad_http", now)
@@ -309,20 +365,22 @@ class HttpServer(Generic[Work]):
         method, target, headers, _ = self._head
         if b"websocket" not in dict(headers).get(b"upgrade", b"").lower():
             self._move("key checked", now)
-            self._exchange, guest = self._gate.open(method, target, headers, verdict, now)
-            self._welcome(guest)
+            self._exchange, client = self._gate.open(method, target, headers, verdict, now)
+            self._set_client(client)
         elif isinstance(admitted := self._gate.upgrade(headers, verdict), AuthenticatedClient):
             self._move("upgrade", now)
-            self._welcome(admitted)
-            self._events.append(Upgrade(bytes(received), path_of(target), admitted.user, headers))
+            self._set_client(admitted)
+            data, path = bytes(received), path_of(target)
+            rest = data[self._head_size :]
+            self._events.append(Upgrade(data, path, admitted.user, self._head, rest))
         else:
             self._move("refuse", now)
             self._exchange.answer = admitted
 
-    def _welcome(self, guest: AuthenticatedClient | None) -> None:
-        if guest and self.guest:
-            self.guest.leave()
-        self.guest = guest or self.guest
+    def _set_client(self, client: AuthenticatedClient | None) -> None:
+        if client and self.client:
+            self.client.leave()
+        self.client = client or self.client
 
     def _read_body(self, piece: h11.Data, now: float) -> None:
         self._chunks += piece.chunk_end
@@ -334,12 +392,12 @@ class HttpServer(Generic[Work]):
     def _end_request(self, following: bytes | memoryview, now: float) -> None:
         self._move("body read", now)
         if following:
-            self._hold(following)
+            self._keep_pipelined(following)
         work = self._exchange.end_body(now, paced=True)
         if work is not None:
             self._events.append(work)
 
-    def _hold(self, data: bytes | memoryview) -> None:
+    def _keep_pipelined(self, data: bytes | memoryview) -> None:
         """Keep pipelined requests. A client that sends too many has to repeat them elsewhere."""
         self._unread += data
         if len(self._unread) > self._limits.max_head_size:
@@ -354,7 +412,7 @@ class HttpServer(Generic[Work]):
         self._move("refuse", now)
         self._replace_exchange()
         self._exchange.answer.error(status, message, code)
-        self._gate.refused(self.guest.user if self.guest else None, code)
+        self._gate.refused(self.client.user if self.client else None, code)
 
     def _refuse_limit(self, status: int, limit: str, now: float) -> None:
         self._refuse(status, str(self._limits.exceeded(limit)), limit, now)
@@ -381,8 +439,9 @@ class HttpServer(Generic[Work]):
         if self.state == "refusing" or self._closing or not self._reusable:
             self._close()
             return
-        # Sending tells no time, so the next wait counts from the last moment that we know of.
-        self._move("answer sent", max(self._since, self._exchange.answer.written_at))
+        # `data_to_send` is not given the time, so the keep-alive wait counts from the latest moment
+        # that we know of.
+        self._move("answer sent", max(self._stall.since, self._exchange.answer.written_at))
         self._replace_exchange()
         self._head, self._framing, self._h11 = _NO_HEAD, None, None
 
@@ -392,18 +451,20 @@ class HttpServer(Generic[Work]):
 
     def _close(self) -> None:
         self.state = CONNECTION.after(self.state, "close") or self.state
+        self.finished = self.state == "closed"
         self._replace_exchange()
-        if self.guest and self.state == "closed":
-            self.guest.leave()
+        if self.client and self.finished:
+            self.client.leave()
         if self.lookup and inspect.iscoroutine(self.lookup.result):
             self.lookup.result.close()
         self.lookup = None
-        # Our owner may be a cycle that waits long for the collector, so the buffers go now.
+        # Free the buffers now. Our owner may be in a reference cycle, which would keep them until
+        # the garbage collector runs.
         self._unread, self._h11 = bytearray(), None
 
 
 def _chunked_comes_last(received: bytearray) -> bool:
-    # h11 gives no headers for a request that it refuses.
+    """Whether the last transfer coding is `chunked`. h11 gives no headers when it refuses one."""
     head = re.split(rb"\n\r?\n", received, maxsplit=1)[0].lower()
     codings = b",".join(re.findall(rb"\ntransfer-encoding:(.*(?:\n[ \t].*)*)", head))
     return codings.replace(b",", b" ").split()[-1:] == [b"chunked"]

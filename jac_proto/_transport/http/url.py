@@ -1,4 +1,7 @@
-"""A server's base URL. No error quotes the URL, since people do put keys in them."""
+"""Parses a server's base URL, and builds request targets from it.
+
+No error quotes the URL, since people do put keys in them.
+"""
 
 import ipaddress
 import re
@@ -10,7 +13,7 @@ from jac_proto.errors import LocalProtocolError
 
 _DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
 _HOST = re.compile(r"[a-z0-9_.-]+|[a-f0-9:.]+(%[a-z0-9_.-]+)?")
-# What people paste after the prefix.
+# People often paste an endpoint's URL. These endings are cut off to find its prefix.
 _HTTP_ENDING = re.compile(r"(/jac/v1/session|/v1/responses|/v1)\Z")
 _WEBSOCKET_ENDING = re.compile(r"(/jac/v1/session|/jac/v1|/v1/responses|/v1)\Z")
 _VERSION = re.compile(r"/v\d+(\.\d+)?((alpha|beta)\d*)?\Z")
@@ -21,14 +24,18 @@ _LEGAL_IN_TARGET = "/?%:@!$&'()*+,;="
 
 @attrs.frozen
 class Url:
-    """Where a server is. All parts are ASCII, and an IPv6 `host` has no brackets."""
+    """A server's base URL, as `parse_url` gives it. All parts are ASCII."""
 
     scheme: str
+    """`http`, `https`, `ws` or `wss`."""
     host: str
+    """The host's name or address. An IPv6 address has no brackets."""
     port: int
+    """The port, which is the scheme's default if the URL gave none."""
     prefix: str = ""
     """The path in front of every endpoint, with no final slash."""
     query: str = attrs.field(default="", repr=False)
+    """The query without its `?`. It is added to every request target."""
     path: str = attrs.field(default="", eq=False)
     """The whole path as it was given, with no final slash."""
 
@@ -53,25 +60,38 @@ class Url:
 
     @property
     def authority(self) -> str:
-        """The value of the Host header. An IPv6 zone means nothing to the server."""
+        """The Host header's value. It omits an IPv6 zone, which means nothing to the server."""
         return _ZONE.sub("", self.origin.partition("://")[2])
 
     @property
     def origin(self) -> str:
-        """The scheme and authority: the part that is safe to show."""
+        """The scheme, host and port, which are safe to show in a message."""
         default_port = f":{_DEFAULT_PORTS[self.scheme]}"
         return f"{self.scheme}://{self.host_and_port.removesuffix(default_port)}"
 
     def target(self, endpoint: str) -> str:
-        """The request target for an endpoint such as `/v1/responses`."""
+        """Return the request target for an endpoint.
+
+        Args:
+            endpoint: A path below the prefix, such as `/v1/responses`.
+        """
         return f"{self.prefix}{endpoint}?{self.query}" if self.query else self.prefix + endpoint
 
     def absolute(self, target: str) -> str:
-        """A request target in the absolute form that a proxy needs (RFC 9112 section 3.2.2)."""
+        """Return a request target in the absolute form that a proxy needs (RFC 9112 section 3.2.2).
+
+        Args:
+            target: A path with any query.
+        """
         return f"{self.scheme}://{self.authority}{target}"
 
     def responses_target(self, below: str = "", query: str = "") -> str:
-        """The request target for the Responses endpoint, or for a path `below` it."""
+        """Return the request target for the Responses endpoint, or for a path below it.
+
+        Args:
+            below: What follows `/responses`, with its leading slash.
+            query: Escaped parameters to add to the URL's own.
+        """
         if self.path.endswith("/responses"):
             path = self.path
         elif _VERSION.search(self.path):
@@ -83,7 +103,16 @@ class Url:
 
 
 def parse_url(text: str) -> Url:
-    """Read a base URL, with or without `/v1`, an endpoint's full path or a final slash."""
+    """Parse a server's base URL.
+
+    Args:
+        text: The URL. It may have a prefix, and may end in `/v1`, an endpoint's full path or a
+            slash.
+
+    Raises:
+        LocalProtocolError: The URL is malformed, has another scheme than `http`, `https`, `ws` or
+            `wss`, or holds a user or password.
+    """
     try:
         parts = urlsplit(text.strip())
     except ValueError:
@@ -107,7 +136,7 @@ def parse_url(text: str) -> Url:
 
 
 def ascii_host(name: str) -> str:
-    """A host name as DNS knows it. Raises UnicodeError."""
+    """Return a host name in the ASCII form that DNS uses. Raises UnicodeError."""
     if name.isascii():
         return name.lower().encode("idna").decode()  # This only checks the labels' lengths.
     # Python's own codec is IDNA 2003, which turns faß.example into another host, fass.example.
@@ -120,7 +149,8 @@ def _host(parts: SplitResult) -> str:
     if not (name := parts.hostname):
         raise LocalProtocolError("the URL has no host")
     try:
-        # `hostname` is in lower case already, by other rules than those of UTS 46.
+        # `hostname` has been put in lower case by other rules than those of UTS 46, so we start
+        # from the name as it was written.
         written = parts.netloc.partition(":")[0]
         name = str(ipaddress.IPv6Address(name)) if ":" in name else ascii_host(written)
     except ValueError:

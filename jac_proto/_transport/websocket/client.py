@@ -9,9 +9,9 @@ from wsproto.utilities import generate_accept_token
 
 from jac_proto._support.redaction import Redactor
 from jac_proto._transport.http.errors import error_message
-from jac_proto._transport.http.handshake import (
-    Headers,
-    Opening,
+from jac_proto._transport.http.handshake import Handshake
+from jac_proto._transport.http.heads import (
+    AnyHeaders,
     has_token,
     header_lines,
     header_values,
@@ -32,13 +32,13 @@ class ClientWebSocket(WebSocket):
         *,
         target: str,
         subprotocol: str | None,
-        headers: Headers = (),
+        headers: AnyHeaders = (),
         limits: Limits = DEFAULT_LIMITS,
         random: Callable[[int], bytes] = os.urandom,
     ) -> None:
         super().__init__(now, limits, random)
         self.subprotocol_selected = False
-        """The server's 101 named the subprotocol that we asked for. It may name none."""
+        """True if the server's 101 named the subprotocol that we asked for. It may name none."""
         headers = list(headers)
         nonce = base64.b64encode(random(16))
         self._accept = generate_accept_token(nonce)
@@ -53,17 +53,18 @@ class ClientWebSocket(WebSocket):
             *headers,
         ]
         self._redactor = Redactor(headers)
-        self.answer_headers: Headers = ()
+        self.answer_headers: AnyHeaders = ()
         """The headers of the server's answer, whether it agreed or refused."""
         self.refusal: int | None = None
         """The HTTP status, if the server refused."""
         self.refusal_body = bytearray()
-        self._opening = Opening(h11.CLIENT, limits)
-        self._writer.urgent += self._opening.request("GET", target, request)
+        """As much of a refusal's body as has arrived."""
+        self._handshake = Handshake(h11.CLIENT, limits)
+        self._writer.urgent += self._handshake.request("GET", target, request)
 
     def _read_upgrade(self, data: bytes | memoryview) -> bytes | None:
         try:
-            for event in self._opening.read(data):
+            for event in self._handshake.read(data):
                 if isinstance(event, h11.InformationalResponse) and event.status_code == 101:
                     self.answer_headers = list(event.headers)
                     return self._finish_upgrade(event.headers)
@@ -80,7 +81,7 @@ class ClientWebSocket(WebSocket):
             self._refused(f"the server's answer is too long: {error}")
         return None
 
-    def _finish_upgrade(self, headers: Headers) -> bytes | None:
+    def _finish_upgrade(self, headers: AnyHeaders) -> bytes | None:
         if not has_token(headers, b"connection", b"upgrade"):
             wrong = "Connection"
         elif [value.lower() for value in header_values(headers, b"upgrade")] != [b"websocket"]:
@@ -93,14 +94,14 @@ class ClientWebSocket(WebSocket):
             wrong = "Sec-WebSocket-Protocol"
         else:
             self.subprotocol_selected = bool(header_lines(headers, b"sec-websocket-protocol"))
-            rest = self._opening.rest()
-            del self._opening
+            rest = self._handshake.rest()
+            del self._handshake
             return rest
         self._abort(HandshakeError(f"the server's upgrade has a wrong {wrong} header", 101))
         return None
 
     def _refused(self, otherwise: str) -> None:
-        """Report the server's refusal, with as much of its body as came."""
+        """Fail with the server's refusal, or with the message `otherwise` if no status came."""
         if self.refusal is None:
             self._abort(HandshakeError(otherwise))
             return

@@ -1,4 +1,13 @@
-"""The life of a WebSocket in either role: its states, keepalive and closing handshake."""
+"""The life of a WebSocket in either role: its states, keepalive and closing handshake.
+
+A WebSocket is `opening` until its upgrade ends, and then `open`. If we close first, it is `closing`
+until the peer's Close comes. If the peer closes first or breaks a rule, it is `answering` until our
+Close has been taken for sending. That delay lets the owner still answer the messages that came
+before the peer's Close. `closed` is final.
+
+The invariant is that nothing a peer sends raises an exception. A fault closes the WebSocket and is
+left in `cause`.
+"""
 
 import sys
 from abc import ABC, abstractmethod
@@ -9,7 +18,7 @@ from wsproto.events import CloseConnection, Ping
 from jac_proto._support.machine import Table
 from jac_proto._transport.http.errors import one_line
 from jac_proto._transport.websocket import lane
-from jac_proto._transport.websocket.frames import FrameWriter, Reader, past_limit
+from jac_proto._transport.websocket.frames import FrameReader, FrameWriter, past_limit
 from jac_proto._transport.websocket.lane import Payload
 from jac_proto.errors import (
     ConnectionLost,
@@ -40,53 +49,49 @@ _LONGEST_REASON = 123
 
 
 class WebSocket(ABC):
-    """What clients and servers share. Read the attributes after each call.
-
-    A peer's Close or fault sets `closed` at once, but our own Close waits for the next
-    `data_to_send`. Until then the messages that came before it can still be answered.
-    """
+    """What a client's and a server's WebSocket share. Read the attributes after each call."""
 
     def __init__(self, now: float, limits: Limits, masks: Callable[[int], bytes] | None) -> None:
         """`masks` is a client's source of random bytes. A server has none."""
         self.opened = False
-        """The upgrade succeeded. It stays true."""
+        """True once the upgrade has succeeded, even after the WebSocket has closed."""
         self.writable = False
-        """Messages may be sent. Otherwise they are dropped: they crossed a Close."""
+        """True while messages can be sent. At other times they are silently dropped."""
         self.closed = False
-        """Nothing more will be received. Send what is pending, then close the transport."""
+        """True once nothing more will be received. Send what is pending, then close the socket."""
         self.cause: JacError | None = None
-        """Why it closed; None for a clean close."""
+        """The error that closed it, or None after a clean close."""
         self.peer_close_code: int | None = None
         """The code in the peer's Close, once one has come."""
         self.heard_at = now
         """When the last byte arrived."""
         self.needs_attention = False
-        """Its state has changed or it owes a pong. An owner that looks at this resets it."""
+        """Set when the state changes or a pong is queued. The caller must clear it."""
         self._state = "opening"
         self._limits = limits
-        self._reader = Reader(masks is not None, limits, now)
+        self._reader = FrameReader(masks is not None, limits, now)
         self._writer = FrameWriter(masks)
-        self._due = now + limits.head_timeout  # the upgrade's end, the next ping or the close's end
-        self._asked_at: float | None = None  # the first ping since the peer was last heard
-        self._held = False
+        # This is the deadline of the upgrade, of the next ping or of the close, by the state.
+        self._due = now + limits.head_timeout
+        # This is when we sent the first ping that the peer has been silent since.
+        self._pinged_at: float | None = None
+        self._paused = False
         self._unread_pongs = 0
         self._our_code = NORMAL
-        self._answer = b""
+        self._close_reply = b""
 
     def receive_data(self, data: bytes | memoryview, now: float) -> list[Payload]:
-        """The messages that these bytes complete, which the caller may keep. Never raises."""
+        """Return the messages that `data` completes, which the caller may keep. Never raises."""
         messages: list[Payload] = []
         if self.closed or not data:
             return messages
         self.heard_at = now
-        self._asked_at = None
+        self._pinged_at = None
         if not self.opened:
             rest = self._read_upgrade(data)
             if rest is None:
                 return messages
-            self._move("upgrade")
-            self.opened = True
-            self._due = now + self._limits.ping_interval
+            self._open(now)
             data = rest
         try:
             try:
@@ -114,10 +119,11 @@ class WebSocket(ABC):
         elif now >= self._silent_at():
             self._lose(f"the peer went silent: {self._limits.exceeded('ping_timeout')}")
         else:
-            # We ping even while we hear the peer: its own ping may be stuck behind its data.
+            # We ping even while data arrives. The peer's own ping may be stuck behind that data,
+            # and ours tells it that we are alive.
             self._due = now + self._limits.ping_interval
-            if self._asked_at is None:
-                self._asked_at = now
+            if self._pinged_at is None:
+                self._pinged_at = now
             if not self._writer.urgent:
                 self._writer.urgent += self._writer.frame(lane.PING, b"")
 
@@ -125,7 +131,7 @@ class WebSocket(ABC):
         """When `handle_timer` is next needed."""
         if self.closed:
             return None
-        if self._asked_at is None or not self.writable:
+        if self._pinged_at is None or not self.writable:
             return self._due
         return min(self._due, self._silent_at())
 
@@ -135,7 +141,10 @@ class WebSocket(ABC):
             self._writer.add_frames(self._writer.text_frames(texts))
 
     def take_texts(self, texts: list[bytes], max_bytes: int) -> bytes | bytearray:
-        """`send_texts`, then `data_to_send`. Only while `writable` with nothing `pending`."""
+        """Do `send_texts` and `data_to_send` in one step, which saves a copy for each token.
+
+        Call it only while `writable` is true and nothing is `pending`.
+        """
         frames = self._writer.text_frames(texts)
         if len(frames) <= max_bytes:
             return frames
@@ -161,22 +170,22 @@ class WebSocket(ABC):
             self._writer.clear()
 
     def hold(self, held: bool, now: float) -> None:
-        """Say whether the caller has stopped reading. Meanwhile the peer's silence is no fault."""
-        if self._held and not held:
-            self._asked_at = None
-        self._held = held
+        """Say whether the caller has paused reading. The peer cannot time out during a pause."""
+        if self._paused and not held:
+            self._pinged_at = None
+        self._paused = held
 
     @property
     def pending(self) -> int:
         """How many bytes wait to be sent."""
-        return len(self._writer.queued) + len(self._writer.urgent) + len(self._answer)
+        return len(self._writer.queued) + len(self._writer.urgent) + len(self._close_reply)
 
     def data_to_send(self, max_bytes: int = sys.maxsize) -> bytes | bytearray:
         """Up to `max_bytes` for the peer, pongs first. The caller may keep them."""
-        if self._answer:
+        if self._close_reply:
             self._move("answer")
-            self._writer.add_frames(self._answer)
-            self._answer = b""
+            self._writer.add_frames(self._close_reply)
+            self._close_reply = b""
         data = self._writer.take(max_bytes)
         if not self._writer.urgent:
             self._unread_pongs = 0
@@ -184,7 +193,13 @@ class WebSocket(ABC):
 
     @abstractmethod
     def _read_upgrade(self, data: bytes | memoryview) -> bytes | None:
-        """Once the upgrade has succeeded, the bytes that followed it."""
+        """Read more of the upgrade. Once it has succeeded, return the bytes that followed it."""
+
+    def _open(self, now: float) -> None:
+        self._move("upgrade")
+        self.opened = True
+        self.heard_at = now
+        self._due = now + self._limits.ping_interval
 
     def _move(self, trigger: str) -> bool:
         state = WEBSOCKET.after(self._state, trigger)
@@ -198,17 +213,18 @@ class WebSocket(ABC):
         return True
 
     def _silent_at(self) -> float:
-        if self._asked_at is None or self._held:
+        """Return when the peer will count as gone if nothing more arrives."""
+        if self._pinged_at is None or self._paused:
             return float("inf")
         quiet_until = self.heard_at + self._limits.ping_interval
-        return max(self._asked_at, quiet_until) + self._limits.ping_timeout
+        return max(self._pinged_at, quiet_until) + self._limits.ping_timeout
 
     def _answer_controls(self) -> None:
         controls, self._reader.controls = self._reader.controls, []
         for control in controls:
             if isinstance(control, CloseConnection):
                 self._peer_closed(int(control.code), control.reason or "")
-            else:  # Even after our own Close (RFC 6455, section 5.5.2).
+            else:  # A ping is answered even after our own Close (RFC 6455, section 5.5.2).
                 self._pong(control)
 
     def _pong(self, ping: Ping) -> None:
@@ -228,13 +244,13 @@ class WebSocket(ABC):
         self._move("peer closes or errs")
         self.cause = cause
         if self.writable:
-            self._answer = self._close_frame(code, reason)
+            self._close_reply = self._close_frame(code, reason)
 
-    def _abort(self, cause: JacError, last_words: bytes = b"") -> None:
+    def _abort(self, cause: JacError, final_bytes: bytes = b"") -> None:
         if self._move("abort"):
             self.cause = cause
             self._writer.clear()
-            self._writer.urgent += last_words
+            self._writer.urgent += final_bytes
 
     def _lose(self, message: str) -> None:
         self._abort(ConnectionLost(message))

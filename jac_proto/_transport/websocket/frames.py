@@ -1,6 +1,11 @@
-"""From a peer's bytes to whole messages. Each frame goes to the lane or to wsproto.
+"""Turns a peer's frames into messages, and messages into frames (RFC 6455, section 5).
 
-From messages to the bytes that wait for the peer. Urgent ones overtake, between frames.
+The reader looks at each frame's header first, so that it can enforce the limits before the payload
+arrives. A well-formed message of one frame then takes the fast lane. Every other frame goes to
+wsproto, which alone judges whether a frame is malformed. A property test checks that the result is
+always what wsproto would have given.
+
+The writer has two queues. Pings and pongs overtake the waiting messages, but only between frames.
 """
 
 from collections.abc import Callable
@@ -15,81 +20,6 @@ from jac_proto._transport.websocket.masking import mask_in_place, masked
 from jac_proto.errors import RemoteProtocolError
 from jac_proto.limits import KIB, Limits
 
-
-class FrameWriter:
-    """Frames messages straight into the buffer that `take` gives away."""
-
-    def __init__(self, masks: Callable[[int], bytes] | None) -> None:
-        self.urgent = bytearray()
-        """The upgrade, pings and pongs."""
-        self.queued = bytearray()
-        """Messages, and the Close that follows them."""
-        self._masks = masks  # Only a client masks its frames.
-        self._batches: list[int] = []  # the sizes of runs of whole frames in `queued`
-        self._begun = 0  # what is left of a batch that was taken in part
-
-    def frame(self, first: int, payload: bytes) -> bytes:
-        """One whole frame."""
-        if not self._masks:
-            return lane.write_header(first, len(payload), 0) + payload
-        key = self._masks(4)
-        return lane.write_header(first, len(payload), lane.MASKED) + key + masked(payload, key)
-
-    def add_frames(self, frames: bytes) -> None:
-        """Queue whole frames."""
-        self.queued += frames
-        self._batches.append(len(frames))
-
-    def text_frames(self, texts: list[bytes]) -> bytes:
-        """A message for each of these UTF-8 texts."""
-        if self._masks:
-            return b"".join([self.frame(lane.TEXT, text) for text in texts])
-        return lane.write_texts(texts)
-
-    def add_binary(self, header: bytes, payload: bytes | bytearray | memoryview) -> None:
-        """Queue one message made of both parts. Each is copied once."""
-        queued, size = self.queued, len(header) + len(payload)
-        before = len(queued)
-        key = self._masks(4) if self._masks else b""
-        queued += lane.write_header(lane.BINARY, size, lane.MASKED if key else 0) + key + header
-        queued += payload
-        if key:
-            mask_in_place(queued, len(queued) - size, key)
-        self._batches.append(len(queued) - before)
-
-    def take(self, max_bytes: int) -> bytearray:
-        """The next bytes to send, which the caller may keep."""
-        if not self.urgent:
-            return self._take_queued(max_bytes)
-        data = self._take_queued(min(self._begun, max_bytes))
-        room = max_bytes - len(data)
-        data += self.urgent[:room]
-        del self.urgent[:room]
-        data += self._take_queued(max_bytes - len(data))
-        return data
-
-    def clear(self) -> None:
-        """Forget everything, since nobody is left to read it."""
-        self.urgent.clear()
-        self._take_queued(len(self.queued))
-
-    def _take_queued(self, size: int) -> bytearray:
-        if len(self.queued) <= size:
-            data, self.queued = self.queued, bytearray()
-            self._batches.clear()
-            self._begun = 0
-            return data
-        data = self.queued[:size]
-        del self.queued[:size]
-        self._begun -= size
-        reached = 0
-        while self._begun < 0:
-            self._begun += self._batches[reached]
-            reached += 1
-        del self._batches[:reached]
-        return data
-
-
 INVALID_DATA, POLICY_VIOLATION, TOO_BIG = 1007, 1008, 1009
 
 # Slices of bytes decode much faster than slices of a view, so texts are read from a copy.
@@ -99,31 +29,36 @@ _CONTROL_BIT = 0x08
 _FINAL_BIT = 0x80
 
 
-class Reader:
-    """Reassembles one peer's frames, within limits. It is done after a Close or a fault."""
+class FrameReader:
+    """Reassembles one peer's frames, within limits. It must not be fed after a Close or a fault."""
 
     def __init__(self, client: bool, limits: Limits, now: float) -> None:
         self.controls: list[Ping | CloseConnection] = []
-        """What needs an answer. The owner empties it."""
+        """The pings and the Close that need an answer. The owner empties this list."""
         self._limits = limits
         self._mask_bit = 0 if client else lane.MASKED
         self._read_texts = lane.read_texts if client else lane.read_masked_texts
-        # No text inside a window can be too large, so the lane need not look.
+        # A text that fits in a window is within `max_message_size`, so the lane need not check it.
         self._window = min(_WINDOW, limits.max_message_size)
         self._wsproto = Connection(ConnectionType.CLIENT if client else ConnectionType.SERVER)
         self._control_rate = RateMeter(limits.max_control_rate, now)
         self._between_messages = True
         self._cut_header = b""
-        self._lane_header = b""  # of the current frame; empty if that is wsproto's
-        self._for_wsproto = bytearray()  # A call costs, so a run of fragments goes in one.
-        self._in_run = False  # the current frame is a fragment, and not the last
-        self._missing = 0  # bytes of the current frame's payload
-        self._payload = bytearray()  # of the current message
+        # This is the current frame's header if the lane has the frame, and empty if wsproto has it.
+        self._lane_header = b""
+        # Each call of wsproto is slow, so consecutive fragments are gathered for one call.
+        self._for_wsproto = bytearray()
+        self._in_run = False  # This is true if the current frame is a fragment, and not the last.
+        self._missing = 0  # This counts the bytes still to come of the current frame's payload.
+        self._payload = bytearray()  # This gathers the current message.
         self._fragments = 0
         self._fragments_size = 0
 
     def read(self, data: bytes | memoryview, now: float, messages: list[Payload]) -> None:
-        """Add the messages that `data` completes. Raises RemoteProtocolError after those."""
+        """Append to `messages` those that `data` completes.
+
+        Raises RemoteProtocolError at a fault, after appending the messages that came before it.
+        """
         at, total = 0, len(data)
         if self._between_messages and total <= self._window:
             at = self._read_texts(data if type(data) is bytes else bytes(data), messages)
@@ -177,14 +112,15 @@ class Reader:
         else:
             self._for_wsproto += data[:length]
             if not data[0] & _CONTROL_BIT and (fault := self._count_fragment(data[0])):
-                self._run_wsproto(now, messages)  # A malformed frame is the earlier fault.
+                # If an earlier frame is malformed, that fault must be reported first.
+                self._run_wsproto(now, messages)
                 raise fault
         return length - earlier
 
     def _count_fragment(self, first: int) -> RemoteProtocolError | None:
         self._fragments += 1
         self._fragments_size += self._missing
-        # Senders that stream mark the end with an empty frame, which is no fragment.
+        # Senders that stream end a message with an empty frame, which is not counted.
         end_mark = first == _FINAL_BIT and not self._missing
         if self._fragments > self._limits.max_fragments and not end_mark:
             return past_limit(self._limits, "max_fragments")
@@ -210,7 +146,8 @@ class Reader:
         self._for_wsproto.clear()
         for event in self._wsproto.events():
             if isinstance(event, (TextMessage, BytesMessage)):
-                # One buffer, because a list of tiny pieces takes many times their size.
+                # The pieces go into one buffer, because a list of tiny ones takes many times their
+                # size.
                 self._payload += event.data.encode() if isinstance(event.data, str) else event.data
                 if event.message_finished:
                     self._fragments = self._fragments_size = 0
@@ -226,6 +163,82 @@ class Reader:
                 self.controls.append(event)
 
 
+class FrameWriter:
+    """Frames messages straight into the buffer that `take` returns, which saves a copy."""
+
+    def __init__(self, masks: Callable[[int], bytes] | None) -> None:
+        self.urgent = bytearray()
+        """The bytes that go first: the upgrade, pings and pongs."""
+        self.queued = bytearray()
+        """The frames of messages, and the Close that follows them."""
+        self._masks = masks  # Only a client masks its frames.
+        # These are the sizes of the batches of whole frames in `queued`. Urgent bytes may go only
+        # between two batches.
+        self._batches: list[int] = []
+        self._begun = 0  # This many bytes are left of a batch that was taken in part.
+
+    def frame(self, first: int, payload: bytes) -> bytes:
+        """Return one whole frame, whose first byte is `first`."""
+        if not self._masks:
+            return lane.write_header(first, len(payload), 0) + payload
+        key = self._masks(4)
+        return lane.write_header(first, len(payload), lane.MASKED) + key + masked(payload, key)
+
+    def add_frames(self, frames: bytes) -> None:
+        """Queue whole frames."""
+        self.queued += frames
+        self._batches.append(len(frames))
+
+    def text_frames(self, texts: list[bytes]) -> bytes:
+        """Return the frames of one message for each of these UTF-8 texts."""
+        if self._masks:
+            return b"".join([self.frame(lane.TEXT, text) for text in texts])
+        return lane.write_texts(texts)
+
+    def add_binary(self, header: bytes, payload: bytes | bytearray | memoryview) -> None:
+        """Queue one message made of both parts. Each is copied once."""
+        queued, size = self.queued, len(header) + len(payload)
+        before = len(queued)
+        key = self._masks(4) if self._masks else b""
+        queued += lane.write_header(lane.BINARY, size, lane.MASKED if key else 0) + key + header
+        queued += payload
+        if key:
+            mask_in_place(queued, len(queued) - size, key)
+        self._batches.append(len(queued) - before)
+
+    def take(self, max_bytes: int) -> bytearray:
+        """The next bytes to send, which the caller may keep."""
+        if not self.urgent:
+            return self._take_queued(max_bytes)
+        data = self._take_queued(min(self._begun, max_bytes))
+        room = max_bytes - len(data)
+        data += self.urgent[:room]
+        del self.urgent[:room]
+        data += self._take_queued(max_bytes - len(data))
+        return data
+
+    def clear(self) -> None:
+        """Forget everything, since nobody is left to read it."""
+        self.urgent.clear()
+        self._take_queued(len(self.queued))
+
+    def _take_queued(self, size: int) -> bytearray:
+        if len(self.queued) <= size:
+            data, self.queued = self.queued, bytearray()
+            self._batches.clear()
+            self._begun = 0
+            return data
+        data = self.queued[:size]
+        del self.queued[:size]
+        self._begun -= size
+        reached = 0
+        while self._begun < 0:
+            self._begun += self._batches[reached]
+            reached += 1
+        del self._batches[:reached]
+        return data
+
+
 def past_limit(limits: Limits, name: str, code: int = POLICY_VIOLATION) -> RemoteProtocolError:
-    """The fault of a peer that went past the field `name`."""
+    """Return the error for a peer that has exceeded the limit called `name`."""
     return RemoteProtocolError(code, str(limits.exceeded(name)))

@@ -11,7 +11,7 @@ from jac_proto._transport.websocket.masking import masked
 Payload = str | bytes | bytearray
 """A whole message: `str` for text, and otherwise binary."""
 
-# First bytes of final frames with no reserved bit.
+# These are the first bytes of final frames that have no reserved bit set.
 TEXT, BINARY, CLOSE, PING, PONG = 0x81, 0x82, 0x88, 0x89, 0x8A
 MASKED = 0x80
 LONGEST_HEADER = 14
@@ -29,7 +29,10 @@ def write_header(first: int, size: int, mask_bit: int) -> bytes:
 
 
 def read_header(data: bytes, mask_bit: int) -> tuple[int, int, bool] | None:
-    """The header's length, the payload's, and whether the frame is for the lane; None if cut."""
+    """Return the header's length, the payload's length and whether the lane can take the frame.
+
+    Returns None if the header is not complete.
+    """
     if len(data) < 2:
         return None
     size = data[1] & 127
@@ -48,8 +51,8 @@ _TEXT_HEADERS = [write_header(TEXT, size, 0) for size in range(512)]
 
 
 def write_texts(texts: list[bytes]) -> bytes:
-    """A server's frames for these texts."""
-    if len(texts) == 1 and len(text := texts[0]) < 512:  # A token that has come alone.
+    """Return a server's frames for these UTF-8 texts."""
+    if len(texts) == 1 and len(text := texts[0]) < 512:  # Tokens often come one by one.
         return _TEXT_HEADERS[len(text)] + text
     parts = []
     for text in texts:
@@ -60,10 +63,10 @@ def write_texts(texts: list[bytes]) -> bytes:
 
 
 def read_texts(data: bytes, messages: list[Payload]) -> int:
-    """Add the texts of a server's frames at the start of `data`, and count the bytes used."""
+    """Append the texts in a server's frames at the start of `data`, and return the bytes used."""
     at, total = 0, len(data)
     try:
-        if data[1] == total - 2 < 126 and data[0] == 0x81:  # A token that has come alone.
+        if data[1] == total - 2 < 126 and data[0] == 0x81:  # Tokens often come one by one.
             messages.append(data[2:].decode())
             return total
         while True:

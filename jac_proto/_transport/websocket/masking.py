@@ -5,8 +5,9 @@ import sys
 from functools import cache
 from typing import Any
 
-_SMALL = 1024  # Below this, one big integer is fastest.
-_WORTH_AN_IMPORT = 64 * 1024  # Chat alone should never pay for importing numpy.
+_SMALL = 1024  # Below this size, one XOR of two big integers is fastest.
+# Only this much data imports numpy, so that chat alone never pays for the import.
+_WORTH_AN_IMPORT = 64 * 1024
 _BLOCK = 128 * 1024  # Four passes over this much stay in the processor's cache.
 
 _from_bytes = int.from_bytes
@@ -39,7 +40,7 @@ def mask_in_place(buffer: bytearray, start: int, key: bytes) -> None:
 
 @cache
 def load_numpy() -> Any:
-    """numpy, or None without the `speedups` extra. Its import is slow, so it waits for a need."""
+    """Import numpy, or return None without the `speedups` extra. It is slow, so it is put off."""
     try:
         return importlib.import_module("numpy")
     except ImportError:
@@ -47,7 +48,7 @@ def load_numpy() -> Any:
 
 
 def _mask_words(numpy: Any, buffer: bytearray, start: int, key: bytes) -> None:
-    # numpy is three times as fast on aligned words, so the ragged ends are done apart.
+    # numpy is three times as fast on aligned words, so the unaligned ends are done separately.
     lead = -start % 4
     first, end = start + lead, len(buffer) & ~3
     words = numpy.frombuffer(buffer, "<u4", (end - first) // 4, first)

@@ -1,8 +1,12 @@
-"""The server's side of the upgrade (RFC 6455, section 4.2)."""
+"""The server's side of a WebSocket: its upgrade (RFC 6455, section 4.2) and its memory.
+
+The upgrade request comes in one of two ways. A WebSocket that has the socket to itself parses and
+authenticates it in `receive_data`. One that follows an `HttpServer` is given it in `accept`, with
+both done already. The same checks follow in either case.
+"""
 
 import re
 from collections.abc import Callable
-from http import HTTPStatus
 from sys import getsizeof
 from typing import NamedTuple
 
@@ -21,27 +25,29 @@ from jac_proto._transport.http.admission import (
     verdict_on,
 )
 from jac_proto._transport.http.credentials import Authenticate
+from jac_proto._transport.http.errors import PHRASES
 from jac_proto._transport.http.exchange import Headers
-from jac_proto._transport.http.handshake import (
-    Opening,
+from jac_proto._transport.http.handshake import Handshake
+from jac_proto._transport.http.heads import (
+    RequestHead,
     has_token,
     has_valid_host,
     header_lines,
     header_values,
     oversize_status,
+    write_head,
 )
+from jac_proto._transport.http.server import Upgrade
 from jac_proto._transport.websocket.connection import WebSocket
 from jac_proto._transport.websocket.lane import Payload
 from jac_proto.errors import HandshakeError, JacError, LimitExceeded, RemoteProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 
-OVER_BUDGET = 4904  # Our code for a limit, from the range that RFC 6455 leaves to applications.
-
 _NONCE = re.compile(rb"[A-Za-z0-9+/]{22}==")  # 16 bytes in base64
 _TOKEN_CHAR = rb"[\w!#$%&'*+.^`|~-]"
 _TOKEN = _TOKEN_CHAR + b"+"
 _PARAMETER = rb'\s*;\s*%b(\s*=\s*(%b|"(\\?%b)+"))?' % (_TOKEN, _TOKEN, _TOKEN_CHAR)
-# The form of each item in these lists (RFC 6455, section 4.3).
+# Each item in these headers must have this form (RFC 6455, section 4.3).
 _OFFERS = {
     "Sec-WebSocket-Protocol": re.compile(_TOKEN),
     "Sec-WebSocket-Extensions": re.compile(b"%b(%b)*" % (_TOKEN, _PARAMETER)),
@@ -49,6 +55,8 @@ _OFFERS = {
 
 
 class _Terms(NamedTuple):
+    """What an upgrade request must meet, and who is told of one that does."""
+
     path: str
     subprotocol: str | None
     optional: bool
@@ -59,9 +67,11 @@ class _Terms(NamedTuple):
 class ServerWebSocket(WebSocket):
     """A WebSocket for a client that `authenticate` accepts, at any path that ends with `path`.
 
-    The client must offer `subprotocol`, unless that is `optional`. A message counts against
-    `budget` while it arrives. `on_accept` gets the headers of an accepted request, which the
-    socket does not keep.
+    The client must offer `subprotocol`, unless that is `optional`. `on_accept` gets the headers of
+    an accepted request, which the WebSocket does not keep.
+
+    A message counts against `budget` while it arrives. If there is no room, the WebSocket closes
+    with `over_budget_code`.
     """
 
     def __init__(
@@ -70,50 +80,60 @@ class ServerWebSocket(WebSocket):
         *,
         path: str | None,
         subprotocol: str | None,
-        authenticate: Authenticate,
+        authenticate: Authenticate = lambda key: None,
         limits: Limits = DEFAULT_LIMITS,
         optional: bool = False,
         budget: Budget | None = None,
+        over_budget_code: int = 4904,
         on_record: OnRecord | None = None,
         on_accept: Callable[[Headers], None] | None = None,
     ) -> None:
         super().__init__(now, limits, None)
         self.user = ""
-        """Who connected, once `opened`."""
+        """The user whom the key names, once it has been checked."""
         self._budget = budget
-        self._hold: Hold | None = None  # An idle connection should be small.
+        self._over_budget_code = over_budget_code
+        self._reservation: Hold | None = None  # Only a large message needs a reservation.
         self._on_record = on_record
         self._terms = _Terms(path or "", subprotocol, optional, authenticate, on_accept)
-        self._opening = Opening(h11.SERVER, limits)
+        self._handshake: Handshake | None = None
+
+    def accept(self, upgrade: Upgrade, now: float) -> None:
+        """Answer a request that an `HttpServer` has read. Then pass on `upgrade.rest` as data."""
+        self.user = upgrade.user
+        if self._answer_upgrade(upgrade.head):
+            self._open(now)
 
     def receive_data(self, data: bytes | memoryview, now: float) -> list[Payload]:
-        """The messages that these bytes complete. Call `digested` after them. Never raises."""
+        """Return the messages that `data` completes. Act on them, and then call `digested`."""
         messages = super().receive_data(data, now)
         arriving = self._reader.unfinished + len(self._writer.urgent)
-        if self._budget and (arriving > SMALL or self._hold) and not self.closed:
-            self._hold = self._hold or Hold(self._budget, self.user)
-            try:  # Decoding and parsing make copies, and text may be wider than its bytes.
-                self._hold.resize(3 * max(arriving, sum(map(getsizeof, messages))))
+        if self._budget and (arriving > SMALL or self._reservation) and not self.closed:
+            self._reservation = self._reservation or Hold(self._budget, self.user)
+            # Three times the size is reserved, because decoding and parsing make copies, and a
+            # string may be wider than its UTF-8.
+            try:
+                self._reservation.resize(3 * max(arriving, sum(map(getsizeof, messages))))
             except OverBudget as error:
-                fault = RemoteProtocolError(OVER_BUDGET, str(error))
-                super()._end(fault, OVER_BUDGET, fault.message)
+                fault = RemoteProtocolError(self._over_budget_code, str(error))
+                super()._end(fault, self._over_budget_code, fault.message)
                 self._record(error.limit)
                 return []
         return messages
 
     def digested(self) -> None:
-        """The caller has acted on the messages, and pays for whatever it keeps of them."""
-        if self._hold and self._reader.unfinished + len(self._writer.urgent) <= SMALL:
+        """Release the last messages' memory. The caller reserves its own for what it keeps."""
+        if self._reservation and self._reader.unfinished + len(self._writer.urgent) <= SMALL:
             self._release()
 
     def _move(self, trigger: str) -> bool:
-        self._release()  # If the message still matters, the next read counts it again.
+        self._release()  # If a message is still arriving, the next read reserves for it again.
         return super()._move(trigger)
 
     def _release(self) -> None:
-        if self._hold:
-            self._hold.release()
-            self._hold = None
+        if self._reservation:
+            self._reservation.release()
+            self._reservation = None
 
     def _end(self, cause: JacError | None, code: int, reason: str) -> None:
         super()._end(cause, code, reason)
@@ -125,29 +145,52 @@ class ServerWebSocket(WebSocket):
             self._on_record(AccessRecord("refusal", self.user or None, outcome))
 
     def _read_upgrade(self, data: bytes | memoryview) -> bytes | None:
-        request = None
+        handshake = self._handshake = self._handshake or Handshake(h11.SERVER, self._limits)
         try:
-            request = next(self._opening.read(data), None)
-            if isinstance(request, h11.Request):
-                key = presented_key(request.headers)
-                self.user = user_of(verdict_on(self._terms.authenticate, key))
-                return self._accept(request, self._check(request))
+            request = next(handshake.read(data), None)
         except h11.RemoteProtocolError:
             self._refuse(HandshakeError("the request is not valid HTTP", 400))
+            return None
         except LimitExceeded as error:
-            status = oversize_status(self._opening.rest(), self._limits)
+            status = oversize_status(handshake.rest(), self._limits)
             self._refuse(HandshakeError(str(error), status))
-        except HandshakeError as error:
-            self._refuse(error, with_body=getattr(request, "method", None) != b"HEAD")
-        return None
+            return None
+        if not isinstance(request, h11.Request):
+            return None
+        method, target = request.method.decode(), request.target.decode()
+        head = RequestHead(method, target, list(request.headers), request.http_version)
+        return handshake.rest() if self._answer_upgrade(head) else None
 
-    def _check(self, request: h11.Request) -> str | None:
-        """The subprotocol to answer with."""
+    def _answer_upgrade(self, request: RequestHead) -> bool:
+        """Accept or refuse `request`, and return whether it was accepted."""
+        try:
+            if not self.user:
+                key = presented_key(request.headers)
+                self.user = user_of(verdict_on(self._terms.authenticate, key))
+            subprotocol = self._check(request)
+        except HandshakeError as error:
+            self._refuse(error, with_body=request.method != "HEAD")
+            return False
+        headers = [
+            (b"Upgrade", b"websocket"),
+            (b"Connection", b"Upgrade"),
+            (b"Sec-WebSocket-Accept", generate_accept_token(_nonce(request))),
+        ]
+        if subprotocol:
+            headers.append((b"Sec-WebSocket-Protocol", subprotocol.encode()))
+        self._writer.urgent += write_head(b"HTTP/1.1 101 Switching Protocols", headers)
+        if self._terms.on_accept:
+            self._terms.on_accept(request.headers)
+        del self._handshake, self._terms  # An idle connection should take little memory.
+        return True
+
+    def _check(self, request: RequestHead) -> str | None:
+        """Return the subprotocol to answer with. Raises HandshakeError for a bad upgrade."""
         headers = request.headers
         if not has_valid_host(request):
             raise HandshakeError("the Host header is missing or malformed", 400)
-        check_path(path_of(request.target.decode()), self._terms.path)
-        if request.method != b"GET":
+        check_path(path_of(request.target), self._terms.path)
+        if request.method != "GET":
             raise HandshakeError("a WebSocket upgrade must be a GET request", 405)
         if not (
             request.http_version >= b"1.1"
@@ -171,34 +214,13 @@ class ServerWebSocket(WebSocket):
         names = [name.decode("latin-1") for name in offered]
         return choose_subprotocol(names, self._terms.subprotocol, self._terms.optional)
 
-    def _accept(self, request: h11.Request, subprotocol: str | None) -> bytes:
-        headers = [
-            (b"Upgrade", b"websocket"),
-            (b"Connection", b"Upgrade"),
-            (b"Sec-WebSocket-Accept", generate_accept_token(_nonce(request))),
-        ]
-        if subprotocol:
-            headers.append((b"Sec-WebSocket-Protocol", subprotocol.encode()))
-        self._writer.urgent += self._opening.http.send(
-            h11.InformationalResponse(
-                status_code=101, headers=headers, reason="Switching Protocols"
-            )
-        )
-        if self._terms.on_accept:
-            self._terms.on_accept(request.headers)
-        rest = self._opening.rest()
-        del self._opening, self._terms  # An idle connection should be small.
-        return rest
-
     def _refuse(self, error: HandshakeError, with_body: bool = True) -> None:
         answer, status = refusal(error), error.status or 400
         answer.watch(self._record)
         headers, body = [*answer.headers, (b"connection", b"close")], answer.take(answer.size)
-        response = h11.Response(
-            status_code=status, headers=headers, reason=HTTPStatus(status).phrase
-        )
-        self._abort(error, self._opening.http.send(response) + (body if with_body else b""))
+        head = write_head(f"HTTP/1.1 {status} {PHRASES[status]}".encode(), headers)
+        self._abort(error, head + body if with_body else head)
 
 
-def _nonce(request: h11.Request) -> bytes:
+def _nonce(request: RequestHead) -> bytes:
     return b",".join(header_lines(request.headers, b"sec-websocket-key"))

@@ -85,7 +85,7 @@ def test_a_request_waits_for_its_lookup_and_loses_nothing(cut):
     lookup.result.close()
     assert lookup.key == "key-ann" and "key-ann" not in repr(lookup)
     http.key_checked("bob", 2)
-    assert (http.guest.user, answer(http)[0]) == ("bob", 200)
+    assert (http.client.user, answer(http)[0]) == ("bob", 200)
     http.handle_timer(2)
     assert parse(sent(http))[2] == b'{"status":"ok"}'
 
@@ -195,12 +195,12 @@ def test_open_connections_count_against_their_user_until_they_close():
         assert (status, headers[b"retry-after"]) == (503, b"1")
     assert visit(upgrade(b"bearer.key-bob"), **options).state == "upgraded"
     assert [(each.user, each.outcome) for each in records] == [("ann", "max_user_memory")] * 2
-    second.guest.leave()
+    second.client.leave()
     sent(first)
     first.receive_data(models, 0)
     assert parse(sent(first))[0] == 200
     first.receive_eof(0)
-    first.guest.unsent(100)
+    first.client.unsent(100)
     assert budget.held("ann") == 0
 
 
@@ -208,7 +208,7 @@ def test_unsent_output_may_go_a_little_past_the_share_and_no_further():
     records = []
     guest = visit(
         upgrade(), limits=Limits(max_user_memory=100 * KIB), on_record=records.append
-    ).guest
+    ).client
     assert (guest.unsent(100 * KIB), guest.unsent(110 * KIB)) == (True, False)
     assert [(each.user, each.outcome) for each in records] == [("ann", "max_user_memory")]
 

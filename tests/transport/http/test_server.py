@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jac_proto.responses.server import Upgrade
 from tests.responses.server.support import make_site, read_events
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: h\r\n\r\n"
@@ -292,7 +291,10 @@ def test_an_upgrade_hands_over_the_request_and_the_frames_read_with_it():
     sent(http)
     http.receive_data(UPGRADE[:7], 0)
     http.receive_data(UPGRADE[7:] + b"\x81\x80", 0)
-    assert http.events() == [Upgrade(UPGRADE + b"\x81\x80", "/ws", "ann")]
+    [upgrade] = http.events()
+    assert (upgrade.data, upgrade.rest) == (UPGRADE + b"\x81\x80", b"\x81\x80")
+    assert (upgrade.path, upgrade.user, upgrade.head.method) == ("/ws", "ann", "GET")
+    assert not http.finished
     http.receive_eof(0)
     assert (http.state, sent(http), http.next_deadline()) == ("upgraded", b"", None)
 

@@ -68,7 +68,7 @@ class Accepted:
     def guest(self) -> AuthenticatedClient | None:
         """Who last showed a valid key here."""
         handler = self._handler
-        return handler.http.guest if isinstance(handler, HttpHandler) else self._guest
+        return handler.http.client if isinstance(handler, HttpHandler) else self._guest
 
     @property
     def known(self) -> bool:
