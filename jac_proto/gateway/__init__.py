@@ -4,6 +4,6 @@
 The call says what to send and when, and turns the upstream's events into the model's outputs.
 """
 
-from jac_proto.gateway.machine import Attempt, Gateway, UpstreamCall
+from jac_proto.gateway.machine import Attempt, Gateway, RequestSize, UpstreamCall
 
-__all__ = ["Attempt", "Gateway", "UpstreamCall"]
+__all__ = ["Attempt", "Gateway", "RequestSize", "UpstreamCall"]

@@ -1,4 +1,4 @@
-"""The list of what a client may send to the upstream. `walls` refuses whatever is not here.
+"""The list of what a client may send to the upstream. `walls.py` refuses whatever is not here.
 
 A field is listed if it chooses no price, names no object in the operator's account and has the
 upstream connect to nothing. The sources are Open Responses, OpenAI's SDK, the sampling options of
@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 
 class Rule(enum.Enum):
-    """What a value may be, where the list does not spell out its keys. A list is judged by item."""
+    """What a value may be, where its keys are not spelled out. An array's rule is for each item."""
 
     SCALAR = enum.auto()
     """A string, a number or a boolean."""
@@ -40,6 +40,7 @@ DATA, URL, MEDIA, PART, TOOL = Rule.DATA, Rule.URL, Rule.MEDIA, Rule.PART, Rule.
 
 
 def _keys(scalars: str = "", /, **others: Shape) -> dict[str, Shape]:
+    """Return an object's allowed keys. `scalars` names the scalar ones, with spaces between."""
     return dict.fromkeys(scalars.split(), Rule.SCALAR) | others
 
 
@@ -68,7 +69,7 @@ FIELDS = _keys(
     tool_choice=_keys(f"{_CHOSEN_TOOL} mode", tools=_keys(_CHOSEN_TOOL)),
     tools=TOOL,
 )
-"""A request's fields, but for `input` and those that the gateway sets itself."""
+"""A request's fields, other than `input` and those that the gateway sets itself."""
 
 _CALLABLE = "type name description defer_loading allowed_callers async"
 _LOCAL_SHELL = _keys(type=frozenset({"local"}), skills=_keys("name description path"))
@@ -124,12 +125,14 @@ PARTS = {
 
 
 def _item(scalars: str = "", /, **others: Shape) -> dict[str, Shape]:
+    """Like `_keys`, with the keys that every input item may have."""
     # Codex adds this record of where an item came from when it takes the gateway for OpenAI.
     provenance = {"internal_chat_message_metadata_passthrough": DATA}
     return _keys(f"type id status {scalars}", **provenance, **others)
 
 
 def _call(scalars: str = "", /, **others: Shape) -> dict[str, Shape]:
+    """Like `_item`, with the keys that every tool call and tool output may have."""
     return _item(f"call_id {scalars}", caller=_keys("type caller_id"), **others)
 
 

@@ -1,7 +1,9 @@
-"""A model's conversation as the `input` of a Responses request, which is how JAC goes upstream.
+"""Translates a model's conversation into the `input` of a Responses request.
 
-The whole conversation is sent each time, so an attachment that cannot go would fail every later
-turn too. Such an attachment becomes a one-line note, unless the user has only just sent it.
+This is how a JAC session goes upstream, and `translator.py` translates the reply back.
+
+The whole conversation is sent each time, so an attachment that cannot be sent would fail every
+later turn too. Such an attachment becomes a one-line note, unless the user has only just sent it.
 """
 
 import hashlib
@@ -22,44 +24,16 @@ from jac_proto.responses.request import image_bytes, image_type, input_items, me
 from jac_proto.responses.response import JSONObject, Response
 
 ReadFile: TypeAlias = Callable[[StoredFile], bytes | None]
-"""Gives an upload's bytes, or None if they are no longer to be had."""
+"""A function that returns an upload's bytes, or None if they are no longer available."""
 
 _Attachment: TypeAlias = str | Image | StoredFile
-_USUAL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
-_UNUSUAL = re.compile(r"[^a-zA-Z0-9_-]+")
-_NOTE_SIZE = 150  # The most that a note takes, apart from the name of its file.
-
-
-def in_memory(file: StoredFile) -> bytes | None:
-    """The `ReadFile` for a gateway that keeps no uploads on disk."""
-    return file.data
-
-
-def upstream_name(name: str) -> str:
-    """A tool's name if any server takes it. Otherwise one that is the same in every request."""
-    if _USUAL_NAME.fullmatch(name):
-        return name
-    readable = _UNUSUAL.sub("_", name).strip("_")[:50] or "tool"
-    return f"{readable}_{hashlib.sha256(jsontext.utf8(name)).hexdigest()[:12]}"
-
-
-def tagged(tag: str, text: str, **attributes: str | None) -> str:
-    """`text` between tags, which is how models are used to being shown a document."""
-    shown = "".join(f" {k}={jsontext.dumps(v).decode()}" for k, v in attributes.items() if v)
-    return f"<{tag}{shown}>\n{text}\n</{tag}>"
-
-
-def attachments_in(items: Iterable[Item]) -> Iterator[Image | StoredFile]:
-    """The images and files of messages and of tools' results."""
-    for item in items:
-        if isinstance(item, Message | ToolResult):
-            for part in item.content if isinstance(item, Message) else item.attachments:
-                if not isinstance(part, str):
-                    yield part
+_PORTABLE_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+_NOT_PORTABLE = re.compile(r"[^a-zA-Z0-9_-]+")
+_NOTE_SIZE = 150  # A note takes at most this many bytes, apart from the name of its file.
 
 
 def to_translate(request: ModelRequest) -> tuple[Item, ...]:
-    """The conversation that goes upstream in place of the client's own items, if any does."""
+    """Return the items to translate. There are none if the client's own JSON goes upstream."""
     if not (request.over_jac or request.changed("conversation")):
         return ()
     return request.conversation[:-1] if request.compact else request.conversation
@@ -68,9 +42,13 @@ def to_translate(request: ModelRequest) -> tuple[Item, ...]:
 def as_input(
     conversation: Sequence[Item], read: ReadFile, room: int, limits: Limits
 ) -> list[JSONObject]:
-    """The items for `conversation`, with those attachments that fit in `room` bytes of JSON."""
+    """Return the Responses items for `conversation`, in at most about `room` bytes of JSON.
+
+    The newest attachments get the room first. Raises ModelError if one that the user has just sent
+    cannot be included.
+    """
     attachments = list(attachments_in(reversed(conversation)))
-    bare = _items(conversation, dict.fromkeys(map(id, attachments), ""))
+    bare = _to_items(conversation, dict.fromkeys(map(id, attachments), ""))
     if not attachments:
         return bare
     room -= len(jsontext.dumps(bare))
@@ -78,15 +56,16 @@ def as_input(
     latest = set(map(id, attachments_in(just_sent)))
     uses = Counter(map(id, attachments))
     parts: dict[int, _Attachment] = {}
-    for_notes = sum(map(_note_size, attachments))  # Each one that is still to come may need this.
-    for attachment in attachments:  # The newest have first claim on the room.
+    # Room is set aside for a note in place of each attachment that is yet to be fitted.
+    for_notes = sum(map(_note_size, attachments))
+    for attachment in attachments:
         if (key := id(attachment)) in parts:
             continue
         size = _note_size(attachment)
         for_notes -= size * uses[key]
         share = (room if key in latest else room - for_notes) // uses[key]
         try:
-            parts[key], size = _fitted(attachment, read, share, limits)
+            parts[key], size = _fit_attachment(attachment, read, share, limits)
         except ValueError as error:
             what = (
                 "an image" if isinstance(attachment, Image) else f"the attachment {attachment.name}"
@@ -96,7 +75,35 @@ def as_input(
                 raise ModelError(problem, status=400, code="unusable_attachment") from None
             parts[key] = f"[{problem}]"
         room -= size * uses[key]
-    return _items(conversation, parts)
+    return _to_items(conversation, parts)
+
+
+def attachments_in(items: Iterable[Item]) -> Iterator[Image | StoredFile]:
+    """Yield the images and files of messages and of tools' results."""
+    for item in items:
+        if isinstance(item, Message | ToolResult):
+            for part in item.content if isinstance(item, Message) else item.attachments:
+                if not isinstance(part, str):
+                    yield part
+
+
+def in_memory(file: StoredFile) -> bytes | None:
+    """Return an upload's bytes, for a gateway that keeps no uploads on disk."""
+    return file.data
+
+
+def upstream_name(name: str) -> str:
+    """Return a name for a tool that every server accepts, and that is the same in every request."""
+    if _PORTABLE_NAME.fullmatch(name):
+        return name
+    readable = _NOT_PORTABLE.sub("_", name).strip("_")[:50] or "tool"
+    return f"{readable}_{hashlib.sha256(jsontext.utf8(name)).hexdigest()[:12]}"
+
+
+def tagged(tag: str, text: str, **attributes: str | None) -> str:
+    """Return `text` between tags, which is how models are used to being shown a document."""
+    shown = "".join(f" {k}={jsontext.dumps(v).decode()}" for k, v in attributes.items() if v)
+    return f"<{tag}{shown}>\n{text}\n</{tag}>"
 
 
 def _note_size(attachment: Image | StoredFile) -> int:
@@ -104,13 +111,13 @@ def _note_size(attachment: Image | StoredFile) -> int:
     return _NOTE_SIZE + len(jsontext.dumps(name))
 
 
-def _fitted(
+def _fit_attachment(
     attachment: Image | StoredFile, read: ReadFile, room: int, limits: Limits
 ) -> tuple[_Attachment, int]:
-    """What to send for an attachment, and the size of that. Raises ValueError if it cannot go."""
+    """Return what to send for an attachment, and its size. Raises ValueError if nothing fits."""
     part: _Attachment = attachment
     if (len(attachment.url) if isinstance(attachment, Image) else attachment.size) <= room:
-        # It is worth reading, though base64 or JSON's escapes will make a file larger.
+        # The file may fit, so it is read. Base64 or JSON's escapes can still make it too large.
         if isinstance(attachment, StoredFile):
             part = _from_file(attachment, read(attachment))
         if (size := len(jsontext.dumps(message("user", part)))) <= room:
@@ -131,8 +138,12 @@ def _from_file(file: StoredFile, data: bytes | None) -> _Attachment:
     raise ValueError("it is neither UTF-8 text, a PDF, nor a PNG, JPEG, GIF or WebP image")
 
 
-def _items(conversation: Iterable[Item], files: Mapping[int, _Attachment]) -> list[JSONObject]:
-    """A relayed reply stands in a conversation as its text, then its memo, then its calls."""
+def _to_items(conversation: Iterable[Item], files: Mapping[int, _Attachment]) -> list[JSONObject]:
+    """Return the Responses items, with `files[id(attachment)]` in place of each attachment.
+
+    A reply that was relayed from an upstream stands in a conversation as its text, then its memo,
+    then its calls. The items in the memo replace all three.
+    """
     items: list[JSONObject] = []
     rest = deque(conversation)
     while rest:
@@ -140,11 +151,11 @@ def _items(conversation: Iterable[Item], files: Mapping[int, _Attachment]) -> li
             case Message(role, content):
                 if role == "assistant" and rest and (memo := _memo_of(item.text, rest[0])):
                     rest.popleft()
-                    items += _as_they_came(memo, rest, with_text=True)
+                    items += _relayed_items(memo, rest, with_text=True)
                 else:
                     items.append(message(role, *[files.get(id(part), part) for part in content]))
             case RelayedMemo():
-                items += _as_they_came(item, rest, with_text=False)
+                items += _relayed_items(item, rest, with_text=False)
             case ToolCall(name):
                 items += input_items([attrs.evolve(item, name=upstream_name(name))])
             case ToolResult():
@@ -153,17 +164,25 @@ def _items(conversation: Iterable[Item], files: Mapping[int, _Attachment]) -> li
 
 
 def _memo_of(text: str, item: Item) -> RelayedMemo | None:
-    """`item`, if it is a memo of all of `text`. A model that relays may have added to the text."""
+    """Return `item` if it is the memo of a reply whose whole text is `text`.
+
+    The two differ if a wrapping model has added to the text or changed it.
+    """
     if isinstance(item, RelayedMemo) and Response(output=item.items).text == text:
         return item
     return None
 
 
-def _as_they_came(memo: RelayedMemo, rest: deque[Item], with_text: bool) -> list[JSONObject]:
-    """The memo's items. They take their calls from `rest`, and leave out those that never ran."""
+def _relayed_items(memo: RelayedMemo, rest: deque[Item], with_text: bool) -> list[JSONObject]:
+    """Return the items of a relayed reply as the upstream made them.
+
+    The reply's calls are removed from the front of `rest`, which is the remaining conversation. A
+    call that is not there never ran, so it is left out.
+    """
     answered = {answer["call_id"] for answer in memo.answers}
     while rest and isinstance(rest[0], ToolCall | ToolResult) and rest[0].call_id in answered:
-        rest.popleft()  # These only repeat the memo's broken calls and answers for a plain model.
+        # These repeat the memo's broken calls and their errors, for a model that cannot read it.
+        rest.popleft()
     items = []
     for item in memo.items:
         if item["type"] == "function_call" and item["call_id"] not in answered:
@@ -172,12 +191,14 @@ def _as_they_came(memo: RelayedMemo, rest: deque[Item], with_text: bool) -> list
                 items.append(item | {"call_id": call.call_id})
         elif with_text or not Response(output=[item]).text:
             items.append(item)
-    while items and items[-1]["type"] == "reasoning":  # Servers want what it led to.
+    # Servers refuse a reasoning item that is not followed by the item that it led to.
+    while items and items[-1]["type"] == "reasoning":
         items.pop()
     return [*items, *memo.answers]
 
 
 def _with_files(result: ToolResult, files: Mapping[int, _Attachment]) -> ToolResult:
+    """Return `result` with its text files and notes joined to its output."""
     if not result.attachments:
         return result
     parts = [files.get(id(part), part) for part in result.attachments]

@@ -1,11 +1,11 @@
 """Turns a model's request into the body of an upstream request.
 
 Three parties have a say, and each wins over the one before: the client, a model that wraps the
-upstream, and the operator. What the first two have written then passes the walls. The items that
-an upstream made, and that the gateway adds back from its own history, are not judged.
+upstream, and the operator. What the first two have written must then pass the walls. The items that
+an upstream made, and that the gateway adds back from its own history, are not checked.
 
-A Responses request is normally sent without its strings having been decoded. The plain form is
-read only for the fields that a wrapping model has changed, and for a JAC client.
+A Responses request is normally sent on without its strings having been decoded. The decoded fields
+of a `ModelRequest` are read only where a wrapping model has changed them, and for a JAC client.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -45,9 +45,9 @@ from jac_proto.responses.server.source import RequestSource
 from jac_proto.responses.server.store import DECLARATIONS, ItemList
 from jac_proto.responses.server.writer import OUR_REASONING, is_our_id
 
-_OURS = ("input", "model", "previous_response_id")
-_SET_BY_US = frozenset({"input", "model", "store", "stream"})
-_INSPECTED = frozenset({FunctionCallItem, ReasoningItem})
+_RESERVED_OPTIONS = ("input", "model", "previous_response_id")
+_SET_BY_GATEWAY = frozenset({"input", "model", "store", "stream"})
+_ITEMS_TO_INSPECT = frozenset({FunctionCallItem, ReasoningItem})
 _NOT_FOR_A_SUMMARY = ("tools", "tool_choice", "parallel_tool_calls", "text")
 # An upstream refuses a request for a compaction that has any other field.
 _OPTIONS_FOR_A_COMPACTION = (
@@ -70,23 +70,25 @@ class Plan(NamedTuple):
     """What to send for one request of a model."""
 
     body: JSONObject
-    """Its values may be Structs and `Raw` text."""
+    """The request's JSON. Its values may be msgspec Structs and undecoded `Raw` text."""
     compaction: JSONObject | None
     """The body of a request for the upstream's own compaction, which is tried first."""
     headers: dict[str, str]
-    fetch: ModelError | None
-    """The refusal of the first URL that the upstream would fetch."""
+    """The client's headers that are allowed, and the operator's."""
+    url_refusal: ModelError | None
+    """The error to raise if the upstream is private, when the request has a URL for it to fetch."""
     private: frozenset[str]
     """The fields of the upstream's response that the client must not see."""
     confidential: bool
-    """The request holds text that the client must not see, and that an error may quote."""
+    """True if the request holds text that the client must not see, which an error could quote."""
     over_jac: bool
+    """True if the client speaks JAC."""
     streamed: bool
-    """Whether the client streams. One that does not is owed the longer `reply_timeout`."""
+    """True if the client streams. One that does not gets the longer `reply_timeout`."""
 
 
 class Policy:
-    """The operator's settings, checked. `Gateway` describes them."""
+    """The operator's settings, checked once and applied to each request. See `Gateway`."""
 
     def __init__(
         self,
@@ -98,12 +100,12 @@ class Policy:
     ) -> None:
         names = [model] if isinstance(model, str) else model
         self.models = dict(names) if isinstance(names, Mapping) else {n: n for n in names}
-        """From the name that clients use to the upstream's."""
+        """The upstream's name for each name that clients use."""
         if not self.models or not _are_names([*self.models, *self.models.values()]):
             raise LocalProtocolError("an upstream needs the name of a model, or several")
         if not _are_names(allow := [allow] if isinstance(allow, str) else list(allow)):
             raise LocalProtocolError("allow must be a list of names")
-        if ours := [name for name in _OURS if name in options]:
+        if ours := [name for name in _RESERVED_OPTIONS if name in options]:
             raise LocalProtocolError(f"the gateway sets `{ours[0]}` itself")
         try:
             self.options: JSONObject = jsontext.parse(jsontext.dumps_exact(dict(options)))
@@ -112,12 +114,14 @@ class Policy:
         self.limits = limits
         self._headers = {name.lower(): value for name, value in headers.items()}
         self.fixed = frozenset(map(str.casefold, self.options))
+        """The names of the fields that the operator sets, case-folded."""
         self.tools = member(self.options, "tools", list)
         self.allowed = Allowed(allow, [member(tool, "type", str) for tool in self.tools])
-        self._unsealed: set[str] = set()  # The models that have refused to seal their reasoning.
+        # These models have refused to encrypt their reasoning.
+        self._cannot_encrypt: set[str] = set()
 
     def plan(self, request: ModelRequest, read: ReadFile) -> Plan:
-        """The upstream request for `request`. Raises ModelError."""
+        """Return the upstream request for `request`. Raises ModelError if it may not be sent."""
         model, options = self._select(request.model), self.options
         draft = _Draft(self, request)
         fields = draft.finish(read)
@@ -136,7 +140,7 @@ class Policy:
             items = jsontext.decoded(body.get("input"))
             items = [message("user", items)] if isinstance(items, str) else items
             body["input"] = [*items, message("user", request.message.text)]
-        elif draft.we_resend and "include" not in options and model not in self._unsealed:
+        elif draft.keeps_history and "include" not in options and model not in self._cannot_encrypt:
             asking = {"store": False, "include": member(body, "include", list)}
             body["include"] = with_sealed_reasoning(asking)["include"]
         wanted = self.allowed.names and (self.allowed.names - {"*"}).intersection(request.headers)
@@ -144,7 +148,7 @@ class Policy:
             body,
             compaction,
             {name: request.headers[name] for name in wanted} | self._headers,
-            next(iter(draft.walls.fetches), None),
+            next(iter(draft.walls.url_refusals), None),
             frozenset() if draft.over_jac else _PRIVATE & draft.fixed,
             any(map(options.get, _PRIVATE)) or request.changed("instructions"),
             draft.over_jac,
@@ -152,9 +156,17 @@ class Policy:
         )
 
     def learn(self, planned: JSONObject, answered: JSONObject) -> None:
-        """Note which form of a request was answered. A client could provoke a mere refusal."""
+        """Remember a model that answered only after we stopped asking for encrypted reasoning.
+
+        Later requests to that model do not ask for it. A refusal alone teaches nothing, since a
+        client could provoke one.
+
+        Args:
+            planned: The body that was sent first.
+            answered: The body that the upstream answered.
+        """
         if planned.get("include") and "include" not in answered:
-            self._unsealed.add(planned["model"])
+            self._cannot_encrypt.add(planned["model"])
 
     def _select(self, wanted: str | None) -> str:
         if len(self.models) == 1 or not wanted:
@@ -174,36 +186,43 @@ class _Draft:
         self._resender = Resender(False, policy.limits)
         self.walls = Walls(policy.allowed)
         self.fixed = policy.fixed
-        """The fields that the operator or a wrapping model has set. No item may restate one."""
-        self._kept_tools: Collection[str] | None = None  # By name, once a model has changed them.
+        """The fields that the operator or a wrapping model has set. No item may override one."""
+        # These are the names of the client's tools that go upstream. None means all of them.
+        self._kept_tools: Collection[str] | None = None
         self._takes_tools = bool(policy.tools or "tools" not in policy.options)
         if request.compact or not self._takes_tools:
             self._kept_tools, self.fixed = (), self.fixed | {"tools"}
         self.over_jac = request.over_jac
-        self._fields, self._lists = ({}, []) if self.over_jac else _as_sent(request)
+        self._fields, self._lists = ({}, []) if self.over_jac else _read_raw(request)
         self.streamed = self.over_jac or bool(self._fields.get("stream"))
-        # A wrapping model may have set a field to the value that it had, which shows no change. So
-        # in a request that such a model has copied, no item may restate a setting that it saw.
+        # A wrapping model may have set a field to the value that it already had, which shows as no
+        # change. So once such a model has copied the request, no item may override a setting that
+        # the model saw.
         self._wrapped = isinstance(request.as_read, RequestSource) and not request.unread
-        self.we_resend = self._fields.get("store") is not False
-        """Whether the gateway keeps the history, and not the client."""
+        self.keeps_history = self._fields.get("store") is not False
+        """True if the gateway keeps the conversation, and False if the client resends it."""
 
     def finish(self, read: ReadFile) -> JSONObject:
-        """The fields that go upstream, before the operator's are added. Raises ModelError."""
+        """Return the fields that go upstream, before the operator's are added.
+
+        Raises ModelError for anything that may not pass the walls.
+        """
         policy, fields = self._policy, self._fields
         self._apply_changes()
         said = fields.pop("input", None)
         if self._kept_tools is not None or policy.tools:
-            _put(fields, "tools", self._own_tools(member(fields, "tools", list)) or None)
+            _set_field(fields, "tools", self._client_tools(member(fields, "tools", list)) or None)
         if self._changed("tools") and self._takes_tools and (added := self._added_tools()):
             fields["tools"] = [*member(fields, "tools", list), *added]
         if not (self._kept_tools is None or self._kept_tools or policy.tools or "tools" in fields):
-            fields.pop("tool_choice", None)  # It could only name a tool that has gone.
-        taken = _SET_BY_US | policy.fixed - {"tools"}
+            # The choice could only name a tool that has been removed.
+            fields.pop("tool_choice", None)
+        taken = _SET_BY_GATEWAY | policy.fixed - {"tools"}
         fields = {name: value for name, value in fields.items() if name.casefold() not in taken}
         if not fields.get("background", True):
             del fields["background"]
-        if isinstance(nested := fields.get("extra_body"), dict):  # LiteLLM merges it into the rest.
+        # LiteLLM merges `extra_body` into the request, so it could override a setting too.
+        if isinstance(nested := fields.get("extra_body"), dict):
             taken |= self.fixed
             fields["extra_body"] = {n: v for n, v in nested.items() if n.casefold() not in taken}
         fields = self.walls.fields(fields)
@@ -212,27 +231,30 @@ class _Draft:
         elif isinstance(said, str):
             fields["input"] = said
         else:
-            fields["input"] = Raw(_joined([self._forwarded(items) for items in self._lists]))
+            fields["input"] = Raw(
+                _join_arrays([self._encode_items(items) for items in self._lists])
+            )
         return fields
 
     def _changed(self, name: str) -> bool:
         return self.over_jac or self._request.changed(name)
 
     def _apply_changes(self) -> None:
+        """Copy into the fields what a wrapping model has changed, or a JAC client has declared."""
         request, fields = self._request, self._fields
         if self._changed("options"):
             earlier = {} if self.over_jac else request.as_read["options"]
             options = jsontext.parse(encode_request(dict(request.options)))
             changes = {n for n in {*earlier, *options} if earlier.get(n) != options.get(n)}
             for name in changes:
-                _put(fields, name, options.get(name))
+                _set_field(fields, name, options.get(name))
             self.fixed |= changes
         if self._changed("instructions") or request.environment or request.modules:
-            _put(fields, "instructions", _instructions(request))
+            _set_field(fields, "instructions", _instructions(request))
             self.fixed |= {"instructions"}
         said = member(fields, "reasoning", dict).get("effort")
         if self._changed("effort") or (self._wrapped and request.effort != said):
-            _put(fields, "reasoning", _reasoning(request, fields, self.over_jac))
+            _set_field(fields, "reasoning", _reasoning(request, fields, self.over_jac))
             self.fixed |= {"reasoning"}
         if self._changed("tools"):
             # A tool that the client declared keeps its form, in which its calls must come back.
@@ -243,12 +265,12 @@ class _Draft:
 
     # Tools
 
-    def _own_tools(self, tools: list[Any], namespace: str | None = None) -> list[Any]:
-        """The client's tools that a wrapping model has kept, and that the operator has not set."""
+    def _client_tools(self, tools: list[Any], namespace: str | None = None) -> list[Any]:
+        """Return the client's tools, less those that a model dropped or the operator replaces."""
         names, kept = self._kept_tools, []
-        restated = () if namespace else set(map(_identity, self._policy.tools))
+        restated = () if namespace else set(map(_tool_identity, self._policy.tools))
         for tool in tools:
-            kind, name, _ = identity = _identity(tool)
+            kind, name, _ = identity = _tool_identity(tool)
             if identity in restated:
                 continue
             if names is None or (
@@ -256,11 +278,12 @@ class _Draft:
             ):
                 kept.append(tool)
             elif kind == "namespace" and namespace is None:
-                inner = self._own_tools(member(tool, "tools", list), name)
+                inner = self._client_tools(member(tool, "tools", list), name)
                 kept += [tool | {"tools": inner}] if inner else []
         return kept
 
     def _added_tools(self) -> list[JSONObject]:
+        """Return the tools that a wrapping model has added or changed, as function tools."""
         added = [
             attrs.evolve(tool, name=upstream_name(tool.name))
             for tool in self._request.tools
@@ -270,60 +293,77 @@ class _Draft:
 
     # Items
 
-    def _forwarded(self, items: ItemList) -> bytes:
-        """The JSON array of a list's items as they go upstream."""
-        # The verdict depends only on the operator's settings, unless a model has changed something.
+    def _encode_items(self, items: ItemList) -> bytes:
+        """Return the JSON array of `items` as they go upstream.
+
+        The result is cached on the list, since a stored conversation is sent with each request.
+        """
+        # The result can be cached if it depends only on the operator's settings, which is so unless
+        # a wrapping model has changed something.
         unchanged = not (self._wrapped or self._request.compact or self._changed("tools"))
-        lasting = unchanged and self.fixed == self._policy.fixed
+        cacheable = unchanged and self.fixed == self._policy.fixed
         resender = self._resender
         settings = self._policy, resender.dropped
-        if lasting and items.forwarded and items.forwarded[0] == settings:
+        if cacheable and items.forwarded and items.forwarded[0] == settings:
             _, text, resender.dropped = items.forwarded
             return text
-        fetches, given = len(self.walls.fetches), items.read()
-        passed = self._passed(given, items.start if items.from_client else None)
+        fetches, given = len(self.walls.url_refusals), items.read()
+        passed = self._upstream_items(given, items.start if items.from_client else None)
         text = items.text if passed == given else jsontext.dumps(passed)
-        # The store has not counted a second copy, so a client must not be able to leave one there.
+        # The store has not counted a second copy against the budget, so a client must not be able
+        # to leave one there.
         affordable = text is items.text or not items.from_client
-        if lasting and affordable and len(self.walls.fetches) == fetches:
+        if cacheable and affordable and len(self.walls.url_refusals) == fetches:
             items.forwarded = settings, text, resender.dropped
         return text
 
-    def _passed(self, items: Iterable[Any], start: int | None) -> list[Any]:
-        """`items` as they go upstream. With a `start`, they are the client's, from that index."""
+    def _upstream_items(self, items: Iterable[Any], start: int | None) -> list[Any]:
+        """Return `items` as they go upstream.
+
+        Args:
+            items: The input items, decoded or as Structs.
+            start: The index in the client's `input` of the first item, or None if the items are not
+                the client's. Only the client's items have to pass the walls.
+        """
         limits, resender, passed = self._policy.limits, self._resender, []
         for index, item in enumerate(items, start or 0):
             if isinstance(item, UsualItem):
-                plain = not item.id and type(item) not in _INSPECTED  # Most need no call.
+                # Most items are recognised here, which saves a function call for each.
+                plain = not item.id and type(item) not in _ITEMS_TO_INSPECT
                 if not resender.dropped and (plain or _needs_no_change(item, limits)):
                     passed.append(item)
                     continue
                 item = jsontext.decoded(item)
             if start is not None:
-                item = self._without_restatements(item)
+                item = self._without_overrides(item)
                 item = item and self.walls.item(item, f"input[{index}]")
-            if item := item and resender.item(_without_our_marks(item)):
+            if item := item and resender.item(_without_local_ids(item)):
                 passed.append(item)
         return passed
 
-    def _without_restatements(self, item: Any) -> Any:
-        """`item` without what would override the operator or a wrapping model, or else None."""
+    def _without_overrides(self, item: Any) -> Any:
+        """Return `item` without what would override the operator or a wrapping model.
+
+        The result is None if nothing of the item is left.
+        """
         kind = member(item, "type", str)
         if kind == "configuration_update":
             fixed = self.fixed.union(self._request.options if self._wrapped else ())
             item = {name: v for name, v in item.items() if name.casefold() not in fixed}
             return item if item.keys() - {"type", "id", "status"} else None
         if kind in DECLARATIONS and "tools" in self.fixed:
-            item = item | {"tools": self._own_tools(member(item, "tools", list))}
+            item = item | {"tools": self._client_tools(member(item, "tools", list))}
             # A call that searched for tools needs its output, even an empty one.
             return item if item["tools"] or kind == "tool_search_output" else None
         return item
 
     def _from_conversation(self, fields: JSONObject, read: ReadFile) -> list[Any]:
+        """Return the `input` for a JAC client, or for a conversation that a model has replaced."""
         request, policy = self._request, self._policy
-        lack = None if self.over_jac else request.objection
-        if lack and str(lack.param).startswith(("input", "previous_response_id")):
-            raise lack  # It is missing from `conversation`, and would be lost in silence.
+        objection = None if self.over_jac else request.objection
+        if objection and str(objection.param).startswith(("input", "previous_response_id")):
+            # `conversation` could not represent some of the input, which would be lost silently.
+            raise objection
         conversation = to_translate(request)
         for part in attachments_in(conversation):
             if isinstance(part, Image):
@@ -335,17 +375,22 @@ class _Draft:
             for item in items.read()
             if member(item, "type", str) == "additional_tools"
         ]
-        declared = self._passed(declared, 0)
+        declared = self._upstream_items(declared, 0)
         used = len(jsontext.dumps([fields, declared, policy.options, policy.models])) + 100
         items = as_input(conversation, read, policy.limits.max_body_size - used, policy.limits)
-        return [*declared, *self._passed(items, None)]
+        return [*declared, *self._upstream_items(items, None)]
 
 
-def without_sealing(body: JSONObject, error: ModelError, limits: Limits) -> JSONObject | None:
-    """`body` without the sealed reasoning that `error` objects to. None if it objects to none."""
+def without_encrypted_reasoning(
+    body: JSONObject, error: ModelError, limits: Limits
+) -> JSONObject | None:
+    """Return `body` without the encrypted reasoning that `error` objects to.
+
+    The result is None if the error is about something else.
+    """
     if error.status != 400:
         return None
-    if error.code == "invalid_encrypted_content":  # Another provider has sealed it.
+    if error.code == "invalid_encrypted_content":  # Another provider has encrypted it.
         items = member(jsontext.decoded(body), "input", list)
         opened = [
             item | {"encrypted_content": None} if item.get("type") == "reasoning" else item
@@ -360,8 +405,8 @@ def without_sealing(body: JSONObject, error: ModelError, limits: Limits) -> JSON
     return {n: v for n, v in (body | {"include": rest}).items() if v or n != "include"}
 
 
-def _as_sent(request: ModelRequest) -> tuple[JSONObject, list[ItemList]]:
-    """The fields and the items of `request.raw`."""
+def _read_raw(request: ModelRequest) -> tuple[JSONObject, list[ItemList]]:
+    """Return the fields and the input items of `request.raw`."""
     source = request.as_read if isinstance(request.as_read, RequestSource) else None
     if source and not request.changed("raw"):
         return dict(source.fields), source.lists
@@ -381,15 +426,15 @@ def _as_sent(request: ModelRequest) -> tuple[JSONObject, list[ItemList]]:
     return fields, lists
 
 
-def _joined(arrays: list[bytes]) -> bytes:
-    """One JSON array with the items of all these."""
+def _join_arrays(arrays: list[bytes]) -> bytes:
+    """Return one JSON array with the items of all these arrays."""
     if len(arrays) == 1:
         return arrays[0]
     return b"[%b]" % b",".join([memoryview(text)[1:-1] for text in arrays if text != b"[]"])
 
 
 def _needs_no_change(item: Any, limits: Limits) -> bool:
-    """Whether a usual item can go upstream as it is. `_passed` has the rules for the others."""
+    """True if an item that was decoded as a Struct can go upstream as it is."""
     if item.id and (is_our_id(item.id) or item.id == getattr(item, "call_id", None)):
         return False
     if type(item) is FunctionCallItem:
@@ -400,8 +445,11 @@ def _needs_no_change(item: Any, limits: Limits) -> bool:
     return True
 
 
-def _without_our_marks(item: JSONObject) -> JSONObject:
-    """`item` without an id or a seal that no upstream has given it, and would not know."""
+def _without_local_ids(item: JSONObject) -> JSONObject:
+    """Return `item` without an id or encrypted content that our own server made up.
+
+    The upstream would not recognise either.
+    """
     item_id = member(item, "id", str)
     if item_id and (is_our_id(item_id) or item_id == item.get("call_id")):
         item = {name: value for name, value in item.items() if name != "id"}
@@ -410,8 +458,8 @@ def _without_our_marks(item: JSONObject) -> JSONObject:
     return item
 
 
-def _identity(tool: Any) -> tuple[str, str, str]:
-    """What makes two tools the same one to a server: their type, name and label."""
+def _tool_identity(tool: Any) -> tuple[str, str, str]:
+    """Return the type, name and label by which a server tells one tool from another."""
     if type(tool) is UsualTool:
         return "function", tool.name, ""
     kind, name, label = (member(tool, key, str) for key in ("type", "name", "server_label"))
@@ -422,7 +470,8 @@ def _are_names(values: Iterable[object]) -> bool:
     return all(isinstance(value, str) and value for value in values)
 
 
-def _put(fields: JSONObject, name: str, value: object) -> None:
+def _set_field(fields: JSONObject, name: str, value: object) -> None:
+    """Set a field, or remove it if `value` is None."""
     if value is None:
         fields.pop(name, None)
     else:
@@ -437,7 +486,7 @@ def _reasoning(request: ModelRequest, fields: JSONObject, over_jac: bool) -> JSO
 
 
 def _instructions(request: ModelRequest) -> str | None:
-    """The API has no field for an environment or modules, so they join the instructions."""
+    """Return the instructions with the environment and modules, for which the API has no field."""
     sections = [request.instructions] if request.instructions else []
     if request.environment:
         sections.append(tagged("environment", jsontext.dumps(dict(request.environment)).decode()))

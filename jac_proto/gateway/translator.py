@@ -1,4 +1,9 @@
-"""The JAC edge: turns a model's Responses events and items into its plain outputs."""
+"""Translates a model's Responses events and items into the plain outputs that JAC can carry.
+
+The events are read by the same `Assembly` as on the Responses client, so both see the same
+response. Text and previews are passed on as they come. Tool calls are passed on only when the
+response is complete, after a `RelayedMemo` that keeps its items for the next upstream request.
+"""
 
 from collections.abc import Iterator
 
@@ -17,20 +22,23 @@ from jac_proto.responses.response import JSONObject, Response, joined_name, memb
 
 
 class Translator(Listener):
-    """Translates one reply. Its methods raise ModelError for a response that is of no use."""
+    """Translates one reply. Its methods raise ModelError for a refusal or a broken response."""
 
     def __init__(self, request: ModelRequest, limits: Limits) -> None:
         self._limits = limits
         self._names = {upstream_name(tool.name): tool.name for tool in request.tools}
         self._relay = Relay(Assembly(limits, self), limits, lambda event: None)
         self._outputs: list[Output] = []
-        self._calls: dict[Item, int] = {}  # Each call's number, by which JAC previews it.
+        self._calls: dict[Item, int] = {}  # JAC identifies the preview of a call by this number.
         self._streamed: set[Item] = set()
         self._paragraph: Item | Part | None = None
         self._latest: Output | None = None
 
     def token(self, output: Output) -> Output | None:
-        """The short path: what a delta amounts to if it goes where the last one did."""
+        """Translate a delta that continues the same text as the last one. This is the fast path.
+
+        The result is None for any other output, which must then go to `outputs`.
+        """
         latest = self._latest
         if latest is None or not (isinstance(output, Delta) and self._relay.continued(output)):
             return None
@@ -41,7 +49,7 @@ class Translator(Listener):
         return Thinking(output.delta)
 
     def outputs(self, output: Output) -> list[Output]:
-        """What `output` amounts to. A plain one stays as it is."""
+        """Return the plain outputs for `output`. One that is already plain is returned as it is."""
         if not isinstance(output, RELAYED):
             self._relay.note(output)
             return [output]
@@ -54,7 +62,7 @@ class Translator(Listener):
         return self._outputs
 
     def finish(self, whole: bool) -> list[Output]:
-        """What is left when the model has ended. Unless its reply is `whole`, no call is run."""
+        """Return the last outputs once the model has ended. They include calls only if `whole`."""
         self._outputs = []
         self._end(self._relay.finish(whole))
         return self._outputs
@@ -93,6 +101,7 @@ class Translator(Listener):
         self.item_done(item, None)
 
     def _add_text(self, item: Item, text: str, paragraph: Item | Part) -> None:
+        """Pass `text` on as answer or as thinking. A blank line separates parts of the thinking."""
         if item.type == "message" and item.data.get("phase") != "commentary":
             self._outputs.append(text)
             return
@@ -101,6 +110,7 @@ class Translator(Listener):
         self._outputs.append(Thinking(gap + text))
 
     def _end(self, response: Response) -> None:
+        """Pass on the finished response's memo and its tool calls."""
         if response.refusal:
             raise ModelError(f"the model refused: {response.refusal}", code="refusal")
         # A call that came without an id needs one, so that its error can be told from another's.
@@ -124,7 +134,7 @@ class Translator(Listener):
             self._outputs += (RelayedMemo(items=items, answers=input_items(answers)), *calls)
 
     def _name(self, call: JSONObject) -> str:
-        """The name under which the client gets a call.
+        """Return the name under which the client gets a call.
 
         JAC has no namespaces, so a call in one is for none of the client's tools. It gets a name
         that the client has not declared, and the client answers that it has no such tool.
@@ -139,7 +149,7 @@ class Translator(Listener):
 
 
 def broken_calls(memo: RelayedMemo) -> Iterator[ToolCall | ToolResult]:
-    """Each call whose arguments were broken, and then its error, for a plain model to read."""
+    """Yield each call with broken arguments, and then its error, for a plain model to read."""
     names = {call.call_id: call.name for call in Response(output=memo.items).calls}
     for answer in memo.answers:
         call_id = member(answer, "call_id", str)

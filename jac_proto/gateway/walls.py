@@ -1,7 +1,7 @@
-"""Judges what a client sends, since the upstream sees every request under the operator's key.
+"""Checks what a client sends, since the upstream sees every request under the operator's key.
 
-The walls are closed by default: a field, tool or item passes only if `listed` has it or the
-operator allows it by name. They give back a copy with just the keys that they have judged, and the
+The walls are closed by default: a field, tool or item passes only if `allowlist.py` has it or the
+operator allows it by name. They return a copy with just the keys that they have checked, and the
 upstream request is encoded from that copy. So a key that is repeated, or spelled in another case,
 cannot mean one thing here and another upstream.
 """
@@ -34,30 +34,20 @@ _SETTINGS: dict[str, Shape] = {
     "tools": Rule.SETTINGS,
 }
 _OWN_IDS = {"type": Rule.SCALAR, "id": Rule.SCALAR, "call_id": Rule.SCALAR}
-_NO_CONTENT = {"id", "type", "status", "internal_chat_message_metadata_passthrough"}
-_NO_TEXT = {*_NO_CONTENT, "role", "phase"}
-_LOOKED_UP = {*ITEMS, *OUTPUTS} - {"reasoning"}
-_ROUTING_LABEL = "tags"  # LiteLLM chooses a deployment by it.
+_NON_CONTENT_KEYS = {"id", "type", "status", "internal_chat_message_metadata_passthrough"}
+_NON_TEXT_KEYS = {*_NON_CONTENT_KEYS, "role", "phase"}
+_LOOKED_UP_BY_ID = {*ITEMS, *OUTPUTS} - {"reasoning"}
+_ROUTING_LABEL = "tags"  # LiteLLM chooses a deployment by this key of `metadata`.
 _VARIANT = re.compile(r"(_preview)?(_\d{4}_\d\d_\d\d)?$")
 _has_scheme = re.compile(r"\s*[a-zA-Z][\w+.-]*:").match
 _is_web_address = re.compile(r"(?i)https?://").match
 
 
-def refusal(param: str, name: str, problem: str = "is not allowed") -> BadField:
-    """The error for the value at `param`, which `name` in `allow` would let through."""
-    advice = f"this gateway's operator can let it through with allow={name[:100]!r}"
-    return BadField(param, f"{problem}; {advice}", "not_allowed")
-
-
-def tool_family(tool_type: str) -> str:
-    """A tool's type without its `_preview` or date, which is how its items' types begin."""
-    return _VARIANT.sub("", tool_type)
-
-
 class Allowed:
-    """The names that the operator allows. Case does not count, and `*` is every name.
+    """The names that the operator allows. Letter case is ignored, and `*` allows every name.
 
-    `tool_types` are those of the operator's own tools, whose items a client must be able to resend.
+    `tool_types` are the types of the operator's own tools. A client must be able to resend their
+    items.
     """
 
     def __init__(self, names: Iterable[str], tool_types: Iterable[str] = ()) -> None:
@@ -76,24 +66,20 @@ class Allowed:
         return item_type in self._families
 
 
-def _tool_of(item_type: str) -> str:
-    return "mcp" if item_type.startswith("mcp_") else re.sub(r"_call(_output)?$", "", item_type)
-
-
 class Walls:
-    """Judges the JSON of one request. Each method raises BadField for what may not pass."""
+    """Checks the JSON of one request. Each method raises BadField for what may not pass."""
 
     def __init__(self, allowed: Allowed) -> None:
-        self.fetches: list[BadField] = []
-        """A refusal for each web address, which applies only if the upstream is private."""
+        self.url_refusals: list[BadField] = []
+        """A refusal for each web address found, which applies only if the upstream is private."""
         self._allowed = allowed
 
     def fields(self, fields: JSONObject) -> JSONObject:
-        """A request's fields, other than `input`, as they go upstream."""
+        """Return a request's fields, other than `input`, as they go upstream."""
         return self._object(fields, FIELDS, "", False)
 
     def item(self, item: Any, path: str) -> JSONObject | None:
-        """One input item as it goes upstream, or None if it is left out."""
+        """Return one input item as it goes upstream, or None if it is left out."""
         if type(item) is not dict:
             raise BadField(path, "must be an object", "invalid_type")
         kind = item.get("type") or "message"
@@ -105,7 +91,7 @@ class Walls:
             passed = self._object(item, OUTPUTS[kind], path, True)
         elif not self._allowed.admits_item(kind):
             name = _tool_of(kind) if kind in HOSTED_OUTPUTS else kind
-            raise refusal(f"{path}.type", name, f"is {kind[:100]!r}, which is not allowed")
+            raise _refusal(f"{path}.type", name, f"is {kind[:100]!r}, which is not allowed")
         elif kind in HOSTED_OUTPUTS:
             passed = self._object(item, HOSTED_OUTPUTS[kind], path, True)
         else:
@@ -115,23 +101,31 @@ class Walls:
         if _names_a_stored_item(kind, passed):
             if kind == "web_search_call":  # Some servers make such items, and clients resend them.
                 return None
-            raise refusal(f"{path}.id", "id", "would name an item in the operator's account")
-        if kind in _LOOKED_UP and not any(v for key, v in passed.items() if key not in _NO_TEXT):
-            passed.pop("id", None)  # With only empty content, a server might look it up too.
+            raise _refusal(f"{path}.id", "id", "would name an item in the operator's account")
+        if kind in _LOOKED_UP_BY_ID and not any(
+            v for key, v in passed.items() if key not in _NON_TEXT_KEYS
+        ):
+            passed.pop("id", None)  # A server might also look up an item whose content is empty.
         return passed
 
     def url(self, url: str, path: str, name: str) -> None:
-        """Judge an address that the upstream would fetch. `name` is its key."""
+        """Check an address that the upstream would fetch. `name` is the key that holds it."""
         if url[:5].lower() == "data:" or name in self._allowed:
             return
-        if not _is_web_address(url):  # Such as a local file, or a name that a proxy resolves.
-            raise refusal(path, name, "is not a web address")
+        # It could name a local file, or something that a proxy resolves.
+        if not _is_web_address(url):
+            raise _refusal(path, name, "is not a web address")
         problem = "would have the upstream fetch from inside its own network"
-        self.fetches.append(refusal(path, name, problem))
+        self.url_refusals.append(_refusal(path, name, problem))
 
     def _object(
         self, value: JSONObject, keys: Mapping[str, Shape], path: str, past_output: bool
     ) -> JSONObject:
+        """Return a copy of an object whose allowed keys are `keys`.
+
+        An unknown key is refused, unless the object is part of a `past_output`. It is then dropped,
+        so that a client can resend whatever a server has given it.
+        """
         passed = {}
         for key, member in value.items():
             shape = keys.get(key)
@@ -148,11 +142,13 @@ class Walls:
             elif self._allows(key, place):
                 passed[key] = member
             elif shape is Rule.REFUSED or not past_output:
-                # A path allows less than a bare name does, so advise it where it has no index.
-                raise refusal(place, key if "[" in place else place)
+                # The error advises the whole path, which allows less than the bare key does. A path
+                # with an index cannot be allowed.
+                raise _refusal(place, key if "[" in place else place)
         return passed
 
     def _value(self, value: Any, shape: Shape, path: str, key: str, past_output: bool) -> Any:
+        """Return a copy of the value of `key`, which has to fit `shape`."""
         if shape is Rule.DATA or type(value) is UsualTool:
             return value
         if type(value) is list:
@@ -188,26 +184,27 @@ class Walls:
         elif isinstance(shape, frozenset):
             name = value if key == "type" else key
             if value not in shape and not self._allows(name, path):
-                raise refusal(path, name, f"may only be {' or '.join(sorted(shape))}")
+                raise _refusal(path, name, f"may only be {' or '.join(sorted(shape))}")
         elif (shape is Rule.TOOL or key == "container") and key not in self._allowed:
-            raise refusal(path, key, "would name an object in the operator's account")
+            raise _refusal(path, key, "would name an object in the operator's account")
 
     def _typed(
         self, value: JSONObject, types: Mapping[str, JSONObject], path: str, past_output: bool
     ) -> JSONObject:
+        """Return a copy of a tool or a content part, whose `type` decides its allowed keys."""
         kind = value.get("type")
         if type(kind) is not str:
             raise BadField(f"{path}.type", "must be a string", "invalid_type")
         if kind in types:
             return self._object(value, types[kind], path, past_output)
         if kind not in self._allowed:
-            raise refusal(f"{path}.type", kind, f"is {kind[:100]!r}, which is not allowed")
+            raise _refusal(f"{path}.type", kind, f"is {kind[:100]!r}, which is not allowed")
         return self._settings(value, path, {"type": Rule.SCALAR})
 
     def _settings(self, value: JSONObject, path: str, known: Mapping[str, Shape]) -> JSONObject:
-        """Judge an object that the operator has allowed, but whose keys we do not know.
+        """Return a copy of an object that the operator has allowed, but whose keys we do not know.
 
-        It passes, but for the keys that still name an object, a model or an address.
+        Every key passes, except one whose name suggests a stored object, a model or an address.
         """
         keys = {
             key: _SETTINGS.get(key.casefold().rpartition("_")[2], Rule.SETTINGS)
@@ -221,6 +218,22 @@ class Walls:
         return key in self._allowed or path in self._allowed
 
 
+def tool_family(tool_type: str) -> str:
+    """Return a tool's type without its `_preview` or date. Its items' types begin with that."""
+    return _VARIANT.sub("", tool_type)
+
+
+def _refusal(param: str, name: str, problem: str = "is not allowed") -> BadField:
+    """Return the error for the value at `param`, which advises the operator to allow `name`."""
+    advice = f"this gateway's operator can let it through with allow={name[:100]!r}"
+    return BadField(param, f"{problem}; {advice}", "not_allowed")
+
+
+def _tool_of(item_type: str) -> str:
+    """Return the family of the tool that makes items of this type."""
+    return "mcp" if item_type.startswith("mcp_") else re.sub(r"_call(_output)?$", "", item_type)
+
+
 def _wrong_case(path: str) -> BadField:
     problem = "differs only in case from another field, and some servers would read it as that one"
     return BadField(path, problem, "not_allowed")
@@ -228,8 +241,9 @@ def _wrong_case(path: str) -> BadField:
 
 def _names_a_stored_item(kind: str, item: JSONObject) -> bool:
     """Whether an item has an id and no content, so that a server would look it up by that id."""
-    if kind == "reasoning" or not item.get("id"):  # Such reasoning is left out, not refused.
+    # Reasoning with only an id is left out later, and is not refused.
+    if kind == "reasoning" or not item.get("id"):
         return False
     if kind == "image_generation_call":
         return not item.get("result")
-    return all(value is None or key in _NO_CONTENT for key, value in item.items())
+    return all(value is None or key in _NON_CONTENT_KEYS for key, value in item.items())

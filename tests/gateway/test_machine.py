@@ -2,7 +2,7 @@
 
 import pytest
 
-from jac_proto.errors import ConnectionLost
+from jac_proto.errors import ConnectionLost, ModelError
 from jac_proto.gateway import Gateway
 from jac_proto.model import ModelRequest, Usage
 from jac_proto.responses import ResponseCut, RetryPolicy, TextDelta
@@ -97,6 +97,18 @@ def test_the_operator_is_given_the_cause_of_a_failure_that_ends_the_reply():
         call.fail(lost)
         causes.append(call.cause)
     assert causes == [None, None, lost]
+
+
+@pytest.mark.parametrize(("request_", "tries"), [(OVER_JAC, 3), (request_for({"input": "hi"}), 1)])
+def test_an_os_error_counts_as_a_lost_connection_and_only_the_operator_sees_it(request_, tries):
+    call = Gateway("m").start(request_)
+    for _ in range(tries):
+        assert call.next_attempt()
+        assert call.fail(ConnectionRefusedError("no route to 10.0.0.1")) == []
+    with pytest.raises(ModelError, match=r"^the upstream server cannot be reached$") as failed:
+        call.next_attempt()
+    assert (failed.value.status, failed.value.code) == (502, "upstream_error")
+    assert "10.0.0.1" in str(call.cause)
 
 
 def test_events_come_out_the_same_in_a_batch_as_one_at_a_time():

@@ -336,14 +336,15 @@ def test_a_changed_conversation_is_refused_if_it_lacks_part_of_the_input():
         upstream_body(changed)
 
 
-def test_the_work_of_a_request_grows_with_its_values_wherever_they_are():
-    work = Gateway("m").work
-    few, _ = work(request_for({"input": "hi", "tools": TOOLS}))
-    many, _ = work(request_for({"input": "hi", "unknown": {"a": [[0] * 50] * 50}}))
-    assert few < 100 and many >= 2500
+def test_the_size_of_a_request_counts_its_values_wherever_they_are():
+    measure = Gateway("m").measure
+    few = measure(request_for({"input": "hi", "tools": TOOLS}))
+    many = measure(request_for({"input": "hi", "unknown": {"a": [[0] * 50] * 50}}))
+    assert few.json_values < 100 and many.json_values >= 2500
+    assert (many.items, many.file_bytes) == (0, 0)
 
 
-def test_the_work_of_a_request_counts_no_more_file_bytes_than_could_be_sent():
+def test_the_size_of_a_request_counts_no_more_file_bytes_than_could_be_sent():
     request = ModelRequest(user="u", conversation=(user(upload("a", b"x" * 5000)),))
-    assert Gateway("m").work(request) == (20, 5001)
-    assert Gateway("m", limits=Limits(max_body_size=1000)).work(request) == (20, 1000)
+    assert Gateway("m").measure(request) == (0, 1, 5001)
+    assert Gateway("m", limits=Limits(max_body_size=1000)).measure(request).file_bytes == 1000
