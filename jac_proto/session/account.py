@@ -1,4 +1,4 @@
-"""A session's dealings with its server: what it takes of the budget, and what it records."""
+"""Charges a server session's memory to its user, and writes the session's access records."""
 
 import re
 from collections.abc import Collection
@@ -12,35 +12,40 @@ from jac_proto.transfer.side import BLOCK
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import Code
 
-_UPLOAD = 256 * KIB  # Its threads, and the least credit that it gets.
-_DOWNLOAD = _UPLOAD + 2 * BLOCK  # It reads ahead.
-SMALL_THING = 512  # A remembered upload, a message that waits to be sent, or some headers.
+SMALL_ITEM_SIZE = 512
+"""The bytes charged for a remembered upload, an unsent message, or this much header text."""
+
+_FREE_ITEMS = 16  # The fixed charge for a connection already covers this many small items.
+_UPLOAD_SIZE = 256 * KIB  # This covers an upload's threads and the least credit that it gets.
+_DOWNLOAD_SIZE = _UPLOAD_SIZE + 2 * BLOCK  # A download also reads two blocks ahead.
 _REASON = re.compile("[a-z_]{1,30}")
-_FEW = 16  # So many of those are part of what a connection counts for.
 
 
 class Account:
-    """Charges one user, and reports on that user. Without a budget everything fits."""
+    """One session's share of the server's budget, and its line to the access log.
 
-    __slots__ = ("_budget", "_on_record", "_work", "user")
+    Without a `budget` everything fits, and without `on_record` nothing is recorded.
+    """
+
+    __slots__ = ("_budget", "_ledger", "_on_record", "user")
 
     def __init__(self, budget: Budget | None, on_record: OnRecord | None) -> None:
         self.user = ""
         self._budget = budget
         self._on_record = on_record
-        self._work: _Work | None = None  # An idle session should be small.
+        self._ledger: _Ledger | None = None  # It is dropped when idle, to save memory.
 
-    def hold(self) -> Hold | None:
-        """A new part of the user's share."""
+    def new_reservation(self) -> Hold | None:
+        """Return an empty reservation in the user's name, or None if there is no budget."""
         return Hold(self._budget, self.user) if self._budget else None
 
     def refused(self, outcome: str) -> None:
-        """Record that a message, or the session, was turned down."""
+        """Record that a message, or the whole session, was refused."""
         if self._on_record:
             self._on_record(AccessRecord("refusal", self.user, outcome))
 
     def turn_ended(self, outcome: str, seconds: float, model: str | None, usage: Usage) -> None:
-        """Record a turn."""
+        """Record a turn that has ended."""
         if self._on_record:
             tokens = usage.input_tokens, usage.output_tokens
             self._on_record(
@@ -48,43 +53,50 @@ class Account:
             )
 
     def make_room(self, started: Collection[Transfer], sending: bool) -> None:
-        """Pay for one more transfer. Raises OverBudget."""
-        work = self._at_work()
-        if work.hold:
-            work.hold.resize(work.kept + _cost(started) + (_DOWNLOAD if sending else _UPLOAD))
+        """Reserve memory for one more transfer beside those `started`. Raises OverBudget."""
+        ledger = self._open_ledger()
+        if ledger.reservation:
+            size = _DOWNLOAD_SIZE if sending else _UPLOAD_SIZE
+            ledger.reservation.resize(ledger.items_size + _cost(started) + size)
 
     def credit(self, wanted: int) -> int:
-        """How much of `wanted` the session's uploads may have on the way. It slows them at most."""
-        window = self._at_work().window
+        """Reserve up to `wanted` bytes for the uploads' window, and return how many fit.
+
+        A shortage makes uploads slower, and never fails them.
+        """
+        window = self._open_ledger().window
         return window.stretch(wanted, window=True) if window else wanted
 
-    def settle(self, started: Collection[Transfer], things: int, now: float) -> None:
-        """Count the transfers that run and the small `things` that are kept. Record what ended."""
-        if not (self._work or started or things > _FEW):
+    def settle(self, started: Collection[Transfer], small_items: int, now: float) -> None:
+        """Bring the reservations up to date, and record the transfers that have ended.
+
+        `started` are the running transfers, and `small_items` is how many the session keeps.
+        """
+        if not (self._ledger or started or small_items > _FREE_ITEMS):
             return
-        work = self._at_work()
+        ledger = self._open_ledger()
         for transfer in started:
-            work.since.setdefault(transfer, now)
-        ended, work.ended = work.ended, []
+            ledger.started_at.setdefault(transfer, now)
+        ended, ledger.ended = ledger.ended, []
         for transfer in ended:
-            self._transfer_ended(transfer, now - work.since.pop(transfer, now))
-        if work.hold and work.window:
-            work.kept = SMALL_THING * max(0, things - _FEW)
-            work.hold.force(work.kept + _cost(started))
+            self._record_transfer(transfer, now - ledger.started_at.pop(transfer, now))
+        if ledger.reservation and ledger.window:
+            ledger.items_size = SMALL_ITEM_SIZE * max(0, small_items - _FREE_ITEMS)
+            ledger.reservation.force(ledger.items_size + _cost(started))
             if not started:
-                work.window.release()
-        if not started and things <= _FEW:
-            self._work = None
+                ledger.window.release()
+        if not started and small_items <= _FREE_ITEMS:
+            self._ledger = None
 
     def on_end(self, transfer: Transfer) -> None:
-        """A transfer has ended. `settle`, which knows the time, records it."""
-        self._at_work().ended.append(transfer)
+        """Remember that a transfer has ended, so that `settle`, which has the time, records it."""
+        self._open_ledger().ended.append(transfer)
 
-    def _at_work(self) -> "_Work":
-        self._work = self._work or _Work(self.hold(), self.hold())
-        return self._work
+    def _open_ledger(self) -> "_Ledger":
+        self._ledger = self._ledger or _Ledger(self.new_reservation(), self.new_reservation())
+        return self._ledger
 
-    def _transfer_ended(self, transfer: Transfer, seconds: float) -> None:
+    def _record_transfer(self, transfer: Transfer, seconds: float) -> None:
         if self._on_record:
             outcome = transfer.error.reason if transfer.error else "completed"
             if not _REASON.fullmatch(outcome):
@@ -97,11 +109,11 @@ class Account:
 
 
 NO_ACCOUNT = Account(None, None)
-"""A client's. Only `refused` is ever called on it, and does nothing."""
+"""The account that all clients share. It charges nothing and records nothing."""
 
 
 def outcome_of(code: Code, why: object) -> str:
-    """The word for an error in a record, which is the same as over Responses where both have it."""
+    """Return an error's `outcome` for a record, in the words that the Responses server uses."""
     if isinstance(why, LimitExceeded):
         return why.limit
     if isinstance(why, ModelError):
@@ -109,14 +121,16 @@ def outcome_of(code: Code, why: object) -> str:
     return code.name.lower()
 
 
-class _Work:
-    def __init__(self, hold: Hold | None, window: Hold | None) -> None:
-        self.hold = hold
+class _Ledger:
+    """What an account needs only while it has transfers or many small items."""
+
+    def __init__(self, reservation: Hold | None, window: Hold | None) -> None:
+        self.reservation = reservation
         self.window = window
-        self.kept = 0
-        self.since: dict[Transfer, float] = {}
+        self.items_size = 0
+        self.started_at: dict[Transfer, float] = {}
         self.ended: list[Transfer] = []
 
 
 def _cost(started: Collection[Transfer]) -> int:
-    return sum([_DOWNLOAD if transfer.sending else _UPLOAD for transfer in started])
+    return sum([_DOWNLOAD_SIZE if transfer.sending else _UPLOAD_SIZE for transfer in started])

@@ -1,4 +1,16 @@
-"""The calls that both roles of a session offer: input, output, files and the end."""
+"""What a JAC session is for both roles: its inputs, its outputs, its files and its end.
+
+A session takes and gives whole messages, and knows nothing of what carries them. It does no I/O and
+reads no clock. It is made of four parts:
+
+- The `Channel` holds the state, the outgoing messages and the events.
+- `Files` runs the transfers.
+- The role's `Turns` run the conversation.
+- The `Dispatcher` decodes each incoming message, and passes it to one of the other three.
+
+Each part calls only those above it in this list. News that must go the other way, such as a file
+event or the close, comes to the session, which passes it on.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeVar
@@ -6,6 +18,7 @@ from typing import Any, Generic, Literal, TypeVar
 from jac_proto._support.machine import earliest
 from jac_proto.errors import JacError, LocalProtocolError, SessionError
 from jac_proto.limits import DEFAULT_LIMITS, MIB
+from jac_proto.session.account import NO_ACCOUNT, Account
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.dispatch import Dispatcher, Turns
 from jac_proto.session.extensions import encode_extension
@@ -13,7 +26,7 @@ from jac_proto.session.files import Files
 from jac_proto.session.options import SessionOptions
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Source
-from jac_proto.transfer.transfer import Transfer
+from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.codes import CAP_FILES
 from jac_proto.wire.messages import READY, SessionEnd, State
 
@@ -21,7 +34,11 @@ EventT = TypeVar("EventT")
 
 
 class MessageSession(Generic[EventT]):
-    """A JAC session over whole WebSocket messages. It has a channel, files, and a role's turns."""
+    """A JAC session over whole WebSocket messages. Both roles derive from it.
+
+    Every `now` is the time in seconds, on any clock that does not go back. No call waits, and a
+    session is not thread-safe. A command that raises `LocalProtocolError` changes nothing.
+    """
 
     def __init__(
         self,
@@ -29,56 +46,79 @@ class MessageSession(Generic[EventT]):
         make_turns: Callable[[Channel, Files], Turns],
         now: float,
         options: SessionOptions,
+        account: Account = NO_ACCOUNT,
     ) -> None:
         if unknown := options.keys() - SessionOptions.__optional_keys__:
             raise TypeError(f"unknown option {', '.join(sorted(unknown))}")
         self.role = role
+        """`client` or `server`."""
         self.limits = options.get("limits", DEFAULT_LIMITS)
-        self._channel = channel = Channel(role, self.limits, now)
-        self._files = files = Files(channel, options)
-        self._dispatcher = Dispatcher(channel, make_turns(channel, files), files)
+        """The sizes and timeouts in force."""
+        self._channel = channel = Channel(
+            role, self.limits, account, now, busy=self._busy, on_close=self._on_close
+        )
+        self._files = files = Files(
+            channel, options, on_offer=self._on_offer, on_event=self._on_file_event
+        )
+        self._turns = make_turns(channel, files)
+        self._dispatcher = Dispatcher(channel, self._turns, files)
         self._transfers = files.transfers
         self._recorder = options.get("trace")
+        self._close_listeners: tuple[Callable[[Closed, float], None], ...] = ()
         self._reported_close = False
-        channel.on_close.append(files.on_close)
-
-    def _open(self, now: float, **setup: Any) -> None:
-        """The WebSocket is open: the wait for the peer starts, and so does the trace."""
-        self._channel.waiting_since = now
-        if trace := self._recorder:
-            files, window = self._files, self._transfers.window
-            setup |= {"role": self.role, "window": (type(window).__name__, window.size)}
-            setup |= {"inbox": files.has_inbox, "text_data": files.text_data}
-            trace.start(now, self.limits, setup)
-            self._channel.trace = trace
 
     @property
     def state(self) -> State:
-        """`new`, `declared`, `idle`, `turn` or `closed`."""
+        """The session's state: `new`, `declared`, `idle`, `turn` or `closed`."""
         return self._channel.state
 
     @property
     def closed(self) -> Closed | None:
-        """Set as soon as the session is over. As an event it follows the last file job."""
+        """How the session ended, or None while it is open.
+
+        It is set as soon as the session is over. The same value comes as an event after the last
+        file job.
+        """
         return self._channel.closed
 
     @property
     def close_code(self) -> int:
-        """Once `closed`, send the remaining messages and close the WebSocket with this code."""
+        """The code with which to close the WebSocket, once the last messages have been sent."""
         return self._channel.close_code
 
     def when_closed(self, listener: Callable[[Closed, float], None]) -> None:
-        """Have `listener` called, with the time, from inside the call that closes the session."""
-        self._channel.on_close.append(listener)
+        """Have a function called from inside the call that closes the session.
+
+        Args:
+            listener: It gets the `Closed` value and the time.
+        """
+        self._close_listeners += (listener,)
 
     # Input
 
     def receive_message(self, message: str | bytes, now: float) -> bool:
-        """Take one WebSocket message. Never raises because of the peer."""
+        """Take one WebSocket message. A fault of the peer becomes an event, and never raises.
+
+        Args:
+            message: A text message as `str`, or a binary one as `bytes`.
+            now: The time.
+
+        Returns:
+            True if it was only a chunk of a reply, which brings no output, job or earlier deadline.
+        """
         return self.receive_messages((message,), now)
 
     def receive_messages(self, messages: Sequence[str | bytes | bytearray], now: float) -> bool:
-        """Take several messages that arrived together. True if they brought only chunks."""
+        """Take several messages that arrived together, as `receive_message` takes one.
+
+        Args:
+            messages: The messages, in order.
+            now: The time.
+
+        Returns:
+            True if they were only chunks of a reply, which bring no output, job or earlier
+                deadline.
+        """
         for message in messages:
             if not self._channel.closed:
                 self._dispatcher.receive(message, now)
@@ -86,7 +126,12 @@ class MessageSession(Generic[EventT]):
         return False
 
     def receive_close(self, cause: JacError | None, now: float) -> None:
-        """The WebSocket has closed: properly if `cause` is None."""
+        """Close the session, because its WebSocket has closed.
+
+        Args:
+            cause: What went wrong, or None if the WebSocket closed properly.
+            now: The time.
+        """
         if isinstance(cause, SessionError):
             cause = SessionError(cause.code, self._dispatcher.secrets.hide(cause.message))
         if not self.closed:
@@ -94,24 +139,17 @@ class MessageSession(Generic[EventT]):
             self._channel.close(Closed(cause), now)
 
     def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed. Harmless when early or repeated."""
-        turns = self._dispatcher.turns
+        """Act on the deadlines that have passed. An early or repeated call is harmless."""
         self._channel.note("timer", now)
         self._transfers.handle_timer(now)
-        if not self.closed and (deadline := turns.deadline()) is not None and now >= deadline:
-            turns.on_deadline(now)
+        if not self.closed and (deadline := self._turns.deadline()) is not None and now >= deadline:
+            self._turns.on_deadline(now)
         self._settle(now)
-
-    def _settle(self, now: float) -> None:
-        if self._channel.trace:
-            self._channel.trace.flush()
-        self._dispatcher.turns.settle(now)
-        self._channel.end_if_idle(now)
 
     # Output
 
     def events(self) -> list[EventT]:
-        """What has happened since the last call."""
+        """Return the events that have happened since the last call."""
         channel = self._channel
         events, channel.events = channel.events, []
         if channel.closed and not self._reported_close and not self._transfers.started:
@@ -120,12 +158,28 @@ class MessageSession(Generic[EventT]):
         return events
 
     def messages_to_send(self, max_bytes: int = MIB) -> list[str | bytes]:
-        """All waiting chat and control, then about `max_bytes` of file data. Call until empty."""
+        """Take the next messages for the peer. Call it until it returns none.
+
+        Args:
+            max_bytes: About how much file data to include. All other messages come first, and do
+                not count.
+
+        Returns:
+            Each text message as `str`, and each binary one as `bytes`.
+        """
         texts, frames = self.parts_to_send(max_bytes)
         return [*map(bytes.decode, texts), *map(b"".join, frames)]
 
     def parts_to_send(self, max_bytes: int) -> tuple[list[bytes], list[tuple[bytes, memoryview]]]:
-        """The same with no copying: texts as UTF-8, then binary messages as header and bytes."""
+        """Do what `messages_to_send` does, without decoding or copying the messages.
+
+        Args:
+            max_bytes: About how much file data to include.
+
+        Returns:
+            The text messages as UTF-8, and the binary messages that follow them, each as its header
+                and its file bytes.
+        """
         channel = self._channel
         texts, channel.outbox, self._dispatcher.unread = channel.outbox, [], 0
         if self._transfers.started or channel.trace:
@@ -133,17 +187,27 @@ class MessageSession(Generic[EventT]):
         return texts, []
 
     def next_deadline(self) -> float | None:
-        """When `handle_timer` is next needed."""
+        """Return when `handle_timer` is next needed, which may be in the past, or None."""
         if self._channel.closed:
             return None
         if self._transfers.started:
-            return earliest(self._dispatcher.turns.deadline(), self._transfers.next_deadline())
-        return self._dispatcher.turns.deadline()
+            return earliest(self._turns.deadline(), self._transfers.next_deadline())
+        return self._turns.deadline()
 
     # Commands
 
     def send_extension(self, type: str, fields: Mapping[str, Any], now: float) -> None:
-        """Send a message of your own, in or between turns. The peer gets it as `Unknown`."""
+        """Send a message of your own, in or between turns. The peer gets it as `Unknown`.
+
+        Args:
+            type: The message's type, which must not be that of a built-in message.
+            fields: Its other fields, which must be JSON.
+            now: The time.
+
+        Raises:
+            LocalProtocolError: The session is not ready, the type is built in, a field is called
+                `type`, JSON cannot carry a value, or the message exceeds the limits.
+        """
         channel = self._channel
         if channel.state not in READY:
             channel.require_ready()
@@ -153,8 +217,21 @@ class MessageSession(Generic[EventT]):
         channel.outbox.append(text)
 
     def send_file(self, source: Source, now: float) -> Transfer:
-        """Queue a file. It is offered when the limit on transfers allows."""
-        if not self._files.wanted:
+        """Queue a file, which is offered as soon as `max_transfers` allows.
+
+        Args:
+            source: The file's name and content.
+            now: The time.
+
+        Returns:
+            The transfer. Its last event is `FileDone` or `FileFailed`.
+
+        Raises:
+            LocalProtocolError: The session is not ready or is ending, the peer takes no files, or
+                `source` is not a `Source`.
+            LimitExceeded: A server's `budget` has no room for another transfer.
+        """
+        if not self._files.peer_takes_files:
             peer = "server" if self.role == "client" else "client"
             raise LocalProtocolError(f"the {peer} does not list {CAP_FILES}")
         self._channel.require_ready()
@@ -164,14 +241,32 @@ class MessageSession(Generic[EventT]):
         return self._files.add(source, now)
 
     def cancel_transfer(self, transfer: Transfer, now: float, *, keep: bool = False) -> None:
-        """End a transfer and delete its partial; with `keep`, interrupt it so that it can resume.
+        """End a transfer, and have its partial file deleted.
 
-        Too late once the whole file has been sent: the receiver's verdict then stands.
+        Once the whole file has been sent, this has no effect and the receiver decides the outcome.
+
+        Args:
+            transfer: A transfer of this session, in either direction.
+            now: The time.
+            keep: Keep the partial file, so that the transfer can resume.
+
+        Raises:
+            LocalProtocolError: The transfer belongs to another session.
         """
         self._files.cancel(transfer, now, keep)
 
     def end(self, now: float, reason: str | None = None, *, wait: bool = True) -> None:
-        """Send `session.end`: after running work has finished, or without `wait` at once."""
+        """End the session by sending `session.end`.
+
+        Args:
+            now: The time.
+            reason: A reason for the peer.
+            wait: First let running transfers finish, and on a server the open turn too. With False
+                they are interrupted.
+
+        Raises:
+            LocalProtocolError: `reason` is not a string.
+        """
         if not isinstance(reason, str | None):
             raise LocalProtocolError(f"a reason must be a str, not {type(reason).__name__}")
         channel = self._channel
@@ -190,7 +285,7 @@ class MessageSession(Generic[EventT]):
 
     @property
     def transfers(self) -> list[Transfer]:
-        """Those that are running or cleaning up."""
+        """The transfers that are running or cleaning up."""
         return list(self._transfers.started)
 
     @property
@@ -199,7 +294,11 @@ class MessageSession(Generic[EventT]):
         return bool(self._transfers.started or self._files.lookups)
 
     def next_job(self, now: float) -> Job | None:
-        """File work to run on any thread and give to `finish_job`. Call until None."""
+        """Return the next piece of file work, or None. Call it until it returns None.
+
+        Call the job's `run()` on any thread, and give it back to `finish_job`. Keep doing so until
+        the `Closed` event, because the last jobs save what a resume needs.
+        """
         if not (self._transfers.started or self._files.lookups):
             return None
         job = self._files.next_job(now)
@@ -207,11 +306,54 @@ class MessageSession(Generic[EventT]):
         return job
 
     def finish_job(self, job: Job, now: float) -> None:
-        """Take back a job that has run. `next_job` then acts on its result."""
+        """Take back a job that has run. The next call of `next_job` acts on its result.
+
+        Args:
+            job: A job that `next_job` returned.
+            now: The time.
+
+        Raises:
+            LocalProtocolError: The job has not run, or this session is not waiting for it.
+        """
         self._files.finish_job(job, now)
 
     def run_jobs(self, now: float) -> None:
-        """Do all waiting file work here and now. Right for files in memory."""
+        """Do all waiting file work on this thread, which a slow disk will block."""
         while job := self.next_job(now):
             job.run()
             self.finish_job(job, now)
+
+    # Internals
+
+    def _open(self, now: float, **setup: Any) -> None:
+        """Start the wait for the peer, and start the trace with the role's `setup`."""
+        self._channel.waiting_since = now
+        if trace := self._recorder:
+            files, window = self._files, self._transfers.window
+            setup |= {"role": self.role, "window": (type(window).__name__, window.size)}
+            setup |= {"inbox": files.has_inbox, "text_data": files.text_data}
+            trace.start(now, self.limits, setup)
+            self._channel.trace = trace
+
+    def _settle(self, now: float) -> None:
+        """Finish an input, by doing whatever was waiting for it."""
+        if self._channel.trace:
+            self._channel.trace.flush()
+        self._turns.settle(now)
+        self._channel.end_if_idle(now)
+
+    def _busy(self) -> bool:
+        return bool(self._transfers.started) or self._turns.busy
+
+    def _on_offer(self, transfer: Transfer, now: float) -> None:
+        self._turns.on_offer(transfer, now)
+
+    def _on_file_event(self, event: FileEvent) -> None:
+        self._channel.events.append(event)
+        self._turns.on_file_event(event)
+
+    def _on_close(self, closed: Closed, now: float) -> None:
+        self._turns.on_close(closed, now)
+        self._transfers.close(str(closed.cause or "the session ended"))
+        for listener in self._close_listeners:
+            listener(closed, now)

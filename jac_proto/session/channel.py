@@ -1,4 +1,4 @@
-"""What the parts of a session share: its state, outbox, events and trace, and its close."""
+"""The state that all parts of one session share, and the ways in which a session closes."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from jac_proto.errors import (
     SessionError,
 )
 from jac_proto.limits import Limits
-from jac_proto.session.account import NO_ACCOUNT, outcome_of
+from jac_proto.session.account import Account, outcome_of
 from jac_proto.session.recorder import Recorder
 from jac_proto.wire.codec import encode
 from jac_proto.wire.codes import Code
@@ -31,36 +31,53 @@ from jac_proto.wire.messages import (
 
 @attrs.frozen
 class Closed:
-    """The last event. `cause` is None after a proper `session.end`, which may give a `reason`."""
+    """The last event of a session. It comes exactly once, after the last file job."""
 
     cause: JacError | None = None
+    """Why the session failed, or None if it ended properly with `session.end`."""
     reason: str | None = None
+    """The reason that a proper `session.end` gave, if any."""
 
 
 class Channel:
-    """One session's line to its peer and to its application."""
+    """Holds a session's state, its messages for the peer and its events for the application.
 
-    def __init__(self, role: Literal["client", "server"], limits: Limits, now: float) -> None:
+    `busy` says whether there is work that a graceful end must wait for. `on_close` is called once,
+    from inside the call that closes the session.
+    """
+
+    def __init__(
+        self,
+        role: Literal["client", "server"],
+        limits: Limits,
+        account: Account,
+        now: float,
+        *,
+        busy: Callable[[], bool],
+        on_close: Callable[[Closed, float], None],
+    ) -> None:
         self.role = role
         self.limits = limits
+        self.account = account
         self.state = NEW
         self.outbox: list[bytes] = []
+        """The JSON of each message that waits to be sent."""
         self.events: list[Any] = []
+        """The events that the application has not taken yet."""
         self.trace: Recorder | None = None
-        self.account = NO_ACCOUNT
-        """A server's, which charges its user and records what happens."""
+        """The recorder, from the moment that the session opens."""
         self.waiting_since = now
-        """When the present wait for the peer began."""
+        """When the present wait for the peer began. Each role's deadlines count from it."""
         self.ending: SessionEnd | None = None
-        """What to send once the session is no longer `busy`."""
-        self.busy: Callable[[], object] = bool
+        """The `session.end` to send when running work has finished, once `end` has been called."""
         self.closed: Closed | None = None
         self.close_code = 1000
-        self.on_close: list[Callable[[Closed, float], None]] = []
+        self._busy = busy
+        self._on_close = on_close
         self._meter = RateMeter(limits.max_control_rate, now)
 
     def send(self, message: WireMessage, text: bytes | None = None) -> None:
-        """Queue a message, whose JSON may be given, and move the state as its rule says."""
+        """Queue `message`, and change the state as its rule says. `text` is its JSON, if known."""
         if not self.closed:
             self.state = rule_for(message).moves[self.state]
             self.outbox.append(text or encode(message))
@@ -77,13 +94,16 @@ class Channel:
             raise LocalProtocolError(f"the session is {state}, not ready")
 
     def within_rate(self, now: float) -> bool:
-        """Count a message that costs us work and brings none. A flood of them ends the session."""
+        """Count a control message, and return whether the session is still open.
+
+        Such messages are cheap for the peer to send, so a flood of them ends the session.
+        """
         if not self._meter.allow(now):
             self.exceed("max_control_rate", now)
         return not self.closed
 
     def refuse(self, code: Code, why: str | LimitExceeded, scope: str, now: float) -> None:
-        """Turn one message down, and go on."""
+        """Answer one message with an error of this `scope`, and keep the session open."""
         if self.within_rate(now):
             self.send(ErrorMessage(code.value, str(why), scope))
             self.account.refused(outcome_of(code, why))
@@ -91,11 +111,11 @@ class Channel:
     # Closing
 
     def exceed(self, limit: str, now: float) -> None:
-        """The peer has gone past a limit."""
+        """Close the session because the peer has exceeded the limit of this name."""
         self.fail(Code.LIMIT, self.limits.exceeded(limit), now)
 
     def fail(self, code: Code, why: str | LimitExceeded, now: float) -> None:
-        """The peer has broken a rule: tell it, and close."""
+        """Tell the peer which rule it has broken, and close the session."""
         if not self.closed:
             text = str(why)
             self.send(ErrorMessage(code.value, text, "session"))
@@ -104,27 +124,22 @@ class Channel:
             self.close(Closed(RemoteProtocolError(code.value, text)), now)
 
     def end_if_idle(self, now: float) -> None:
-        """Carry out an `ending` that was only waiting for work to finish."""
-        if self.ending and not self.busy():
+        """End the session if `end` has been called and no running work is left."""
+        if self.ending and not self._busy():
             self.end(self.ending, None, now)
 
-    def end(self, goodbye: SessionEnd, cause: JacError | None, now: float) -> None:
-        """Say goodbye, and close."""
-        self.send(goodbye)
-        self.close(Closed(cause, None if cause else goodbye.reason), now)
-
-    def on_end(self, goodbye: SessionEnd, now: float) -> None:
-        """The peer has said goodbye."""
-        self.close(Closed(None, goodbye.reason), now)
+    def end(self, message: SessionEnd, cause: JacError | None, now: float) -> None:
+        """Send `session.end`, and close the session."""
+        self.send(message)
+        self.close(Closed(cause, None if cause else message.reason), now)
 
     def on_error(self, error: ErrorMessage, now: float) -> None:
-        """The peer has ended the session with an error."""
+        """Close the session because the peer has ended it with `error`."""
         self.close(Closed(SessionError(error.code, error.message)), now)
 
     def close(self, closed: Closed, now: float) -> None:
-        """Close, unless that has happened already."""
+        """Close the session, unless it is closed already."""
         if not self.closed:
             self.state, self.closed = CLOSED, closed
             self.note("closed", now, self.close_code, closed.cause and str(closed.cause))
-            for listener in self.on_close:
-                listener(closed, now)
+            self._on_close(closed, now)

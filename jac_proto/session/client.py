@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack, cast
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack
 
 import attrs
 
@@ -73,6 +73,8 @@ class ClientSession(MessageSession[ClientEvent]):
     Make it when the WebSocket opens. Or make it earlier with `opened=False`, and call `open` then.
     """
 
+    _turns: ClientTurns
+
     def __init__(
         self, now: float, *, opened: bool = True, **options: Unpack[ClientOptions]
     ) -> None:
@@ -92,7 +94,6 @@ class ClientSession(MessageSession[ClientEvent]):
         )
         past = options.pop("history", None)
         super().__init__("client", ClientTurns, now, options)
-        self._turns = cast(ClientTurns, self._dispatcher.turns)
         self._turns.offered = tuple([entry.spec.name for entry in declare.tools if entry.spec])
         self._chunks = ChunkReader(self.limits)
         try:

@@ -1,7 +1,13 @@
-"""JAC over bytes: a session, and the WebSocket that carries it."""
+"""JAC over bytes: a connection joins a session to the WebSocket that carries it.
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, Unpack
+Only the connection knows both. It passes the WebSocket's messages to the session and the session's
+to the WebSocket, and closes each when the other closes. `ServerConnection` is in `session.server`,
+so that a client need not import the server's code.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack
 
 from jac_proto._support.machine import earliest
 from jac_proto._support.redaction import Redactor, header_secrets
@@ -9,22 +15,33 @@ from jac_proto._transport.http.credentials import user_headers
 from jac_proto._transport.http.url import parse_url
 from jac_proto._transport.websocket import ClientWebSocket, WebSocket
 from jac_proto.limits import MIB
-from jac_proto.model import ToolSpec
 from jac_proto.session.base import EventT, MessageSession
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession
-from jac_proto.session.client_turn import Mailbox, TurnResult
-from jac_proto.transfer.jobs import Job
-from jac_proto.transfer.storage import Source
-from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import PATH, SUBPROTOCOL
 from jac_proto.wire.messages import SessionReady
 
 _ALL = 64 * MIB
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _forward(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
+    """Make a connection's method from its session's, with the same signature and docstring."""
+
+    @wraps(method)
+    def forward(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return method(self.session, *args, **kwargs)
+
+    return forward
+
 
 class Connection(Generic[EventT]):
-    """What both roles do with bytes. Its commands are those of its `session`."""
+    """A session with the WebSocket upgrade, framing, pings and closing around it.
+
+    `on_upgrade` is called once, when the WebSocket opens and before the session gets a message.
+    """
 
     def __init__(
         self,
@@ -33,20 +50,28 @@ class Connection(Generic[EventT]):
         on_upgrade: Callable[[float], None],
     ) -> None:
         self.session = session
+        """The session that this connection carries."""
         self.limits = session.limits
+        """The sizes and timeouts in force."""
         self._socket = socket
         self._on_upgrade: Callable[[float], None] | None = on_upgrade
         session.when_closed(self._close_socket)
 
     @property
     def finished(self) -> bool:
-        """Nothing more will be read. Send what `data_to_send` still gives, then close."""
+        """Whether nothing more will be read. Send what `data_to_send` still gives, then close."""
         return self._socket.closed
 
     def receive_data(self, data: bytes | memoryview, now: float) -> bool:
-        """Take bytes from the peer. Never raises because of them, and keeps no reference.
+        """Take bytes from the peer. A fault of the peer becomes an event, and never raises.
 
-        True if they brought only chunks, and so no output, job or earlier deadline.
+        Args:
+            data: The bytes. No reference to them is kept, so you may reuse the buffer.
+            now: The time in seconds, on any clock that does not go back.
+
+        Returns:
+            True if they held only chunks of a reply, which bring no output, job or earlier
+                deadline.
         """
         socket = self._socket
         messages = socket.receive_data(data, now)
@@ -62,12 +87,12 @@ class Connection(Generic[EventT]):
         return False
 
     def receive_eof(self, now: float) -> None:
-        """The transport has ended."""
+        """Close the session, because the transport has ended."""
         self._socket.receive_eof(now)
         self.session.receive_close(self._socket.cause, now)
 
     def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed. Harmless when early or repeated."""
+        """Act on the deadlines that have passed. An early or repeated call is harmless."""
         self._socket.handle_timer(now)
         if self._socket.closed:
             self.session.receive_close(self._socket.cause, now)
@@ -75,7 +100,17 @@ class Connection(Generic[EventT]):
             self.session.handle_timer(now)
 
     def data_to_send(self, max_bytes: int = _ALL) -> bytes | bytearray:
-        """The next bytes for the peer, chosen now: pongs, chat and acks, then file chunks."""
+        """Take the next bytes for the peer. Each byte is given once, so keep what you cannot send.
+
+        The output is chosen during this call: pongs, chat and acknowledgements first, and then file
+        data. Call it only when you can write, and chat never waits behind unsent file data.
+
+        Args:
+            max_bytes: The most bytes to return.
+
+        Returns:
+            The bytes, which are empty if there is nothing to send.
+        """
         socket = self._socket
         if not socket.pending:
             if not socket.writable:
@@ -87,10 +122,27 @@ class Connection(Generic[EventT]):
         return socket.data_to_send(max_bytes)
 
     def next_deadline(self) -> float | None:
-        """When `handle_timer` is next needed."""
+        """Return when `handle_timer` is next needed, which may be in the past, or None."""
         if self._socket.opened and (ours := self.session.next_deadline()) is not None:
             return earliest(ours, self._socket.next_deadline())
         return self._socket.next_deadline()
+
+    @property
+    def closed(self) -> Closed | None:
+        """How the session ended, or None while it is open."""
+        return self.session.closed
+
+    def events(self) -> list[EventT]:
+        """Return the events that have happened since the last call."""
+        return self.session.events()
+
+    send_extension = _forward(MessageSession.send_extension)
+    send_file = _forward(MessageSession.send_file)
+    cancel_transfer = _forward(MessageSession.cancel_transfer)
+    end = _forward(MessageSession.end)
+    next_job = _forward(MessageSession.next_job)
+    finish_job = _forward(MessageSession.finish_job)
+    run_jobs = _forward(MessageSession.run_jobs)
 
     def _queue(self, texts: list[bytes], frames: list[tuple[bytes, memoryview]]) -> None:
         if texts:
@@ -99,49 +151,49 @@ class Connection(Generic[EventT]):
             self._socket.send_binary(header, chunk)
 
     def _close_socket(self, closed: Closed, now: float) -> None:
+        """Queue the session's last messages, and the WebSocket's Close frame after them."""
         self._queue(*self.session.parts_to_send(0))
         self._socket.close(self.session.close_code, getattr(closed.cause, "message", ""), now)
 
-    @property
-    def closed(self) -> Closed | None:
-        """Set as soon as the session is over."""
-        return self.session.closed
-
-    def events(self) -> list[EventT]:
-        """What has happened since the last call."""
-        return self.session.events()
-
-    def send_extension(self, type: str, fields: Mapping[str, Any], now: float) -> None:
-        """Send a message of your own."""
-        self.session.send_extension(type, fields, now)
-
-    def send_file(self, source: Source, now: float) -> Transfer:
-        """Queue a file."""
-        return self.session.send_file(source, now)
-
-    def cancel_transfer(self, transfer: Transfer, now: float, *, keep: bool = False) -> None:
-        """End a transfer. With `keep` it can resume."""
-        self.session.cancel_transfer(transfer, now, keep=keep)
-
-    def end(self, now: float, reason: str | None = None, *, wait: bool = True) -> None:
-        """End the session: after running work has finished, or without `wait` at once."""
-        self.session.end(now, reason, wait=wait)
-
-    def next_job(self, now: float) -> Job | None:
-        """File work to run on any thread and give to `finish_job`. Call until None."""
-        return self.session.next_job(now)
-
-    def finish_job(self, job: Job, now: float) -> None:
-        """Take back a job that has run."""
-        self.session.finish_job(job, now)
-
-    def run_jobs(self, now: float) -> None:
-        """Do all waiting file work here and now."""
-        self.session.run_jobs(now)
-
 
 class ClientConnection(Connection[ClientEvent]):
-    """A client over bytes. Connect a socket to `url.host` and `url.port`, with TLS if secure."""
+    """A JAC client over bytes. Connect a socket to `url.host` and `url.port`, with TLS for `wss`.
+
+    It has these methods of `ClientSession` too: `send_message`, `send_tool_output`, `update_tools`,
+    `cancel_turn`, `send_extension`, `send_file`, `cancel_transfer`, `end`, `next_job`, `finish_job`
+    and `run_jobs`. No call waits, and a connection is not thread-safe.
+
+    Args:
+        url: The server's URL, with or without `/v1` or `/jac/v1/session`.
+        now: The time in seconds, on any clock that does not go back.
+        api_key: The bearer key.
+        headers: More headers for the upgrade. Their values are hidden in errors and traces, as the
+            key is.
+        allow_cleartext: Send the key and the headers without TLS to a host other than loopback.
+
+    Keyword Args:
+        model (str): The name of the model to use.
+        instructions (str): The model's system prompt.
+        history (Mapping): An earlier session's `history`, to carry on from.
+        environment (Mapping): Any JSON object, as context for the model.
+        modules (Iterable[Module]): Source code, as context for the model.
+        effort (str): How hard the model thinks: `minimal`, `low`, `medium` or `high`.
+        depth (int): The same as a number from 0 to 8. It takes precedence over `effort`.
+        expose (str): When the thinking is sent: `always`, `on_done` or `never`.
+        tools (Iterable[ToolSpec]): The tools to declare.
+        limits (Limits): The sizes and timeouts.
+        caps (Iterable[str]): Capabilities of your own.
+        inbox (Inbox): Where incoming files go. Without one, every offer is refused.
+        window (Window): The flow-control policy for incoming files.
+        frames (FrameCodec): The layout of binary file data.
+        text_data (bool): Send file data as base64 text.
+        new_hash (Callable): Makes each transfer's SHA-256.
+        trace (Recorder): Records the session.
+
+    Raises:
+        LocalProtocolError: The URL or an option is invalid, or the key would travel without TLS.
+        TypeError: An option is unknown.
+    """
 
     session: ClientSession
 
@@ -156,6 +208,7 @@ class ClientConnection(Connection[ClientEvent]):
         **options: Unpack[ClientOptions],
     ) -> None:
         self.url = parse_url(url)
+        """The parsed URL, which says where to connect."""
         lines = user_headers(self.url, api_key, headers, allow_cleartext).items()
         secrets = Redactor(lines)
         if trace := options.get("trace"):
@@ -179,40 +232,26 @@ class ClientConnection(Connection[ClientEvent]):
 
     @property
     def history(self) -> dict[str, Any]:
-        """The conversation so far as plain JSON, from which a later session can carry on."""
+        """The conversation so far as plain JSON, from which a later session can carry on.
+
+        Raises:
+            LimitExceeded: The conversation has outgrown `max_conversation_size`.
+        """
         return self.session.history
 
-    def send_message(
-        self,
-        content: str,
-        now: float,
-        attachments: Iterable[Transfer] = (),
-        *,
-        mailbox: Mailbox | None = None,
-        timeout: float | None = None,
-    ) -> TurnResult:
-        """Start a turn, after any earlier ones."""
-        return self.session.send_message(
-            content, now, attachments, mailbox=mailbox, timeout=timeout
-        )
-
-    def send_tool_output(
-        self, call_id: str, output: Any, now: float, *, is_error: bool = False
-    ) -> None:
-        """Answer a `ToolCall`."""
-        self.session.send_tool_output(call_id, output, now, is_error=is_error)
-
-    def update_tools(
-        self, now: float, add: Iterable[ToolSpec] = (), remove: Iterable[str] = ()
-    ) -> None:
-        """Change the tools from the next round on."""
-        self.session.update_tools(now, add, remove)
-
-    def cancel_turn(self, now: float, turn: TurnResult | None = None) -> bool:
-        """Give up `turn`, or the open one."""
-        return self.session.cancel_turn(now, turn)
+    send_message = _forward(ClientSession.send_message)
+    send_tool_output = _forward(ClientSession.send_tool_output)
+    update_tools = _forward(ClientSession.update_tools)
+    cancel_turn = _forward(ClientSession.cancel_turn)
 
     def hold(self, held: bool, now: float) -> None:
-        """Say that you have stopped reading, or started again. Pings go on."""
+        """Say that you have stopped reading the socket, or have started again.
+
+        While you are not reading, the silence is not blamed on the server. Pings still go out.
+
+        Args:
+            held: True when you stop, and False when you start again.
+            now: The time.
+        """
         self.session.hold(held, now)
         self._socket.hold(held, now)

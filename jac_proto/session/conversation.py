@@ -61,17 +61,17 @@ class Conversation:
         self.room = limits.max_conversation_size
         self._limits = limits
         self._account = account
-        self._hold: Hold | None = None
-        # `room` may fall this far without asking.
-        self._paid_to = max(0, self.room - SMALL) if account else -math.inf
-        # The open reply is these three, in this order.
+        self._reservation: Hold | None = None
+        # The budget has been charged in advance for `room` to fall this far.
+        self._reserved_to = max(0, self.room - SMALL) if account else -math.inf
+        # The open reply consists of these three parts, in this order.
         self._reply: list[Item] = []
         self._text: StringIO | None = None  # A list of tokens would take many times their size.
         self._after_text: list[Item] = []
 
     def so_far(self) -> list[Item]:
-        """The items, as if the turn were cut off now."""
-        return [*self.items, *self._results(), *self._reply, *self._said()]
+        """Return the items that there would be if the turn were cut off now."""
+        return [*self.items, *self._results(), *self._reply, *self._text_item()]
 
     # A turn
 
@@ -83,15 +83,19 @@ class Conversation:
     def say(self, text: str) -> None:
         """Add a piece of the reply's text, which must not be empty."""
         room = self.room - len(text)  # This is `reserve`, without the cost of a call per token.
-        if room < self._paid_to:
-            self._pay(room)
+        if room < self._reserved_to:
+            self._grow_reservation(room)
         self.room = room
         if self._text is None:
             self._text = StringIO()
         self._text.write(text)
 
     def add(self, item: Item, with_calls: bool = False) -> None:
-        """Add an item to the reply. From the first that goes `with_calls`, they follow its text."""
+        """Add an item to the reply.
+
+        The reply's calls must stand after all of its text. So an item that belongs `with_calls`,
+        and every item after that one, is kept behind any text that is still to come.
+        """
         self.reserve(weigh(item))
         if with_calls or self._after_text:
             self._after_text.append(item)
@@ -110,7 +114,7 @@ class Conversation:
         if self._after_text:
             unsent = set(map(id, self.calls))
             self._reply += [item for item in self._after_text if id(item) not in unsent]
-            self._swap(self.calls, ())
+            self._recount(self.calls, ())
             self._after_text, self.calls = [], ()
 
     def start_round(self) -> None:
@@ -134,7 +138,7 @@ class Conversation:
         """Keep the round's results, in the order of its calls."""
         if self.round:
             results = self._results()
-            self._swap((), [result for result in results if not self.round[result.call_id]])
+            self._recount((), [result for result in results if not self.round[result.call_id]])
             self.items += results
             self.round = {}
 
@@ -148,7 +152,7 @@ class Conversation:
         self.end_reply()
         reply, self._reply = self._reply, []
         if error and error.withdrawn:
-            self._swap(reply, ())
+            self._recount(reply, ())
             self.end_round()
             return self._withdraw()
         if error and error.withdrawn is None and error.code in _REFUSALS and not reply:
@@ -156,12 +160,12 @@ class Conversation:
         self.end_round()
         self.items += reply
 
-    def _said(self) -> list[Item]:
+    def _text_item(self) -> list[Item]:
         return [Message("assistant", (mended(self._text.getvalue()),))] if self._text else []
 
     def _end_text(self) -> None:
         if self._text:
-            said = self._said()
+            said = self._text_item()
             self.room += self._text.tell() - weigh(said[0])
             self._reply += said
             self._text = None
@@ -173,13 +177,16 @@ class Conversation:
         ]
 
     def _refuse(self) -> None:
-        """Take back the message, or the whole round: a client cannot tell which outputs fitted."""
+        """Take back the input that the server refused: the user's message, or a round's outputs.
+
+        All outputs of the round go, because a client cannot tell which of them the server kept.
+        """
         if self.round:
             notes = {call_id: ToolResult(call_id, _REFUSED, True) for call_id in self.round}
-            self._swap(filter(None, self.round.values()), notes.values())
+            self._recount(filter(None, self.round.values()), notes.values())
             self.round.update(notes)
         else:
-            self._swap(self.items[-1:], ())
+            self._recount(self.items[-1:], ())
             del self.items[-1:]
 
     def _withdraw(self) -> None:
@@ -194,7 +201,7 @@ class Conversation:
             if isinstance(item, ToolResult) and self._is_output(item):
                 item = ToolResult(item.call_id, _WITHDRAWN, item.is_error)
             kept.append(item)
-        self._swap(taken, kept)
+        self._recount(taken, kept)
         self.items += kept
 
     def _is_reply(self, item: Item) -> bool:
@@ -208,26 +215,27 @@ class Conversation:
 
     # Its size
 
-    def _swap(self, old: Iterable[Item], new: Iterable[Item]) -> None:
+    def _recount(self, old: Iterable[Item], new: Iterable[Item]) -> None:
         """Count `new` in place of `old`. It never raises, since a turn must be able to end."""
         self.room += sum(map(weigh, old)) - sum(map(weigh, new))
 
     def reserve(self, size: int) -> None:
         """Take room for something that is about to be kept. Raises LimitExceeded."""
         room = self.room - size
-        if room < self._paid_to:
-            self._pay(room)
+        if room < self._reserved_to:
+            self._grow_reservation(room)
         self.room = room
 
-    def _pay(self, room: int) -> None:
-        """Charge the budget some way ahead, so that a token need not."""
+    def _grow_reservation(self, room: int) -> None:
+        """Charge the budget for `room` and somewhat more, so that most tokens need no charge."""
         if room < 0:
             raise self._limits.exceeded("max_conversation_size")
-        paid_to = max(0, room - SMALL)
-        self._hold = self._hold or (self._account.hold() if self._account else None)
-        if self._hold:
-            self._hold.resize(self._limits.max_conversation_size - paid_to)
-        self._paid_to = paid_to
+        reserved_to = max(0, room - SMALL)
+        if self._account and not self._reservation:
+            self._reservation = self._account.new_reservation()
+        if self._reservation:
+            self._reservation.resize(self._limits.max_conversation_size - reserved_to)
+        self._reserved_to = reserved_to
 
     # The session
 
@@ -240,14 +248,14 @@ class Conversation:
         self.items = list(items)
 
     def clear(self) -> None:
-        """Let go of everything now. A session is a cycle, and may wait long for the collector."""
+        """Free everything now. A closed session is a reference cycle, and is collected late."""
         self.items, self.round, self.tools, self.call_ids = [], {}, {}, {}
         self._reply, self._text, self._after_text, self.calls = [], None, [], ()
-        if self._hold:
-            self._hold.release()
+        if self._reservation:
+            self._reservation.release()
 
     def update_tools(self, add: Iterable[ToolEntry], remove: Iterable[str]) -> None:
-        """Apply all of the change or none. Raises BadUpdate or LimitExceeded."""
+        """Apply a change of tools whole, or not at all. Raises BadUpdate or LimitExceeded."""
         tools, size = dict(self.tools), 0
         for name in dict.fromkeys(remove):
             if name not in tools:
@@ -262,7 +270,7 @@ class Conversation:
         self.tools = tools
 
     def new_call_id(self, wanted: str | None) -> str:
-        """`wanted` if it is free, else an id that is. Raises LimitExceeded."""
+        """Claim and return `wanted`, or a fresh id if that is taken. Raises LimitExceeded."""
         call_id, number = wanted, len(self.call_ids)
         while not call_id or call_id in self.call_ids:
             number += 1

@@ -1,4 +1,4 @@
-"""Messages and capabilities of the user's own."""
+"""Extensions, which are messages and capabilities that an application adds to JAC."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.model import SendFile
 from jac_proto.session.channel import Closed
-from jac_proto.session.server_turn import MakeSource
+from jac_proto.session.files import MakeSource
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.messages import MESSAGES
@@ -19,30 +19,101 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 Command: TypeAlias = Callable[[Callable[[float], None]], None]
-"""Calls a function with the time, under whatever guards the session, and sends what it queued."""
+"""Runs a function with the time, under the session's lock, and then sends what it queued."""
 
 _BUILT_IN = frozenset(rule.name for rule in MESSAGES.values())
 
 
+class _Sender(Protocol):
+    """The part of a server session that a `Peer` uses."""
+
+    @property
+    def closed(self) -> Closed | None: ...
+
+    def send_extension(self, type: str, fields: Mapping[str, Any], now: float) -> None: ...
+
+    def send_file(self, source: Source, now: float) -> Transfer: ...
+
+
+class Peer:
+    """The client that has sent an extension, as a server's `on_extension` handler sees it.
+
+    Its methods never wait, so they are not awaited. What they send after the session's end is
+    dropped.
+    """
+
+    def __init__(
+        self,
+        session: _Sender,
+        user: str,
+        folder: Path | None,
+        make_source: MakeSource,
+        command: Command,
+    ) -> None:
+        self.user = user
+        """The name that the client's key stands for."""
+        self.folder = folder
+        """Where this user's uploads are, or None if the server stores no files."""
+        self._session = session
+        self._make_source = make_source
+        self._command = command
+
+    def send_extension(self, type: str, fields: Mapping[str, Any]) -> None:
+        """Send a message of your own to this client.
+
+        Args:
+            type: The message's type, which must not be that of a built-in message.
+            fields: Its other fields, which must be JSON.
+
+        Raises:
+            LocalProtocolError: The type is built in, a field is called `type`, JSON cannot carry a
+                value, or the message exceeds the limits.
+        """
+        self._do(lambda now: self._session.send_extension(type, fields, now))
+
+    def send_file(self, file: Any, name: str | None = None) -> None:
+        """Offer a file to this client. It belongs to whichever turn is open at that time.
+
+        Args:
+            file: A path, bytes, a seekable binary file or a `Source`. Never build a path from the
+                client's text.
+            name: The name that the client sees. Bytes need one.
+
+        Raises:
+            LocalProtocolError: The client takes no files, the session is ending, or `file` is not
+                one of those kinds.
+        """
+        wanted = SendFile(file, name)
+        self._do(lambda now: self._session.send_file(self._make_source(self.user, wanted), now))
+
+    def _do(self, action: Callable[[float], object]) -> None:
+        def unless_closed(now: float) -> None:
+            if not self._session.closed:
+                action(now)
+
+        self._command(unless_closed)
+
+
 def is_extension(type: str | None) -> bool:
-    """Whether a message of this type is none of ours."""
+    """Return whether `type` names a message that is not built in."""
     return type is not None and type not in _BUILT_IN
 
 
 def with_caps(built_in: tuple[str, ...], added: Iterable[str] | None) -> tuple[str, ...]:
-    """The capabilities to declare. Raises LocalProtocolError."""
+    """Return the `built_in` capabilities and then those `added`. Raises LocalProtocolError."""
     if not added:
         return built_in
     names = tuple(added) if isinstance(added, Iterable) else (None,)
     if isinstance(added, str) or not all(isinstance(name, str) and name for name in names):
         raise LocalProtocolError(f"`caps` takes a list of names, not {added!r:.80}")
-    if names[: len(built_in)] == built_in:  # A server's sessions share the one that it has made.
+    # A server passes the result of an earlier call, and all of its sessions share that tuple.
+    if names[: len(built_in)] == built_in:
         return names
     return tuple(dict.fromkeys(built_in + names))
 
 
 def encode_extension(type: str, fields: Mapping[str, Any], limits: Limits) -> bytes:
-    """The JSON of a message that the peer reads as `Unknown`. Raises LocalProtocolError."""
+    """Return the JSON of an extension message. Raises LocalProtocolError."""
     if not (isinstance(type, str) and type):
         raise LocalProtocolError(f"an extension's type must be a name, not {type!r:.80}")
     if not is_extension(type):
@@ -57,50 +128,3 @@ def encode_extension(type: str, fields: Mapping[str, Any], limits: Limits) -> by
     except (ValueError, LimitExceeded) as error:
         raise LocalProtocolError(str(error)) from None
     return text
-
-
-class _Sender(Protocol):
-    @property
-    def closed(self) -> Closed | None: ...
-
-    def send_extension(self, type: str, fields: Mapping[str, Any], now: float) -> None: ...
-
-    def send_file(self, source: Source, now: float) -> Transfer: ...
-
-
-class Peer:
-    """The client that has sent an extension, as a server's `on_extension` sees it.
-
-    Its methods never wait, and what they send after the session's end is dropped.
-    """
-
-    def __init__(
-        self,
-        session: _Sender,
-        user: str,
-        folder: Path | None,
-        make_source: MakeSource,
-        command: Command,
-    ) -> None:
-        self.user = user
-        self.folder = folder
-        """Where this user's uploads are, on a server that stores files."""
-        self._session = session
-        self._make_source = make_source
-        self._command = command
-
-    def send_extension(self, type: str, fields: Mapping[str, Any]) -> None:
-        """Send a message of your own. Raises LocalProtocolError."""
-        self._do(lambda now: self._session.send_extension(type, fields, now))
-
-    def send_file(self, file: Any, name: str | None = None) -> None:
-        """Queue anything that a model's `SendFile` takes. Raises LocalProtocolError."""
-        wanted = SendFile(file, name)
-        self._do(lambda now: self._session.send_file(self._make_source(self.user, wanted), now))
-
-    def _do(self, action: Callable[[float], object]) -> None:
-        def unless_closed(now: float) -> None:
-            if not self._session.closed:
-                action(now)
-
-        self._command(unless_closed)

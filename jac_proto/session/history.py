@@ -1,6 +1,12 @@
-"""A client's history, and its stored form: plain JSON, which `session.declare` carries back."""
+"""Carries a conversation from one session to the next, as plain JSON.
 
-from collections.abc import Mapping
+A client builds its history with `ClientHistory`, and sends it in a later `session.declare`. The
+server checks it with `read`, since a client may have changed it. A history names an upload by its
+name, size and digest, and `UploadLookups` searches for each among that user's own files only.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias, cast
 
 import attrs
@@ -10,15 +16,20 @@ from msgspec import Meta
 from jac_proto._support.jsontext import dumps_exact, loads
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
-from jac_proto.model import Item, Message, StoredFile, ToolCall, ToolResult
+from jac_proto.model import Item, Message, StoredFile, ToolCall, ToolResult, weigh
 from jac_proto.session.conversation import Conversation
 from jac_proto.session.tool_messages import attach, detach, has_more, result_of
+from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.names import hashed, safe_name
+from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codec import Malformed, decode
 from jac_proto.wire.messages import Attachment, Count, ErrorMessage, ToolOutput
 
 VERSION = 1
-_LONGEST_MIME = 255  # As in an offer.
+_LONGEST_MIME = 255  # A file offer has the same limit.
+
+FindUpload: TypeAlias = Callable[[str, str], Iterable[StoredFile]]
+"""Takes a user and a name, and gives that user's files of that name with their present digests."""
 
 _Label: TypeAlias = Annotated[str, Meta(max_length=1000)]
 
@@ -30,7 +41,7 @@ class _NamedUpload(msgspec.Struct, omit_defaults=True):
     mime: Annotated[str, Meta(max_length=_LONGEST_MIME)] | None = None
 
 
-class _SaidItem(msgspec.Struct, tag="message", omit_defaults=True):
+class _MessageItem(msgspec.Struct, tag="message", omit_defaults=True):
     role: Literal["user", "assistant"]
     content: str
     attachments: list[_NamedUpload] | None = None
@@ -51,12 +62,12 @@ class _ResultItem(msgspec.Struct, tag="tool_result", omit_defaults=True):
 
 class _Stored(msgspec.Struct):
     version: Annotated[int, Meta(ge=1, le=VERSION)]
-    items: list[_SaidItem | _CallItem | _ResultItem]
+    items: list[_MessageItem | _CallItem | _ResultItem]
     owner: _Label | None = None
 
 
 class ClientHistory:
-    """Passes what a client sends and receives to its `Conversation`, whatever the server is.
+    """Builds a client's history from what it sends and receives, with any server.
 
     It never fails a turn. A conversation that outgrows its limit is dropped, and `value` raises.
     """
@@ -65,18 +76,22 @@ class ClientHistory:
         self._limits = limits
         self._conversation = Conversation(limits)
         self._owner: str | None = None
-        self._ids: dict[str, str] = {}  # The round's ids, which another server may use again.
+        # Another server may reuse a call's id, so this maps the round's ids to unique ones.
+        self._ids: dict[str, str] = {}
         self._last_call: ToolCall | None = None
         self._lost = False
 
     def restore(self, value: object) -> dict[str, Any]:
-        """Start from a history, checked as a server will, and give it in the form to send."""
+        """Start from an earlier history, and return it in the form to send.
+
+        It is checked as a server would check it. Raises LocalProtocolError.
+        """
         limits = self._limits
         try:
             if isinstance(value, Mapping):
                 if len(text := dumps_exact(dict(value))) > limits.max_message_size:
                     raise limits.exceeded("max_message_size")
-                value = loads(text, limits)  # A copy, which later changes cannot reach.
+                value = loads(text, limits)  # This copy is safe from the caller's later changes.
             items, self._owner = read(value, limits)
             self._conversation.restore(items)
             return self.value(None)
@@ -88,7 +103,7 @@ class ClientHistory:
             raise LocalProtocolError(str(error)) from None
 
     def value(self, owner: str | None) -> dict[str, Any]:
-        """The JSON value, as if an open turn were cut off now. Raises LimitExceeded."""
+        """Return the history as if an open turn were cut off now. Raises LimitExceeded."""
         if self._lost or self._conversation.room < 0:
             raise self._limits.exceeded("max_conversation_size")
         items, owner = self._conversation.so_far(), owner or self._owner
@@ -96,17 +111,18 @@ class ClientHistory:
         return {"version": VERSION, **mark, "items": list(map(_write_item, items))}
 
     def ask(self, content: str, files: tuple[StoredFile, ...]) -> None:
-        """A `user.message` has gone out."""
+        """Add a `user.message` that has been sent."""
         self._conversation.ask(Message("user", (content, *map(_as_stored, files))))
 
     def say(self, text: str) -> None:
-        """More of the answer has come."""
+        """Add a piece of the answer."""
         if text:
             self._conversation.say(text)
 
     def add_call(self, call: ToolCall) -> None:
-        """A `tool.call` has come."""
+        """Add a `tool.call` that has arrived."""
         conversation, ids, last = self._conversation, self._ids, self._last_call
+        # A call starts a new round if the last round was complete, or if it cannot join that one.
         if (
             (last and all(conversation.round.values()) and not has_more(last))
             or call.call_id in ids
@@ -121,37 +137,98 @@ class ClientHistory:
         conversation.start_round()
 
     def add_output(self, text: bytes) -> None:
-        """A `tool.output` has gone out, as the JSON `text`."""
+        """Add a `tool.output` that has been sent as the JSON `text`."""
         result = result_of(cast(ToolOutput, decode(text.decode(), self._limits)))
         if call_id := self._ids.get(result.call_id):
             self._conversation.answer(attrs.evolve(result, call_id=call_id))
 
     def end_turn(self, error: ErrorMessage | None) -> None:
-        """The turn is over on the wire."""
+        """End the turn, which the server has ended with `error` or without one."""
         self._conversation.end_turn(error)
         self._ids, self._last_call = {}, None
         self.check_size()
 
     def check_size(self) -> None:
-        """Drop all of a conversation that is too large, since one with a hole would mislead."""
+        """Drop the whole conversation if it is too large, since one with a gap would mislead."""
         if self._lost or self._conversation.room < 0:
             self._lost = True
             self._conversation.clear()
 
 
+class UploadLookups:
+    """Finds the uploads that a restored history names, with one job for each name.
+
+    Until it is `done`, the conversation has only names in place of files, so no model may run.
+    """
+
+    def __init__(self, conversation: Conversation, user: str, find: FindUpload | None) -> None:
+        self._conversation = conversation
+        self._user = user
+        self._find = find
+        self._names = list({f.name: None for item in conversation.items for f in uploads_in(item)})
+        self._found: dict[tuple[str, int, str], StoredFile] = {}
+        self._unreadable: set[str] = set()
+        self.job: Job | None = None
+        """The job that is running, if any."""
+        self.done = False
+
+    def next_job(self) -> Job | None:
+        """Return the job for the next name. After the last, put the files in the conversation.
+
+        Raises LimitExceeded, since a file in memory takes more room than its name.
+        """
+        if self.job:
+            return None
+        if self._names and self._conversation.items:  # A session that has closed has no items.
+            name = self._names.pop()
+            self.job = Job(Transfer(name, False, self._user), partial(self._files_named, name))
+        else:
+            self._fill_in()
+        return self.job
+
+    def finish_job(self, job: Job) -> None:
+        """Keep what `job` has found."""
+        self.job, name = None, job.owner.name
+        if job.error:
+            self._unreadable.add(name)
+        for file in job.value or ():
+            self._found[name, file.size, file.sha256] = file
+
+    def _files_named(self, name: str) -> list[StoredFile]:
+        return list(self._find(self._user, name)) if self._find else []
+
+    def _fill_in(self) -> None:
+        self.done, conversation = True, self._conversation
+        for position, item in enumerate(conversation.items):
+            if isinstance(item, Message) and (files := uploads_in(item)):
+                filled = Message(item.role, (item.text, *map(self._file_or_note, files)))
+                conversation.reserve(weigh(filled) - weigh(item))
+                conversation.items[position] = filled
+
+    def _file_or_note(self, named: StoredFile) -> StoredFile | str:
+        if file := self._found.get((named.name, named.size, named.sha256)):
+            return attrs.evolve(file, mime=file.mime or named.mime)
+        gone = self._find and named.name not in self._unreadable
+        why = "is no longer on the server" if gone else "cannot be read"
+        return f"\n[The attachment {named.name} {why}.]"
+
+
 def owner_mark(user: str) -> str:
-    """Stands for a user on every worker. It only explains a refusal, and grants nothing."""
+    """Return a mark that stands for `user` on every worker.
+
+    It only lets a server explain why it refuses a history, and grants no access.
+    """
     return hashed("owner", user)
 
 
 def uploads_in(item: Item) -> list[StoredFile]:
-    """The uploads that an item names."""
+    """Return the uploads that `item` names."""
     parts = item.content if isinstance(item, Message) else ()
     return [part for part in parts if isinstance(part, StoredFile)]
 
 
 def read(value: object, limits: Limits) -> tuple[list[Item], str | None]:
-    """The items of a JSON value, and the mark of the user whose files they name.
+    """Return the items of a history, and the mark of the user whose files they name.
 
     Raises Malformed or LimitExceeded.
     """
@@ -164,7 +241,7 @@ def read(value: object, limits: Limits) -> tuple[list[Item], str | None]:
             f"the history has the newer version {version!s:.20}, and this jac-proto reads {VERSION}"
         )
     try:
-        stored = msgspec.convert(value, _Stored, strict=False)  # Some stores make 1.0 of 1.
+        stored = msgspec.convert(value, _Stored, strict=False)  # Some stores turn 1 into 1.0.
         items = [_read_item(item) for item in stored.items]
         _check_rounds(items, limits)
     except (msgspec.ValidationError, UnicodeError, Malformed) as error:
@@ -178,7 +255,7 @@ def _as_stored(file: StoredFile) -> StoredFile:
 
 
 def _write_item(item: Item) -> Any:
-    stored: _SaidItem | _CallItem | _ResultItem
+    stored: _MessageItem | _CallItem | _ResultItem
     if isinstance(item, ToolCall):
         stored = _CallItem(item.call_id, item.name, item.arguments)
     elif isinstance(item, ToolResult):
@@ -187,7 +264,9 @@ def _write_item(item: Item) -> Any:
     else:
         assert isinstance(item, Message)  # A client never sees a memo.
         files = [_NamedUpload(f.name, f.size, f.sha256, f.mime) for f in uploads_in(item)]
-        stored = _SaidItem("user" if item.role == "user" else "assistant", item.text, files or None)
+        stored = _MessageItem(
+            "user" if item.role == "user" else "assistant", item.text, files or None
+        )
     fields = msgspec.to_builtins(stored)
     if isinstance(item, ToolResult) and item.attachments:
         fields["attachments"] = [
@@ -196,7 +275,7 @@ def _write_item(item: Item) -> Any:
     return fields
 
 
-def _read_item(item: _SaidItem | _CallItem | _ResultItem) -> Item:
+def _read_item(item: _MessageItem | _CallItem | _ResultItem) -> Item:
     if isinstance(item, _CallItem):
         return ToolCall(item.name, item.arguments or {}, item.call_id)
     if isinstance(item, _ResultItem):
@@ -210,7 +289,7 @@ def _read_item(item: _SaidItem | _CallItem | _ResultItem) -> Item:
 
 
 def _check_rounds(items: list[Item], limits: Limits) -> None:
-    """Models refuse a conversation unless each round's calls are followed by their results."""
+    """Raise Malformed unless each round's calls are followed by their results, as models need."""
     used: set[str] = set()
     waiting: dict[str, None] = {}
     previous = None

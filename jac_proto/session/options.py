@@ -1,7 +1,4 @@
-"""The settings that both roles of a session take.
-
-Turns a client's wishes about reasoning into the settings in force.
-"""
+"""The settings that both roles of a session share: keyword options, and reasoning."""
 
 from collections.abc import Callable, Iterable
 from typing import TypedDict
@@ -18,8 +15,35 @@ from jac_proto.wire.messages import Reasoning
 _EXPOSURES = ("always", "on_done", "never")
 
 
+class SessionOptions(TypedDict, total=False):
+    """The keyword arguments that every session and connection takes."""
+
+    limits: Limits
+    """The sizes and timeouts. The default is `Limits()`."""
+    caps: Iterable[str]
+    """Capabilities of your own, which are declared beside the built-in ones."""
+    inbox: Inbox | None
+    """A plain function from an `Offer` to a `Sink`. Without one, every offer is refused."""
+    window: Window | None
+    """The flow-control policy for incoming files. The default is `AdaptiveWindow()`.
+
+    A policy has state, so give each session its own.
+    """
+    frames: FrameCodec
+    """The layout of binary file data. The default is `FrameCodec()`."""
+    text_data: bool
+    """Whether to send file data as base64 text and not as binary. Both forms are always read."""
+    new_hash: Callable[[], Hash]
+    """Makes the SHA-256 object for each transfer. The default is `hashlib.sha256`."""
+    trace: Recorder | None
+    """Records the session. A connection's trace starts after the WebSocket upgrade."""
+
+
 def resolve(wanted: Reasoning) -> Reasoning:
-    """All three fields, with defaults. A given depth wins over the effort. Raises Malformed."""
+    """Return the reasoning settings in force, with all three fields set. Raises Malformed.
+
+    A given depth takes precedence, and the effort is then the nearest one to it.
+    """
     expose, effort, depth = wanted.expose or "never", wanted.effort or "medium", wanted.depth
     if expose not in _EXPOSURES:
         raise Malformed(f"`reasoning.expose` must be one of {', '.join(_EXPOSURES)}")
@@ -29,24 +53,5 @@ def resolve(wanted: Reasoning) -> Reasoning:
         return Reasoning(expose, effort, DEPTHS[effort])
     if depth not in range(9):
         raise Malformed("`reasoning.depth` must be from 0 to 8")
+    # Subtracting 0.1 makes a depth that lies halfway between two efforts take the higher one.
     return Reasoning(expose, min(DEPTHS, key=lambda name: abs(DEPTHS[name] - depth - 0.1)), depth)
-
-
-class SessionOptions(TypedDict, total=False):
-    """Keyword arguments for any session or connection."""
-
-    limits: Limits
-    caps: Iterable[str]
-    """Capabilities of your own, to declare beside the built-in ones."""
-    inbox: Inbox | None
-    """Where incoming files go. Without one, every offer is rejected."""
-    window: Window | None
-    """The flow-control policy for incoming files. Adaptive by default."""
-    frames: FrameCodec
-    """The layout of binary `file.data`."""
-    text_data: bool
-    """Send `file.data` as base64 text. Both forms are always read."""
-    new_hash: Callable[[], Hash]
-    """Makes a SHA-256."""
-    trace: Recorder | None
-    """Records the session. A connection's trace starts at the upgrade."""

@@ -1,9 +1,8 @@
-"""Turns all that a session is told, and all that it says, into the records of a trace.
+"""Writes a session's inputs and outputs as the records of a trace.
 
-Says where in a trace's records a short secret may be replaced with stars.
-
-A short secret could also be a word of the format, such as `turn`, and a trace in which that was
-replaced would not replay. So it is replaced only in texts that a session does not act on.
+A fresh session that is given the recorded inputs must produce the recorded outputs. So whatever is
+hidden here is replaced with something that a session treats alike: a secret with as many stars, a
+resume token with a stable alias, and file bytes with their size. `session.trace` has the format.
 """
 
 import hashlib
@@ -38,29 +37,15 @@ from jac_proto.wire.messages import MESSAGES, FileAccept, FileData, FileMessage,
 
 _JSON_KINDS = ("in", "out", "send")
 _PROSE_KINDS = ("text", "thinking", "fail", "end", "transport", "closed", "refuse")
-_STRING = r'"(?:[^"\\]|\\.)*+"?'  # One that never ends is read once, not from each quote in it.
+# The closing quote is optional, so that an unclosed string is scanned only once.
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
 _FORMAT = "type|version|scope|role|name|mime|token|data|sha256|owner|session_id|id|call_id"
-# What a session acts on must stay as it is: those fields, lists of names, and the names of fields.
+# Group 1 matches a JSON string that is safe to change. The other branches skip what a session acts
+# on: the fields in `_FORMAT`, lists of capabilities and tool names, and the keys of objects.
 _VALUES = re.compile(
     rf'"(?:{_FORMAT})"\s*:\s*{_STRING}|"(?:\w+_caps|accepted_tools|remove)"\s*:\s*\[[^\]]*+'
     rf"|{_STRING}\s*:|({_STRING})"
 )
-
-
-def without_short_secrets(redactor: Redactor, kind: str, value: Any) -> Any:
-    """Return `value`, the fields of a record of this `kind`, with stars for the short secrets."""
-    if isinstance(value, list | tuple):
-        return [without_short_secrets(redactor, kind, each) for each in value]
-    if isinstance(value, dict) and kind == START and "declare" in value:
-        return {**value, "declare": without_short_secrets(redactor, kind, value["declare"])}
-    if isinstance(value, bytes):
-        return without_short_secrets(redactor, "in", value.decode()).encode()
-    if isinstance(value, str) and kind in _JSON_KINDS:
-        return _VALUES.sub(lambda it: redactor.star_short_in_json(it[1]) if it[1] else it[0], value)
-    if isinstance(value, str) and kind in _PROSE_KINDS:
-        return redactor.star_short(value)
-    return value
-
 
 YIELDS: dict[str, type] = {
     c.__name__: c for c in (ToolCall, ToolCallDelta, Memo, RelayedMemo, Usage, Finish)
@@ -68,15 +53,21 @@ YIELDS: dict[str, type] = {
 """What a model may yield besides text, thinking and files."""
 
 _PRIVATE = re.compile(r'("(token|data)"\s*:\s*")((?:[^"\\]|\\.)*+)')
-_BASE64 = re.compile(r"(\\u....|\\.)|[A-Za-z0-9+/]+")  # What makes it bad base64 has to stay.
+# Only valid base64 characters are masked, so that invalid data is still invalid in a replay.
+_BASE64 = re.compile(r"(\\u....|\\.)|[A-Za-z0-9+/]+")
 _WITH_TOKEN = b'{"type":"file.offer"', b'{"type":"file.accept"'
 
 
 class Recorder:
-    """Records a session: pass it as `trace=`. It calls `write` with one whole record at a time.
+    """Records a trace of a session. Pass it as the option `trace`.
 
-    Resume tokens become `token-1`, `token-2` and so on. File bytes are left out unless `files`.
-    A session is never told its key; give it as `secret` in case a message quotes it.
+    Resume tokens become `token-1`, `token-2` and so on.
+
+    Args:
+        write: Called with the bytes of one whole record at a time.
+        files: Whether to record the bytes of files. By default only offsets and sizes are kept.
+        secret: A key to replace with stars, in case a message quotes it. A `ClientConnection` gives
+            its own key and headers to its recorder.
     """
 
     def __init__(
@@ -99,7 +90,14 @@ class Recorder:
         self.hide(secret)
 
     def hiding(self, authenticate: Authenticate) -> Authenticate:
-        """Wraps a server's key check, so that the client's key becomes a `secret`."""
+        """Wrap a server's key function, so that the key of each client is kept out of the trace.
+
+        Args:
+            authenticate: The function from a key to its user.
+
+        Returns:
+            A function to use in its place.
+        """
 
         def check(key: str | None) -> str | None:
             self.hide(key)
@@ -107,54 +105,54 @@ class Recorder:
 
         return check
 
-    # These are for the session to call.
+    # The session calls the methods below. Applications have no need of them.
 
     def start(self, now: float, limits: Limits, setup: dict[str, Any]) -> None:
-        """Begin a session."""
+        """Record the start of a session, with the settings that a replay needs."""
         self._limits, self._file_count, self._job_count = limits, 0, 0
         usual = attrs.asdict(DEFAULT_LIMITS)
         changed = {name: v for name, v in attrs.asdict(limits).items() if v != usual[name]}
         self.add(START, now, VERSION, {**setup, "limits": changed, "files": self._files})
 
     def add(self, kind: str, now: float, *fields: Any) -> None:
-        """Write a record."""
+        """Write a record of this `kind`, after any run that is still being collected."""
         self.flush()
         self._now, self.closed = now, kind == "closed" or (self.closed and kind != START)
         self._put(kind, *fields)
 
     def extend(self, kind: str, now: float, entry: Any) -> None:
-        """Add to a run of entries that share one record, and the time of the first."""
+        """Add `entry` to a run of its `kind`. A run is one record, with its first entry's time."""
         if kind != self._run_kind:
             self.flush()
             self._run_kind, self._now = kind, now
         self._run.append(entry)
 
     def flush(self) -> None:
-        """Write the run, if there is one."""
+        """Write the run that is being collected, if there is one."""
         if self._run:
             kind, run, self._run_kind, self._run = self._run_kind, self._run, "", []
             self._put(kind, run)
 
     def received(self, message: Any, data: str | bytes | bytearray, now: float) -> None:
-        """Note one message, which was read from `data` as a value or as an error."""
+        """Record the incoming `data`. `message` is what it was read as, or None if that failed."""
         self.extend("in", now, self._entry(message, data))
 
     def received_chunks(self, chunks: list[Any], now: float) -> None:
-        """Note a run of chunks."""
+        """Record a run of incoming chunks."""
         self.add("in", now, [chunk.raw for chunk in chunks])
 
     def extension(self, text: bytes, now: float) -> None:
-        """Note a message of the user's own, masked as its receiver's trace will have it."""
+        """Record an outgoing extension, masked as it will be in its receiver's trace."""
         masked = self._extensions[text] = _PRIVATE.sub(self._mask, text.decode())
         self.add("send", now, masked)
 
     def sent(self, texts: list[bytes], data: list[tuple[int, int, Any]], budget: int) -> None:
-        """Note the output that was taken, at the time of the latest input."""
+        """Record the output that was taken from the session, at the time of the latest input."""
         entries: list[Any] = texts.copy()
         if self._extensions:
             entries = [self._extensions.get(text, text) for text in texts]
             self._extensions.clear()
-        if self._job_count:  # No token leaves before a job has run.
+        if self._job_count:  # Resume tokens and file data both come from jobs.
             for index, text in enumerate(texts):
                 if text.startswith(_WITH_TOKEN) and b'"resume":{"token":' in text:
                     entries[index] = self._aliased(text, DEFAULT_LIMITS)
@@ -163,7 +161,7 @@ class Recorder:
             self.add("out", self._now, entries, budget)
 
     def yielded(self, output: Output, now: float) -> None:
-        """Note a checked output of the model. A file is noted when it is queued."""
+        """Record something that the model yielded. A file is recorded when it is queued."""
         if isinstance(output, Thinking):
             if output.text:
                 self.extend("thinking", now, output.text)
@@ -171,30 +169,30 @@ class Recorder:
             self.add("yield", now, type(output).__name__, dumps(output))
 
     def failed(self, error: ModelError, now: float) -> None:
-        """Note the model's failure."""
+        """Record the model's failure."""
         if error.code or error.rejects_input:
             self.add("yield", now, "ModelError", dumps((str(error), error.status, error.code)))
         else:
             self.add("fail", now, str(error))
 
     def sending(self, transfer: Transfer, source: Source) -> None:
-        """Number a file that has been queued."""
+        """Give a queued file its number, by which `stop` refers to it."""
         self._sources[transfer] = self._file_count, source
         self._file_count += 1
 
     def stop(self, transfer: Transfer, now: float, keep: bool) -> None:
-        """Note `cancel_transfer`."""
+        """Record a call of `cancel_transfer`."""
         number = self._sources[transfer][0] if transfer.sending else transfer.transfer_id
         self.add("stop", now, transfer.sending, number, bool(keep))
 
     def job(self, job: Job | None, now: float) -> None:
-        """Note `next_job`, which moves the transfers on even if it gives nothing."""
+        """Record a call of `next_job`, which advances the transfers even if it gives no job."""
         if job:
             self._jobs[job] = self._job_count = self._job_count + 1
         self.add("job", now, job and self._job_count)
 
     def result(self, job: Job, now: float) -> None:
-        """Note what a job found, so that a replay needs no file."""
+        """Record what a job found, so that a replay needs no file."""
         outcome: Outcome = {}
         value = job.value
         if job.error:
@@ -219,7 +217,7 @@ class Recorder:
     def _put(self, kind: str, *fields: Any) -> None:
         # A secret becomes stars of the same length, so that the trace replays alike.
         if self._redactor.has_short:
-            fields = without_short_secrets(self._redactor, kind, fields)
+            fields = _star_short_secrets(self._redactor, kind, fields)
         self._write(self._redactor.star_long(encode_record(kind, self._now, *fields)))
 
     def _entry(self, message: Any, data: str | bytes | bytearray) -> str | Binary:
@@ -246,7 +244,7 @@ class Recorder:
         return dumps(fields).decode()
 
     def _mask(self, found: re.Match[str]) -> str:
-        """For fields that we do not read. Lengths stay, so that errors name the same place."""
+        """Mask a `token` or `data` string. Its length stays, so errors name the same position."""
         if found[2] == "token":
             return found[1] + "A" * len(found[3])
         if self._files:
@@ -264,3 +262,22 @@ class Recorder:
             return token
         digest = hashlib.sha256(utf8(token)).digest()  # A peer's token can be of any size.
         return self._aliases.setdefault(digest, f"token-{len(self._aliases) + 1}")
+
+
+def _star_short_secrets(redactor: Redactor, kind: str, value: Any) -> Any:
+    """Return `value`, the fields of a record of this `kind`, with stars for the short secrets.
+
+    A short secret could also be a word of the format, such as `turn`, and a trace in which that was
+    replaced would not replay. So it is replaced only in texts that a session does not act on.
+    """
+    if isinstance(value, list | tuple):
+        return [_star_short_secrets(redactor, kind, each) for each in value]
+    if isinstance(value, dict) and kind == START and "declare" in value:
+        return {**value, "declare": _star_short_secrets(redactor, kind, value["declare"])}
+    if isinstance(value, bytes):
+        return _star_short_secrets(redactor, "in", value.decode()).encode()
+    if isinstance(value, str) and kind in _JSON_KINDS:
+        return _VALUES.sub(lambda it: redactor.star_short_in_json(it[1]) if it[1] else it[0], value)
+    if isinstance(value, str) and kind in _PROSE_KINDS:
+        return redactor.star_short(value)
+    return value

@@ -1,48 +1,49 @@
-"""A JAC server over bytes. It stands apart so that a client need not import it.
+"""The JAC server: its session, its connection, and what it does with each client message.
 
-The server's part in the conversation: what it makes of each of the client's messages.
-
-The server's side of a JAC session.
+`ServerSession` and `ServerConnection` are the public machines. `ServerTurns` holds the conversation
+and handles the client's messages. Each `user.message` starts a `ServerTurn`, which is in
+`session.server_turn`.
 """
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias, Unpack, cast
+from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 from jac_proto._support.access import OnRecord
 from jac_proto._support.budget import Budget
 from jac_proto._transport.http.admission import headers_for_model
 from jac_proto._transport.http.credentials import Authenticate
 from jac_proto._transport.http.exchange import Headers
+from jac_proto._transport.http.server import Upgrade
 from jac_proto._transport.websocket import ServerWebSocket
 from jac_proto.errors import LimitExceeded
 from jac_proto.model import Message, ModelRequest, StoredFile, weigh
 from jac_proto.session import history
-from jac_proto.session.account import SMALL_THING, Account
+from jac_proto.session.account import SMALL_ITEM_SIZE, Account
 from jac_proto.session.base import MessageSession
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.connection import Connection
 from jac_proto.session.conversation import BadUpdate, Conversation
 from jac_proto.session.extensions import Command, Peer, is_extension, with_caps
-from jac_proto.session.files import Files, FindUpload, Lookups
+from jac_proto.session.files import Files, MakeSource, memory_source
+from jac_proto.session.history import FindUpload, UploadLookups
 from jac_proto.session.options import SessionOptions, resolve
 from jac_proto.session.server_turn import (
     ChunkWriter,
-    MakeSource,
     ModelFiles,
     ReplyWanted,
     ServerTurn,
-    memory_source,
 )
-from jac_proto.transfer.transfer import FileDone, FileEvent, FileFailed
+from jac_proto.transfer.transfer import FileDone, FileEvent, FileFailed, Transfer
 from jac_proto.wire.codec import Malformed
 from jac_proto.wire.codes import CAP_FILES, PATH, SERVER_CAPS, SUBPROTOCOL, Code
 from jac_proto.wire.messages import (
     NEW,
     READY,
     ErrorMessage,
+    FromClient,
     Reasoning,
     SessionDeclare,
     SessionReady,
@@ -59,10 +60,221 @@ if TYPE_CHECKING:
 
 
 Folders: TypeAlias = Callable[[str], "Path | None"]
+ServerEvent: TypeAlias = SessionDeclare | ReplyWanted | ErrorMessage | Unknown | FileEvent | Closed
+"""Every event of a server. `SessionDeclare` is the first, and `Closed` is the last."""
+
+
+class ServerOptions(SessionOptions, total=False):
+    """The keyword arguments of `ServerSession` and `ServerConnection`."""
+
+    folder: Folders
+    """Takes a user's name, and gives the `folder` of that user's `ModelRequest`."""
+    make_source: MakeSource
+    """Turns a user's name and a model's `SendFile` into a `Source`.
+
+    The default takes only a `Source`, or bytes with a name.
+    """
+    find_upload: FindUpload | None
+    """Takes a user and a name, and gives that user's files of that name, for a history.
+
+    It runs in a job. The default is the inbox's `find` method, if it has one.
+    """
+    budget: Budget | None
+    """Bounds the memory of all the sessions that share it. By default there is none."""
+    on_record: OnRecord | None
+    """Called with the `AccessRecord` of each turn, transfer and refusal."""
+    random: Callable[[int], bytes]
+    """Gives that many random bytes, for ids. The default is `os.urandom`."""
+
+
+class ServerSession(MessageSession[ServerEvent]):
+    """A JAC server over whole WebSocket messages, for a user whom you have authenticated.
+
+    No call waits, and a session is not thread-safe.
+
+    Args:
+        now: The time in seconds, on any clock that does not go back.
+        user: The user's name.
+        opened: Whether the WebSocket is open already. With False, call `open` when it is.
+
+    Keyword Args:
+        limits (Limits): The sizes and timeouts.
+        caps (Iterable[str]): Capabilities of your own.
+        inbox (Inbox): Where incoming files go. Without one, every offer is refused.
+        window (Window): The flow-control policy for incoming files.
+        frames (FrameCodec): The layout of binary file data.
+        text_data (bool): Send file data as base64 text.
+        new_hash (Callable): Makes each transfer's SHA-256.
+        trace (Recorder): Records the session.
+        folder (Callable): Gives a user's `ModelRequest.folder`.
+        make_source (Callable): Turns a user and a model's `SendFile` into a `Source`.
+        find_upload (Callable): Gives a user's files of one name, for a history that names one.
+        budget (Budget): Bounds the memory of all the sessions that share it.
+        on_record (Callable): Called with the record of each turn, transfer and refusal.
+        random (Callable): Gives the random bytes for ids.
+
+    Raises:
+        LocalProtocolError: An option is invalid.
+        TypeError: An option is unknown.
+    """
+
+    _turns: ServerTurns
+
+    def __init__(
+        self,
+        now: float,
+        user: str = "default",
+        *,
+        opened: bool = True,
+        **options: Unpack[ServerOptions],
+    ) -> None:
+        folder, make_source = options.pop("folder", None), options.pop("make_source", memory_source)
+        find = options.pop("find_upload", None) or getattr(options.get("inbox"), "find", None)
+        self._folder, self._make_source = folder, make_source
+        self._caps = caps = with_caps(SERVER_CAPS, options.pop("caps", None))
+        self._session_id = options.pop("random", os.urandom)(12).hex()
+        account = Account(options.pop("budget", None), options.pop("on_record", None))
+
+        def make_turns(channel: Channel, files: Files) -> ServerTurns:
+            return ServerTurns(channel, files, self._session_id, caps, folder, make_source, find)
+
+        super().__init__("server", make_turns, now, options, account)
+        if opened:
+            self.open(now, user)
+
+    def open(self, now: float, user: str) -> None:
+        """Start a session that was made with `opened=False`, now that its WebSocket is open.
+
+        Args:
+            now: The time, from which `declare_timeout` counts.
+            user: The name of the user whom you have authenticated.
+        """
+        self._transfers.user = self._channel.account.user = user
+        self._open(now, session_id=self._session_id, user=user, caps=self._caps)
+
+    def set_headers(self, headers: Headers) -> None:
+        """Give the headers of the upgrade request, before the first message.
+
+        The model gets them in `ModelRequest.headers`, without the client's credentials.
+
+        Args:
+            headers: Pairs of a name in lower case and its value, both as bytes.
+        """
+        self._turns.set_headers(headers)
+
+    @property
+    def user(self) -> str:
+        """The name of the session's user."""
+        return self._channel.account.user
+
+    def peer(self, command: Command) -> Peer:
+        """Return the `Peer` to pass to an `on_extension` handler.
+
+        Args:
+            command: Takes a function and calls it with the time, under whatever lock guards this
+                session. It should then send the session's output.
+        """
+        folder = self._folder(self.user) if self._folder else None
+        return Peer(self, self.user, folder, self._make_source, command)
+
+    def refuse_extension(self, why: str | LimitExceeded, now: float) -> None:
+        """Tell the client that an extension will get no answer, with an error that ends nothing.
+
+        Args:
+            why: A text, for error 4903, or the limit that was exceeded, for error 4904.
+            now: The time.
+        """
+        if not self.closed:
+            code = Code.LIMIT if isinstance(why, LimitExceeded) else Code.NOT_POSSIBLE
+            self._channel.note("refuse", now, code.value, str(why))
+            self._channel.refuse(code, why, "message", now)
+
+
+class ServerConnection(Connection[ServerEvent]):
+    """A JAC server over bytes, for one connection that you have accepted.
+
+    It has these methods of `ServerSession` too: `send_extension`, `send_file`, `cancel_transfer`,
+    `end`, `next_job`, `finish_job` and `run_jobs`. No call waits, and a connection is not
+    thread-safe.
+
+    Args:
+        authenticate: A function from the client's key to its user's name, or to None to refuse the
+            client. `Keys` is one.
+        now: The time in seconds, on any clock that does not go back.
+
+    Keyword Args:
+        limits (Limits): The sizes and timeouts.
+        caps (Iterable[str]): Capabilities of your own.
+        inbox (Inbox): Where incoming files go. Without one, every offer is refused.
+        window (Window): The flow-control policy for incoming files.
+        frames (FrameCodec): The layout of binary file data.
+        text_data (bool): Send file data as base64 text.
+        new_hash (Callable): Makes each transfer's SHA-256.
+        trace (Recorder): Records the session.
+        folder (Callable): Gives a user's `ModelRequest.folder`.
+        make_source (Callable): Turns a user and a model's `SendFile` into a `Source`.
+        find_upload (Callable): Gives a user's files of one name, for a history that names one.
+        budget (Budget): Bounds the memory of all the sessions that share it.
+        on_record (Callable): Called with the record of each turn, transfer and refusal.
+        random (Callable): Gives the random bytes for ids.
+
+    Raises:
+        LocalProtocolError: An option is invalid.
+        TypeError: An option is unknown.
+    """
+
+    session: ServerSession
+    _socket: ServerWebSocket
+
+    def __init__(
+        self, authenticate: Authenticate, now: float, **options: Unpack[ServerOptions]
+    ) -> None:
+        session = ServerSession(now, opened=False, **options)
+        socket = ServerWebSocket(
+            now,
+            path=PATH,
+            subprotocol=SUBPROTOCOL,
+            authenticate=authenticate,
+            limits=session.limits,
+            budget=options.get("budget"),
+            on_record=options.get("on_record"),
+            over_budget_code=Code.LIMIT.value,
+            on_accept=session.set_headers,
+        )
+        super().__init__(session, socket, lambda now: session.open(now, socket.user))
+
+    def accept(self, upgrade: Upgrade, now: float) -> None:
+        """Take over a connection whose upgrade request an `HttpServer` has already read.
+
+        Args:
+            upgrade: The `HttpServer`'s event. It names the user, so `authenticate` is not called.
+            now: The time.
+        """
+        self._socket.accept(upgrade, now)
+        self.receive_data(upgrade.rest, now)
+
+    def receive_data(self, data: bytes | memoryview, now: float) -> bool:
+        """Take bytes from the client. A fault of the client becomes an event, and never raises.
+
+        Args:
+            data: The bytes. No reference to them is kept, so you may reuse the buffer.
+            now: The time.
+
+        Returns:
+            Always False, since any input to a server may bring output.
+        """
+        super().receive_data(data, now)
+        self._socket.digested()
+        return False
+
+    @property
+    def user(self) -> str:
+        """The name of the connection's user, which is empty until the upgrade."""
+        return self.session.user
 
 
 class ServerTurns:
-    """Holds the conversation, and the turn that is adding to it."""
+    """The server's `Turns`. It holds the conversation, and the open turn that adds to it."""
 
     def __init__(
         self,
@@ -83,16 +295,15 @@ class ServerTurns:
         self._find_upload = find_upload
         self._conversation = Conversation(channel.limits, channel.account)
         self._context: ModelRequest | None = None
-        self._headers = ""  # One to a line. A dict would take several times the size.
+        # The headers are kept one to a line, since a dict would take several times the memory.
+        self._headers = ""
         self._expose: str | None = None
         self._uploads: dict[int | None, StoredFile] = {}
         self._latest: ServerTurn | None = None
-        files.listener = self._on_file_event
-        channel.busy = self._busy
-        channel.on_close.append(self._on_close)
 
     @property
     def _turn(self) -> ServerTurn | None:
+        """The open turn, if any. Its reply can end it without a call to this object."""
         if self._latest and self._latest.ended:
             self._latest = None
         return self._latest
@@ -103,10 +314,30 @@ class ServerTurns:
 
     # The client's messages
 
-    def on_declare(self, declare: SessionDeclare, now: float) -> None:
-        """Take the client's context, and say that we are ready."""
+    def receive(self, message: FromClient | ErrorMessage | Unknown, now: float) -> None:
+        """Act on a message that the dispatcher has checked against the message table."""
+        match message:
+            case UserMessage():
+                self._on_message(message, now)
+            case ToolOutput():
+                self._on_output(message, now)
+            case ToolUpdate():
+                self._on_update(message, now)
+            case TurnCancel():
+                self._on_cancel(now)
+            case SessionDeclare():
+                self._on_declare(message, now)
+            case ErrorMessage() if message.ends == "turn":
+                self._on_error(message, now)
+            case _:
+                # mypy fails on this line if a message of the client has no case above.
+                notice: ErrorMessage | Unknown = message
+                self._channel.events.append(notice)
+
+    def _on_declare(self, declare: SessionDeclare, now: float) -> None:
+        """Keep the client's context, and answer with `session.ready`."""
         conversation, files, caps = self._conversation, self._files, declare.client_caps
-        wanted, user = declare.reasoning or Reasoning(), files.transfers.user or ""
+        wanted, user = declare.reasoning or Reasoning(), self._channel.account.user
         try:
             reasoning = resolve(wanted)
         except Malformed as error:
@@ -117,7 +348,7 @@ class ServerTurns:
         if declare.history is not None and not self._restore(declare.history, user, now):
             return
         self._expose = reasoning.expose
-        files.wanted = caps is None or has_cap(caps, CAP_FILES)
+        files.peer_takes_files = caps is None or has_cap(caps, CAP_FILES)
         self._context = ModelRequest(
             user=user,
             conversation=(),
@@ -128,7 +359,7 @@ class ServerTurns:
             effort=reasoning.effort if wanted.effort or wanted.depth is not None else None,
             depth=reasoning.depth or 0,
             folder=self._folder(user) if self._folder else None,
-            takes_files=files.wanted,
+            takes_files=files.peer_takes_files,
             shows_thinking=reasoning.expose != "never",
         )
         self._channel.events.append(declare)
@@ -136,7 +367,10 @@ class ServerTurns:
         self._channel.send(SessionReady(self._session_id, tools, reasoning, [*self._caps], owner))
 
     def _restore(self, value: object, user: str, now: float) -> bool:
-        """Take a history, or end the session. Raises Malformed or LimitExceeded."""
+        """Start from a history, and return False if it ended the session by naming another's file.
+
+        Raises Malformed or LimitExceeded.
+        """
         items, owner = history.read(value, self._channel.limits)
         first = next((file for item in items for file in history.uploads_in(item)), None)
         if first and owner not in (None, history.owner_mark(user)):
@@ -145,10 +379,10 @@ class ServerTurns:
             return False
         self._conversation.restore(items)
         if first:
-            self._files.lookups = Lookups(self._conversation, user, self._find_upload)
+            self._files.lookups = UploadLookups(self._conversation, user, self._find_upload)
         return True
 
-    def on_message(self, message: UserMessage, now: float) -> None:
+    def _on_message(self, message: UserMessage, now: float) -> None:
         """Open a turn."""
         channel, conversation, ids = self._channel, self._conversation, message.attachments or ()
         if missing := [number for number in ids if number not in self._uploads]:
@@ -162,9 +396,9 @@ class ServerTurns:
         files = ModelFiles(channel, self._files, self._make_source)
         headers = dict(line.split(" ", 1) for line in self._headers.splitlines())
         self._latest = ServerTurn(channel, conversation, self._context, headers, chunks, files, now)
-        self._move_turn(now)
+        self._settle_turn(now)
 
-    def on_output(self, output: ToolOutput, now: float) -> None:
+    def _on_output(self, output: ToolOutput, now: float) -> None:
         """Take a tool's output. One for a turn that has ended is dropped."""
         turn, call_id, results = self._turn, output.call_id, self._conversation.round
         if turn and call_id in results and results[call_id] is None:
@@ -173,10 +407,11 @@ class ServerTurns:
             text = f"no tool call {call_id[:100]!r} waits for an output"
             self._channel.refuse(Code.NOT_POSSIBLE, text, "message", now)
 
-    def on_update(self, update: ToolUpdate, now: float) -> None:
+    def _on_update(self, update: ToolUpdate, now: float) -> None:
         """Change the tools for the next reply."""
         try:
-            # `accepted_tools` shows what a declare lost. An update has no reply that could.
+            # A declare's bad entries are skipped, and `accepted_tools` shows that. An update has
+            # no reply that could show it, so a bad entry is an error.
             if not all(entry.spec for entry in update.add):
                 raise BadUpdate("tool.update: each entry of `add` must be a function with a name")
             if self._channel.within_rate(now):
@@ -184,24 +419,24 @@ class ServerTurns:
         except BadUpdate as error:
             self._channel.refuse(Code.NOT_POSSIBLE, str(error), "message", now)
 
-    def on_cancel(self, cancel: TurnCancel, now: float) -> None:
+    def _on_cancel(self, now: float) -> None:
         """Stop the model."""
         if self._channel.within_rate(now) and self._turn:
             self._turn.done("cancelled", now)
 
-    def on_error(self, error: ErrorMessage, now: float) -> None:
-        """An error that ends the open turn."""
+    def _on_error(self, error: ErrorMessage, now: float) -> None:
+        """End the open turn without an answer, since an error is never answered."""
         if self._turn or error.scope != "turn":
             self._channel.events.append(error)
         if self._turn:
             self._turn.stop("cancelled", now)
 
-    def on_notice(self, notice: ErrorMessage | Unknown, now: float) -> None:
-        """A message that ends nothing."""
-        self._channel.events.append(notice)
-
     def on_limit(self, error: LimitExceeded, name: str | None, now: float) -> None:
-        """Refuse as little as possible, but leave no client waiting for a turn."""
+        """Answer a message that has exceeded a limit, and end as little as possible.
+
+        The turn ends if the client would otherwise wait for it for ever. The session ends only if
+        it could not go on without the message.
+        """
         channel, turn = self._channel, self._turn
         ready = channel.state in READY
         if name == "tool.output" and turn and self._conversation.round:
@@ -213,7 +448,13 @@ class ServerTurns:
         else:
             channel.fail(Code.LIMIT, error, now)
 
-    def _on_file_event(self, event: FileEvent) -> None:
+    # Files
+
+    def on_offer(self, transfer: Transfer, now: float) -> None:
+        """Do nothing, since an upload belongs to no turn until a message attaches it."""
+
+    def on_file_event(self, event: FileEvent) -> None:
+        """Remember a finished upload for later messages, and tell the turn of a failed file."""
         transfer = event.transfer
         if isinstance(event, FileDone) and not transfer.sending:
             self._uploads[transfer.transfer_id] = event.file
@@ -225,19 +466,20 @@ class ServerTurns:
     # Waiting and closing
 
     def settle(self, now: float) -> None:
-        """End a turn that was only waiting for its files, and bring the account up to date."""
-        self._move_turn(now)
-        things = len(self._uploads) + len(self._channel.outbox) + len(self._headers) // SMALL_THING
-        kept = 0 if self._channel.closed else things
-        self._channel.account.settle(self._files.transfers.started, kept, now)
+        """Let the open turn go on if its files are ready, and bring the account up to date."""
+        self._settle_turn(now)
+        channel = self._channel
+        kept = len(self._uploads) + len(channel.outbox) + len(self._headers) // SMALL_ITEM_SIZE
+        channel.account.settle(self._files.transfers.started, 0 if channel.closed else kept, now)
 
-    def _move_turn(self, now: float) -> None:
-        # Hashing a history's files can take long, so the first turn waits and the session opens.
+    def _settle_turn(self, now: float) -> None:
+        # A history's files can take long to hash. So `session.ready` goes out without them, and
+        # the first turn waits for them here.
         if (turn := self._turn) and not self._files.lookups:
             turn.settle(now)
 
     def deadline(self) -> float | None:
-        """When the wait for the client runs out, or the next sign of life is due."""
+        """Return when the declare or a tool output is late, or when a keep-alive is due."""
         limits, since = self._channel.limits, self._channel.waiting_since
         if not self._turn:
             return since + limits.declare_timeout if self._channel.state is NEW else None
@@ -246,7 +488,7 @@ class ServerTurns:
         return since + min(limits.ping_interval, limits.silence_timeout / 4)
 
     def on_deadline(self, now: float) -> None:
-        """Act on `deadline`."""
+        """Fail the session or the turn whose message is late, or keep a silent turn alive."""
         channel, turn = self._channel, self._turn
         if not turn:
             text = f"no session.declare came: {channel.limits.exceeded('declare_timeout')}"
@@ -255,13 +497,16 @@ class ServerTurns:
             text = f"a tool output is late: {channel.limits.exceeded('tool_timeout')}"
             turn.fail(Code.TOOL_TIMEOUT, text, now)
         else:
-            turn.chunks.beat()
+            turn.chunks.keep_alive()
             channel.waiting_since = now
 
-    def _busy(self) -> object:
-        return self._files.transfers.started or self._turn
+    @property
+    def busy(self) -> bool:
+        """Whether a turn is open, which a graceful end waits for."""
+        return self._turn is not None
 
-    def _on_close(self, closed: Closed, now: float) -> None:
+    def on_close(self, closed: Closed, now: float) -> None:
+        """Stop the open turn, and free the session's memory at once."""
         if self._turn:
             self._turn.stop("cancelled", now)
         self._conversation.clear()
@@ -269,115 +514,3 @@ class ServerTurns:
         self._channel.account.settle(self._files.transfers.started, 0, now)
         self._context = self._latest = None
         self._headers = ""
-
-
-ServerEvent: TypeAlias = SessionDeclare | ReplyWanted | ErrorMessage | Unknown | FileEvent | Closed
-
-
-class ServerOptions(SessionOptions, total=False):
-    """The settings of a server session."""
-
-    folder: Folders
-    """Gives a user's `ModelRequest.folder`."""
-    make_source: MakeSource
-    """Turns a user and a model's `SendFile` into a source. By default only bytes are known."""
-    find_upload: FindUpload | None
-    """Finds the uploads that a history names, in a job. By default the inbox's `find`, if any."""
-    budget: Budget | None
-    """The memory that this session shares with a server's others."""
-    on_record: OnRecord | None
-    """Called with the record of each turn, transfer and refusal."""
-    random: Callable[[int], bytes]
-
-
-class ServerSession(MessageSession[ServerEvent]):
-    """A server over whole WebSocket messages, for a `user` whom you have authenticated.
-
-    Make it when the WebSocket opens. Or make it earlier with `opened=False`, and call `open` then.
-    """
-
-    def __init__(
-        self,
-        now: float,
-        user: str = "default",
-        *,
-        opened: bool = True,
-        **options: Unpack[ServerOptions],
-    ) -> None:
-        folder, make_source = options.pop("folder", None), options.pop("make_source", memory_source)
-        find = options.pop("find_upload", None) or getattr(options.get("inbox"), "find", None)
-        self._folder, self._make_source = folder, make_source
-        self._caps = caps = with_caps(SERVER_CAPS, options.pop("caps", None))
-        self._session_id = options.pop("random", os.urandom)(12).hex()
-        account = Account(options.pop("budget", None), options.pop("on_record", None))
-
-        def make_turns(channel: Channel, files: Files) -> ServerTurns:
-            channel.account = files.transfers.account = account
-            return ServerTurns(channel, files, self._session_id, caps, folder, make_source, find)
-
-        super().__init__("server", make_turns, now, options)
-        if opened:
-            self.open(now, user)
-
-    def open(self, now: float, user: str) -> None:
-        """The WebSocket has opened, for `user`."""
-        self._transfers.user = self._channel.account.user = user
-        self._open(now, session_id=self._session_id, user=user, caps=self._caps)
-
-    def set_headers(self, headers: Headers) -> None:
-        """Give the upgrade request's headers, with names in lower case, before the first message.
-
-        The model gets them in `ModelRequest.headers`, without the client's credentials.
-        """
-        cast(ServerTurns, self._dispatcher.turns).set_headers(headers)
-
-    @property
-    def user(self) -> str:
-        """Whose session this is."""
-        return self._transfers.user or ""
-
-    def peer(self, command: Command) -> Peer:
-        """What a driver gives to an `on_extension` handler."""
-        folder = self._folder(self.user) if self._folder else None
-        return Peer(self, self.user, folder, self._make_source, command)
-
-    def refuse_extension(self, why: str | LimitExceeded, now: float) -> None:
-        """Tell the client that an extension will get no answer, with an error that ends nothing."""
-        if not self.closed:
-            code = Code.LIMIT if isinstance(why, LimitExceeded) else Code.NOT_POSSIBLE
-            self._channel.note("refuse", now, code.value, str(why))
-            self._channel.refuse(code, why, "message", now)
-
-
-class ServerConnection(Connection[ServerEvent]):
-    """A server over bytes. `authenticate` maps the client's key to its user, or to None."""
-
-    session: ServerSession
-    _socket: ServerWebSocket
-
-    def __init__(
-        self, authenticate: Authenticate, now: float, **options: Unpack[ServerOptions]
-    ) -> None:
-        session = ServerSession(now, opened=False, **options)
-        socket = ServerWebSocket(
-            now,
-            path=PATH,
-            subprotocol=SUBPROTOCOL,
-            authenticate=authenticate,
-            limits=session.limits,
-            budget=options.get("budget"),
-            on_record=options.get("on_record"),
-            on_accept=session.set_headers,
-        )
-        super().__init__(session, socket, lambda now: session.open(now, socket.user))
-
-    def receive_data(self, data: bytes | memoryview, now: float) -> bool:
-        """Take bytes from the peer. Never raises because of them, and keeps no reference."""
-        super().receive_data(data, now)
-        self._socket.digested()
-        return False
-
-    @property
-    def user(self) -> str:
-        """Whose connection this is, once it has upgraded."""
-        return self.session.user

@@ -1,22 +1,25 @@
-"""One turn on the server: replies, rounds of tools, and its one ending.
+"""One turn on the server, from the user's message to the message that ends it.
 
-Writes one turn's `assistant.chunk` messages.
+A `ServerTurn` asks the application for a reply, with a `ReplyWanted` event. Its `JacReply` turns
+what the model yields into chunks (through `ChunkWriter`), file offers (through `ModelFiles`) and
+items of the conversation. If the reply has tool calls, they go out together as a round when the
+model ends, and the last output of that round asks for the next reply.
 
-A model's files in one turn. Each is accepted, or reported, before the turn ends.
-
-One run of the model: what it yields becomes chunks, calls and conversation items.
+An open turn waits for one thing at a time: the model, a round's outputs, or the client's answers to
+its file offers. However it ends, it passes through `ServerTurn.stop` exactly once.
 """
 
-from collections.abc import Callable, Iterable
+from __future__ import annotations
+
+from collections.abc import Iterable
 from io import StringIO
-from typing import Protocol, TypeAlias
 
 import attrs
 
 from jac_proto._support.budget import Hold
 from jac_proto._support.jsontext import dumps
 from jac_proto._support.surrogates import mended
-from jac_proto.errors import LimitExceeded, LocalProtocolError, ModelError, TransferError
+from jac_proto.errors import LimitExceeded, ModelError, TransferError
 from jac_proto.gateway.translator import Translator, broken_calls
 from jac_proto.model import (
     ITEM_SIZE,
@@ -39,9 +42,8 @@ from jac_proto.responses.response import JSONObject, Response
 from jac_proto.session.account import outcome_of
 from jac_proto.session.channel import Channel
 from jac_proto.session.conversation import Conversation
-from jac_proto.session.files import Files
+from jac_proto.session.files import Files, MakeSource
 from jac_proto.session.tool_messages import encode_call, result_of
-from jac_proto.transfer.storage import MemorySource, Source
 from jac_proto.transfer.transfer import Transfer, explained
 from jac_proto.wire.chunk import TYPE, Chunk, Delta, fragment
 from jac_proto.wire.codes import CAP_FILES, Code
@@ -53,148 +55,150 @@ from jac_proto.wire.messages import (
     UnsentFile,
 )
 
-
-class ChunkWriter:
-    """Numbers the chunks, cuts long texts, and shows as much thinking as `expose` allows."""
-
-    def __init__(self, channel: Channel, expose: str | None) -> None:
-        self.count = 0
-        self.first_at: float | None = None
-        self._channel = channel
-        self._expose = expose
-        self._count_at_beat = 0
-        self._withheld = StringIO()
-        # JSON takes up to twelve bytes for a character, as two escaped surrogates.
-        self._longest = max(1, (channel.limits.max_message_size - ITEM_SIZE) // 12)
-
-    def text(self, text: str, now: float, thinking: bool = False) -> None:
-        """Queue text, in several chunks if one message could not hold it."""
-        if len(text) <= self._longest:
-            return self._send(Delta(None, text) if thinking else Delta(text), now)
-        for start in range(0, len(text), self._longest):
-            self.text(text[start : start + self._longest], now, thinking)
-
-    def preview(self, delta: ToolCallDelta, call_id: str | None, now: float) -> None:
-        """Queue a fragment of a tool call, in several chunks if one could not hold it."""
-        text, step = delta.arguments, self._longest
-        self._send(fragment(delta.index, text[:step], delta.name, call_id), now)
-        for start in range(step, len(text), step):
-            self._send(fragment(delta.index, text[start : start + step]), now)
-
-    def think(self, text: str, now: float) -> None:
-        """Send, keep or drop reasoning. Raises LimitExceeded."""
-        if self._expose == "always" and text:
-            self.text(text, now, thinking=True)
-        elif self._expose == "on_done":
-            if self._withheld.tell() + len(text) > self._channel.limits.max_output_size:
-                raise self._channel.limits.exceeded("max_output_size")
-            self._withheld.write(text)
-
-    def release(self, now: float) -> None:
-        """Send the reasoning that was kept for the end."""
-        if self._withheld.tell():
-            self.text(mended(self._withheld.getvalue()), now, thinking=True)
-
-    def beat(self) -> None:
-        """If nothing has gone out since the last beat, send an empty chunk as a sign of life."""
-        if self.count == self._count_at_beat and not self._channel.outbox:
-            self.count += 1
-            self._channel.outbox.append(dumps(Chunk(TYPE, self.count, Delta())))
-        self._count_at_beat = self.count
-
-    def _send(self, delta: Delta, now: float) -> None:
-        if self.first_at is None:
-            self.first_at = now
-        self.count += 1
-        self._channel.outbox.append(dumps(Chunk(TYPE, self.count, delta)))
-
-
-MakeSource: TypeAlias = Callable[[str, SendFile], Source]
-
+_OUTCOMES = {"stop": "completed", "cancelled": "cancelled"}
+# A client that rejects a file for one of these reasons already knows that it will not come.
 _CLIENTS_REASONS = ("refused", "too_large", "no_space")
+# A reply passes this to itself when the model ends, so that the translator gives what it still has.
+_END: JSONObject = {}
 
 
-def memory_source(user: str, file: SendFile) -> Source:
-    """The `MakeSource` of a server that has no disk."""
-    if isinstance(file.source, Source):
-        return file.source
-    if isinstance(file.source, bytes) and file.name:
-        return MemorySource(file.name, file.source)
-    raise LocalProtocolError("this server sends only a Source, or bytes with a name")
+@attrs.frozen
+class ReplyWanted:
+    """A server's event that asks for a run of the model.
+
+    Run the model on `reply.request`, pass what it yields to `reply.add`, and end with
+    `reply.finish` or `reply.fail`. Stop the model once `reply.active` is false.
+    """
+
+    reply: Reply
+    """The request, and the place for the model's output."""
 
 
-class ModelFiles:
-    """A client counts a file as a turn's only if its last offer comes within that turn."""
+class ServerTurn:
+    """Runs a turn's replies and rounds of tools. `context` is what each request starts from."""
 
-    def __init__(self, channel: Channel, files: Files, make_source: MakeSource) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        conversation: Conversation,
+        context: ModelRequest,
+        headers: dict[str, str],
+        chunks: ChunkWriter,
+        files: ModelFiles,
+        now: float,
+    ) -> None:
+        self.conversation = conversation
+        self.chunks = chunks
+        self.files = files
+        self.usage = Usage()
+        self.ended = False
         self._channel = channel
-        self._files = files
-        self._make_source = make_source
-        self._waiting: dict[Transfer, None] = {}
-
-    def add(self, file: SendFile, now: float) -> None:
-        """Queue a file."""
-        source = self._make_source(self._files.transfers.user or "", file)
-        self._channel.note("file", now, source.name, source.mime, True)
-        if self._files.wanted:
-            self._waiting[self._files.add(source, now)] = None
-        else:
-            why = TransferError("refused", f"the client does not list {CAP_FILES}")
-            self._report(source.name, None, why)
-
-    def settled(self) -> bool:
-        """Whether no file needs another offer."""
-        transfers, waiting = self._files.transfers, self._waiting
-        while waiting and transfers.offer_stands(last := next(reversed(waiting))):
-            transfers.no_retry(last)
-            del waiting[last]
-        return not waiting
-
-    def on_failed(self, transfer: Transfer, error: TransferError) -> None:
-        """Tell the client of a file that it may know nothing about."""
-        rejected = transfer.transfer_id is not None and error.reason in _CLIENTS_REASONS
-        if transfer in self._waiting and not rejected:
-            self._report(transfer.name, transfer.transfer_id, error)
-
-    def stop(self) -> None:
-        """The turn ends early, so a file that the client has not accepted stays behind."""
-        transfers, waiting, self._waiting = self._files.transfers, self._waiting, {}
-        for transfer in waiting:
-            if transfers.offer_stands(transfer):
-                transfers.no_retry(transfer)
-            else:
-                transfers.stop(transfer, "interrupted")
-                self._report(transfer.name, transfer.transfer_id, explained("interrupted"))
-
-    def _report(self, name: str, transfer_id: int | None, error: TransferError) -> None:
-        why = error.detail if error.reason == "refused" else error.reason  # A path is ours alone.
-        text = f"the file {name[:200]!r} could not be offered: {why}"
-        file = UnsentFile(name[:1000], error.reason, transfer_id)
-        self._channel.send(ErrorMessage(Code.NOT_POSSIBLE.value, text, "message", file=file))
-
-
-_END: JSONObject = {}  # Stands for the model's end, which ends the items that no response has.
-
-
-class Asker(Protocol):
-    """The turn that wants a reply."""
-
-    conversation: Conversation
-    chunks: ChunkWriter
-    files: ModelFiles
-    usage: Usage
+        self._context = context
+        self._headers = headers
+        self._started_at = now
+        self._reason = "stop"
+        self._rounds = 0
+        self._reply: JacReply | None = None
+        self._asked = False
+        channel.waiting_since = now
 
     def on_reply(self, reason: str, now: float) -> None:
-        """The model has ended."""
+        """Act on the model's end: send its calls, ask it again, or prepare to end the turn."""
+        channel, conversation, self._reason = self._channel, self.conversation, reason
+        # A reply that was cut short may lack some of its calls, so none of them is run.
+        calls = conversation.calls if reason == "stop" else ()
+        again = bool(self._reply and self._reply.needs_retry)
+        if (calls or again) and self._rounds >= (most := channel.limits.max_tool_rounds):
+            return self.fail(Code.TOOL_LOOP_TOO_DEEP, f"the tool loop went past {most} rounds", now)
+        self._stop_model()
+        if calls:
+            conversation.start_round()
+        else:
+            conversation.end_reply()
+        self._rounds += bool(calls) or again
+        if again:
+            return self._ask_model(now)
+        channel.waiting_since = now
+        for call in calls:
+            channel.send(call, encode_call(call, more=call is not calls[-1]))
+        self.settle(now)
+
+    def answer(self, output: ToolOutput, now: float) -> None:
+        """Take the output of a call that waits for one. Raises LimitExceeded."""
+        self.conversation.answer(result_of(output))
+        self._channel.waiting_since = now
+        if all(self.conversation.round.values()):
+            self.conversation.end_round()
+            self._ask_model(now)
+
+    def settle(self, now: float) -> None:
+        """Ask the model if that has not happened yet, or end the turn if it waits for nothing."""
+        if not self._asked:
+            self._asked = True
+            self._ask_model(now)
+        elif not (self._reply or self.conversation.round) and self.files.settled():
+            self.done(self._reason, now)
+
+    def done(self, reason: str, now: float) -> None:
+        """End the turn with `assistant.done`."""
+        self.chunks.send_withheld(now)
+        first = self.chunks.first_at
+        stats = {
+            "duration_ms": round((now - self._started_at) * 1000),
+            "first_chunk_ms": None if first is None else round((first - self._started_at) * 1000),
+            "chunks": self.chunks.count,
+            "tool_rounds": self._rounds,
+        }
+        self.stop(_OUTCOMES.get(reason, "incomplete"), now)
+        total = SessionUsage(self.conversation.total_tokens)
+        self._channel.send(AssistantDone(self.usage, stats, total, reason))
+        self._channel.end_if_idle(now)
 
     def fail(self, code: Code, error: Exception | str, now: float) -> None:
-        """End with an `error`."""
+        """End the turn with an `error`.
+
+        If the model rejected its input, that input is withdrawn, since it would fail every later
+        turn too.
+        """
+        message = ErrorMessage(code.value, str(error)[:2000], "turn", self.usage)
+        if isinstance(error, ModelError):
+            model_code = None if error.code is None else str(error.code)[:200]
+            withdrawn = error.rejects_input or None
+            message = attrs.evolve(message, model_code=model_code, withdrawn=withdrawn)
+        elif code is Code.LIMIT and self._reply:  # The reply is what was too large.
+            message = attrs.evolve(message, withdrawn=False)
+        self.stop(outcome_of(code, error), now, message)
+        self._channel.send(message)
+        self._channel.end_if_idle(now)
+
+    def stop(self, outcome: str, now: float, error: ErrorMessage | None = None) -> None:
+        """End the turn without telling the client. The conversation keeps its finished part."""
+        self.ended = True
+        self._stop_model()
+        self.conversation.end_turn(error)
+        self.conversation.total_tokens += self.usage.input_tokens + self.usage.output_tokens
+        self.files.stop()
+        seconds = now - self._started_at
+        self._channel.account.turn_ended(outcome, seconds, self._context.model, self.usage)
+
+    def _ask_model(self, now: float) -> None:
+        items, tools = tuple(self.conversation.so_far()), tuple(self.conversation.tools.values())
+        request = attrs.evolve(
+            self._context, conversation=items, tools=tools, headers=self._headers
+        )
+        self._reply = JacReply(self._channel, self, request)
+        self._channel.events.append(ReplyWanted(self._reply))
+        self._channel.waiting_since = now
+
+    def _stop_model(self) -> None:
+        if self._reply:
+            self._reply.active, self._reply = False, None
 
 
 class JacReply:
-    """A `jac_proto.model.Reply` in a JAC turn."""
+    """The `jac_proto.model.Reply` for one run of the model in a JAC turn."""
 
-    def __init__(self, channel: Channel, turn: Asker, request: ModelRequest) -> None:
+    def __init__(self, channel: Channel, turn: ServerTurn, request: ModelRequest) -> None:
         self.request = request
         self.active = True
         self._turn = turn
@@ -204,18 +208,23 @@ class JacReply:
         self._conversation = turn.conversation
         self._chunks = turn.chunks
         self._has_broken_calls = False
+        # This maps the model's id for a previewed call to the id that the client was shown.
         self._previewed: dict[str, str] = {}
         self._reason = "stop"
+        # The reply has reached `max_output_size` when the conversation's room falls below this.
         self._least_room = turn.conversation.room - channel.limits.max_output_size
         self._translator: Translator | None = None
 
     @property
-    def again(self) -> bool:
-        """Whether the model made only calls that cannot be read, and so is owed another try."""
+    def needs_retry(self) -> bool:
+        """Whether all of the model's calls were unreadable, so that it should be asked again."""
         return self._reason == "stop" and self._has_broken_calls and not self._conversation.calls
 
     def add(self, output: Output, now: float) -> None:
-        """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
+        """Pass on one thing that the model yielded. Raises LocalProtocolError for a wrong type.
+
+        Text and thinking are handled here and not in `_add_other`, to save a call for each token.
+        """
         if not self.active:
             return
         try:
@@ -243,7 +252,7 @@ class JacReply:
             self.fail(error, now)
 
     def finish(self, now: float) -> None:
-        """The model has ended. Its tool calls go out now, as one round."""
+        """End the reply. Its tool calls go out now, as one round."""
         if self._translator:
             self.add(_END, now)
         if self.active:
@@ -252,7 +261,7 @@ class JacReply:
             self._turn.on_reply(self._reason, now)
 
     def fail(self, error: str | ModelError, now: float) -> None:
-        """The model has failed. The client sees `error`."""
+        """End the turn because the model has failed. The client sees `error`."""
         if self.active:
             error = checked_error(error)
             if self._trace:
@@ -260,12 +269,13 @@ class JacReply:
             self._turn.fail(Code.MODEL_FAILED, error, now)
 
     def hold_request(self) -> Hold | None:
-        """Count `request` against the budget, for a model that has not stopped."""
-        if hold := self._account.hold():
-            hold.force(self._limits.max_conversation_size - self._conversation.room)
-        return hold
+        """Reserve memory for `request`, which a model that has not stopped keeps alive."""
+        if reservation := self._account.new_reservation():
+            reservation.force(self._limits.max_conversation_size - self._conversation.room)
+        return reservation
 
     def _translated(self, output: Output) -> Iterable[Output]:
+        """Return `output` as plain outputs. A Responses event or item may give several or none."""
         if not self._translator:
             if not isinstance(output, RELAYED):
                 return [output]
@@ -297,7 +307,8 @@ class JacReply:
             case Memo():
                 conversation.add(output)
             case SendFile():
-                conversation.reserve(4 * ITEM_SIZE)  # Bounds the queue of a model that never stops.
+                # A queued file takes room, so that a model cannot queue files without end.
+                conversation.reserve(4 * ITEM_SIZE)
                 self._turn.files.add(output, now)
             case Usage():
                 self._turn.usage += output
@@ -312,128 +323,112 @@ class JacReply:
         conversation.add_call(ToolCall(call.name, call.arguments, call_id))
 
 
-_OUTCOMES = {"stop": "completed", "cancelled": "cancelled"}
+class ChunkWriter:
+    """Numbers a turn's chunks, splits long texts, and sends the thinking that `expose` allows."""
 
-
-@attrs.frozen
-class ReplyWanted:
-    """Run the model on `reply.request`, and pass what it yields to `reply`."""
-
-    reply: Reply
-
-
-class ServerTurn:
-    """Lives from a `user.message` to the `assistant.done` or `error` that answers it."""
-
-    def __init__(
-        self,
-        channel: Channel,
-        conversation: Conversation,
-        context: ModelRequest,
-        headers: dict[str, str],
-        chunks: ChunkWriter,
-        files: ModelFiles,
-        now: float,
-    ) -> None:
-        self.conversation = conversation
-        self.chunks = chunks
-        self.files = files
-        self.usage = Usage()
-        self.ended = False
+    def __init__(self, channel: Channel, expose: str | None) -> None:
+        self.count = 0
+        self.first_at: float | None = None
         self._channel = channel
-        self._context = context
-        self._headers = headers
-        self._started_at = now
-        self._reason = "stop"
-        self._rounds = 0
-        self._reply: JacReply | None = None
-        self._asked = False
-        channel.waiting_since = now
+        self._expose = expose
+        self._count_at_last_check = 0
+        self._withheld = StringIO()
+        # JSON takes up to twelve bytes for a character, as two escaped surrogates.
+        self._longest = max(1, (channel.limits.max_message_size - ITEM_SIZE) // 12)
 
-    def on_reply(self, reason: str, now: float) -> None:
-        """The model has ended: start a round of tools, or head for the end."""
-        channel, conversation, self._reason = self._channel, self.conversation, reason
-        # A reply that was cut short may have meant more calls than it made.
-        calls = conversation.calls if reason == "stop" else ()
-        again = bool(self._reply and self._reply.again)
-        if (calls or again) and self._rounds >= (most := channel.limits.max_tool_rounds):
-            return self.fail(Code.TOOL_LOOP_TOO_DEEP, f"the tool loop went past {most} rounds", now)
-        self._stop_model()
-        if calls:
-            conversation.start_round()
+    def text(self, text: str, now: float, thinking: bool = False) -> None:
+        """Queue text, in several chunks if one message could not hold it."""
+        if len(text) <= self._longest:
+            return self._send(Delta(None, text) if thinking else Delta(text), now)
+        for start in range(0, len(text), self._longest):
+            self.text(text[start : start + self._longest], now, thinking)
+
+    def preview(self, delta: ToolCallDelta, call_id: str | None, now: float) -> None:
+        """Queue a fragment of a tool call, in several chunks if one could not hold it."""
+        text, step = delta.arguments, self._longest
+        self._send(fragment(delta.index, text[:step], delta.name, call_id), now)
+        for start in range(step, len(text), step):
+            self._send(fragment(delta.index, text[start : start + step]), now)
+
+    def think(self, text: str, now: float) -> None:
+        """Send thinking, withhold it or drop it, as `expose` says. Raises LimitExceeded."""
+        if self._expose == "always" and text:
+            self.text(text, now, thinking=True)
+        elif self._expose == "on_done":
+            if self._withheld.tell() + len(text) > self._channel.limits.max_output_size:
+                raise self._channel.limits.exceeded("max_output_size")
+            self._withheld.write(text)
+
+    def send_withheld(self, now: float) -> None:
+        """Send the thinking that was withheld until the end of the turn."""
+        if self._withheld.tell():
+            self.text(mended(self._withheld.getvalue()), now, thinking=True)
+
+    def keep_alive(self) -> None:
+        """Send an empty chunk if none has gone out since the last call, so the client waits on."""
+        if self.count == self._count_at_last_check and not self._channel.outbox:
+            self.count += 1
+            self._channel.outbox.append(dumps(Chunk(TYPE, self.count, Delta())))
+        self._count_at_last_check = self.count
+
+    def _send(self, delta: Delta, now: float) -> None:
+        if self.first_at is None:
+            self.first_at = now
+        self.count += 1
+        self._channel.outbox.append(dumps(Chunk(TYPE, self.count, delta)))
+
+
+class ModelFiles:
+    """The files that a model sends in one turn.
+
+    A client counts a file as part of a turn only if its last offer comes within that turn. So the
+    turn stays open until each file has been accepted or has failed, and no file is offered again
+    afterwards.
+    """
+
+    def __init__(self, channel: Channel, files: Files, make_source: MakeSource) -> None:
+        self._channel = channel
+        self._files = files
+        self._make_source = make_source
+        self._waiting: dict[Transfer, None] = {}
+
+    def add(self, file: SendFile, now: float) -> None:
+        """Queue a file, or report it as undelivered if the client takes no files."""
+        source = self._make_source(self._channel.account.user, file)
+        self._channel.note("file", now, source.name, source.mime, True)
+        if self._files.peer_takes_files:
+            self._waiting[self._files.add(source, now)] = None
         else:
-            conversation.end_reply()
-        self._rounds += bool(calls) or again
-        if again:
-            return self._ask_model(now)
-        channel.waiting_since = now
-        for call in calls:
-            channel.send(call, encode_call(call, more=call is not calls[-1]))
-        self.settle(now)
+            why = TransferError("refused", f"the client does not list {CAP_FILES}")
+            self._report(source.name, None, why)
 
-    def answer(self, output: ToolOutput, now: float) -> None:
-        """Take the output of a call that waits for one. Raises LimitExceeded."""
-        self.conversation.answer(result_of(output))
-        self._channel.waiting_since = now
-        if all(self.conversation.round.values()):
-            self.conversation.end_round()
-            self._ask_model(now)
+    def settled(self) -> bool:
+        """Return whether every file has been accepted or has failed, so that the turn may end."""
+        transfers, waiting = self._files.transfers, self._waiting
+        while waiting and transfers.offer_stands(last := next(reversed(waiting))):
+            transfers.no_retry(last)
+            del waiting[last]
+        return not waiting
 
-    def settle(self, now: float) -> None:
-        """Ask the model for the first time, or be done if nothing is left to wait for."""
-        if not self._asked:
-            self._asked = True
-            self._ask_model(now)
-        elif not (self._reply or self.conversation.round) and self.files.settled():
-            self.done(self._reason, now)
+    def on_failed(self, transfer: Transfer, error: TransferError) -> None:
+        """Report a failed file to the client, which may never have seen an offer of it."""
+        rejected = transfer.transfer_id is not None and error.reason in _CLIENTS_REASONS
+        if transfer in self._waiting and not rejected:
+            self._report(transfer.name, transfer.transfer_id, error)
 
-    def done(self, reason: str, now: float) -> None:
-        """End with `assistant.done`."""
-        self.chunks.release(now)
-        first = self.chunks.first_at
-        stats = {
-            "duration_ms": round((now - self._started_at) * 1000),
-            "first_chunk_ms": None if first is None else round((first - self._started_at) * 1000),
-            "chunks": self.chunks.count,
-            "tool_rounds": self._rounds,
-        }
-        self.stop(_OUTCOMES.get(reason, "incomplete"), now)
-        total = SessionUsage(self.conversation.total_tokens)
-        self._channel.send(AssistantDone(self.usage, stats, total, reason))
-        self._channel.end_if_idle(now)
+    def stop(self) -> None:
+        """Interrupt and report each file that is not yet accepted, since the turn is over."""
+        transfers, waiting, self._waiting = self._files.transfers, self._waiting, {}
+        for transfer in waiting:
+            if transfers.offer_stands(transfer):
+                transfers.no_retry(transfer)
+            else:
+                transfers.stop(transfer, "interrupted")
+                self._report(transfer.name, transfer.transfer_id, explained("interrupted"))
 
-    def fail(self, code: Code, error: Exception | str, now: float) -> None:
-        """End with an `error`. Input that the model rejects would fail every later turn too."""
-        message = ErrorMessage(code.value, str(error)[:2000], "turn", self.usage)
-        if isinstance(error, ModelError):
-            model_code = None if error.code is None else str(error.code)[:200]
-            withdrawn = error.rejects_input or None
-            message = attrs.evolve(message, model_code=model_code, withdrawn=withdrawn)
-        elif code is Code.LIMIT and self._reply:  # The reply is what was too large.
-            message = attrs.evolve(message, withdrawn=False)
-        self.stop(outcome_of(code, error), now, message)
-        self._channel.send(message)
-        self._channel.end_if_idle(now)
-
-    def stop(self, outcome: str, now: float, error: ErrorMessage | None = None) -> None:
-        """Keep the finished part, and drop the rest."""
-        self.ended = True
-        self._stop_model()
-        self.conversation.end_turn(error)
-        self.conversation.total_tokens += self.usage.input_tokens + self.usage.output_tokens
-        self.files.stop()
-        seconds = now - self._started_at
-        self._channel.account.turn_ended(outcome, seconds, self._context.model, self.usage)
-
-    def _ask_model(self, now: float) -> None:
-        items, tools = tuple(self.conversation.so_far()), tuple(self.conversation.tools.values())
-        request = attrs.evolve(
-            self._context, conversation=items, tools=tools, headers=self._headers
-        )
-        self._reply = JacReply(self._channel, self, request)
-        self._channel.events.append(ReplyWanted(self._reply))
-        self._channel.waiting_since = now
-
-    def _stop_model(self) -> None:
-        if self._reply:
-            self._reply.active, self._reply = False, None
+    def _report(self, name: str, transfer_id: int | None, error: TransferError) -> None:
+        # Other details may name a path on the server, which the client must not learn.
+        why = error.detail if error.reason == "refused" else error.reason
+        text = f"the file {name[:200]!r} could not be offered: {why}"
+        file = UnsentFile(name[:1000], error.reason, transfer_id)
+        self._channel.send(ErrorMessage(Code.NOT_POSSIBLE.value, text, "message", file=file))

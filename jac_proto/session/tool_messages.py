@@ -1,4 +1,8 @@
-"""What we add to `tool.call` and `tool.output`: the end of a round, and images and files."""
+"""This library's additions to `tool.call` and `tool.output`.
+
+A call's `more` field says that further calls of the same round follow. An output's `attachments`
+carry the images and files that the tool returned.
+"""
 
 import json
 
@@ -11,35 +15,35 @@ from jac_proto.wire.messages import Attachment, ToolOutput
 
 
 def encode_call(call: ToolCall, more: bool) -> bytes:
-    """The JSON of a call, which says whether `more` calls of its round follow."""
+    """Return the JSON of `call`, marked if `more` calls of its round follow."""
     return encode(call)[:-1] + b',"more":true}' if more else encode(call)
 
 
 def has_more(call: ToolCall) -> bool:
-    """Whether the server has said that this call is not the last of its round."""
+    """Return whether the server said that `call` is not the last of its round."""
     return json.loads(call.raw or "{}").get("more") is True
 
 
 def attach(part: Image | StoredFile) -> Attachment:
-    """An image, or a file in memory, as it travels."""
+    """Return an image, or a file that is in memory, in its form on the wire."""
     if isinstance(part, Image):
         return Attachment("image", part.url, part.detail)
     return Attachment("file", name=safe_name(part.name), mime=part.mime, data=part.data)
 
 
 def attached(output: ToolOutput) -> tuple[Image | StoredFile, ...]:
-    """The images and files of an output, as a model gets them. Raises Malformed."""
+    """Return the images and files of `output` as a model gets them. Raises Malformed."""
     return tuple(map(detach, output.attachments or ()))
 
 
 def result_of(output: ToolOutput) -> ToolResult:
-    """An output as a model gets it. Raises Malformed."""
+    """Return `output` as a model gets it. Raises Malformed."""
     text, is_error = as_text(output.output), bool(output.is_error)
     return ToolResult(output.call_id, text, is_error, attached(output))
 
 
 def detach(part: Attachment) -> Image | StoredFile:
-    """Undo `attach`. Raises Malformed."""
+    """Return the image or file that came as `part`. Raises Malformed."""
     if part.type == "image" and part.url and is_image_url(part.url):
         return Image(part.url, part.detail)
     if part.type == "file" and part.name and part.data is not None:

@@ -1,4 +1,9 @@
-"""The trace format: a CBOR sequence (RFC 8742) of what went into a session and what came out."""
+"""The format of a trace, which holds all that went into a session and came out of it.
+
+A trace is a CBOR sequence (RFC 8742) without tags. Each record is an array of its kind, its time,
+and the fields that `KINDS` lists for that kind. A trace may come from anyone, so the reader checks
+every record against that table. `session.recorder` writes the records.
+"""
 
 import io
 from collections.abc import Iterator
@@ -22,11 +27,11 @@ _Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class TraceError(JacError):
-    """Not a trace, a damaged one, or one of a newer version."""
+    """The data is not a trace, or the trace is damaged or of a newer version."""
 
 
 class Binary(TypedDict):
-    """`file.data`, or without an `id` a binary message that could not be read."""
+    """Stands for a `file.data` message. Without an `id`, it is an unreadable binary message."""
 
     size: Annotated[int, Meta(ge=0, le=2**31)]
     id: NotRequired[Annotated[int, Meta(ge=0, le=2**32 - 1)]]
@@ -36,7 +41,7 @@ class Binary(TypedDict):
 
 
 class Setup(TypedDict):
-    """What a session was made with."""
+    """The settings of a session, from which a replay makes an equal one."""
 
     role: Literal["client", "server"]
     limits: dict[str, int | float]
@@ -51,7 +56,7 @@ class Setup(TypedDict):
 
 
 class Outcome(TypedDict, total=False):
-    """What a file job found."""
+    """What a file job found, so that a replay needs no file."""
 
     error: str
     value: _Count | str
@@ -88,16 +93,20 @@ KINDS: dict[str, dict[str, Any]] = {
 
 @attrs.frozen
 class TraceRecord:
-    """One entry of a trace. They are numbered from 1."""
+    """One record of a trace."""
 
     number: int
+    """The record's position in the trace, counted from 1."""
     kind: str
+    """What it records, such as `in`, `out` or `send`."""
     time: float
+    """When it happened, in seconds on the session's own clock."""
     fields: dict[str, Any]
+    """The fields of this kind of record, by name."""
 
 
 def encode_record(kind: str, time: float, *fields: Any) -> bytes:
-    """The bytes of one record. A text may be given as its UTF-8."""
+    """Return the bytes of one record. A text among the `fields` may be given as UTF-8."""
     try:
         return cbor2.dumps((kind, time, *fields))
     except UnicodeEncodeError:  # A CBOR text cannot hold a lone surrogate, but bytes can.
@@ -105,24 +114,29 @@ def encode_record(kind: str, time: float, *fields: Any) -> bytes:
 
 
 class TraceReader:
-    """Iterates over the records in bytes, or in a stream that you have opened.
+    """Iterates over the records of a trace, and gives a `TraceRecord` for each.
 
-    Raises TraceError, after the records that came before the fault.
+    Args:
+        trace: The trace's bytes, or a binary stream that you have opened.
+
+    Raises:
+        TraceError: The iteration has reached something that it cannot read. The records before it
+            have been given.
     """
 
     def __init__(self, trace: bytes | bytearray | IO[bytes]) -> None:
         self.cut_short = False
-        """After the iteration: the last record was incomplete, and was left out."""
+        """Whether the last record was incomplete and was left out. The iteration sets it."""
         self._stream = io.BytesIO(trace) if isinstance(trace, bytes | bytearray) else trace
 
     def __iter__(self) -> Iterator[TraceRecord]:
         first = self._stream.read(1 + len(_SIGNATURE))
         if not first:
             raise TraceError("the trace is empty")
-        # It starts an array. A later version's may be of another length.
+        # The first byte starts an array. Any length is allowed, since later versions may differ.
         if not (0x80 < first[0] < 0x98 and _SIGNATURE.startswith(first[1:])):
             raise TraceError("this is not a jac-proto trace")
-        number, stream = 1, _Unread(first, self._stream)
+        number, stream = 1, _PeekableStream(first, self._stream)
         while stream.more():
             try:
                 record = _record(number, _decode(stream))
@@ -135,8 +149,8 @@ class TraceReader:
             number += 1
 
 
-class _Unread(io.RawIOBase):
-    """A stream that can tell its end from a record's start, even if it is a pipe."""
+class _PeekableStream(io.RawIOBase):
+    """Reads one byte ahead to tell whether another record follows, since a pipe cannot seek."""
 
     def __init__(self, ahead: bytes, stream: IO[bytes]) -> None:
         self._ahead = ahead
@@ -155,7 +169,7 @@ class _Unread(io.RawIOBase):
 
 
 class _NoTags(dict[int, Any]):
-    """We write no tags, and some of them are costly to decode."""
+    """Refuses every CBOR tag. A trace has none, and some are costly to decode."""
 
     def __missing__(self, tag: int) -> Any:
         raise ValueError(f"it holds the CBOR tag {tag}")

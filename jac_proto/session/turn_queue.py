@@ -34,6 +34,7 @@ from jac_proto.wire.messages import (
     AssistantChunk,
     AssistantDone,
     ErrorMessage,
+    FromServer,
     SessionEnd,
     SessionReady,
     ToolOutput,
@@ -70,6 +71,9 @@ class Timeouts:
 class ClientTurns:
     """One turn is on the wire at a time, and only the server ends it there."""
 
+    busy = False
+    """A client's graceful end waits for its files, but not for its turn."""
+
     def __init__(self, channel: Channel, files: Files) -> None:
         self.ready: SessionReady | None = None
         self.open: ClientTurn | None = None
@@ -90,9 +94,6 @@ class ClientTurns:
         self._calls: set[str] = set()
         self._expired: dict[str, None] = {}
         self._given_up = False
-        files.watcher, files.listener = self._on_offer, self._on_file_event
-        channel.busy = files.transfers.started.__len__
-        channel.on_close.append(self._on_close)
 
     @property
     def past(self) -> ClientHistory:
@@ -172,7 +173,24 @@ class ClientTurns:
 
     # The server's messages
 
-    def on_ready(self, ready: SessionReady, now: float) -> None:
+    def receive(self, message: FromServer | ErrorMessage | Unknown, now: float) -> None:
+        """Act on a message that the dispatcher has checked against the message table."""
+        match message:
+            case AssistantChunk():
+                self._on_chunk(message, now)
+            case ToolCall():
+                self._on_call(message, now)
+            case AssistantDone():
+                self._on_done(message, now)
+            case SessionReady():
+                self._on_ready(message, now)
+            case ErrorMessage() if message.ends == "turn":
+                self._on_error(message, now)
+            case _:
+                # mypy fails on this line if a message of the server has no case above.
+                self._on_notice(message, now)
+
+    def _on_ready(self, ready: SessionReady, now: float) -> None:
         """The session may begin, unless the server has not understood our declare."""
         if lacking := [cap for cap in self.needs if not has_cap(ready.server_caps, cap)]:
             what = " or ".join([cap.removeprefix("session.") for cap in lacking])
@@ -182,10 +200,10 @@ class ClientTurns:
             raw, ready = ready.raw, attrs.evolve(ready, accepted_tools=self.offered)
             object.__setattr__(ready, "_raw", raw)
         self.ready, self.offered = ready, ()
-        self._files.wanted = has_cap(ready.server_caps, CAP_FILES)
+        self._files.peer_takes_files = has_cap(ready.server_caps, CAP_FILES)
         self._channel.events.append(ready)
 
-    def on_chunk(self, chunk: AssistantChunk, now: float) -> None:
+    def _on_chunk(self, chunk: AssistantChunk, now: float) -> None:
         """A chunk that the short path has left alone."""
         if self.open:
             self.open.add_chunk(chunk, now)
@@ -196,7 +214,7 @@ class ClientTurns:
             self.past.say(chunk.content)
             self.past.check_size()  # No turn is left to bound what comes.
 
-    def on_call(self, call: ToolCall, now: float) -> None:
+    def _on_call(self, call: ToolCall, now: float) -> None:
         """The model calls a tool."""
         channel = self._channel
         if channel.state is IDLE:
@@ -215,7 +233,7 @@ class ClientTurns:
         if self._given_up:
             self._decline_calls(now)
 
-    def on_done(self, done: AssistantDone, now: float) -> None:
+    def _on_done(self, done: AssistantDone, now: float) -> None:
         """The turn is over."""
         if self.open:
             self.open.finish(done, now)
@@ -223,7 +241,7 @@ class ClientTurns:
             self._channel.events.append(done)
         self._forget_turn()
 
-    def on_error(self, error: ErrorMessage, now: float) -> None:
+    def _on_error(self, error: ErrorMessage, now: float) -> None:
         """An error that ends the open turn."""
         if self._channel.state is DECLARED:  # With no turn to end, it answers our declare.
             return self._channel.on_error(error, now)
@@ -235,7 +253,7 @@ class ClientTurns:
             self._channel.events.append(error)
         self._forget_turn(error)
 
-    def on_notice(self, notice: ErrorMessage | Unknown, now: float) -> None:
+    def _on_notice(self, notice: ErrorMessage | Unknown, now: float) -> None:
         """A message that ends nothing. An error may stand for a file that will not come."""
         if not (turn := self.open):
             return self._channel.events.append(notice)
@@ -252,18 +270,21 @@ class ClientTurns:
         """A client cannot refuse a message, so the session ends."""
         self._channel.fail(Code.LIMIT, str(error), now)
 
-    def _on_offer(self, transfer: Transfer, now: float) -> None:
+    def on_offer(self, transfer: Transfer, now: float) -> None:
+        """Count an offered file as part of the open turn, if there is one."""
         if self.open:
             self._owners[transfer] = self.open
             self.open.add_file(transfer, now)
 
-    def _on_file_event(self, event: FileEvent) -> None:
+    def on_file_event(self, event: FileEvent) -> None:
+        """Fail a finished turn if one of its files has now failed."""
         transfer = event.transfer
         turn = self._owners.pop(transfer, None) if transfer.ended else None
         if turn and turn.result.done and transfer.error and transfer in turn.result.transfers:
             turn.judge(transfer)
 
-    def _on_close(self, closed: Closed, now: float) -> None:
+    def on_close(self, closed: Closed, now: float) -> None:
+        """Fail the open turn and those that are queued, since the session has closed."""
         why = f": {closed.reason}" if closed.reason else ""
         error = closed.cause or ConnectionLost(f"the session ended in mid-turn{why}")
         turn, queued = self.open, list(self._queued.values())

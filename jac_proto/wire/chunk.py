@@ -1,7 +1,8 @@
-"""`assistant.chunk` on the wire.
+"""Reads and writes `assistant.chunk`, the message that carries each token.
 
-It is the one hot message, so it is read and written through Structs, which msgspec builds about
-twice as fast as attrs classes. Users see only the flat `AssistantChunk`.
+Its speed matters more than any other message's, so its shape on the wire is given as msgspec
+Structs, which are built about twice as fast as attrs classes. Users see only the flat
+`AssistantChunk`.
 """
 
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from jac_proto.wire.messages import AssistantChunk
 
 TYPE: Final = "assistant.chunk"
 REFUSED = (msgspec.DecodeError, UnicodeError, RecursionError)
-"""What msgspec raises for a text that it cannot read."""
+"""The exceptions that msgspec raises for a text that it cannot read."""
 
 
 class Delta(msgspec.Struct, gc=False, omit_defaults=True):
@@ -50,22 +51,28 @@ _NOTHING = Delta()
 
 
 class ChunkReader:
-    """The short path: it reads well-formed chunks, and leaves all else to `wire.codec`."""
+    """The fast path for a run of well-formed chunks.
+
+    It never reports an error. It stops at any message that it is unsure of, and the caller gives
+    that one to `wire.codec.decode`, which would have read the earlier ones in the same way.
+    """
 
     __slots__ = ("_limits", "_longest")
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._longest = min(limits.max_message_size // 4, limits.max_json_items)  # Within both.
+        # A text this short cannot exceed either limit, even at four bytes to a character.
+        self._longest = min(limits.max_message_size // 4, limits.max_json_items)
 
     def read(self, messages: Iterable[Any]) -> list[AssistantChunk]:
-        """The chunks up to the first message that needs a closer look."""
+        """Return the leading chunks of `messages`, up to one that needs the full decoder."""
         chunks: list[AssistantChunk] = []
         try:
             for text in messages:
                 if type(text) is not str or len(text) > self._longest:
                     break
-                if not chunks and TYPE not in text:  # Quicker than a refusal from msgspec.
+                # This search is quicker than an exception from msgspec for another message.
+                if not chunks and TYPE not in text:
                     break
                 wire = _decode(text)
                 delta = wire.delta or _NOTHING
@@ -85,7 +92,10 @@ class ChunkReader:
 
 
 def read_text_chunk(text: str) -> AssistantChunk | None:
-    """The chunk, if it is only text. That builds nothing that needs a limit, however long it is."""
+    """Return the chunk in `text` if it holds only text, and otherwise None.
+
+    Such a chunk builds no lists or objects, so the limits on JSON need not be checked for it.
+    """
     try:
         return flatten(_decode_text(text), text)
     except REFUSED:
@@ -93,7 +103,7 @@ def read_text_chunk(text: str) -> AssistantChunk | None:
 
 
 def flatten(chunk: Chunk, raw: str) -> AssistantChunk:
-    """The event for `chunk`."""
+    """Return the event for `chunk`, which was read from the JSON text `raw`."""
     delta = chunk.delta or _NOTHING
     return AssistantChunk(
         delta.content or "", delta.thinking or "", delta.tool_calls, chunk.seq, raw
@@ -101,7 +111,7 @@ def flatten(chunk: Chunk, raw: str) -> AssistantChunk:
 
 
 def fragment(index: int, text: str, name: str | None = None, call_id: str | None = None) -> Delta:
-    """A preview of a tool call, in the Chat API form."""
+    """Return a piece of a tool call's preview, in the Chat API's form."""
     function = {"arguments": text} if name is None else {"arguments": text, "name": name}
     head = {"id": call_id, "type": "function"} if call_id else {}
     return Delta(tool_calls=[{"index": index, **head, "function": function}])

@@ -1,11 +1,12 @@
-"""JAC messages to and from JSON text: written exactly, read generously.
+"""Turns JAC messages into JSON text or binary frames, and back.
 
-`file.data` as a binary message. The guide names it but gives no layout, so this one is ours.
+Messages are written in one exact form and read leniently, because the protocol's guide leaves many
+shapes open. `decode` first tries msgspec's strict decoder, which is fast. If that refuses the text,
+it parses plain JSON, tidies it, and converts the result.
 
-The fields that we only report. The guide leaves their shapes open, so we read any shape.
-
-Each reader gives what it can make of a value, or None for the field's default. The value itself
-stays in the message's `raw`.
+Leniency stops at the fields that decide what is said, run or stored. A wrong type in one of those
+makes the message malformed. The other fields are only reported to the application, and `REPORTED`
+lists them. They never make a message malformed, and their original values stay in its `raw`.
 """
 
 import functools
@@ -27,18 +28,46 @@ from jac_proto.wire.chunk import REFUSED, Chunk, Delta
 from jac_proto.wire.messages import MESSAGES, AssistantChunk, ToolOutput, Unknown, WireMessage
 
 _HEADER = struct.Struct(">IIQ")
-_VERSION_1 = 1 << 24  # A version byte, then three zero bytes.
+_VERSION_1 = 1 << 24  # The header starts with a version byte and three zero bytes.
+_CLASSES: dict[str, type] = {rule.name: cls for cls, rule in MESSAGES.items()}
+_CLASSES[chunk.TYPE] = chunk.Chunk
+
+
+class Malformed(JacError):
+    """The peer sent something that is not a valid JAC message. The text names the field."""
 
 
 class FrameCodec:
-    """A 16-byte big-endian header: version, transfer id, offset. Subclass it for another layout."""
+    """The layout of `file.data` as a binary message.
+
+    The protocol's guide gives no layout, so this one is the library's own. It has a big-endian
+    header of 16 bytes: the version 1, three zero bytes, a 32-bit transfer id and a 64-bit offset.
+    For another layout, override both methods and pass an instance as `frames=`.
+    """
 
     def header(self, transfer_id: int, offset: int, size: int) -> bytes:
-        """What goes before `size` file bytes."""
+        """Return the bytes that go before a piece of a file.
+
+        Args:
+            transfer_id: The transfer that the piece belongs to.
+            offset: Where in the file the piece starts.
+            size: The length of the piece in bytes.
+        """
         return _HEADER.pack(_VERSION_1, transfer_id, offset)
 
     def decode(self, message: bytes | bytearray) -> tuple[int, int, memoryview]:
-        """The transfer id, the offset and the file bytes. Raises Malformed."""
+        """Take a binary message apart.
+
+        Args:
+            message: One whole binary WebSocket message.
+
+        Returns:
+            The transfer id, the offset, and a view of the file's bytes.
+
+        Raises:
+            JacError: The message does not have this layout. Any exception from this method ends the
+                session with error 4900.
+        """
         if len(message) < _HEADER.size:
             raise Malformed("a binary message is shorter than its 16-byte header")
         version, transfer_id, offset = _HEADER.unpack_from(message)
@@ -47,11 +76,144 @@ class FrameCodec:
         return transfer_id, offset, memoryview(message)[_HEADER.size :]
 
 
+def encode(message: WireMessage) -> bytes:
+    """Return the JSON of `message` as UTF-8, without the fields that are None."""
+    if type(message) is ToolOutput and message.is_error is None and message.attachments is None:
+        return dumps({"type": "tool.output", "call_id": message.call_id, "output": message.output})
+    if isinstance(message, AssistantChunk):
+        delta = chunk.Delta(message.content or None, message.thinking or None, message.tool_calls)
+        return dumps(chunk.Chunk(chunk.TYPE, message.seq, delta))
+    fields = _add_fields(message, {"type": MESSAGES[type(message)].name})
+    if isinstance(message, ToolOutput):
+        fields["output"] = message.output  # A tool may return None, so this null is written.
+    return dumps(fields)
+
+
+def decode(text: str, limits: Limits) -> WireMessage | Unknown:
+    """Return the message in `text`. Raises Malformed or LimitExceeded."""
+    if len(text) > limits.max_json_items and (long_chunk := chunk.read_text_chunk(text)):
+        return long_chunk
+    name = type_of(text)
+    check_shape(text, limits)
+    if name is not None and name not in _CLASSES:
+        return Unknown(name, text)
+    try:
+        # Every field of an error is optional, so the strict decoder would miss nested ones.
+        message: Any = _decode_leniently(text) if name == "error" else _decoder(name)(text)
+    except (*REFUSED, KeyError):
+        message = _decode_leniently(text)
+    if type(message) is chunk.Chunk:
+        return chunk.flatten(message, text)
+    if type(message) is ToolCall and not message.call_id:
+        raise Malformed("tool.call: `call_id` is missing")
+    if type(message) is not Unknown:
+        object.__setattr__(message, "_raw", text)
+    return typing.cast("WireMessage | Unknown", message)
+
+
+def type_of(text: str) -> str | None:
+    """Return a message's `type`, or None if it cannot be read.
+
+    The other fields are skipped and not built, so this is safe on a text that exceeds the limits.
+    """
+    try:
+        return _decode_head(text).type
+    except REFUSED:
+        return None
+
+
+class _Head(msgspec.Struct, gc=False):
+    type: str
+
+
+_decode_head = msgspec.json.Decoder(_Head).decode
+
+
+def _decode_leniently(text: str) -> Any:
+    """Read a message that has nulls, lone surrogates or reported fields of an unusual shape."""
+    try:
+        fields = parse(text)
+    except (ValueError, RecursionError) as error:
+        raise Malformed(f"a message is not JSON: {error}") from None
+    name = fields.get("type") if isinstance(fields, dict) else None
+    if not isinstance(name, str):
+        raise Malformed("a message must be an object with a string `type`")
+    if name not in _CLASSES:
+        return Unknown(name, text)
+    if name == "error":
+        fields = _flatten_error(fields)
+    try:
+        return msgspec.convert(_normalize(fields, _CLASSES[name]), _CLASSES[name])
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Malformed(f"{name}: {error}") from None
+
+
+def _flatten_error(fields: dict[str, Any]) -> dict[str, Any]:
+    """Lift an error's fields out of any nested `error`, `data` or `payload` object."""
+    flat = {name: value for name, value in fields.items() if value is not None}
+    for name in ("error", "data", "payload"):
+        if isinstance(inner := fields.get(name), dict):
+            flat = _flatten_error(inner) | flat
+    if isinstance(text := fields.get("error"), str):
+        flat.setdefault("message", text)
+    return flat
+
+
+@functools.cache
+def _decoder(name: str) -> Callable[[str], Any]:
+    return msgspec.json.Decoder(_CLASSES[name]).decode
+
+
+@functools.cache
+def _field_classes(cls: type) -> dict[str, type | None]:
+    """Map each field of `cls` to the message class of its value or elements, or else to None."""
+
+    def nested(hint: Any) -> type | None:
+        if attrs.has(hint) or hint is chunk.Delta:
+            return typing.cast(type, hint)
+        return next(filter(None, map(nested, typing.get_args(hint))), None)
+
+    return {name: nested(hint) for name, hint in typing.get_type_hints(cls).items()}
+
+
+def _normalize(value: Any, cls: type | None) -> Any:
+    """Return parsed JSON in a form that msgspec can convert to `cls`.
+
+    Nulls and unknown fields are dropped, and reported fields go through their readers. Free-form
+    JSON, such as a tool's arguments, has no `cls` and is left as it is.
+    """
+    if cls and isinstance(value, list):
+        return [_normalize(element, cls) for element in value]
+    if cls and isinstance(value, dict):
+        shape, readers = _field_classes(cls), REPORTED.get(cls, {})
+        given = {k: v for k, v in value.items() if k in shape and v is not None}
+        read = {
+            k: readers[k](v) if k in readers else _normalize(v, shape[k]) for k, v in given.items()
+        }
+        return {k: v for k, v in read.items() if v is not None}
+    return value
+
+
+def _add_fields(value: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """Add to `fields` each field of `value` that is not None, and return `fields`."""
+    for name, nested in _field_classes(type(value)).items():  # type: ignore[arg-type]
+        if (field := getattr(value, name)) is None:
+            continue
+        if nested and isinstance(field, tuple):
+            field = [_add_fields(element, {}) for element in field]
+        elif nested:
+            field = _add_fields(field, {})
+        fields[name] = field
+    return fields
+
+
+# Readers of reported fields. Each returns None to ask for the default of its field.
+
 Reader: TypeAlias = Callable[[Any], Any]
 
 
 def _as(hint: Any) -> Reader:
-    """Reads a value of that type. A number may be written as `3.0` or `"3"`."""
+    """Make a reader for values of the type `hint`. It takes `3.0` or `"3"` for an integer."""
 
     def read(value: Any) -> Any:
         try:
@@ -63,7 +225,7 @@ def _as(hint: Any) -> Reader:
 
 
 def _object(**hints: Any) -> Reader:
-    """Reads an object field by field, so that one odd field does not cost the others."""
+    """Make a reader that takes an object field by field, so that a bad one spoils no other."""
 
     def read(value: Any) -> Any:
         if not isinstance(value, dict):
@@ -75,7 +237,7 @@ def _object(**hints: Any) -> Reader:
 
 
 def _names(value: Any) -> list[str] | None:
-    """Names, or objects that have one, or the keys of a map."""
+    """Read names from a list of strings, a list of objects with names, or a map to booleans."""
     if isinstance(value, dict):
         return [name for name, there in value.items() if there not in (False, None)]
     return list(filter(None, map(_name, value))) if isinstance(value, list) else None
@@ -127,142 +289,10 @@ REPORTED: dict[type, dict[str, Reader]] = {
         "file": _object(name=str, reason=str, transfer_id=int),
     },
     m.FileOffer: {"mime": _text},
-    # As text, an odd reason is an unknown one. The default, `cancelled`, would delete the partial.
+    # A reason of the wrong type becomes text, and so counts as unknown. If it took the default,
+    # `cancelled`, the partial file would be deleted.
     m.FileCancel: {"reason": as_text},
     m.FileReject: {"reason": as_text},
     m.FileComplete: {"name": _text},
 }
-"""For each class on the wire, its reported fields and their readers."""
-
-
-def unnested(fields: dict[str, Any]) -> dict[str, Any]:
-    """An `error` laid flat, if its fields are inside an `error`, `data` or `payload` object."""
-    flat = {name: value for name, value in fields.items() if value is not None}
-    for name in ("error", "data", "payload"):
-        if isinstance(inner := fields.get(name), dict):
-            flat = unnested(inner) | flat
-    if isinstance(text := fields.get("error"), str):
-        flat.setdefault("message", text)
-    return flat
-
-
-_CLASSES: dict[str, type] = {rule.name: cls for cls, rule in MESSAGES.items()}
-_CLASSES[chunk.TYPE] = chunk.Chunk
-
-
-class _Head(msgspec.Struct, gc=False):
-    type: str
-
-
-_glance = msgspec.json.Decoder(_Head).decode
-
-
-class Malformed(JacError):
-    """Not a JAC message. The text names the field."""
-
-
-def encode(message: WireMessage) -> bytes:
-    """The UTF-8 JSON of `message`. Fields that are None are left out."""
-    if type(message) is ToolOutput and message.is_error is None and message.attachments is None:
-        return dumps({"type": "tool.output", "call_id": message.call_id, "output": message.output})
-    if isinstance(message, AssistantChunk):
-        delta = chunk.Delta(message.content or None, message.thinking or None, message.tool_calls)
-        return dumps(chunk.Chunk(chunk.TYPE, message.seq, delta))
-    fields = _present(message, {"type": MESSAGES[type(message)].name})
-    if isinstance(message, ToolOutput):
-        fields["output"] = message.output  # The user's value, as it is, and null is a value too.
-    return dumps(fields)
-
-
-def decode(text: str, limits: Limits) -> WireMessage | Unknown:
-    """The message in `text`. Raises Malformed or LimitExceeded."""
-    if len(text) > limits.max_json_items and (long_chunk := chunk.read_text_chunk(text)):
-        return long_chunk
-    name = type_of(text)
-    check_shape(text, limits)
-    if name is not None and name not in _CLASSES:
-        return Unknown(name, text)
-    try:
-        # An error whose fields are nested would pass for one that has none.
-        message: Any = _decode_generously(text) if name == "error" else _decoder(name)(text)
-    except (*REFUSED, KeyError):
-        message = _decode_generously(text)
-    if type(message) is chunk.Chunk:
-        return chunk.flatten(message, text)
-    if type(message) is ToolCall and not message.call_id:
-        raise Malformed("tool.call: `call_id` is missing")
-    if type(message) is not Unknown:
-        object.__setattr__(message, "_raw", text)
-    return typing.cast("WireMessage | Unknown", message)
-
-
-def type_of(text: str) -> str | None:
-    """A message's `type`, if it can be had without building anything that needs a limit."""
-    try:
-        return _glance(text).type
-    except REFUSED:
-        return None
-
-
-def _decode_generously(text: str) -> Any:
-    """The slow way, for nulls, lone surrogates and reported fields of another shape."""
-    try:
-        fields = parse(text)
-    except (ValueError, RecursionError) as error:
-        raise Malformed(f"a message is not JSON: {error}") from None
-    name = fields.get("type") if isinstance(fields, dict) else None
-    if not isinstance(name, str):
-        raise Malformed("a message must be an object with a string `type`")
-    if name not in _CLASSES:
-        return Unknown(name, text)
-    if name == "error":
-        fields = unnested(fields)
-    try:
-        return msgspec.convert(_known(fields, _CLASSES[name]), _CLASSES[name])
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise Malformed(f"{name}: {error}") from None
-
-
-@functools.cache
-def _decoder(name: str) -> Callable[[str], Any]:
-    return msgspec.json.Decoder(_CLASSES[name]).decode
-
-
-@functools.cache
-def _shape(cls: type) -> dict[str, type | None]:
-    """Each field of `cls`, with the declared class of its value or its elements."""
-
-    def nested(hint: Any) -> type | None:
-        if attrs.has(hint) or hint is chunk.Delta:
-            return typing.cast(type, hint)
-        return next(filter(None, map(nested, typing.get_args(hint))), None)
-
-    return {name: nested(hint) for name, hint in typing.get_type_hints(cls).items()}
-
-
-def _known(value: Any, cls: type | None) -> Any:
-    """`value` without the nulls and the unknown fields of the objects that `cls` declares.
-
-    Their reported fields are put into a shape that `cls` takes.
-    """
-    if cls and isinstance(value, list):
-        return [_known(element, cls) for element in value]
-    if cls and isinstance(value, dict):
-        shape, readers = _shape(cls), REPORTED.get(cls, {})
-        given = {k: v for k, v in value.items() if k in shape and v is not None}
-        read = {k: readers[k](v) if k in readers else _known(v, shape[k]) for k, v in given.items()}
-        return {k: v for k, v in read.items() if v is not None}
-    return value
-
-
-def _present(value: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """Add the fields of `value` that are not None."""
-    for name, nested in _shape(type(value)).items():  # type: ignore[arg-type]
-        if (field := getattr(value, name)) is None:
-            continue
-        if nested and isinstance(field, tuple):
-            field = [_present(element, {}) for element in field]
-        elif nested:
-            field = _present(field, {})
-        fields[name] = field
-    return fields
+"""The fields of each class that are only reported, with the function that reads each."""

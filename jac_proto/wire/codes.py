@@ -1,4 +1,4 @@
-"""Names and numbers that appear on the wire."""
+"""The names and numbers that appear on JAC's wire: its path, capabilities, reasons and codes."""
 
 from enum import IntEnum
 
@@ -16,22 +16,31 @@ SERVER_CAPS = (CAP_FILES, CAP_CANCEL, CAP_ATTACHMENTS, CAP_HISTORY, CAP_INSTRUCT
 DISCARDING_REASONS = frozenset(
     {"cancelled", "checksum_mismatch", "source_changed", "bad_partial", "flow_violation"}
 )
-"""Reasons in `file.cancel` that delete the partial and the token. All others keep them."""
+"""The reasons in `file.cancel` after which the partial file and its resume token are deleted."""
 RESTARTING_REASONS = frozenset({"checksum_mismatch", "source_changed", "bad_partial"})
-"""Reasons after which a resumed attempt is tried once more, from zero."""
+"""The reasons after which a failed resume is tried once more, from the start of the file."""
 PASSING_REASONS = frozenset({"too_many", "busy"})
-"""Reasons in `file.reject` after which the file is offered again."""
+"""The reasons in `file.reject` that are temporary, so that the sender offers the file again."""
 
 
 class Code(IntEnum):
-    """Error codes. The guide fixes 4002 and 4302; the 49xx codes are ours."""
+    """The codes of JAC's errors. The protocol fixes 4002 and 4302, and this library the rest."""
 
     DECLARED_TWICE = 4002
+    """The client sent a second `session.declare`. This ends the session."""
     TOOL_LOOP_TOO_DEEP = 4302
+    """The model wanted more than `max_tool_rounds` rounds of tools. This ends the turn."""
     MALFORMED = 4900
+    """A message, a history or a binary frame could not be read. This ends the session."""
     NO_DECLARE = 4901
+    """No `session.declare` came within `declare_timeout`. This ends the session."""
     OUT_OF_ORDER = 4902
+    """A message came from the wrong role, or in the wrong state. This ends the session."""
     NOT_POSSIBLE = 4903
+    """A request cannot be carried out, for example because it names an unknown attachment."""
     LIMIT = 4904
+    """A limit was exceeded. The error's text names it."""
     TOOL_TIMEOUT = 4905
+    """A tool's output did not come within `tool_timeout`. This ends the turn."""
     MODEL_FAILED = 4906
+    """The model failed. This ends the turn."""

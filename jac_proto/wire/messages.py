@@ -1,6 +1,14 @@
-"""Every JAC message and its rule. A field is required only where nothing works without it.
+"""Every JAC message, and the table that says who may send it and when.
 
-Where a session stands, and the form of the rules that move it.
+A message is a class whose fields are those of its JSON, so `wire.codec` reads and writes it with no
+further code. A field is required only if the message is useless without it.
+
+The client and the server follow the same table, `MESSAGES`, both when they send and when they
+receive. Their states therefore agree whenever no message is on its way.
+
+To add a message, write its class, add it to `FromClient` or `FromServer`, and give it a rule in
+`MESSAGES`. Then add a case to the `receive` method of the role that gets it: `ServerTurns` in
+`session.server`, or `ClientTurns` in `session.turn_queue`. mypy fails until that case exists.
 """
 
 from collections.abc import Mapping
@@ -16,33 +24,37 @@ from jac_proto.wire.codes import Code
 
 
 class State(StrEnum):
-    """Both roles go through the same states, moved by the messages that they send and receive."""
+    """The state of a session. Each message that it sends or receives may change it."""
 
     NEW = "new"
+    """The client has not sent `session.declare` yet."""
     DECLARED = "declared"
+    """The client has declared, and the server has not answered yet."""
     IDLE = "idle"
+    """The session is ready, and no turn is open."""
     TURN = "turn"
+    """A turn is open."""
     CLOSED = "closed"
+    """The session is over."""
 
 
 NEW, DECLARED, IDLE, TURN, CLOSED = State
 
 READY = {IDLE: IDLE, TURN: TURN}
-"""The moves of a message that may come once the session is ready, and changes no state."""
+"""The moves of a message that is allowed once the session is ready, and keeps its state."""
 ALWAYS = {NEW: NEW, DECLARED: DECLARED, **READY}
+"""The moves of a message that is allowed in any open session, and keeps its state."""
 
 
-class Row(NamedTuple):
-    """One row of the dispatch table."""
+class Rule(NamedTuple):
+    """Who may send a message, in which states, and which state follows it."""
 
     name: str
     sender: Literal["client", "server", "both"]
     moves: Mapping[State, State]
     """Each state in which the message is allowed, and the state that follows it."""
-    handler: str
-    """The part of the receiving session that acts on it, and that part's method."""
     otherwise: Code = Code.OUT_OF_ORDER
-    """The error that ends the session if it comes in any other state."""
+    """The error that ends the session if the message arrives in any other state."""
 
 
 TransferId: TypeAlias = Annotated[int, Meta(ge=0, le=2**32 - 1)]
@@ -51,32 +63,40 @@ Caps: TypeAlias = list[str] | dict[str, Any]
 
 
 def has_cap(caps: Caps, name: str) -> bool:
-    """Whether a list of capabilities, or a map of them to booleans, includes `name`."""
+    """Return whether `caps`, a list of names or a map of names to booleans, includes `name`."""
     return bool(caps.get(name)) if isinstance(caps, dict) else name in caps
 
 
 @attrs.frozen
 class Reasoning:
-    """`expose` is always, on_done or never. `effort` stands for a `depth`, but a given one wins."""
+    """How hard the model thinks, and when the client is sent that thinking."""
 
     expose: str | None = None
+    """When the thinking is sent: `always`, `on_done` or `never`."""
     effort: str | None = None
+    """`minimal`, `low`, `medium` or `high`, which stand for the depths 0, 2, 5 and 8."""
     depth: int | None = None
+    """A number from 0 to 8. If both are given, it takes precedence over `effort`."""
 
 
 @attrs.frozen
 class ToolEntry:
-    """A declared tool. We write the Chat API form, `function`, and also read the flat one."""
+    """A tool that a client declares, in the Chat API's nested form or in the flat form."""
 
     type: str = "function"
+    """The kind of tool. Only `function` is accepted."""
     function: ToolSpec | None = None
+    """The tool in the nested form, which is the one that this library writes."""
     name: str | None = None
+    """The tool's name, in the flat form."""
     description: str | None = None
+    """The tool's description, in the flat form."""
     parameters: dict[str, Any] | None = None
+    """The JSON Schema of the tool's arguments, in the flat form."""
 
     @property
     def spec(self) -> ToolSpec | None:
-        """The tool, or None if this is not a named function."""
+        """The tool from either form, or None if the entry is not a function with a name."""
         spec = self.function or ToolSpec(self.name or "", self.description or "")
         if self.parameters is not None:
             spec = attrs.evolve(spec, parameters=self.parameters)
@@ -85,34 +105,50 @@ class ToolEntry:
 
 @attrs.frozen
 class SessionDeclare(FromJson):
-    """The client's context, sent once."""
+    """The client's context, which is the first message and a server's first event."""
 
     version: str | None = None
+    """The version of JAC that the client speaks."""
     model: str | None = None
+    """The name of the model that the client wants."""
     environment: dict[str, Any] | None = None
+    """Any JSON object, as context for the model."""
     tools: tuple[ToolEntry, ...] = ()
+    """The tools that the client offers to run."""
     modules: tuple[Module, ...] = ()
+    """Source code, as context for the model."""
     reasoning: Reasoning | None = None
+    """The reasoning settings that the client asks for."""
     client_caps: Caps | None = None
+    """The client's capabilities, as a list of names or a map of names to booleans."""
     instructions: str | None = None
+    """The model's system prompt."""
     history: dict[str, Any] | None = attrs.field(default=None, repr=False)
-    """An earlier session's conversation. `session.history` has its form."""
+    """An earlier session's conversation, as a client's `history` property gave it."""
 
 
 @attrs.frozen
 class SessionReady(FromJson):
-    """The server's answer to the declare."""
+    """The server's answer to `session.declare`, which is a client's first event."""
 
     session_id: str | None = None
+    """The server's name for this session."""
     accepted_tools: tuple[str, ...] = ()
+    """The names of the tools that the server accepted."""
     reasoning: Reasoning | None = None
+    """The reasoning settings in force."""
     server_caps: Caps = attrs.Factory(list)
+    """The server's capabilities, as a list of names or a map of names to booleans."""
     owner: str | None = None
-    """Marks the uploads in a history as this user's."""
+    """A mark that stands for the user. A history includes it to say whose uploads it names."""
 
     @property
     def accepted_count(self) -> int:
-        """How many tools the server took. One that gives only a count may leave us no names."""
+        """How many tools the server accepted.
+
+        Some servers send only this number. `accepted_tools` is then empty, unless they accepted
+        every tool.
+        """
         count = parse(self.raw or "{}").get("accepted_tools")
         return count if type(count) is int else len(self.accepted_tools)
 
@@ -127,21 +163,26 @@ class UserMessage(FromJson):
 
 @attrs.define(weakref_slot=False)
 class AssistantChunk:
-    """A piece of the reply, with its `delta` laid flat. `wire.chunk` has its shape on the wire.
-
-    `tool_calls` holds indexed fragments in the Chat API form. They are only a preview.
-    """
+    """A piece of the model's reply, with the fields of its `delta` at the top level."""
 
     content: str = ""
+    """The next piece of the answer, which may be empty."""
     thinking: str = ""
+    """The next piece of the reasoning, which may be empty."""
     tool_calls: list[dict[str, Any]] | None = None
+    """Indexed fragments of tool calls, in the Chat API's form.
+
+    They are only a preview. A tool runs only for a `ToolCall` event.
+    """
     seq: int | None = None
+    """The chunk's number. This library's server counts from 1 in each turn."""
     raw: str | None = attrs.field(default=None, repr=False, eq=False)
+    """The message's JSON text, in which you can reach fields that this class lacks."""
 
 
 @attrs.frozen
 class Attachment:
-    """In a tool's output: an `image` by its `url`, or a `file` with its `data` as base64."""
+    """An image that a tool returned, given by its `url`, or a file, given by its `data`."""
 
     type: Literal["image", "file"]
     url: str | None = attrs.field(default=None, repr=False)
@@ -153,7 +194,7 @@ class Attachment:
 
 @attrs.frozen
 class ToolOutput(FromJson):
-    """The one answer to a `tool.call`."""
+    """The answer to a `tool.call`. Each call gets exactly one."""
 
     call_id: str
     output: Any = None
@@ -171,19 +212,27 @@ class ToolUpdate(FromJson):
 
 @attrs.frozen
 class SessionUsage:
-    """Input and output tokens, summed over the session."""
+    """The tokens that a whole session has used."""
 
     total_tokens: int = 0
+    """The input and output tokens of all turns so far."""
 
 
 @attrs.frozen
 class AssistantDone(FromJson):
-    """Ends a turn. `finish_reason` is stop, length, content_filter or cancelled."""
+    """The last event of a turn that has not failed."""
 
     usage: Usage = attrs.Factory(Usage)
+    """The tokens that the turn used, over all of its replies."""
     stats: dict[str, Any] = attrs.Factory(dict)
+    """The server's figures for the turn.
+
+    This library's server gives `duration_ms`, `first_chunk_ms`, `chunks` and `tool_rounds`.
+    """
     session_usage: SessionUsage = SessionUsage()
+    """The tokens that the session has used so far."""
     finish_reason: str = "stop"
+    """`stop`, `length`, `content_filter` or `cancelled`."""
 
 
 @attrs.frozen
@@ -200,33 +249,49 @@ class SessionEnd(FromJson):
 
 @attrs.frozen
 class UnsentFile:
-    """A model's file that the server has given up on, with the id of its last offer if any."""
+    """A file from the model that the server could not deliver."""
 
     name: str = ""
+    """The file's name."""
     reason: str = "io_error"
+    """Why it was not delivered, in the words of `TransferError.reason`."""
     transfer_id: int | None = None
+    """The id of its last offer, or None if it was never offered."""
 
 
 @attrs.frozen
 class ErrorMessage(FromJson):
-    """An `error`. Its `scope` is message, turn or session."""
+    """An `error` message from the peer.
+
+    The bindings give it as an event only if it ends nothing. The core also gives one that ends a
+    turn.
+    """
 
     code: int | str = 0
+    """The error's code. `Code` has those that this library sends."""
     message: str = ""
+    """The peer's explanation."""
     scope: str | None = None
+    """What the error ends, as the peer gave it: `message`, `turn` or `session`. See `ends`."""
     usage: Usage | None = None
+    """The tokens that a failed turn had used."""
     model_code: str | None = None
     """The code that the model, or a gateway's upstream, gave for its failure."""
     withdrawn: bool | None = None
     """True if the model rejected its latest input, which has therefore left the conversation.
 
-    False on an error 4903 or 4904 says that the reply passed a limit, so the input stays.
+    On an error 4903 or 4904, False says that the reply exceeded a limit, so the input stays.
     """
     file: UnsentFile | None = None
+    """The model's file that could not be delivered, if that is what the error reports."""
 
     @property
     def ends(self) -> str:
-        """The scope. Without one, 4002 ends the session and any other code the open turn."""
+        """What the error ends: `message` for nothing, `turn` or `session`.
+
+        This is `scope` if the peer gave a known one. Otherwise error 4002 ends the session, and any
+        other error ends the open turn.
+        """
         if self.scope in ("message", "turn", "session"):
             return self.scope
         return "session" if str(self.code) == str(Code.DECLARED_TWICE.value) else "turn"
@@ -249,7 +314,7 @@ class FileMeta:
 
 @attrs.frozen
 class FileOffer(FromJson):
-    """Proposes a file. Ids only rise: odd ones are the client's, even ones the server's."""
+    """Proposes a file. Each side's ids rise. The client's are odd, and the server's are even."""
 
     transfer_id: TransferId
     name: str
@@ -272,7 +337,7 @@ class FileAccept(FromJson):
 
 @attrs.frozen
 class FileReject(FromJson):
-    """Declines an offer: too_many, too_large, no_space, io_error, refused or busy."""
+    """Declines an offer, because of too_many, too_large, no_space, io_error, refused or busy."""
 
     transfer_id: TransferId
     reason: str = "refused"
@@ -280,7 +345,7 @@ class FileReject(FromJson):
 
 @attrs.frozen
 class FileData(FromJson):
-    """File bytes in a text message, as base64. `wire.frames` has the binary form."""
+    """A piece of a file. As a text message it has its `data` in base64."""
 
     transfer_id: TransferId
     offset: Count
@@ -289,7 +354,7 @@ class FileData(FromJson):
 
 @attrs.frozen
 class FileAck(FromJson):
-    """`offset` bytes are written, and `credit` more may follow."""
+    """Says that `offset` bytes are written, and that `credit` more may follow."""
 
     transfer_id: TransferId
     offset: Count
@@ -298,7 +363,7 @@ class FileAck(FromJson):
 
 @attrs.frozen
 class FileComplete(FromJson):
-    """From the sender, the digest. From the receiver, the confirmation with the stored `name`."""
+    """The sender states the digest with it. The receiver confirms, and adds the stored `name`."""
 
     transfer_id: TransferId
     sha256: str
@@ -315,14 +380,20 @@ class FileCancel(FromJson):
 
 @attrs.frozen
 class Unknown:
-    """A message of a type that we do not know, such as an extension. It is never an error."""
+    """A message of a type that is not built in, such as an extension. It is never an error."""
 
     type: str
-    raw: str = attrs.field(repr=False)  # It may hold a resume token.
+    """The message's `type`."""
+    raw: str = attrs.field(repr=False)
+    """The message's JSON text. `repr` leaves it out, since it may hold a resume token."""
 
     @property
     def fields(self) -> dict[str, Any]:
-        """All but its `type`, parsed anew. Raises ValueError for a number too large for a float."""
+        """All of the message's fields except `type`, parsed afresh on each access.
+
+        Raises:
+            ValueError: A number in the message is too large for a float.
+        """
         return {name: value for name, value in parse(self.raw).items() if name != "type"}
 
 
@@ -330,43 +401,43 @@ FileMessage: TypeAlias = (
     FileOffer | FileAccept | FileReject | FileData | FileAck | FileComplete | FileCancel
 )
 FromClient: TypeAlias = SessionDeclare | UserMessage | ToolOutput | ToolUpdate | TurnCancel
+"""The messages that only a client sends."""
 FromServer: TypeAlias = SessionReady | AssistantChunk | ToolCall | AssistantDone
+"""The messages that only a server sends."""
 WireMessage: TypeAlias = FromClient | FromServer | SessionEnd | ErrorMessage | FileMessage
 
-MESSAGES: dict[type[WireMessage], Row] = {
-    SessionDeclare: Row(
-        "session.declare", "client", {NEW: DECLARED}, "turns.on_declare", Code.DECLARED_TWICE
-    ),
-    SessionReady: Row("session.ready", "server", {DECLARED: IDLE}, "turns.on_ready"),
-    UserMessage: Row("user.message", "client", {IDLE: TURN}, "turns.on_message"),
-    AssistantChunk: Row("assistant.chunk", "server", READY, "turns.on_chunk"),
-    ToolCall: Row("tool.call", "server", READY, "turns.on_call"),
-    ToolOutput: Row("tool.output", "client", READY, "turns.on_output"),
-    ToolUpdate: Row("tool.update", "client", READY, "turns.on_update"),
-    AssistantDone: Row("assistant.done", "server", {IDLE: IDLE, TURN: IDLE}, "turns.on_done"),
-    TurnCancel: Row("turn.cancel", "client", READY, "turns.on_cancel"),
-    SessionEnd: Row("session.end", "both", ALWAYS, "channel.on_end"),
-    ErrorMessage: Row("error", "both", ALWAYS, "turns.on_notice"),
-    FileOffer: Row("file.offer", "both", READY, "files.on_offer"),
-    FileAccept: Row("file.accept", "both", READY, "files.on_message"),
-    FileReject: Row("file.reject", "both", READY, "files.on_message"),
-    FileData: Row("file.data", "both", READY, "files.on_message"),
-    FileAck: Row("file.ack", "both", READY, "files.on_message"),
-    FileComplete: Row("file.complete", "both", READY, "files.on_message"),
-    FileCancel: Row("file.cancel", "both", READY, "files.on_message"),
+MESSAGES: dict[type[WireMessage], Rule] = {
+    SessionDeclare: Rule("session.declare", "client", {NEW: DECLARED}, Code.DECLARED_TWICE),
+    SessionReady: Rule("session.ready", "server", {DECLARED: IDLE}),
+    UserMessage: Rule("user.message", "client", {IDLE: TURN}),
+    AssistantChunk: Rule("assistant.chunk", "server", READY),
+    ToolCall: Rule("tool.call", "server", READY),
+    ToolOutput: Rule("tool.output", "client", READY),
+    ToolUpdate: Rule("tool.update", "client", READY),
+    AssistantDone: Rule("assistant.done", "server", {IDLE: IDLE, TURN: IDLE}),
+    TurnCancel: Rule("turn.cancel", "client", READY),
+    SessionEnd: Rule("session.end", "both", ALWAYS),
+    ErrorMessage: Rule("error", "both", ALWAYS),
+    FileOffer: Rule("file.offer", "both", READY),
+    FileAccept: Rule("file.accept", "both", READY),
+    FileReject: Rule("file.reject", "both", READY),
+    FileData: Rule("file.data", "both", READY),
+    FileAck: Rule("file.ack", "both", READY),
+    FileComplete: Rule("file.complete", "both", READY),
+    FileCancel: Rule("file.cancel", "both", READY),
 }
-"""The dispatch table: each message's `type`, sender, allowed states and handler."""
+"""The message table, which gives each message's `type`, its sender and its allowed states."""
 ERRORS = {
     "message": MESSAGES[ErrorMessage],
-    "turn": Row("error", "both", ALWAYS | {TURN: IDLE}, "turns.on_error"),
-    "session": Row("error", "both", ALWAYS, "channel.on_error"),
+    "turn": Rule("error", "both", ALWAYS | {TURN: IDLE}),
+    "session": MESSAGES[ErrorMessage],
 }
-"""An `error` has a row for each thing that it can end."""
-UNKNOWN = Row("any other type", "both", ALWAYS, "turns.on_notice")
+"""The rule of an `error`, which depends on what the error ends."""
+UNKNOWN = Rule("any other type", "both", ALWAYS)
 
 
-def rule_for(message: WireMessage | Unknown) -> Row:
-    """The row that `message` obeys."""
+def rule_for(message: WireMessage | Unknown) -> Rule:
+    """Return the rule that `message` obeys."""
     if type(message) is ErrorMessage:
         return ERRORS[message.ends]
     return UNKNOWN if isinstance(message, Unknown) else MESSAGES[type(message)]

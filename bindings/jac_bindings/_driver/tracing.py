@@ -11,15 +11,15 @@ from jac_bindings._driver.runtime.base import Runtime, log
 from jac_proto.limits import MIB
 from jac_proto.session.recorder import Recorder
 
-# How long records wait to share a write. A crash loses about that much. A write costs as much as
-# fifty tokens, so it must not come with each of them.
-_GATHER = 0.25
-_WORTH_A_WRITE = MIB
-_MOST_WAITING = 64 * MIB
+# Records are gathered for this many seconds, since one write costs as much as fifty tokens. A
+# crash loses the records of about that long.
+_FLUSH_INTERVAL = 0.25
+_FLUSH_SIZE = MIB
+_MAX_BUFFER_SIZE = 64 * MIB
 
 
 class TraceFile:
-    """A new file that only its owner can read. It holds no descriptor between writes."""
+    """A new trace file that only its owner can read. It is open only during a write."""
 
     rt: Runtime
     """Set it before each session. Its `join` waits for the last write."""
@@ -27,13 +27,21 @@ class TraceFile:
     def __init__(self, path: str | os.PathLike[str], files: bool, key: str | None = None) -> None:
         self.recorder = Recorder(self._add, files=files, secret=key)
         self._path = os.path.abspath(path)
-        self._taken = threading.Condition()
+        self._changed = threading.Condition()
         self._waiting: list[bytes] = []
         self._size = 0
         self._created = self._used = self._writing = self._failed = False
 
+    def recorder_on(self, rt: Runtime) -> Recorder:
+        """Return the recorder for a session that runs on `rt`, whose `join` waits for the writes.
+
+        An upload that reconnects has a new runtime for each session, and they share one file.
+        """
+        self.rt = rt
+        return self.recorder
+
     def create(self) -> None:
-        """Make the file now rather than at the first write. Raises OSError if it exists."""
+        """Create the file now and not at the first write. Raises OSError if it exists."""
         if not self._created:
             try:
                 os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
@@ -43,16 +51,17 @@ class TraceFile:
             self._created = True
 
     def remove_if_unused(self) -> None:
-        """Leave no empty file in the way of the next attempt to connect."""
+        """Delete the file if it is still empty, since it would fail the next attempt to connect."""
         if self._created and not self._used:
             self._created = False
             with contextlib.suppress(OSError):
                 os.unlink(self._path)
 
     def _add(self, record: bytes) -> None:
-        with self._taken:
-            while self._size > _MOST_WAITING:  # A slow disk slows the session, and loses nothing.
-                self._taken.wait()
+        with self._changed:
+            # A slow disk makes the session wait, so that no record is lost.
+            while self._size > _MAX_BUFFER_SIZE:
+                self._changed.wait()
             if self._failed:
                 return
             self._waiting.append(record)
@@ -61,23 +70,23 @@ class TraceFile:
                 self.rt.start_thread(self._write)
                 self._writing = self._used = True
             elif self._is_due():
-                self._taken.notify_all()
+                self._changed.notify_all()
 
     def _is_due(self) -> bool:
-        return self.recorder.closed or self._size > _WORTH_A_WRITE
+        return self.recorder.closed or self._size > _FLUSH_SIZE
 
     def _write(self) -> None:
         while True:
-            with self._taken:
-                self._taken.wait_for(self._is_due, _GATHER)
+            with self._changed:
+                self._changed.wait_for(self._is_due, _FLUSH_INTERVAL)
                 records, self._waiting, self._size = self._waiting, [], 0
-                self._taken.notify_all()
+                self._changed.notify_all()
             try:
                 self._append(records)
             except OSError as error:
                 log.warning("the trace %s ends here: %s", self._path, error.strerror)
                 self._failed = True
-            with self._taken:
+            with self._changed:
                 if not self._waiting:
                     self._writing = False
                     return
@@ -87,7 +96,8 @@ class TraceFile:
             self.create()
             with open(self._path, "r+b") as file:  # Unlike "ab", this never makes a file.
                 file.seek(0, os.SEEK_END)
-                file.write(b"".join(records))  # One call, since each has to win the GIL back.
+                # The records go in one call, since the thread must wait for the GIL after each.
+                file.write(b"".join(records))
 
 
 class TraceFolder:
@@ -101,8 +111,6 @@ class TraceFolder:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), self._path)
 
     def recorder(self, rt: Runtime, key: str | None) -> Recorder:
-        """The recorder for one new session, which was opened with `key`."""
+        """Return the recorder for one new session, which was opened with `key`."""
         name = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime()) + f"-{secrets.token_hex(6)}.jactrace"
-        trace = TraceFile(os.path.join(self._path, name), self._files, key)
-        trace.rt = rt
-        return trace.recorder
+        return TraceFile(os.path.join(self._path, name), self._files, key).recorder_on(rt)

@@ -1,4 +1,4 @@
-"""Runs a server's `on_extension`, for one session."""
+"""Runs a server's `on_extension` handler on the messages of one session."""
 
 import inspect
 from collections import deque
@@ -22,7 +22,11 @@ OnExtension: TypeAlias = Callable[[Unknown, Peer], object]
 
 
 class Extensions:
-    """Gives the handler one message at a time, in order, even after the session has ended."""
+    """Gives the handler one message at a time, in order, even after the session has ended.
+
+    A message stays in the queue while it is handled, so a task runs exactly while the queue is not
+    empty.
+    """
 
     def __init__(
         self, monitor: Monitor, session: ServerSession, handler: OnExtension, budget: Budget
@@ -33,15 +37,15 @@ class Extensions:
         self._is_async = is_async(handler)
         self._peer = session.peer(self._command)
         self._waiting: deque[Unknown] = deque()
-        self._hold = Hold(budget, session.user)
+        self._reservation = Hold(budget, session.user)
 
     def put(self, message: Unknown, now: float) -> None:
-        """Queue a message, or refuse it if too many wait. Call it under the lock."""
-        size, limits = self._hold.size + event_size(message), self._session.limits
+        """Queue a message, or refuse it if too many bytes are waiting. The lock must be held."""
+        size, limits = self._reservation.size + event_size(message), self._session.limits
         try:
             if size > limits.max_event_queue_size:
                 raise limits.exceeded("max_event_queue_size")
-            self._hold.resize(size)
+            self._reservation.resize(size)
         except LimitExceeded as error:
             return self._session.refuse_extension(error, now)
         self._waiting.append(message)
@@ -55,11 +59,12 @@ class Extensions:
                 await self._handle(self._waiting[0], worker)
                 with monitor.lock:
                     monitor.advance(monotonic())
-                # Answers would pile up for a client that asks and does not read.
+                # Wait until the answers are sent, or they would pile up if the client never read.
                 await monitor.wait(lambda: not monitor.busy or self._session.closed)
                 await monitor.rt.checkpoint()
                 with monitor.lock:
-                    self._hold.resize(self._hold.size - event_size(self._waiting.popleft()))
+                    size = event_size(self._waiting.popleft())
+                    self._reservation.resize(self._reservation.size - size)
                     more = bool(self._waiting)
         finally:
             worker.close()
@@ -78,6 +83,7 @@ class Extensions:
             self._command(partial(self._session.refuse_extension, why))
 
     def _command(self, action: Callable[[float], None]) -> None:
+        """Run `action` on the session under its lock, and have its output sent."""
         with self._monitor.lock:
             action(monotonic())
             self._monitor.soon()

@@ -1,4 +1,4 @@
-"""Serves one JAC session over any transport: runs its model and its file jobs."""
+"""Serves one JAC session over any transport, by running its model, file jobs and extensions."""
 
 from jac_bindings._driver.file_jobs import FileJobs, ThreadedHash
 from jac_bindings._driver.monitor import Monitor
@@ -19,7 +19,7 @@ from jac_proto.wire.messages import Unknown
 
 
 def session_options(service: Service, trace: Recorder | None = None) -> ServerOptions:
-    """The options for one new `ServerSession` or `ServerConnection`."""
+    """Return the options for one new `ServerSession` or `ServerConnection`."""
     return {
         "limits": service.limits,
         "caps": service.caps,
@@ -35,39 +35,22 @@ def session_options(service: Service, trace: Recorder | None = None) -> ServerOp
     }
 
 
-class _Sources:
-    """Makes one session's downloads, which share their tokens."""
-
-    __slots__ = ("_service", "_tokens")
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._tokens: Tokens | None = None
-
-    def __call__(self, user: str, file: SendFile) -> Source:
-        if self._tokens is None:
-            store, limits = self._service.store, self._service.limits
-            self._tokens = (
-                store.tokens(user) if store else Tokens(None, user, limits, take_over=True)
-            )
-        return pinned(as_source(file.source, file.name, self._tokens))
-
-
 class JacHandler:
-    """Acts on the events of `session`, which `monitor` guards. Call it under the lock."""
+    """Acts on the events of `session`. Every call must hold the lock of `monitor`."""
 
     def __init__(self, monitor: Monitor, session: ServerSession, service: Service) -> None:
         self.done = False
-        """The session has closed, and its files are cleaned up."""
+        """Whether the session has closed and its files have been cleaned up."""
         self._monitor = monitor
         self._session = session
         self._service = service
-        self._files: FileJobs | None = None  # An idle session should be small.
+        # These two are made on first use, so that an idle session takes little memory.
+        self._files: FileJobs | None = None
         self._extensions: Extensions | None = None
         self._running: tuple[Reply, Cancel] | None = None
 
     def react(self, now: float) -> None:
-        """Start and stop what the session wants. Make it part of the monitor's `react`."""
+        """Start and stop the work that the session asks for. The monitor's `react` calls it."""
         if self._session.transferring:
             self._file_jobs().start(now)
         if self._running and not self._running[0].active:
@@ -89,7 +72,7 @@ class JacHandler:
     def drain(
         self, now: float, *, wait: bool = True, why: str = "the server is shutting down"
     ) -> None:
-        """End the session: once its turn and files are finished, or without `wait` at once."""
+        """End the session when its turn and files have finished, or at once without `wait`."""
         self._session.end(now, why, wait=wait)
         self._monitor.advance(now)
 
@@ -104,3 +87,21 @@ class JacHandler:
         if self._files is None:
             self._files = FileJobs(self._monitor, self._session, self._service.on_transfer)
         return self._files
+
+
+class _Sources:
+    """Makes the sources of one session's downloads, which share one set of resume tokens."""
+
+    __slots__ = ("_service", "_tokens")
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._tokens: Tokens | None = None
+
+    def __call__(self, user: str, file: SendFile) -> Source:
+        if self._tokens is None:
+            store, limits = self._service.store, self._service.limits
+            self._tokens = (
+                store.tokens(user) if store else Tokens(None, user, limits, take_over=True)
+            )
+        return pinned(as_source(file.source, file.name, self._tokens))
