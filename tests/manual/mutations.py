@@ -16,7 +16,7 @@ MUTATIONS = [
     ("A second declare gets 4002", "session/dispatch", "rule.otherwise", "Code.OUT_OF_ORDER"),
     (
         "A declare has 5 seconds",
-        "session/server_turns",
+        "session/server",
         "+ limits.declare_timeout",
         "+ limits.declare_timeout + 1",
     ),
@@ -27,11 +27,16 @@ MUTATIONS = [
         ">= (most",
         "> (most",
     ),
-    ("seq counts from 1", "session/chunks", "self.count = 0", "self.count = -1"),
-    ("Hidden thinking stays so", "session/chunks", '_expose == "always"', '_expose != "on_done"'),
+    ("seq counts from 1", "session/server_turn", "self.count = 0", "self.count = -1"),
+    (
+        "Hidden thinking stays so",
+        "session/server_turn",
+        '_expose == "always"',
+        '_expose != "on_done"',
+    ),
     ("A role sends only its messages", "session/dispatch", "rule.sender == channel.role", "False"),
     ("Closed comes once", "session/base", "_reported_close = True", "_reported_close = False"),
-    ("No file without its digest", "transfer/receiver", "sha256 != self._claimed or ", ""),
+    ("No file without its digest", "transfer/receiver", "sha256 != self._sender_sha256 or ", ""),
     (
         "Data has no gaps",
         "transfer/receiver",
