@@ -1,4 +1,10 @@
-"""All of one session's transfers: ids, the limit of four, the shared window, and turn-taking."""
+"""All the transfers of one session: their ids, their limit, their shared window and their turns.
+
+An outgoing file waits in a queue until fewer than `max_transfers` are being sent, and an incoming
+one starts with its offer. A started transfer stays in `started` until its routine has cleaned up,
+and is then retired with exactly one `FileDone` or `FileFailed`. Transfers take turns for jobs and
+for the wire, so a large file does not hold up a small one.
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterator
@@ -31,29 +37,29 @@ from jac_proto.transfer.window import Window
 from jac_proto.wire.codec import Malformed
 from jac_proto.wire.messages import FileAck, FileMessage, FileOffer, FileReject
 
-_CHUNK_OVERHEAD = 128  # So that a budget also bounds the number of tiny chunks.
-_TRICKLE = 16 * KIB
-_FRUGAL = 128 * KIB  # An upload's credit when the server has no memory to spare.
+_CHUNK_OVERHEAD = 128  # Each chunk costs this much more, so a budget also bounds tiny chunks.
+_LEAST_CREDIT = 16 * KIB  # A file gets this much even when the others have the whole window.
+_LOW_MEMORY_CREDIT = 128 * KIB  # An upload gets this much when the server has no memory to spare.
 
 
 class Payer(Protocol):
-    """On a server, what charges a session's user for its transfers and records them."""
+    """A server's account for one session, which reserves memory for transfers and records them."""
 
     def make_room(self, started: Collection[Transfer], sending: bool) -> None:
-        """Pay for one more transfer. Raises OverBudget."""
+        """Reserve memory for one more transfer. Raises OverBudget."""
 
     def credit(self, wanted: int) -> int:
-        """How much of `wanted` may be on its way to us."""
+        """Return how many of the `wanted` bytes the user's budget lets the peer have on the way."""
 
     def refused(self, outcome: str) -> None:
-        """An offer found no room."""
+        """Record that an offer was rejected for lack of memory."""
 
     def on_end(self, transfer: Transfer) -> None:
-        """A transfer has ended."""
+        """Record a transfer that has ended."""
 
 
 class Transfers:
-    """Owned by a session, which passes it file messages and takes its output."""
+    """The transfers of a session, which passes in its file messages and takes the output."""
 
     def __init__(
         self,
@@ -65,27 +71,31 @@ class Transfers:
         new_hash: Callable[[], Hash],
         send: Callable[[FileMessage], None],
         emit: Callable[[FileEvent], None],
+        account: Payer | None = None,
     ) -> None:
         for name in ("on_written", "on_round_trip"):
             if not callable(method := getattr(window, name, None)) or iscoroutinefunction(method):
                 raise LocalProtocolError(f"a window policy needs a plain method {name}")
         self.window = window
         self.user: str | None = None
-        self.account: Payer | None = None
+        """On a server, the session's user, once the client has been authenticated."""
+        self.account = account
         self.started: dict[Transfer, Side] = {}
-        """Those whose routines run, in the order of their next jobs. One stays for its clean-up."""
-        self._shared = TransferContext(
+        """The transfers whose routines are running, in the order in which they get jobs."""
+        self._context = TransferContext(
             limits, window, new_hash, send, emit, next_id=1 if is_client else 2
         )
-        self._on_wire = self._shared.on_wire
+        self._on_wire = self._context.on_wire
         self._limits = limits
         self._is_client = is_client
         self._inbox = inbox
         self._queued: OrderedDict[Transfer, Side] = OrderedDict()
         self._never_started: list[Transfer] = []
         self._peer_id = -1
-        self._moved_at = 0.0
-        self._due = False  # Output has been taken since then, so a file may be read further.
+        self._advanced_at = 0.0
+        # This is set when chunks have been taken since the routines last ran, which lets a sender
+        # read further.
+        self._may_read_more = False
 
     # Commands
 
@@ -96,8 +106,8 @@ class Transfers:
         if self.account and not self._queued:
             self.account.make_room(self.started, sending=True)
         self._owned.add(transfer := Transfer(name, True, self.user))
-        side = self._queued[transfer] = Outgoing(self._shared, transfer, source, now)
-        side.after = self._winding_up(transfer)
+        earlier = self._earlier_attempts(transfer)
+        self._queued[transfer] = Outgoing(self._context, transfer, source, earlier, now)
         self._start_queued()
         return transfer
 
@@ -123,50 +133,54 @@ class Transfers:
             side.no_retry()
 
     def offer_stands(self, transfer: Transfer) -> bool:
-        """Whether an outgoing file has been accepted and needs no new offer, or has ended."""
+        """Return True if an outgoing file has ended, or is accepted and needs no new offer."""
         side = self.started.get(transfer)
         return transfer.ended or (isinstance(side, Outgoing) and side.offer_stands())
 
     def owns(self, transfer: Transfer) -> bool:
-        """Whether `transfer` belongs to this session."""
+        """Return True if `transfer` belongs to this session."""
         return transfer in self._owned
 
     def close(self, detail: str) -> None:
-        """The session is over: interrupt everything. Clean-up jobs follow."""
-        self._shared.closed = True
+        """Interrupt every transfer, because the session is over. Their clean-up jobs follow."""
+        self._context.closed = True
         for transfer in (*self.started, *self._queued):
             self._stop(transfer, TransferError("interrupted", detail))
 
     def hold(self, held: bool, now: float) -> None:
-        """While the caller does not read, the peer's silence is no stall."""
-        self._shared.held = held
+        """Note that reading is paused or resumed. A silent peer is not stalled during a pause."""
+        self._context.paused = held
         for side in self.started.values():
             side.active_at = now
 
     # Input
 
     def receive_offer(self, offer: FileOffer, now: float, refuse: bool) -> Transfer | None:
-        """Begin to receive, or return None after `too_many`. Raises Malformed."""
+        """Begin to receive a file, or reject it with `too_many` and return None.
+
+        With `refuse`, the transfer is made and declined at once. An id that breaks the rules raises
+        Malformed.
+        """
         if offer.transfer_id % 2 == self._is_client or offer.transfer_id <= self._peer_id:
             parity = "even" if self._is_client else "odd"
             raise Malformed(f"file.offer: `transfer_id` must be {parity} and above the last one")
         self._peer_id = offer.transfer_id
-        # When offers cross the client's wins, so a server does not count its unanswered ones.
+        # When offers cross, the client's has priority, so a server does not count its own offers
+        # that are still unanswered.
         taken = sum(
             self._is_client or not (other.sending and other.state is OFFERED)
             for other in self._on_wire.values()
         )
         most = self._limits.max_transfers
-        # Ended transfers may still be cleaning up, and each of those holds a thread.
+        # Failed transfers may still be cleaning up, and each of those occupies a thread.
         if taken >= most or len(self.started) >= 4 * most or not self._can_receive():
-            self._shared.send(FileReject(offer.transfer_id, "too_many"))
+            self._context.send(FileReject(offer.transfer_id, "too_many"))
             return None
         transfer = Transfer(safe_name(offer.name), False, self.user, offer.size, offer.transfer_id)
         self._owned.add(transfer)
         self._on_wire[offer.transfer_id] = transfer
-        side = Incoming(self._shared, transfer, offer, self._open_sink, self._share, now)
-        if offer.meta and offer.meta.resume.token:
-            side.after = self._winding_up(transfer)
+        earlier = self._earlier_attempts(transfer) if offer.meta and offer.meta.resume.token else []
+        side = Incoming(self._context, transfer, offer, self._open_sink, self._share, earlier, now)
         self.started[transfer] = side
         if refuse or self._inbox is None:
             why = "the session is ending" if refuse else "there is no folder for incoming files"
@@ -183,11 +197,11 @@ class Transfers:
     # Output
 
     def acks(self) -> Iterator[FileAck]:
-        """The acks that are due."""
+        """Return the acks that are due."""
         return filter(None, map(Incoming.take_ack, self._incoming()))
 
     def chunks(self, budget: int) -> Iterator[tuple[int, int, memoryview]]:
-        """Id, offset and bytes of one chunk from each file in turn, until `budget` is used."""
+        """Yield each file's next id, offset and bytes in turn, until `budget` bytes are used."""
         senders = deque(pair for pair in self._on_wire.items() if pair[1].sending)
         sharers = len(senders)
         while senders and budget > 0:
@@ -195,16 +209,16 @@ class Transfers:
             side = self.started[transfer]
             if isinstance(side, Outgoing) and (chunk := side.take_chunk(sharers)):
                 senders.append(pair)
-                self._on_wire[transfer_id] = self._on_wire.pop(transfer_id)  # To the back.
+                self._on_wire[transfer_id] = self._on_wire.pop(transfer_id)  # It goes last.
                 budget -= len(chunk[1]) + _CHUNK_OVERHEAD
-                self._due = True
+                self._may_read_more = True
                 yield transfer_id, *chunk
 
     # Jobs and timers
 
     def next_job(self, now: float) -> Job | None:
-        """Let each routine go on, until one of them wants a job."""
-        self._moved_at = now
+        """Run each routine in turn, and return the first job that one of them wants."""
+        self._advanced_at = now
         stopped, self._never_started = self._never_started, []
         for transfer in stopped:
             self._retire(transfer)
@@ -212,12 +226,13 @@ class Transfers:
         while waiting:
             transfer = waiting.popleft()
             if job := self.started[transfer].next_job(now):
-                self.started[transfer] = self.started.pop(transfer)  # To the back.
+                self.started[transfer] = self.started.pop(transfer)  # It goes last.
                 return job
-            if transfer.ended:  # It may have made room for another, before or after it.
+            # Its end may let any other transfer go on, so look at them all again.
+            if transfer.ended:
                 self._retire(transfer)
                 waiting = deque(self.started)
-        self._due = False
+        self._may_read_more = False
         return None
 
     def finish_job(self, job: Job, now: float) -> None:
@@ -228,26 +243,26 @@ class Transfers:
 
     def handle_timer(self, now: float) -> None:
         """Act on the deadlines that have passed."""
-        self._due = False
+        self._may_read_more = False
         for side in self.started.values():
             side.handle_timer(now)
 
     def next_deadline(self) -> float | None:
-        """When `handle_timer` and `next_job` are next needed. That may be in the past."""
-        if self._due:
-            return self._moved_at
+        """Return when `handle_timer` and `next_job` are next needed, which may be in the past."""
+        if self._may_read_more:
+            return self._advanced_at
         return earliest(*[side.next_deadline() for side in self.started.values()])
 
     def _open_sink(self, offer: Offer) -> Sink:
         assert self._inbox
         return self._inbox(offer)
 
-    def _winding_up(self, new: Transfer) -> list[Transfer]:
-        """Earlier attempts at what may be the same file, which still hold its token or partial."""
+    def _earlier_attempts(self, new: Transfer) -> list[Transfer]:
+        """Return the abandoned transfers of the same name that are still cleaning up."""
         return [
             old
             for old, side in self.started.items()
-            if (old.name, old.sending) == (new.name, new.sending) and side.winding_up()
+            if (old.name, old.sending) == (new.name, new.sending) and side.given_up()
         ]
 
     def _can_receive(self) -> bool:
@@ -265,11 +280,11 @@ class Transfers:
 
     @cached_property
     def _owned(self) -> WeakSet[Transfer]:
-        """Made late, since most sessions move no file."""
+        """Every transfer of this session. The set is made late, as most sessions move no file."""
         return WeakSet()
 
     def _share(self, transfer: Transfer, window: float, now: float) -> int:
-        """An incoming file's part of the window, in whole bytes."""
+        """Return an incoming file's part of the window, in whole bytes."""
         others = [side for side in self._incoming() if side.transfer is not transfer]
         most = self._limits.max_window_size
         share = int(min(window, most)) // (1 + sum(side.wants_credit(now) for side in others))
@@ -277,26 +292,28 @@ class Transfers:
         if self.account:
             needed = max(min(share, transfer.size - transfer.offset), transfer.credit)
             if (spared := self.account.credit(taken + needed)) < taken + needed:
-                most = min(most, max(spared, taken + _FRUGAL))
+                most = min(most, max(spared, taken + _LOW_MEMORY_CREDIT))
         free = most - taken
-        # Credit cannot be taken back, so a newcomer may find none free. It still gets a trickle.
-        return max(1, min(share, max(free, _TRICKLE)))
+        # Credit cannot be taken back, so a new file may find none free. It still gets a little.
+        return max(1, min(share, max(free, _LEAST_CREDIT)))
 
     def _retire(self, transfer: Transfer) -> None:
+        """Forget a transfer that has ended, start the next in the queue and report the outcome."""
         transfer.ended = True
         self.started.pop(transfer, None)
         self._start_queued()
         if self.account:
             self.account.on_end(transfer)
         if transfer.file:
-            self._shared.emit(FileDone(transfer, transfer.file))
+            self._context.emit(FileDone(transfer, transfer.file))
         else:
             assert transfer.error
-            self._shared.emit(FileFailed(transfer, transfer.error))
+            self._context.emit(FileFailed(transfer, transfer.error))
 
     def _stop(self, transfer: Transfer, error: TransferError) -> None:
         if side := self._queued.pop(transfer, None):
-            self._never_started.append(transfer)  # It has nothing to clean up, so need not wait.
+            # It has nothing to clean up, so it ends without waiting for its turn.
+            self._never_started.append(transfer)
         if side := side or self.started.get(transfer):
             side.stop(error)
 

@@ -1,4 +1,4 @@
-"""File names that are safe on every system, whatever a peer sent."""
+"""Turns whatever name a peer has sent into a file name that is safe on every system."""
 
 import hashlib
 import re
@@ -8,8 +8,8 @@ from collections.abc import Callable
 MAX_NAME_BYTES = 200
 PARTIAL_SUFFIX = ".jacpart"
 
-# Controls, line separators, direction marks, lone surrogates, and what Windows forbids.
-# The joiners stay, since emoji and several scripts need them.
+# This matches control characters, line separators, direction marks, lone surrogates and whatever
+# Windows forbids. Zero-width joiners are allowed, since emoji and several scripts need them.
 _UNSAFE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff"
     r'<>:"|?*]'
@@ -20,7 +20,7 @@ _PLAIN_USER = re.compile(r"[a-z0-9_.@-]+")
 
 
 def safe_name(text: str) -> str:
-    """One visible path component of at most 200 bytes. A safe name comes back unchanged."""
+    """Return one visible path component of at most 200 bytes. A safe name comes back unchanged."""
     name = text[max(text.rfind("/"), text.rfind("\\")) + 1 :]
     if len(name) > 5 * MAX_NAME_BYTES:
         # Normalising takes quadratic time on a run of combining marks.
@@ -34,16 +34,19 @@ def safe_name(text: str) -> str:
             name = "_".join(name.rsplit(".", 1))
         if len(name.encode()) <= MAX_NAME_BYTES:
             return name
-        name = _fit(name, "")  # The cut can expose a final dot or a device, so look again.
+        name = _fit(name, "")  # Cutting can expose a final dot or a device name, so check again.
 
 
 def numbered(name: str, number: int) -> str:
-    """The stand-in for a safe `name` that is taken, such as `photo (2).png`. 0 gives `name`."""
+    """Return a safe `name` with a number in it, such as `photo (2).png`. 0 leaves it unchanged."""
     return safe_name(_fit(name, f" ({number})")) if number else name
 
 
 def free_name(name: str, taken: Callable[[str], bool]) -> str:
-    """`name`, or a numbered one that is not `taken`, found in logarithmically many questions."""
+    """Return `name`, or a numbered form of it that is not `taken`.
+
+    The search doubles and then bisects, so many files of one name cost few calls to `taken`.
+    """
     used, free = -1, 0
     while taken(numbered(name, free)):
         used, free = free, 2 * free + 1
@@ -57,14 +60,14 @@ def free_name(name: str, taken: Callable[[str], bool]) -> str:
 
 
 def folder_name(user: str) -> str:
-    """A safe name that no other user gets, even on a filesystem that ignores case."""
+    """Return a safe name that no other user gets, even on a filesystem that ignores case."""
     if _PLAIN_USER.fullmatch(user) and safe_name(user) == user:
         return user
     return f"{safe_name(user[:32])}~{hashed(user)}"
 
 
 def hashed(*parts: str) -> str:
-    """32 hex digits that stand for these texts and do not reveal them."""
+    """Return 32 hex digits that identify these texts without revealing them."""
     joined = "".join([f"{len(part)}:{part}" for part in parts])
     return hashlib.sha256(joined.encode("utf-8", "surrogatepass")).hexdigest()[:32]
 

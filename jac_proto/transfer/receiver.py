@@ -1,4 +1,9 @@
-"""The receiving side of one file."""
+"""The receiving side of one file. `Incoming._run` follows the protocol from offer to end.
+
+Credit is granted only for bytes that have been written, so a slow disk slows the sender and the
+bytes in memory never exceed the window. A file is published only if its digest matches the
+sender's, and is confirmed only after it has been published.
+"""
 
 import contextlib
 from collections import deque
@@ -35,55 +40,60 @@ from jac_proto.wire.messages import (
     Resume,
 )
 
-_TINY = 1024
-_FEW = 16
-_QUIET = 2.0
-_MOST_TIMED = 1024
-_LONGEST_LABEL = 255
+_TINY_CHUNK = 1024  # Chunks shorter than this are joined as they arrive.
+_JOIN_ABOVE = 16  # More pieces than this in one job are joined and written at once.
+_QUIET_TIME = 2.0  # After this many seconds without data, a file gives up its share of the window.
+_MAX_TIMED_GRANTS = 1024
+_MAX_MIME_LENGTH = 255
 _REJECTIONS = ("too_large", "no_space", "refused", "busy", "io_error")
 
 
 class Incoming(Side):
-    """Receives one file. `share` gives its part of the session's window."""
+    """Receives one file. `share(transfer, window, now)` gives its part of the session's window."""
 
     def __init__(
         self,
-        shared: TransferContext,
+        context: TransferContext,
         transfer: Transfer,
         message: FileOffer,
         inbox: Inbox,
         share: Callable[[Transfer, float, float], int],
+        earlier: list[Transfer],
         now: float,
     ) -> None:
-        super().__init__(shared, transfer, now)
+        super().__init__(context, transfer, earlier, now)
         self._id = message.transfer_id
         self._inbox = inbox
         self._share = share
         self._move("file.offer")
-        mime = message.mime if len(message.mime or "") <= _LONGEST_LABEL else None
+        mime = message.mime if len(message.mime or "") <= _MAX_MIME_LENGTH else None
         token = message.meta.resume.token if message.meta else None
         self._offer = Offer(
             transfer.name, transfer.size, mime, message.sha256, token, transfer.user
         )
         self._pieces: deque[Data] = deque()
-        self._digest = shared.new_hash()
+        self._digest = context.new_hash()
+        # These count the bytes that have arrived, that have been written and hashed, and that the
+        # last checkpoint covers.
         self._received = self._hashed = self._saved = 0
         self._granting = False
         self._publishing = False
-        self._grants: deque[tuple[int, float]] = deque()  # where new credit began, and when
-        self._fed_at = now
-        self._claimed = ""
+        # Each grant of credit is kept as the offset at which it begins and the time when it was
+        # made, to measure the round trip.
+        self._grants: deque[tuple[int, float]] = deque()
+        self._data_at = now
+        self._sender_sha256 = ""
 
     def decline(self, error: TransferError) -> None:
-        """End by our own choice, unless the outcome is already settled."""
+        """Fail by our own choice, unless the transfer has failed or is being published."""
         if not self.transfer.error:
             self._fail(error)
             self.transfer.declined = self.transfer.error is error
 
-    def _live(self) -> Routine:
+    def _run(self) -> Routine:
         transfer = self.transfer
         try:
-            yield from self._begin()
+            yield from self._wait_for_earlier()
             sink: Sink = yield self._open
         except TransferError as error:
             return self.decline(error) if error.reason == "refused" else self._fail(error)
@@ -92,45 +102,50 @@ class Incoming(Side):
         file = None
         try:
             yield from self._accept(sink)
-            yield from self._collect(sink)
-            # From here a file may appear at any moment, so nothing else may end the transfer.
+            yield from self._write_all(sink)
+            # From here the file may appear under its final name at any moment, so a cancellation or
+            # a timeout must no longer fail the transfer.
             self._publishing = True
             file = yield partial(self._publish, sink)
         except TransferError as error:
             self._publishing = False
             self._fail(error)
-        with contextlib.suppress(TransferError):  # The outcome stands, whatever this does.
+        with contextlib.suppress(TransferError):  # A failure to close does not change the outcome.
             yield partial(self._close, sink, transfer.error)
         if file:
             transfer.file = file
             self._move("file.complete")
-            self._shared.send(FileComplete(self._id, self._claimed, file.name))
+            self._context.send(FileComplete(self._id, self._sender_sha256, file.name))
 
     def _accept(self, sink: Sink) -> Routine:
+        """Accept the offer, and check any bytes that an earlier attempt has left in the sink."""
         transfer = self.transfer
-        yield from self._until(lambda: True)
+        self._raise_if_failed()
         self._granting = not transfer.resumed_at
-        credit = self._renew(self._now)
-        yield from self._until(lambda: True)
+        credit = self._renew_credit(self._now)
+        self._raise_if_failed()  # The window policy may have raised.
         self._move("file.accept")
         meta = FileMeta(Resume(sink.token, sink.sha256 if sink.offset else None))
-        self._shared.send(
+        self._context.send(
             FileAccept(
                 self._id, credit, transfer.offset, self._max_chunk, meta if sink.token else None
             )
         )
-        self._shared.emit(FileStarted(transfer, transfer.offset))
+        self._context.emit(FileStarted(transfer, transfer.offset))
         if transfer.resumed_at:
+            # The kept bytes may have been damaged since, so no credit is granted until they have
+            # been hashed again. That also brings our running digest up to the offset.
             yield from self._rehash(self._digest, sink.read, "bad_partial")
             if (yield self._digest.hexdigest) != sink.sha256:
                 raise explained("bad_partial")
-            self._granting = self._beat_due = True
+            self._granting = self._heartbeat_due = True
 
-    def _collect(self, sink: Sink) -> Routine:
+    def _write_all(self, sink: Sink) -> Routine:
+        """Write what arrives, with checkpoints, until the sender has said that it is complete."""
         transfer = self.transfer
 
         def checkpoint_due() -> bool:
-            return self._alarm is None and self._saved < transfer.offset
+            return self._wake_at is None and self._saved < transfer.offset
 
         while True:
             yield from self._until(
@@ -144,13 +159,13 @@ class Incoming(Side):
                     batch.append(self._pieces.popleft())
                     size += len(batch[-1])
                 yield partial(self._write, sink, batch)
-                if self._saved == transfer.offset:
-                    self._alarm = self._now + self._limits.checkpoint_interval
+                if self._saved == transfer.offset:  # This is the first write since a checkpoint.
+                    self._wake_at = self._now + self._limits.checkpoint_interval
                 transfer.offset += size
-                self._beat_due = True
+                self._heartbeat_due = True
                 with self._policy() as window:
                     window.on_written(size, self._now)
-                self._shared.emit(FileProgress(transfer, transfer.offset))
+                self._context.emit(FileProgress(transfer, transfer.offset))
             else:
                 return
 
@@ -171,8 +186,8 @@ class Incoming(Side):
         return sink
 
     def _write(self, sink: Sink, batch: list[Data]) -> None:
-        # A copy costs less than a write and a hand-over to the hash for each of many pieces.
-        for piece in [b"".join(batch)] if len(batch) > _FEW else batch:
+        # One copy costs less than writing and hashing each of many small pieces.
+        for piece in [b"".join(batch)] if len(batch) > _JOIN_ABOVE else batch:
             sink.write(piece)
             self._digest.update(piece)
             self._hashed += len(piece)
@@ -183,7 +198,7 @@ class Incoming(Side):
 
     def _publish(self, sink: Sink) -> StoredFile:
         sha256 = self._digest.hexdigest()
-        if sha256 != self._claimed or sha256 != (self._offer.sha256 or sha256).lower():
+        if sha256 != self._sender_sha256 or sha256 != (self._offer.sha256 or sha256).lower():
             raise explained("checksum_mismatch")
         file = sink.publish(sha256)
         require(file, StoredFile, "the result of Sink.publish")
@@ -191,9 +206,11 @@ class Incoming(Side):
         return file
 
     def _close(self, sink: Sink, error: TransferError | None) -> None:
-        self._digest.hexdigest()  # Ends any hashing in the background.
-        # A sender that has sent nothing may never have seen the token, and loses nothing with it.
-        known = self._received or self._claimed or sink.token == self._offer.token
+        """Close the sink, with a last checkpoint if the file failed in a way that can resume."""
+        self._digest.hexdigest()  # This ends any hashing thread.
+        # A sender that has sent nothing may never have seen the token, so nobody could resume the
+        # empty partial file and it is not kept.
+        known = self._received or self._sender_sha256 or sink.token == self._offer.token
         keep = error is None or bool(known and error.reason not in DISCARDING_REASONS)
         try:
             if error and keep and self._saved < self._hashed:
@@ -211,7 +228,7 @@ class Incoming(Side):
                 self.transfer.state is FLOWING and self._received == self.transfer.size
             ):
                 self._move("file.complete")
-                self._claimed = message.sha256.lower()
+                self._sender_sha256 = message.sha256.lower()
             case _:
                 return False
         return True
@@ -219,23 +236,24 @@ class Incoming(Side):
     def _on_data(self, offset: int, data: Data, now: float) -> None:
         end = offset + len(data)
         if not self._move("file.data"):
-            self.violate(f"data while {self.transfer.state.value}")
+            self._peer_broke_rule(f"data while {self.transfer.state.value}")
         elif offset != self._received:
-            self.violate(f"offset {offset} where {self._received} was due")
+            self._peer_broke_rule(f"offset {offset} where {self._received} was due")
         elif end > self.transfer.granted or end > self.transfer.size or len(data) > self._max_chunk:
-            self.violate("more than its credit, the file's size or max_chunk")
+            self._peer_broke_rule("more than its credit, the file's size or max_chunk")
         elif data:
-            self._received, self._fed_at = end, now
-            self._keep(data)
-            # The sender could not send this before it had the credit for the last byte.
+            self._received, self._data_at = end, now
+            self._buffer(data)
+            # The sender needed credit for this chunk's last byte, so the round trip is timed from
+            # the grant that covers that byte.
             while len(self._grants) > 1 and self._grants[1][0] < end:
                 self._grants.popleft()
             with self._policy() as window:
                 window.on_round_trip(now - self._grants[0][1], now)
 
-    def _keep(self, data: Data) -> None:
-        # An object for each tiny chunk would take a hundred times the window.
-        if len(data) >= _TINY:
+    def _buffer(self, data: Data) -> None:
+        # An object for each tiny chunk could take a hundred times the window in memory.
+        if len(data) >= _TINY_CHUNK:
             self._pieces.append(data)
         elif self._pieces and isinstance(last := self._pieces[-1], bytearray):
             last += data
@@ -243,49 +261,53 @@ class Incoming(Side):
             self._pieces.append(bytearray(data))
 
     def take_ack(self) -> FileAck | None:
-        """The ack that is due. Made only now, so that a peer who reads slowly gets just one."""
-        if not self._beat_due or self.transfer.state is OFFERED:
+        """Return any ack that is due.
+
+        An ack is made only when it can be sent, so acks do not pile up for a peer that reads
+        slowly.
+        """
+        if not self._heartbeat_due or self.transfer.state is OFFERED:
             return None
-        self._beat_due = False
-        credit = self._renew(self._now)
+        self._heartbeat_due = False
+        credit = self._renew_credit(self._now)
         return None if self.transfer.error else FileAck(self._id, self.transfer.offset, credit)
 
-    def _renew(self, now: float) -> int:
-        """The credit to announce. It follows bytes written, and `offset + credit` never falls."""
+    def _renew_credit(self, now: float) -> int:
+        """Return the credit to announce. The limit `offset + credit` never falls."""
         transfer, allowed = self.transfer, 0
-        self._spoke_at = now
+        self._sent_at = now
         if self._granting:
             with self._policy() as window:
                 allowed = transfer.offset + self._share(transfer, window.size, now)
         if allowed > transfer.granted:
-            if len(self._grants) < _MOST_TIMED:
+            if len(self._grants) < _MAX_TIMED_GRANTS:
                 self._grants.append((transfer.granted, now))
             transfer.granted = allowed
         return transfer.granted - transfer.offset
 
     @contextlib.contextmanager
     def _policy(self) -> Iterator[Window]:
-        """The window policy may be a user's, whose fault ends only this transfer."""
+        """Give the window policy, which may be a user's. Its exception fails only this transfer."""
         try:
-            yield self._shared.window
+            yield self._context.window
         except Exception as error:
             fault = PolicyFault("io_error", f"the window policy raised {error!r}")
             fault.__cause__ = error
             self._fail(fault)
 
     def wants_credit(self, now: float) -> bool:
-        """One that is whole, or has gone quiet, leaves its part of the window to the others."""
-        return self._received < self.transfer.size and now - self._fed_at < _QUIET
+        """Return False once the file is whole or has gone quiet, so that others get its share."""
+        return self._received < self.transfer.size and now - self._data_at < _QUIET_TIME
 
     def _fail(self, error: TransferError, tell: bool = True) -> None:
         if not self._publishing:
             self._pieces.clear()  # Now, since a slow disk may hold up the routine for long.
             super()._fail(error, tell)
 
-    def _tell(self, transfer_id: int, state: TransferState, reason: str) -> None:
+    def _tell_peer(self, transfer_id: int, state: TransferState, reason: str) -> None:
         if state is OFFERED:
-            self._shared.send(
+            self._context.send(
                 FileReject(transfer_id, reason if reason in _REJECTIONS else "refused")
             )
         else:
-            self._shared.send(FileCancel(transfer_id, reason))
+            self._context.send(FileCancel(transfer_id, reason))

@@ -1,7 +1,12 @@
 """What is stored so that a transfer can resume, and the rules for reading it after a crash.
 
-Each stored value is one CBOR map with the format version under `v`. Times are seconds since
-the Unix epoch, because they must outlast the process.
+The receiver keeps a file's bytes in a hidden file, the partial, with a `Record` beside it. The
+record never claims more than is durable: the partial is synced before the record's offset moves.
+After a crash the partial may therefore be longer than the record says, and is cut back to it.
+`recover` decides what to do in each state that a crash can leave.
+
+Each stored value is one CBOR map with the format version under `v`. Times are seconds since the
+Unix epoch, because they must outlast the process.
 """
 
 import enum
@@ -24,7 +29,7 @@ _DIGEST = re.compile("[0-9a-f]{64}")
 
 @attrs.frozen
 class Record:
-    """The receiver's note on one transfer. It is filed under a hash of the token."""
+    """What the receiver stores about one transfer, under a hash of the transfer's token."""
 
     user: str
     name: str
@@ -46,7 +51,7 @@ class Record:
 
 @attrs.frozen
 class SavedToken:
-    """The sender's note on one transfer."""
+    """What the sender stores about one transfer."""
 
     token: bytes = attrs.field(repr=False)
     time: int
@@ -54,14 +59,14 @@ class SavedToken:
 
 @attrs.frozen
 class Tally:
-    """What one folder holds, kept so that an offer does not have to count it again."""
+    """The totals of one folder, which are stored so that an offer need not count its files."""
 
     partials: int = 0
     partial_bytes: int = 0
     published_bytes: int = 0
 
     def plus(self, partials: int, partial_bytes: int, published_bytes: int = 0) -> "Tally":
-        """The tally after a change."""
+        """Return the tally with these amounts added."""
         return Tally(
             max(0, self.partials + partials),
             max(0, self.partial_bytes + partial_bytes),
@@ -69,7 +74,10 @@ class Tally:
         )
 
     def excess(self, limits: Limits, *, on_server: bool) -> str | None:
-        """The field of `limits` that this tally exceeds. Partials count as published to be."""
+        """Return the name of a limit that is exceeded, if any.
+
+        Partials count towards `max_published_bytes` too, since they will be published.
+        """
         if self.partials > limits.max_partials:
             return "max_partials"
         if self.partial_bytes > limits.max_partial_bytes:
@@ -83,13 +91,13 @@ _Stored = TypeVar("_Stored", Record, SavedToken, Tally)
 
 
 def encode(value: Record | SavedToken | Tally) -> bytes:
-    """The bytes to store."""
+    """Return the bytes to store for `value`."""
     fields = {field.name: getattr(value, field.name) for field in attrs.fields(type(value))}
     return cbor2.dumps({"v": VERSION, **fields})
 
 
 def decode(kind: type[_Stored], data: bytes) -> _Stored | None:
-    """Read stored bytes. Damage, or a version that we do not know, gives None."""
+    """Read stored bytes. Return None if they are damaged or of an unknown version."""
     try:
         found = cbor2.loads(data[:MAX_STORED_SIZE], max_depth=4, value_sharing=False)
         if not isinstance(found, dict) or found.get("v") != VERSION:
@@ -105,15 +113,16 @@ def decode(kind: type[_Stored], data: bytes) -> _Stored | None:
 
 
 def expired(time: float, now: float, limits: Limits) -> bool:
-    """Whether something last used at `time` is too old to keep."""
+    """Return True if something that was last used at `time` is too old to keep."""
     return now - time > limits.resume_lifetime
 
 
 def check_size(size: int, limits: Limits) -> None:
-    """Reject a file that not even an empty folder could take."""
-    for name in ("max_file_size", "max_partial_bytes"):
-        if size > getattr(limits, name):
-            raise TransferError("too_large", str(limits.exceeded(name)))
+    """Raise TransferError for a file that not even an empty folder could take."""
+    if size > limits.max_file_size:
+        raise TransferError("too_large", str(limits.exceeded("max_file_size")))
+    if size > limits.max_partial_bytes:
+        raise TransferError("too_large", str(limits.exceeded("max_partial_bytes")))
 
 
 @attrs.frozen
@@ -122,7 +131,7 @@ class Found:
 
     partial_size: int | None
     partial_linked: bool
-    """The partial has a second name, so it has been published."""
+    """True if the partial has a second hard link, which means that it has been published."""
     stored_size: int | None
     """The size of the regular file under the record's final name."""
 
@@ -136,7 +145,10 @@ class Recovery(enum.Enum):
 
 
 def recover(record: Record | None, found: Found, now: float, limits: Limits) -> Recovery:
-    """Decide from sizes alone. The transfer hashes whatever is kept before trusting it."""
+    """Decide what to do with a record and its files.
+
+    Sizes are enough to decide by, because the transfer hashes whatever is kept before it trusts it.
+    """
     if record is None or expired(record.time, now, limits):
         return Recovery.DISCARD
     if found.partial_size is None or found.partial_linked:

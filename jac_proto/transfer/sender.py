@@ -1,4 +1,9 @@
-"""The sending side of one file."""
+"""The sending side of one file. `Outgoing._attempt` follows the protocol from offer to end.
+
+The sender never reads beyond its credit, and reads at most about one block ahead of the wire, so
+its memory does not grow with the file. It hashes each block as it reads it, so the digest that it
+states at the end is that of the bytes that it really sent.
+"""
 
 import contextlib
 from collections import deque
@@ -34,80 +39,91 @@ from jac_proto.wire.messages import (
     Resume,
 )
 
-# Several chunks to a window keep the link full while acks travel, and keep each one short.
+# Cutting a window into this many chunks keeps the link full while acks travel back, and keeps each
+# chunk short enough that chat does not wait long behind it.
 _CHUNKS_PER_WINDOW = 24
-_SMALLEST_CHUNK = 1400  # With its headers, about one TCP segment.
+_SMALLEST_CHUNK = 1400  # With its headers, this fills about one TCP segment.
 
 
 class Outgoing(Side):
     """Sends one file, in as many attempts as it needs."""
 
     def __init__(
-        self, shared: TransferContext, transfer: Transfer, source: Source, now: float
+        self,
+        context: TransferContext,
+        transfer: Transfer,
+        source: Source,
+        earlier: list[Transfer],
+        now: float,
     ) -> None:
-        super().__init__(shared, transfer, now)
+        super().__init__(context, transfer, earlier, now)
         self._source = source
         self._stopped: TransferError | None = None
         self._retries = 0
-        self._restarted = self._trusted = self._last_attempt = False
+        self._restarted = self._prefix_agreed = self._last_attempt = False
         self._blocks: deque[memoryview] = deque()
         self._accept: FileAccept | None = None
         self._sent = self._credit = self._chunk_limit = 0
         self._sha256 = ""
 
     def offer_stands(self) -> bool:
-        """Whether the peer has accepted, and not as a resume that may yet start again."""
-        return self._trusted and self.transfer.state in (FLOWING, COMPLETED, CONFIRMED)
+        """Return True if the peer has accepted, and the file will not have to start from zero."""
+        return self._prefix_agreed and self.transfer.state in (FLOWING, COMPLETED, CONFIRMED)
 
-    def winding_up(self) -> bool:
-        """A stop counts even when it came too late to end the transfer."""
+    def given_up(self) -> bool:
+        """Return True after `stop`, even one that came too late to fail the transfer."""
         return self._stopped is not None
 
     def no_retry(self) -> None:
         """Make no further offer."""
         self._last_attempt = True
 
-    def _live(self) -> Routine:
+    def _run(self) -> Routine:
         transfer = self.transfer
         while not transfer.error:
             try:
-                yield from self._begin()
+                yield from self._wait_for_earlier()
                 transfer.size = yield self._open
             except TransferError as error:
                 return self._fail(error)
-            digest = self._shared.new_hash()
+            digest = self._context.new_hash()
             try:
                 yield from self._attempt(digest)
             except TransferError as error:
                 self._fail(error)
             self._blocks.clear()
-            with contextlib.suppress(TransferError):  # The outcome stands, whatever this does.
+            # A failure to close does not change the outcome.
+            with contextlib.suppress(TransferError):
                 yield partial(self._close, digest, transfer.error)
             if not self._retry():
                 return None
-            while self._alarm is not None and not transfer.error:
+            while self._wake_at is not None and not transfer.error:
                 yield None
 
     def _attempt(self, digest: Hash) -> Routine:
+        """Offer the file, check any resumed prefix, send the rest and wait for confirmation."""
         transfer = self.transfer
-        source, shared = self._source, self._shared
+        source, context = self._source, self._context
         self._accept, transfer.resumed_at, transfer.offset, transfer.granted = None, 0, 0, 0
-        yield from self._until(lambda: len(shared.on_wire) < self._limits.max_transfers)
-        transfer.transfer_id = transfer_id = shared.next_id
-        shared.next_id += 2
-        shared.on_wire[transfer_id] = transfer
+        yield from self._until(lambda: len(context.on_wire) < self._limits.max_transfers)
+        transfer.transfer_id = transfer_id = context.next_id
+        context.next_id += 2
+        context.on_wire[transfer_id] = transfer
         self._move("file.offer")
         self.active_at = self._now
         meta = FileMeta(Resume(source.token)) if source.token else None
-        shared.send(FileOffer(transfer_id, transfer.name, transfer.size, source.mime, None, meta))
+        context.send(FileOffer(transfer_id, transfer.name, transfer.size, source.mime, None, meta))
         while transfer.state is OFFERED:
             yield None
 
-        # The token is worth keeping even if the transfer has failed since.
+        # Store the token before any data is sent, and even if the transfer has failed since it was
+        # accepted, because the next attempt needs it to resume.
         resume = self._resume()
         if self._accept and resume.token != source.token:
             yield partial(source.remember, resume.token)
-        yield from self._until(lambda: True)
+        self._raise_if_failed()
+
+        # A file resumes only if our first bytes are the ones that the receiver has kept.
         yield from self._rehash(digest, source.read, "source_changed")
         if (
             transfer.resumed_at
@@ -119,33 +135,39 @@ class Outgoing(Side):
         position = transfer.resumed_at
         while position < transfer.size:
             yield from self._until(partial(self._may_read, position))
-            self._trusted = True  # Credit means that the receiver trusts its prefix too.
+            # A receiver grants credit only after it has checked its own prefix.
+            self._prefix_agreed = True
             size = min(BLOCK, transfer.granted - position, transfer.size - position)
             self._blocks.append((yield partial(self._read, digest, position, size)))
             position += size
 
-        self._sha256 = yield partial(self._seal, digest)
+        self._sha256 = yield partial(self._final_digest, digest)
         yield from self._until(lambda: not self._blocks)
         self._move("file.complete")
-        shared.send(FileComplete(transfer_id, self._sha256))
+        context.send(FileComplete(transfer_id, self._sha256))
         yield from self._until(lambda: transfer.state is CONFIRMED)
 
     def _may_read(self, position: int) -> bool:
+        """Return True if there is credit for `position`, and less than a block waits to be sent."""
         return self._sent > position - BLOCK and position < self.transfer.granted
 
     def _resume(self) -> Resume:
         return self._accept.meta.resume if self._accept and self._accept.meta else Resume()
 
     def _retry(self) -> bool:
-        """After an attempt, decide whether another follows, and when."""
+        """Decide whether another attempt follows, and set the time for it.
+
+        A receiver that is busy is asked again after a pause. A resume whose prefix turned out to be
+        wrong starts again from zero, but only once.
+        """
         transfer = self.transfer
         if transfer.error is None or self._last_attempt:
             return False
         reason = transfer.error.reason
         if reason in PASSING_REASONS and self._retries < self._limits.max_offer_retries:
-            self._alarm = self._now + backoff(self._retries, 0.1, 5.0)
-            # Waiting behind transfers that are moving is queueing, not failing.
-            moving = any(other.state is not OFFERED for other in self._shared.on_wire.values())
+            self._wake_at = self._now + backoff(self._retries, 0.1, 5.0)
+            # A `too_many` does not use up a retry while other files move, as room will come.
+            moving = any(other.state is not OFFERED for other in self._context.on_wire.values())
             self._retries += reason == "busy" or not moving
         elif reason in RESTARTING_REASONS and transfer.resumed_at and not self._restarted:
             self._restarted = True
@@ -177,13 +199,13 @@ class Outgoing(Side):
         digest.update(data)
         return data
 
-    def _seal(self, digest: Hash) -> str:
+    def _final_digest(self, digest: Hash) -> str:
         if self._source.changed():
             raise explained("source_changed")
         return digest.hexdigest()
 
     def _close(self, digest: Hash, error: TransferError | None) -> None:
-        digest.hexdigest()  # Ends any hashing in the background.
+        digest.hexdigest()  # This ends any hashing thread.
         try:
             if error and error.reason in DISCARDING_REASONS:
                 self._source.remember(None)
@@ -199,15 +221,15 @@ class Outgoing(Side):
                 self._grant(message)
                 if message.offset > transfer.offset:
                     transfer.offset = message.offset
-                    self._shared.emit(FileProgress(transfer, transfer.offset))
+                    self._context.emit(FileProgress(transfer, transfer.offset))
             case FileAccept() if message.offset <= transfer.size and self._move("file.accept"):
                 self._accept = message
                 self._chunk_limit = min(message.max_chunk, self._max_chunk)
-                self._trusted = not message.offset
+                self._prefix_agreed = not message.offset
                 transfer.resumed_at = transfer.offset = self._sent = message.offset
-                self._spoke_at = now
+                self._sent_at = now
                 self._grant(message)
-                self._shared.emit(FileStarted(transfer, transfer.offset))
+                self._context.emit(FileStarted(transfer, transfer.offset))
             case FileReject() if self._move("file.reject"):
                 transfer.error = explained(message.reason)
             case FileComplete() if transfer.state is COMPLETED:
@@ -227,34 +249,39 @@ class Outgoing(Side):
         self._credit = message.credit
 
     def take_chunk(self, sharers: int) -> tuple[int, memoryview] | None:
-        """The next offset and bytes for the wire. No bytes means that we are still at work.
+        """Return the next chunk's offset and bytes, if any. An empty chunk is a heartbeat.
 
-        `sharers` counts the files, with this one, among which the peer has divided its window.
+        `sharers` counts the files, this one included, among which the peer has divided its window.
         """
-        if self.transfer.state is not FLOWING or not (self._blocks or self._beat_due):
+        if self.transfer.state is not FLOWING or not (self._blocks or self._heartbeat_due):
             return None
         chunk = memoryview(b"")
         if self._blocks:
             size = max(self._credit * sharers // _CHUNKS_PER_WINDOW, _SMALLEST_CHUNK)
             chunk = self._blocks.popleft()
-            # A scrap would come back as a scrap of credit, and in time all chunks would be scraps.
-            # On a slow link, short chunks matter more.
+            # Send a short remainder with this chunk. A tiny chunk earns tiny credit, which causes
+            # more tiny chunks. A slow link is the exception, as there a longer chunk would delay
+            # chat.
             if size > 4 * _SMALLEST_CHUNK and len(chunk) < 1.5 * size:
                 size = len(chunk)
             size = min(size, self._chunk_limit)
             if len(chunk) > size:
                 self._blocks.appendleft(chunk[size:])
                 chunk = chunk[:size]
-        self._beat_due, self._spoke_at = False, self._now
+        self._heartbeat_due, self._sent_at = False, self._now
         self._sent += len(chunk)
         return self._sent - len(chunk), chunk
 
     def stop(self, error: TransferError) -> None:
-        """After our `file.complete` the verdict is the receiver's, unless it can no longer come."""
+        """Fail with no retry, unless the file is complete and the receiver can still answer.
+
+        After our `file.complete` the receiver may already have published the file, so its answer
+        decides the outcome.
+        """
         self._stopped = self._stopped or error
-        if self.transfer.state is not COMPLETED or self._shared.closed:
+        if self.transfer.state is not COMPLETED or self._context.closed:
             self._fail(error)
 
-    def _tell(self, transfer_id: int, state: TransferState, reason: str) -> None:
+    def _tell_peer(self, transfer_id: int, state: TransferState, reason: str) -> None:
         if state is not COMPLETED:
-            self._shared.send(FileCancel(transfer_id, reason))
+            self._context.send(FileCancel(transfer_id, reason))

@@ -1,6 +1,7 @@
-"""What a session reports about its files. Each transfer ends in one FileDone or one FileFailed.
+"""A transfer as its user sees it: its states, its events and the reasons why it may fail.
 
-A transfer as its user sees it, the states that it passes through, and why it may fail.
+A transfer reports `FileStarted` when it is accepted and `FileProgress` as it moves, and it ends in
+exactly one `FileDone` or `FileFailed`.
 """
 
 from enum import Enum
@@ -28,20 +29,21 @@ _EXPLANATIONS = {
 }
 
 
-def explained(reason: str) -> TransferError:
-    """The error for a reason that comes with no detail."""
-    return TransferError(reason[:100], _EXPLANATIONS.get(reason, "the peer ended the transfer"))
-
-
 class TransferState(Enum):
     """Where a transfer stands on the wire."""
 
     QUEUED = "queued"
+    """The file is waiting to be offered, or to be offered again."""
     OFFERED = "offered"
+    """The offer has not been answered yet."""
     FLOWING = "flowing"
+    """The offer has been accepted, and data may be sent."""
     COMPLETED = "completed"
+    """The sender has sent every byte and the digest, and waits for confirmation."""
     CONFIRMED = "confirmed"
+    """The receiver has verified and stored the file."""
     FAILED = "failed"
+    """The attempt has failed. Until the transfer has `ended`, a sender may still try again."""
 
 
 QUEUED, OFFERED, FLOWING, COMPLETED, CONFIRMED, FAILED = TransferState
@@ -68,28 +70,37 @@ TRANSFER = Table(
 
 @attrs.define(eq=False, repr=False)
 class Transfer:
-    """One file on its way. Its session keeps it up to date. When `ended`, it has either a `file`
-    or an `error`.
+    """One file that is being sent or received. Its session keeps it up to date.
+
+    Once it has `ended`, it has either a `file` or an `error`.
     """
 
     name: str
+    """The name under which the file was offered. On the receiver it has been made safe."""
     sending: bool
+    """True if this side sends the file, and False if it receives it."""
     user: str | None = None
     """On a server, whose transfer this is."""
     size: int = 0
+    """The file's size in bytes. On the sender it is 0 until the file has been opened."""
     transfer_id: int | None = None
-    """Each new offer of a file has a new id."""
+    """The transfer's id on the wire. Each new offer of a file has a new id."""
     resumed_at: int = 0
+    """The offset at which this attempt began, which is 0 unless it resumed."""
     offset: int = 0
     """How many bytes the receiver has written."""
     granted: int = 0
     """The offset up to which the receiver lets the sender go."""
     state: TransferState = QUEUED
+    """Where the transfer stands on the wire."""
     ended: bool = False
+    """True once the outcome is final and the file has been closed."""
     file: StoredFile | None = None
+    """The verified file, if the transfer has succeeded."""
     error: TransferError | None = None
+    """Why the transfer failed, if it did."""
     declined: bool = False
-    """Whether we chose not to take this incoming file, by refusing or cancelling it."""
+    """True if this side chose not to take an incoming file, by refusing or cancelling it."""
 
     @property
     def credit(self) -> int:
@@ -102,34 +113,48 @@ class Transfer:
 
 @attrs.frozen
 class FileStarted:
-    """An offer was accepted. An `offset` above 0 means that it resumes there."""
+    """An offer has been accepted."""
 
     transfer: Transfer
+    """The transfer that has started."""
     offset: int
+    """Where the transfer begins. A value above 0 means that it resumes there."""
 
 
 @attrs.frozen
 class FileProgress:
-    """The receiver has written `offset` bytes."""
+    """The receiver has written more of a file."""
 
     transfer: Transfer
+    """The transfer that has moved."""
     offset: int
+    """How many bytes the receiver has written in all."""
 
 
 @attrs.frozen
 class FileDone:
-    """The file is verified and stored. A sender's `file` has the name that the receiver chose."""
+    """A file has been verified and stored. This is the last event of its transfer."""
 
     transfer: Transfer
+    """The transfer that has ended."""
     file: StoredFile
+    """The stored file. On both sides it has the name that the receiver chose."""
 
 
 @attrs.frozen
 class FileFailed:
-    """The transfer has ended without a file. The session goes on."""
+    """A transfer has ended without a file. This is its last event, and the session goes on."""
 
     transfer: Transfer
+    """The transfer that has ended."""
     error: TransferError
+    """Why the transfer failed."""
 
 
 FileEvent: TypeAlias = FileStarted | FileProgress | FileDone | FileFailed
+"""Any event about a transfer."""
+
+
+def explained(reason: str) -> TransferError:
+    """Return the error for a `reason` that came without any detail, with its usual explanation."""
+    return TransferError(reason[:100], _EXPLANATIONS.get(reason, "the peer ended the transfer"))

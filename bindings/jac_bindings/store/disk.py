@@ -16,7 +16,8 @@ from jac_proto.transfer.storage import Data
 if sys.platform == "win32":
     import msvcrt
 
-    # Making a symlink takes a privilege here, and opening a pipe does not wait.
+    # Windows needs neither guard: making a symlink takes a privilege, and opening a pipe does not
+    # wait.
     _ALWAYS, NO_FOLLOW = os.O_BINARY, 0
 
     def _pread(fd: int, size: int, offset: int) -> bytes:
@@ -32,18 +33,18 @@ else:
 
 T = TypeVar("T")
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-_HERE, _NEW = -100, 1  # Linux's AT_FDCWD and RENAME_NOREPLACE.
+_AT_FDCWD, _RENAME_NOREPLACE = -100, 1  # These are Linux's values.
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY}
 
 
 def open_file(path: str, flags: int, mode: int = 0o666) -> int:
-    """A binary descriptor."""
+    """Open a file in binary mode without waiting on a pipe, and return its descriptor."""
     return os.open(path, flags | _ALWAYS, mode)
 
 
 @contextlib.contextmanager
 def opened(path: str, flags: int, mode: int = 0o600) -> Iterator[int]:
-    """A descriptor on one of our own files, for the length of a block."""
+    """Open one of the store's own files for the length of a block, never through a symlink."""
     fd = open_file(path, flags | NO_FOLLOW, mode)
     try:
         yield fd
@@ -52,7 +53,7 @@ def opened(path: str, flags: int, mode: int = 0o600) -> Iterator[int]:
 
 
 def read_at(fd: int, offset: int, size: int) -> bytes:
-    """`size` bytes, or fewer at the end of the file."""
+    """Return the `size` bytes at `offset`, or fewer at the end of the file."""
     data = _pread(fd, size, offset)
     while len(data) < size and (more := _pread(fd, size - len(data), offset + len(data))):
         data += more
@@ -60,32 +61,35 @@ def read_at(fd: int, offset: int, size: int) -> bytes:
 
 
 def write_all(fd: int, data: Data) -> None:
-    """Write without copying, however little the system takes at a time."""
+    """Write all of `data` without copying it, however little the system takes at a time."""
     view = memoryview(data)
     while view:
         view = view[os.write(fd, view) :]
 
 
 def load(path: str) -> bytes:
-    """A small stored value. A missing file is an empty one."""
+    """Return the bytes of a small stored value, or no bytes if the file is missing."""
 
     def read() -> bytes:
         with opened(path, os.O_RDONLY) as fd:
             return os.read(fd, MAX_STORED_SIZE)
 
     try:
-        return _patiently(read)
+        return _retry_on_windows(read)
     except FileNotFoundError:
         return b""
 
 
 def save(path: str, data: bytes, draft: str, *, durable: bool) -> None:
-    """Replace a small file in one step, by way of the file `draft`."""
+    """Replace a small file atomically, by writing `draft` and renaming it.
+
+    If `durable`, the new file has reached the disk when this returns.
+    """
     with opened(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
         write_all(fd, data)
         if durable:
             sync(fd)
-    _patiently(lambda: os.replace(draft, path))
+    _retry_on_windows(lambda: os.replace(draft, path))
     if durable:
         sync_folder(os.path.dirname(path))
 
@@ -93,11 +97,14 @@ def save(path: str, data: bytes, draft: str, *, durable: bool) -> None:
 def remove(path: str) -> None:
     """Remove a name, if it is there."""
     with contextlib.suppress(FileNotFoundError):
-        _patiently(lambda: os.unlink(path))
+        _retry_on_windows(lambda: os.unlink(path))
 
 
-def _patiently(action: Callable[[], T]) -> T:
-    """On Windows, reading a file and replacing or removing it each make the other fail."""
+def _retry_on_windows(action: Callable[[], T]) -> T:
+    """Call `action`, and on Windows retry for up to a second if another user has the file open.
+
+    There, reading a file and replacing or removing it each make the other fail.
+    """
     if sys.platform == "win32":
         for _ in range(100):
             with contextlib.suppress(PermissionError):
@@ -107,7 +114,7 @@ def _patiently(action: Callable[[], T]) -> T:
 
 
 def regular(path: str) -> os.stat_result | None:
-    """The status of a regular file, or None for a symlink, anything else or nothing."""
+    """Return the status of a regular file, or None for a symlink, anything else or nothing."""
     try:
         status = os.lstat(path)
     except FileNotFoundError:
@@ -116,10 +123,10 @@ def regular(path: str) -> os.stat_result | None:
 
 
 def sync(fd: int) -> None:
-    """Put a file's bytes on the medium."""
+    """Wait until a file's bytes have reached the disk."""
     if sys.platform == "darwin":
         try:
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # Here fsync stops at the drive's cache.
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)  # On macOS, fsync stops at the drive's cache.
             return
         except OSError as error:
             if error.errno not in _UNSUPPORTED:
@@ -128,7 +135,7 @@ def sync(fd: int) -> None:
 
 
 def sync_folder(path: str | Path) -> None:
-    """Put a folder's names on the medium, where the system has a way to ask for that."""
+    """Wait until a folder's entries have reached the disk, where the system can do that."""
     if sys.platform != "win32":
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -160,7 +167,7 @@ def make_private(path: Path) -> None:
         status = os.lstat(path)
     ours = stat.S_ISDIR(status.st_mode)
     if sys.platform != "win32" and ours and status.st_uid != os.geteuid():
-        # A mounted stick or share shows one owner for everything on it.
+        # A USB stick or a network share shows one owner for everything on it.
         ours = status.st_uid == path.parent.stat().st_uid
     if not ours:
         raise OSError(f"{path} must be a real folder that belongs to this user")
@@ -180,7 +187,8 @@ def publish(partial: str, path: str) -> None:
     except FileExistsError:
         raise
     except (OSError, AttributeError):
-        # A system without hard links may give any error, and a real fault will show again here.
+        # A filesystem without hard links may give any error, so try a rename, in which a real fault
+        # shows again. With no safe rename either, take the name with an empty file first.
         if not _rename_new(partial, path):
             os.close(open_file(path, CREATE))
             try:
@@ -191,20 +199,23 @@ def publish(partial: str, path: str) -> None:
 
 
 def _rename_new(old: str, new: str) -> bool:
-    """Rename in one step that never replaces a file. False if that cannot be done here."""
+    """Rename atomically without ever replacing a file. Return False if that was not done."""
     if sys.platform == "win32":
         os.rename(old, new)
         return True
     import ctypes
 
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return bool(rename and rename(_HERE, os.fsencode(old), _HERE, os.fsencode(new), _NEW) == 0)
+    return bool(
+        rename
+        and rename(_AT_FDCWD, os.fsencode(old), _AT_FDCWD, os.fsencode(new), _RENAME_NOREPLACE) == 0
+    )
 
 
 def try_lock(path: str) -> int | None:
-    """Lock a file, creating it. Returns its descriptor, or None if it is locked already.
+    """Create and lock a file. Return its descriptor, or None if it is locked already.
 
-    The system lets go when the process dies.
+    The system releases the lock when the process dies.
     """
     fd = open_file(path, os.O_RDWR | os.O_CREAT | NO_FOLLOW, 0o600)
     try:
@@ -214,7 +225,8 @@ def try_lock(path: str) -> int | None:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         os.close(fd)
-        if isinstance(error, BlockingIOError | PermissionError) or error.errno == 0:  # 0 on Wine.
+        # Wine reports a lock that is taken with errno 0.
+        if isinstance(error, BlockingIOError | PermissionError) or error.errno == 0:
             return None
         raise
     return fd

@@ -1,6 +1,9 @@
-"""One folder's private bookkeeping: who holds each transfer, and how much the folder contains.
+"""The private files in a folder's `.jac`: the tally for its quotas, and each transfer's slot.
 
-Every process that uses the folder takes the same lock to change either.
+There are two kinds of lock, and both are file locks, which the system releases when a process dies.
+The ledger's lock is taken briefly, by any process, to change the tally or to create, lock or remove
+a slot. A slot's lock is kept for as long as its transfer runs, so that only one process writes to
+the partial.
 """
 
 import contextlib
@@ -18,14 +21,17 @@ from jac_proto.transfer.record import Found, Record, Tally, decode, encode
 
 PRIVATE = ".jac"
 
-# A refusal pays for counting this many files again, or waits this long for a new count.
-_FILES_PER_REFUSAL = 100
-_COUNT_LIFETIME = 5.0
+_FILES_PER_REFUSAL = 100  # A folder of 1,000 files is counted again at every tenth refusal.
+_COUNT_LIFETIME = 5.0  # A refusal always counts again if the count is this many seconds old.
 _TALLY_SIZE = 128
 
 
 class Ledger:
-    """The lock and the tally. A crash leaves the tally too high, never too low."""
+    """A folder's lock and its tally.
+
+    The tally rises before a file is made and falls after it is removed, so a crash can leave it too
+    high but never too low.
+    """
 
     def __init__(self, path: Path, limits: Limits, *, on_server: bool) -> None:
         self.path = path
@@ -36,13 +42,14 @@ class Ledger:
         self._threads = threading.Lock()
         self._fd = -1
         self._counted_at = 0.0
-        self._unpaid = 0
+        self._recount_cost = 0
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other threads and processes out. The other methods need this."""
+        """Keep other threads and processes out. Call every other method inside this block."""
         with self._threads:
-            # Windows cannot wait for a lock, and a stopped process must not hang us.
+            # Poll, because Windows cannot wait for a lock and a stopped process must not hang this
+            # one.
             deadline = time.monotonic() + self.limits.stall_timeout
             while (fd := disk.try_lock(self._tally_path)) is None:
                 if time.monotonic() > deadline:
@@ -54,34 +61,35 @@ class Ledger:
             finally:
                 disk.unlock(fd)
 
-    def reserve(self, size: int) -> None:
-        """Count a new partial, or reject it by the name of the quota."""
+    def add_partial(self, size: int) -> None:
+        """Count a new partial, or raise TransferError naming the quota that it exceeds."""
         tally = (self._read() or self.recount()).plus(1, size)
         excess = tally.excess(self.limits, on_server=self._on_server)
         if excess:
-            # Files may have been deleted by hand. A flood of refusals must not keep us counting.
-            self._unpaid -= _FILES_PER_REFUSAL
-            if self._unpaid <= 0 or time.monotonic() - self._counted_at > _COUNT_LIFETIME:
+            # Files may have been deleted by hand, so count again before refusing. Counting is
+            # rationed, or a flood of refused offers would keep the disk busy.
+            self._recount_cost -= _FILES_PER_REFUSAL
+            if self._recount_cost <= 0 or time.monotonic() - self._counted_at > _COUNT_LIFETIME:
                 tally = self.recount().plus(1, size)
                 excess = tally.excess(self.limits, on_server=self._on_server)
         if excess:
             raise TransferError("no_space", str(self.limits.exceeded(excess)))
         self._write(tally)
 
-    def settle(self, size: int, *, published: bool) -> None:
-        """A partial that was offered with `size` is gone."""
+    def remove_partial(self, size: int, *, published: bool) -> None:
+        """Stop counting a partial of `size` bytes, which was either published or discarded."""
         if tally := self._read():
             self._write(tally.plus(-1, -size, size if published else 0))
 
-    def unpublish(self, size: int) -> None:
-        """A published file of `size` bytes is gone."""
+    def remove_published(self, size: int) -> None:
+        """Stop counting a published file of `size` bytes, which has been deleted."""
         if (tally := self._read()) and tally.published_bytes >= size:
             self._write(tally.plus(0, 0, -size))
         else:  # It was put there by hand, and never counted.
             self.recount()
 
     def recount(self) -> Tally:
-        """Replace the tally with what is really there."""
+        """Count the files, and replace the tally with the result."""
         tally = Tally()
         names = os.listdir(self.private)
         for name in names:
@@ -91,7 +99,7 @@ class Ledger:
         published = os.listdir(self.path) if self._on_server else []
         statuses = [disk.regular(os.path.join(self.path, name)) for name in published]
         tally = tally.plus(0, 0, sum([status.st_size for status in statuses if status]))
-        self._counted_at, self._unpaid = time.monotonic(), len(names) + len(published)
+        self._counted_at, self._recount_cost = time.monotonic(), len(names) + len(published)
         self._write(tally)
         return tally
 
@@ -99,13 +107,17 @@ class Ledger:
         return decode(Tally, disk.read_at(self._fd, 0, _TALLY_SIZE))
 
     def _write(self, tally: Tally) -> None:
-        # In place and at one length, so that a full disk can still record a deletion.
+        # The tally is rewritten in place at a fixed length, so that this works on a full disk.
         os.lseek(self._fd, 0, os.SEEK_SET)
         disk.write_all(self._fd, encode(tally).ljust(_TALLY_SIZE, b"\0"))
 
 
 class Slot:
-    """The private files of one transfer. Only the holder changes them."""
+    """The four private files of one transfer, which are all named by `key`, a hash of its token.
+
+    They are the partial, the record, the draft of the next record, and the lock file. Only whoever
+    has locked the slot may change them.
+    """
 
     def __init__(self, ledger: Ledger, key: str) -> None:
         self.ledger = ledger
@@ -114,19 +126,19 @@ class Slot:
         self._record = self._stem + ".record"
         self._draft = self._stem + ".draft"
         self._lock = self._stem + ".lock"
-        self._held: int | None = None
+        self._lock_fd: int | None = None
 
     @property
-    def held(self) -> bool:
-        """Whether we are the holder."""
-        return self._held is not None
+    def locked(self) -> bool:
+        """True while this object has the slot's lock."""
+        return self._lock_fd is not None
 
     def load(self) -> Record | None:
-        """The record, if there is a readable one."""
+        """Return the record, or None if it is missing or damaged."""
         return decode(Record, disk.load(self._record))
 
     def save(self, record: Record, *, durable: bool) -> None:
-        """Replace the record in one step."""
+        """Replace the record atomically. If `durable`, wait until that has reached the disk."""
         disk.save(self._record, encode(record), self._draft, durable=durable)
 
     def inspect(self, record: Record | None) -> Found:
@@ -142,31 +154,37 @@ class Slot:
 
     # The methods below need the ledger's lock.
 
-    def hold(self) -> bool:
-        """Become the holder, unless there is one."""
-        self._held = disk.try_lock(self._lock)
-        return self.held
+    def try_lock(self) -> bool:
+        """Take the slot's lock, or return False if someone else has it."""
+        self._lock_fd = disk.try_lock(self._lock)
+        return self.locked
 
-    def let_go(self, *, tidy: bool = True) -> None:
-        """Stop being the holder. Without `tidy` the lock file stays, and no lock is needed."""
-        held, self._held = self._held, None
-        if held is not None:
-            disk.unlock(held)
+    def unlock(self, *, tidy: bool = True) -> None:
+        """Release the slot's lock and remove its lock file.
+
+        Without `tidy` the lock file stays, and the ledger's lock is not needed.
+        """
+        fd, self._lock_fd = self._lock_fd, None
+        if fd is not None:
+            disk.unlock(fd)
             if tidy:
                 disk.remove(self._draft)
                 disk.remove(self._lock)
 
     def create(self, record: Record) -> None:
         """Make an empty partial and its record."""
-        self.ledger.reserve(record.size)
+        self.ledger.add_partial(record.size)
         os.close(disk.open_file(self.partial, disk.CREATE))
         with disk.opened(self._record, disk.CREATE) as fd:
             disk.write_all(fd, encode(record))
 
     def finish(self, record: Record) -> None:
-        """Remove the partial's name, once the final one is durable."""
+        """Remove the partial's own name, once the final name is durable.
+
+        The record stays, so that the file can be confirmed again if the confirmation is lost.
+        """
         disk.remove(self.partial)
-        self.ledger.settle(record.size, published=True)
+        self.ledger.remove_partial(record.size, published=True)
 
     def discard(self, record: Record | None) -> None:
         """Remove the partial and the record. A published file is not touched."""
@@ -174,4 +192,4 @@ class Slot:
         disk.remove(self.partial)
         disk.remove(self._record)
         if partial:
-            self.ledger.settle(record.size if record else 0, published=partial.st_nlink > 1)
+            self.ledger.remove_partial(record.size if record else 0, published=partial.st_nlink > 1)

@@ -1,7 +1,8 @@
-"""Paths, bytes and file objects as things to send.
+"""Makes a `Source` of a path, of bytes or of a file object, and finds its resume token.
 
-A token is looked up by what a file seems to be. A wrong guess costs one retry and no more,
-because both sides compare the digest of the prefix before they resume.
+A token is looked up by what a file seems to be: its name with its real path, or with its size and
+first bytes. A wrong guess costs only one retry, because both sides compare the digest of the bytes
+that have already arrived before they resume.
 """
 
 import contextlib
@@ -25,16 +26,24 @@ from jac_proto.transfer.storage import Data, Source
 from jac_proto.transfer.transfer import explained
 
 _SAMPLE_SIZE = 4096
-_TICK = 2 * 10**9  # The coarsest file times, in nanoseconds.
+_MTIME_RESOLUTION = 2 * 10**9  # Some filesystems keep times only to this many nanoseconds.
 
-# By `id` of a file object: two transfers of one object share its position.
-_positions: "weakref.WeakValueDictionary[int, threading.Lock]" = weakref.WeakValueDictionary()
+# Two transfers of one file object share its position, so there is a lock for each object, by its
+# `id`.
+_seek_locks: "weakref.WeakValueDictionary[int, threading.Lock]" = weakref.WeakValueDictionary()
 
 
 def as_source(thing: object, name: str | None, tokens: Tokens) -> Source:
-    """A `Source` for a path, bytes or a seekable binary file. This call does no I/O.
+    """Return a `Source` for a file. This call does no I/O.
 
-    A file object is sent whole, wherever its position is, and is left open.
+    Args:
+        thing: A path, bytes or a seekable binary file. A file object is sent whole, wherever its
+            position is, and is left open. A `Source` is returned as it is.
+        name: The name under which to offer it. None means the file's own name.
+        tokens: Where its resume token is kept.
+
+    Raises:
+        LocalProtocolError: `thing` is none of those kinds, or it has no name and none is given.
     """
     if isinstance(thing, Source):
         return thing
@@ -59,9 +68,10 @@ def as_source(thing: object, name: str | None, tokens: Tokens) -> Source:
 
 
 def pinned(source: Source) -> Source:
-    """Have `source` fail, rather than send other bytes, if its file changes before it is opened.
+    """Make `source` fail, rather than send other bytes, if its file changes before it is opened.
 
-    A model runs on after it has named a file, and may reuse it. This call looks at the file.
+    A model runs on after it has yielded a file, and may overwrite it. This call reads from the
+    file, so it blocks.
     """
     if isinstance(source, _PathSource | _ObjectSource):
         with contextlib.suppress(OSError, ValueError):  # Opening it will report that.
@@ -69,41 +79,20 @@ def pinned(source: Source) -> Source:
     return source
 
 
-def _required(name: str | None) -> str:
-    if not name:
-        raise LocalProtocolError("bytes and unnamed file objects need a name to be sent under")
-    return name
-
-
-@functools.cache
-def _types() -> dict[str, str]:
-    """By extension. `guess_type` would read files, and treat the name as a URL."""
-    return {
-        ".gz": "application/gzip",
-        ".md": "text/markdown",
-        ".webp": "image/webp",
-        **mimetypes.types_map,
-    }
-
-
-def _version(fd: int) -> tuple[int, int]:
-    status = os.fstat(fd)
-    return status.st_size, status.st_mtime_ns
-
-
-class _Remembering(Source):
-    """Keeps its token in `Tokens`."""
+class _ResumableSource(Source):
+    """A source that keeps its token in `Tokens`, so that another object for the file can resume."""
 
     def __init__(self, name: str, tokens: Tokens) -> None:
         self.name = name
         self.mime = _types().get(os.path.splitext(name)[1].lower())
         self._tokens = tokens
         self._key: str | None = None
-        self._opened = (0, 0)  # Its size and time.
+        self._opened = (0, 0)  # This is the file's size and modification time at `open`.
         self._pinned: tuple[tuple[int, int], str | None] | None = None
 
     @abstractmethod
-    def _open(self) -> int: ...
+    def _open(self) -> int:
+        """Open the file, set `_opened`, and return the size."""
 
     def _sample(self, size: int) -> str:
         return hashlib.sha256(self.read(0, min(size, _SAMPLE_SIZE))).hexdigest()
@@ -112,21 +101,23 @@ class _Remembering(Source):
         return f"{size} {self._sample(size)}"
 
     def pin(self) -> None:
+        """Note what the file is like now, for `open` and `changed` to compare with."""
         try:
             size = self._open()
-            # A file that has just been written can be written again with no change of time.
-            fresh = not self._opened[1] or time.time_ns() - self._opened[1] < _TICK
+            # A file that has just been written can be written again without a change in its time,
+            # so its first bytes are compared too.
+            fresh = not self._opened[1] or time.time_ns() - self._opened[1] < _MTIME_RESOLUTION
             self._pinned = self._opened, self._sample(size) if fresh else None
         finally:
             self.close()
 
-    def _strayed(self) -> bool:
+    def _differs_from_pin(self) -> bool:
         version, sample = self._pinned or (self._opened, None)
         return version != self._opened or bool(sample and sample != self._sample(version[0]))
 
     def open(self) -> int:
         size = self._open()
-        if self._strayed():
+        if self._differs_from_pin():
             self.close()
             raise explained("source_changed")
         self._key = self._tokens.claim(self, self.name, self._identity(size))
@@ -144,14 +135,15 @@ class _Remembering(Source):
             self._tokens.release(self._key, self)
 
 
-class _PathSource(_Remembering):
+class _PathSource(_ResumableSource):
     def __init__(self, path: str, name: str, tokens: Tokens) -> None:
         super().__init__(name, tokens)
         self._path = path
         self._fd = -1
 
     def _open(self) -> int:
-        mode = os.stat(self._path).st_mode  # Before opening, which can disturb a device.
+        # Check before opening, because opening can disturb a device.
+        mode = os.stat(self._path).st_mode
         if not stat.S_ISREG(mode):
             cause = "Is a folder" if stat.S_ISDIR(mode) else "Not a regular file"
             raise OSError(errno.EINVAL, cause, self._path)
@@ -168,7 +160,7 @@ class _PathSource(_Remembering):
     def changed(self) -> bool:
         # The files in /proc claim to be empty, and must not arrive that way.
         grown = bool(self.read(self._opened[0], 1))
-        return grown or _version(self._fd) != self._opened or self._strayed()
+        return grown or _version(self._fd) != self._opened or self._differs_from_pin()
 
     def close(self) -> None:
         super().close()
@@ -177,7 +169,7 @@ class _PathSource(_Remembering):
             os.close(fd)
 
 
-class _BytesSource(_Remembering):
+class _BytesSource(_ResumableSource):
     def __init__(self, data: bytes, name: str, tokens: Tokens) -> None:
         super().__init__(name, tokens)
         self._data = memoryview(data)
@@ -189,14 +181,15 @@ class _BytesSource(_Remembering):
         return self._data[offset : offset + size]
 
 
-class _ObjectSource(_Remembering):
+class _ObjectSource(_ResumableSource):
     def __init__(self, file: BinaryIO, name: str, tokens: Tokens) -> None:
         super().__init__(name, tokens)
         self._file = file
-        self._position = _positions.setdefault(id(file), threading.Lock())
+        self._seek_lock = _seek_locks.setdefault(id(file), threading.Lock())
 
     def pin(self) -> None:
-        if type(self._file) is io.BytesIO:  # The two share their bytes until one is changed.
+        # The copy shares the original's bytes until either is changed.
+        if type(self._file) is io.BytesIO:
             self._file = io.BytesIO(self._file.getvalue())
         else:
             super().pin()
@@ -207,19 +200,19 @@ class _ObjectSource(_Remembering):
 
     def _version(self) -> tuple[int, int]:
         try:
-            with self._position:
+            with self._seek_lock:
                 self._file.seek(0, os.SEEK_END)
                 size = self._file.tell()
         except (OSError, ValueError) as error:
             raise OSError(f"{self.name} must be open and seekable: {error}") from None
-        # Only a real file is asked: `fileno` makes a spooled one move to the disk.
+        # Only a real file is asked for its time, since `fileno` moves a spooled file to the disk.
         real = isinstance(getattr(self._file, "raw", self._file), io.FileIO)
         return size, _version(self._file.fileno())[1] if real else 0
 
     def read(self, offset: int, size: int) -> Data:
         try:
             pieces = []
-            with self._position:
+            with self._seek_lock:
                 self._file.seek(offset)
                 while size and (piece := self._file.read(size)):
                     pieces.append(piece)
@@ -229,4 +222,26 @@ class _ObjectSource(_Remembering):
             raise OSError(f"{self.name} must be open for reading bytes: {error}") from None
 
     def changed(self) -> bool:
-        return self._version() != self._opened or self._strayed()
+        return self._version() != self._opened or self._differs_from_pin()
+
+
+def _required(name: str | None) -> str:
+    if not name:
+        raise LocalProtocolError("bytes and unnamed file objects need a name to be sent under")
+    return name
+
+
+@functools.cache
+def _types() -> dict[str, str]:
+    """Return media types by extension. `guess_type` would read files and treat names as URLs."""
+    return {
+        ".gz": "application/gzip",
+        ".md": "text/markdown",
+        ".webp": "image/webp",
+        **mimetypes.types_map,
+    }
+
+
+def _version(fd: int) -> tuple[int, int]:
+    status = os.fstat(fd)
+    return status.st_size, status.st_mtime_ns

@@ -1,7 +1,8 @@
-"""The room on a disk that running transfers have been promised.
+"""Reserves the disk space that running transfers still need, among all of a store's processes.
 
-Each process states its total in a file of its own, which it keeps locked. The system lets go of
-that lock when the process dies, so an abandoned partial reserves nothing.
+Without reservations, several large files could each find enough free space and then fill the disk
+together. Each process writes its total to a file of its own, which it keeps locked. The system
+releases that lock when the process dies, so a dead process reserves nothing.
 """
 
 import contextlib
@@ -18,59 +19,61 @@ from jac_bindings.store import disk
 from jac_proto.errors import TransferError
 from jac_proto.limits import MIB, Limits
 
-_TRIFLE = 1 * MIB  # A total this small is not worth a file.
-_TOTAL_AT = 1  # Windows lets nobody read the locked first byte.
+# A total of at most this many bytes is not worth telling other processes.
+_UNSHARED_TOTAL = 1 * MIB
+_TOTAL_AT = 1  # The total starts at this offset, as Windows lets nobody read the locked byte.
 
 
 @attrs.define(eq=False)
-class Claim:
-    """One transfer's part. Its sink counts `remaining` down."""
+class Reservation:
+    """The bytes that one transfer has yet to write. Its sink counts `remaining` down."""
 
     remaining: int
 
 
 class Space:
-    """Shared by all the folders of a store. `private` is the store's own private folder."""
+    """This process's reservations in a store. `private` is the store's own private folder."""
 
     def __init__(self, private: Path, limits: Limits) -> None:
         self._folder = os.path.join(private, "reserved")
         self._margin = limits.min_free_space
         self._lock = threading.Lock()
-        self._claims: set[Claim] = set()
+        self._reservations: set[Reservation] = set()
         self._name = ""
         self._fd: int | None = None
 
-    def reserve(self, path: Path, size: int) -> Claim:
-        """Promise `size` bytes in the folder `path`, or raise `no_space`."""
-        claim = Claim(size)
+    def reserve(self, path: Path, size: int) -> Reservation:
+        """Reserve `size` bytes in the folder `path`, or raise TransferError with `no_space`."""
+        reservation = Reservation(size)
         try:
             with self._lock:
-                self._claims.add(claim)
+                self._reservations.add(reservation)
                 self._check(path)
-                self._state()
+                self._write_total()
                 if self._fd is not None:
                     self._check(path)  # Another process may have passed its own check meanwhile.
         except BaseException:
-            self.release(claim)
+            self.release(reservation)
             raise
-        return claim
+        return reservation
 
-    def release(self, claim: Claim) -> None:
-        """Give back whatever is left of a promise."""
+    def release(self, reservation: Reservation) -> None:
+        """Give back whatever is left of a reservation."""
         with self._lock:
-            self._claims.discard(claim)
-        self.restate()
+            self._reservations.discard(reservation)
+        self.update()
 
-    def restate(self) -> None:
-        """Let other processes know that our total has fallen."""
-        with self._lock, contextlib.suppress(OSError):  # The old figure errs on the safe side.
-            self._state()
+    def update(self) -> None:
+        """Let other processes know that this one's total has fallen."""
+        # If this fails, the old total is too high, which is safe.
+        with self._lock, contextlib.suppress(OSError):
+            self._write_total()
 
     def _total(self) -> int:
-        return sum([claim.remaining for claim in self._claims])
+        return sum([reservation.remaining for reservation in self._reservations])
 
     def _check(self, path: Path) -> None:
-        needed = self._total() + self._elsewhere()
+        needed = self._total() + self._other_processes()
         try:
             usage = shutil.disk_usage(path)
         except OSError as error:
@@ -85,15 +88,15 @@ class Space:
                 f" plus min_free_space ({self._margin:,})",
             )
 
-    def _state(self) -> None:
+    def _write_total(self) -> None:
         total = self._total()
-        if total > _TRIFLE and self._fd is None:
+        if total > _UNSHARED_TOTAL and self._fd is None:
             Path(self._folder).mkdir(exist_ok=True)
             self._name = secrets.token_hex(16)
             self._fd = disk.try_lock(os.path.join(self._folder, self._name))
         if (fd := self._fd) is None:
             return
-        if total > _TRIFLE:
+        if total > _UNSHARED_TOTAL:
             os.lseek(fd, _TOTAL_AT, os.SEEK_SET)
             disk.write_all(fd, min(total, 2**64 - 1).to_bytes(8))
         else:
@@ -101,7 +104,7 @@ class Space:
             disk.unlock(fd)
             disk.remove(os.path.join(self._folder, self._name))
 
-    def _elsewhere(self) -> int:
+    def _other_processes(self) -> int:
         try:
             names = os.listdir(self._folder)
         except FileNotFoundError:
@@ -110,6 +113,7 @@ class Space:
 
 
 def _live_total(path: str) -> int:
+    """Return the total in another process's file. If that process has died, remove the file."""
     # Windows says PermissionError for a file that is being removed.
     with contextlib.suppress(FileNotFoundError, PermissionError):
         with disk.opened(path, os.O_RDONLY) as fd:

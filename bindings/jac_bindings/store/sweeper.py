@@ -1,4 +1,4 @@
-"""Removing what has expired, on a thread that no offer has to wait for."""
+"""Starts the removal of expired files now and then, on a thread that no offer has to wait for."""
 
 import contextlib
 import logging
@@ -15,7 +15,10 @@ log = logging.getLogger("jac_proto.store")
 
 
 class Sweeper:
-    """Runs `sweep` about once an hour by default, among all the processes that use `private`."""
+    """Runs `sweep` at intervals, which are an hour long by default.
+
+    The time of a marker file in `private` tells all the processes when any of them last swept.
+    """
 
     def __init__(self, private: Path, limits: Limits, sweep: Callable[[], None]) -> None:
         self._marker = private / "swept"
@@ -26,7 +29,10 @@ class Sweeper:
         self._lock = threading.Lock()
 
     def start_if_due(self) -> None:
-        """Return at once. A sweep may be cut short at any step, so its thread is a daemon."""
+        """Start a sweep if one is due, and return at once.
+
+        A sweep can safely be cut short at any step, so its thread is a daemon.
+        """
         with self._lock, sweeping(self._marker.parent):
             if self._fresh() or (self._thread and self._thread.is_alive()):
                 return
@@ -36,13 +42,13 @@ class Sweeper:
                 return
             self._marker.touch()
             self._swept_at = time.time()
-            if status:  # A folder without the marker is new.
+            if status:  # A folder without the marker is new, and has nothing to sweep.
                 thread = threading.Thread(target=self._run, name="jac-sweep", daemon=True)
                 thread.start()
                 self._thread = thread
 
     def wait(self) -> bool:
-        """Wait for our latest sweep, which may have made room. False if that was done already."""
+        """Wait for a sweep that may make room. Return False if there was none to wait for."""
         if thread := self._thread:
             thread.join()
             self._thread = None
@@ -58,7 +64,7 @@ class Sweeper:
 
 @contextlib.contextmanager
 def sweeping(path: str | Path) -> Iterator[None]:
-    """Trouble with one old file must not stop the sweep, or the offer that set it off."""
+    """Log a failure in the block, so that one bad file stops neither a sweep nor an offer."""
     try:
         yield
     except (OSError, TransferError) as error:

@@ -1,4 +1,8 @@
-"""The sender's memory of the resume tokens that receivers gave it."""
+"""Where a sender keeps the resume tokens that receivers have given it.
+
+A token is filed under a key, which is a hash of the peer and of what identifies the file. Sending
+the same file to the same peer again thus finds the token, even in a new process.
+"""
 
 import contextlib
 import os
@@ -24,24 +28,18 @@ _memory: OrderedDict[str, bytes] = OrderedDict()
 _claims: weakref.WeakValueDictionary[str, Source] = weakref.WeakValueDictionary()
 
 
-def state_folder() -> Path:
-    """Where the command keeps its tokens. The folder is created by the first one."""
-    base = os.environ.get("XDG_STATE_HOME", "")
-    if not os.path.isabs(base):  # The XDG specification says to ignore a relative path.
-        usual = {
-            "win32": os.environ.get("LOCALAPPDATA") or "~/AppData/Local",
-            "darwin": "~/Library/Application Support",
-        }
-        base = os.path.expanduser(usual.get(sys.platform, "~/.local/state"))
-    return Path(base, "jac-proto")
-
-
 class Tokens:
-    """Tokens from `peer`, kept in `folder`, or with None in this process's memory.
+    """A sender's resume tokens for one peer. Pass it to `as_source`, which does the rest.
 
-    Presenting a token ends any transfer that is using it, so a file that this process is sending
-    already is sent again without one. With `take_over` that holds only among the users of this
-    object: a server cannot know whether a client's older session is still alive.
+    Presenting a token ends any transfer that is using it. A file that this process is already
+    sending is therefore sent again without a token, as a new copy.
+
+    Args:
+        folder: Where to keep the tokens. With None they stay in this process's memory.
+        peer: Any name for the receiver, such as its URL.
+        limits: How long tokens are kept, and how many are kept in memory.
+        take_over: If True, a token is withheld only while a source of this same object uses it. A
+            server needs this, since it cannot know whether a client's older session is alive.
     """
 
     def __init__(
@@ -60,22 +58,30 @@ class Tokens:
         self._sweeper: Sweeper | None = None
 
     def claim(self, source: Source, *identity: str) -> str | None:
-        """The key of a file's token, or None while another source has claimed it."""
+        """Claim the token of a file for `source`.
+
+        Args:
+            source: The source that is about to send the file.
+            *identity: Texts that together identify the file.
+
+        Returns:
+            The token's key, or None while another source has claimed it.
+        """
         key = hashed(self._peer, *identity)
         with _lock:
             return key if self._claims.setdefault(key, source) is source else None
 
     def release(self, key: str, source: Source) -> None:
-        """Undo `claim`."""
+        """Give up the claim of `source` on `key`."""
         with _lock:
             if self._claims.get(key) is source:
                 del self._claims[key]
 
     def get(self, key: str) -> str | None:
-        """The token, unless it is unknown or has expired."""
+        """Return the token under `key`, or None if there is none or it has expired."""
         data = _memory.get(self._place(key), b"")
         if self._folder and not data:
-            with contextlib.suppress(OSError):  # `put` will report it.
+            with contextlib.suppress(OSError):  # `put` warns of a folder that cannot be used.
                 data = disk.load(self._place(key))
         saved = decode(SavedToken, data)
         if saved is None or expired(saved.time, time.time(), self._limits):
@@ -85,7 +91,10 @@ class Tokens:
         return None
 
     def put(self, key: str, token: str | None) -> None:
-        """Keep a token, or forget it. If the folder cannot take it, it stays in memory."""
+        """Keep `token` under `key`, or forget the key if `token` is None.
+
+        If the folder cannot be written, the token stays in memory and a warning is logged once.
+        """
         data = encode(SavedToken((token or "").encode("utf-8", "surrogatepass"), int(time.time())))
         keep = bool(token) and len(data) <= MAX_STORED_SIZE
         place = self._place(key)
@@ -123,8 +132,25 @@ class Tokens:
     def _save(self, folder: Path, key: str, data: bytes) -> None:
         if not folder.is_dir():
             disk.make_private(folder)
-        # No fsync: the system writes it out within seconds, and until then little has been sent.
+        # The token is not synced. The system writes it out within seconds, and a power cut before
+        # that loses only the little that has been sent.
         draft = os.path.join(folder, f"{key}.{threading.get_native_id()}.draft")
         disk.save(self._place(key), data, draft, durable=False)
         self._sweeper = self._sweeper or Sweeper(folder, self._limits, self.sweep)
         self._sweeper.start_if_due()
+
+
+def state_folder() -> Path:
+    """Return the folder in which the `jac-proto` command keeps its tokens.
+
+    It is `jac-proto` inside `$XDG_STATE_HOME`, or else inside the system's usual folder for such
+    state. It is created when the first token is stored.
+    """
+    base = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(base):  # The XDG specification says to ignore a relative path.
+        usual = {
+            "win32": os.environ.get("LOCALAPPDATA") or "~/AppData/Local",
+            "darwin": "~/Library/Application Support",
+        }
+        base = os.path.expanduser(usual.get(sys.platform, "~/.local/state"))
+    return Path(base, "jac-proto")
