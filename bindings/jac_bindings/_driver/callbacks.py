@@ -1,4 +1,9 @@
-"""Users' callbacks, plain or async: the inbox, `accept_file`, `on_transfer` and `on_record`."""
+"""Calls the functions that users pass as options, whether they are plain or async.
+
+There are two kinds. An inbox and `accept_file` give an answer that a transfer waits for, so they
+are called inside its file job. `on_transfer` and `on_record` are only told of events, which wait in
+a queue so that the callback runs in order and never under one of our locks.
+"""
 
 import inspect
 import sys
@@ -17,19 +22,25 @@ from jac_proto.transfer.transfer import FileEvent, explained
 
 T = TypeVar("T")
 AcceptFile: TypeAlias = Callable[[Offer], bool | Awaitable[bool]]
+"""A plain or async function that decides on an offered file. Only True accepts it."""
 AsyncInbox: TypeAlias = Callable[[Offer], Awaitable[Sink]]
+"""An `Inbox` that is an async function."""
 OnTransfer: TypeAlias = Callable[[FileEvent], object]
+"""A plain or async function that is given each of a session's file events, in order."""
 
 job_runtime: ContextVar[Runtime] = ContextVar("job_runtime")
 """In a thread that runs file jobs, the runtime of their session."""
 
 _called_back: ContextVar[Runtime | None] = ContextVar("called_back", default=None)
+"""Inside a callback, the runtime that has called it."""
+
 _lock = threading.Lock()
-_busy: "dict[Reports[Any], list[Event]]" = {}  # With those who wait for each.
+# This has each queue with events to deliver, and those who wait for it to become empty.
+_active: "dict[Reports[Any], list[Event]]" = {}
 
 
 def check_callbacks(options: Mapping[str, object], blocking: bool) -> None:
-    """Refuse at set-up the functions among `options` that could never run."""
+    """Raise LocalProtocolError at set-up for a callback in `options` that could never run."""
     for name in ("files", "accept_file", "on_transfer", "on_record", "on_extension", "window"):
         function = options.get(name)
         if not callable(function):
@@ -44,7 +55,7 @@ def check_callbacks(options: Mapping[str, object], blocking: bool) -> None:
 
 
 def guarded(inbox: Inbox | AsyncInbox, accept: AcceptFile | None) -> Inbox:
-    """`inbox`, for the offers to which `accept` says True. It runs in a file job."""
+    """Return an inbox that asks `accept` about each offer, and then passes it to `inbox`."""
 
     def decide(offer: Offer) -> Sink:
         if accept and (answer := _resolved(accept(offer))) is not True:
@@ -57,6 +68,7 @@ def guarded(inbox: Inbox | AsyncInbox, accept: AcceptFile | None) -> Inbox:
 
 
 def _resolved(value: T | Awaitable[T]) -> T:
+    """Return `value`, after awaiting it on the runtime if need be. Call this in a file job."""
     if not inspect.isawaitable(value):
         return value
     rt = job_runtime.get()
@@ -64,7 +76,11 @@ def _resolved(value: T | Awaitable[T]) -> T:
 
 
 class Reports(Generic[T]):
-    """Gives events to the callback that `name` names: in order, one at a time, with no lock."""
+    """Gives events to a user's callback in order, one at a time, with no lock held.
+
+    On an event loop the callback runs in a task that lasts while events are queued. On threads it
+    runs on the runtime's worker for users' callbacks. An exception is logged under `name`.
+    """
 
     def __init__(
         self, rt: Runtime, callback: Callable[[T], object], name: str = "on_transfer"
@@ -76,34 +92,35 @@ class Reports(Generic[T]):
 
     @property
     def waiting(self) -> int:
-        """How many events are queued."""
+        """The number of events that are queued."""
         return len(self._events)
 
     def put(self, event: T, on_runtime: bool = True) -> None:
-        """Queue an event. Say so if the caller may not be `on_runtime`."""
+        """Queue an event. Pass `on_runtime=False` if the caller may be on another thread."""
         with _lock:
             self._events.append(event)
-            if self in _busy:
+            if self in _active:
                 return
-            _busy[self] = []
+            _active[self] = []
         if self.rt.blocking:
-            self.rt.call_user(self._take_turn)
+            self.rt.call_user(self._deliver_on_thread)
         elif on_runtime:
-            self.rt.spawn(self._run)
+            self.rt.spawn(self._deliver_all)
         else:
-            self.rt.call_soon(lambda: self.rt.spawn(self._run))
+            self.rt.call_soon(lambda: self.rt.spawn(self._deliver_all))
 
-    def _take_turn(self) -> None:
-        # A server's sessions share one thread for callbacks, so each goes to the back again.
+    def _deliver_on_thread(self) -> None:
+        # A server's sessions share one thread for callbacks. Delivering one event and then queueing
+        # again keeps a busy session from starving the others.
         if run_sync(self._deliver()):
-            self.rt.call_user(self._take_turn)
+            self.rt.call_user(self._deliver_on_thread)
 
-    async def _run(self) -> None:
+    async def _deliver_all(self) -> None:
         while await self._deliver():
             pass
 
     async def _deliver(self) -> bool:
-        """Deliver one event, and say whether there are more."""
+        """Deliver one event, and return True if there are more."""
         outside = _called_back.set(self.rt)
         try:
             if inspect.isawaitable(result := self._callback(self._events.popleft())):
@@ -117,19 +134,23 @@ class Reports(Generic[T]):
             _called_back.reset(outside)
             with _lock:
                 more = bool(self._events)
-                waiters = [] if more else _busy.pop(self)
+                waiters = [] if more else _active.pop(self)
             for waiter in waiters:
                 self.rt.wake(waiter)
         return more
 
 
 async def delivered(rt: Runtime) -> None:
-    """Wait until every call from `Reports` has returned, unless the caller is one of them."""
+    """Wait until every queued event of `rt` has been delivered and its callback has returned.
+
+    A callback that closes its own session would wait for itself, so inside one this returns at
+    once.
+    """
     if not isinstance(sys.exception(), Exception | None):
-        return  # A cancellation or Ctrl-C is on its way through, and should not be held up.
+        return  # A cancellation or Ctrl-C is propagating, and should not be delayed.
     while _called_back.get() is not rt:
         with _lock:
-            waiters = next((each for reports, each in _busy.items() if reports.rt is rt), None)
+            waiters = next((each for reports, each in _active.items() if reports.rt is rt), None)
             if waiters is None:
                 return
             waiters.append(done := rt.event())

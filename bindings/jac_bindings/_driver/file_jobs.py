@@ -1,6 +1,13 @@
-"""Runs a session's file jobs on threads, for either role.
+"""Runs a session's file jobs on threads, for a client or a server.
 
-SHA-256 on a thread of its own, so that hashing overlaps reading and writing.
+The core hands out reading, writing and hashing as jobs, at most one at a time for each transfer. A
+thread runs a job without the session's lock, gives it back under the lock and takes the next job
+itself, so a transfer never waits for the event loop between jobs.
+
+Large files get a thread each. The jobs of small files run one after another on a single thread, and
+the runtime hears of them together, because threads that trade the interpreter's lock at every
+system call take about three times as long. A second thread times the running job and takes over the
+queue if that job turns out to be slow, so that one stuck file holds up no other.
 """
 
 import contextlib
@@ -11,11 +18,7 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
-from jac_bindings._driver.callbacks import (
-    OnTransfer,
-    Reports,
-    job_runtime,
-)
+from jac_bindings._driver.callbacks import OnTransfer, Reports, job_runtime
 from jac_bindings._driver.monitor import Monitor
 from jac_bindings._driver.runtime.base import LARGE_READ, SMALL_READ, log
 from jac_proto._transport.websocket.masking import load_numpy
@@ -25,61 +28,14 @@ from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data
 from jac_proto.transfer.transfer import FileEvent, FileFailed
 
-_INLINE = 2 * MIB  # A file this small is hashed before a thread would have paid for itself.
-_BACKLOG = 3  # Pieces, each of at most `max_chunk_size` or a block.
-
-
-class ThreadedHash:
-    """A `jac_proto.transfer.jobs.Hash`. Its thread ends at each `hexdigest`."""
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-        self._size = 0
-        self._thread: threading.Thread | None = None
-        self._pieces: queue.SimpleQueue[Data | None] = queue.SimpleQueue()
-        self._hashed: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._backlog = 0
-
-    def update(self, data: Data, /) -> None:
-        """Add bytes that will not change later. Blocks while the thread is behind."""
-        self._size += len(data)
-        if self._size <= _INLINE:
-            return self._hash.update(data)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="jac-proto-hash", daemon=True)
-            self._thread.start()
-        self._pieces.put(data)
-        if self._backlog < _BACKLOG:
-            self._backlog += 1
-        else:
-            self._hashed.get()
-
-    def hexdigest(self) -> str:
-        """The digest of all bytes so far."""
-        if self._thread:
-            self._pieces.put(None)
-            self._thread.join()
-            self._thread, self._hashed, self._backlog = None, queue.SimpleQueue(), 0
-        return self._hash.hexdigest()
-
-    def _run(self) -> None:
-        while (data := self._pieces.get()) is not None:
-            self._hash.update(data)
-            self._hashed.put(None)
-
-
 _SMALL_FILE = 64 * KIB
-_PATIENCE = 0.001  # A job that takes longer is waiting for something, so others may begin.
+_SLOW_JOB = 0.001  # A job that takes more seconds than this is waiting, so others may begin.
+_HASH_INLINE = 2 * MIB  # Hashing this many bytes takes too little time to be worth a thread.
+_HASH_BACKLOG = 3  # This many pieces may wait to be hashed, each at most a chunk or a block.
 
 
 class FileJobs:
-    """Has threads for a session's jobs, and none while no file moves.
-
-    A thread takes its next job itself, so a transfer does not wait for the runtime between jobs.
-    Small files' jobs run one after another, and the runtime hears of them together, because
-    threads that trade the interpreter's lock at every system call take far longer. A second
-    thread watches, so that a job which turns out to be slow holds up no other.
-    """
+    """The threads that run one session's jobs. There are none while no file is moving."""
 
     def __init__(
         self, monitor: Monitor, session: MessageSession[Any], on_transfer: OnTransfer | None
@@ -89,18 +45,21 @@ class FileJobs:
         self._reports = Reports(monitor.rt, on_transfer) if on_transfer else None
         self._changed = threading.Condition(monitor.lock)
         self._jobs: deque[Job] = deque()
-        self._idle = self._watching = 0  # Threads; those that watch are among the idle.
-        self._untold = False  # Jobs have ended that the runtime has not heard of.
-        self._alone: Job | None = None  # A small file's job, which others wait for...
-        self._alone_until = 0.0  # ...but no longer than this.
+        # These count the threads without a job, and those among them that are timing `_small_job`.
+        self._idle = self._watching = 0
+        # This is set when jobs have ended since the monitor last advanced.
+        self._unreported = False
+        # While a small file's job runs, other jobs wait for it, but only until `_slow_at`.
+        self._small_job: Job | None = None
+        self._slow_at = 0.0
 
     def start(self, now: float) -> None:
         """Hand out every job that is due. Call it under the lock."""
         self._collect(now)
-        self._call_help()
+        self._wake_thread()
 
     def report(self, event: FileEvent) -> None:
-        """Tell the user's callback, and the log if our own disk or code is at fault."""
+        """Pass `event` to the user's callback, and log it if our own disk or code is at fault."""
         if isinstance(event, FileFailed) and (cause := event.error.__cause__):
             transfer = event.transfer
             if self._session.role == "server" or not transfer.sending:
@@ -111,6 +70,7 @@ class FileJobs:
             self._reports.put(event)
 
     def _collect(self, now: float) -> None:
+        """Queue the session's new jobs, and let the threads end if no file is moving."""
         while job := self._session.next_job(now):
             self._jobs.append(job)
         transferring = self._session.transferring
@@ -118,13 +78,14 @@ class FileJobs:
         if not transferring:
             self._changed.notify_all()
 
-    def _call_help(self) -> None:
-        if not (self._jobs or self._untold):
+    def _wake_thread(self) -> None:
+        """If there is work, make sure that a thread will look at it."""
+        if not (self._jobs or self._unreported):
             return
         if not self._idle:
             self._monitor.rt.start_thread(self._work)
             self._idle += 1
-        elif not (self._alone and self._watching):
+        elif not (self._small_job and self._watching):
             self._changed.notify()
 
     def _work(self) -> None:
@@ -134,44 +95,91 @@ class FileJobs:
             job = self._take()
         while job:
             if job.owner.size >= MIB and job.owner.sending == (session.role == "client"):
-                load_numpy()  # Masking is about to want it, and would import it on the event loop.
+                # Masking a large file needs numpy. Import it here, or the event loop would stall
+                # while it did so.
+                load_numpy()
             job.run()
             with monitor.lock:
                 session.finish_job(job, now := monotonic())
                 self._collect(now)
                 self._idle += 1
-                self._untold = True
-                if self._alone is job:
-                    self._alone = None
+                self._unreported = True
+                if self._small_job is job:
+                    self._small_job = None
                 job = self._take()
 
     def _take(self) -> Job | None:
-        """Wait for a job that may begin. None once no file moves."""
+        """Wait under the lock for a job that may begin. Return None once no file is moving."""
         jobs = self._jobs
-        while jobs or self._untold or self._session.transferring:
+        while jobs or self._unreported or self._session.transferring:
             now = monotonic()
-            if not (jobs or self._untold):
+            if not (jobs or self._unreported):
                 self._changed.wait()
-            elif self._alone and now < self._alone_until:
+            elif self._small_job and now < self._slow_at:
                 self._watching += 1
-                self._changed.wait(self._alone_until - now)
+                self._changed.wait(self._slow_at - now)
                 self._watching -= 1
-            elif self._untold and (self._alone or not jobs or jobs[0].owner.size > _SMALL_FILE):
-                self._tell(now)
+            elif self._unreported and (
+                self._small_job or not jobs or jobs[0].owner.size > _SMALL_FILE
+            ):
+                self._report_to_runtime(now)
             else:
                 job = jobs.popleft()
-                self._alone = job if job.owner.size <= _SMALL_FILE else None
-                self._alone_until = now + _PATIENCE
+                self._small_job = job if job.owner.size <= _SMALL_FILE else None
+                self._slow_at = now + _SLOW_JOB
                 self._idle -= 1
-                with contextlib.suppress(RuntimeError):  # With no more threads, we do it all.
-                    self._call_help()
+                # If no thread can be started, this one runs the remaining jobs in turn.
+                with contextlib.suppress(RuntimeError):
+                    self._wake_thread()
                 return job
         self._idle -= 1
         return None
 
-    def _tell(self, now: float) -> None:
-        self._untold = False
-        if self._monitor.rt.blocking:  # There any thread may, which saves waking another.
+    def _report_to_runtime(self, now: float) -> None:
+        self._unreported = False
+        if self._monitor.rt.blocking:  # On threads this one may advance, which saves a wake-up.
             self._monitor.advance(now)
         else:
             self._monitor.soon()
+
+
+class ThreadedHash:
+    """A SHA-256 that runs on a thread of its own, so that hashing overlaps reading and writing.
+
+    It implements the core's `Hash`. The thread ends at each `hexdigest`.
+    """
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        self._size = 0
+        self._thread: threading.Thread | None = None
+        self._pieces: queue.SimpleQueue[Data | None] = queue.SimpleQueue()
+        self._hashed: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._backlog = 0
+
+    def update(self, data: Data, /) -> None:
+        """Add bytes that will not change later. This blocks while the thread is too far behind."""
+        self._size += len(data)
+        if self._size <= _HASH_INLINE:
+            return self._hash.update(data)
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="jac-proto-hash", daemon=True)
+            self._thread.start()
+        self._pieces.put(data)
+        if self._backlog < _HASH_BACKLOG:
+            self._backlog += 1
+        else:
+            self._hashed.get()
+
+    def hexdigest(self) -> str:
+        """Wait for the thread, and return the digest of all the bytes so far."""
+        if self._thread:
+            self._pieces.put(None)
+            self._thread.join()
+            self._thread, self._hashed, self._backlog = None, queue.SimpleQueue(), 0
+        return self._hash.hexdigest()
+
+    def _run(self) -> None:
+        while (data := self._pieces.get()) is not None:
+            self._hash.update(data)
+            self._hashed.put(None)

@@ -1,9 +1,9 @@
-"""Joins a byte-level machine to a socket, through TLS if need be.
+"""Joins a machine that reads and writes bytes to a socket, through TLS if there is any.
 
-TCP keepalive, for clients' sockets and accepted ones.
-
-An unstreamed request sends nothing while the model works, and a NAT or a firewall forgets a
-connection that is silent for minutes. The systems' own default is a first probe after two hours.
+The socket's stream calls the link as soon as bytes arrive, and the link passes them straight to the
+machine, so a message reaches its waiter in one task switch. Output is taken from the machine only
+while the stream is not busy. Whatever a slow peer has not taken therefore stays in the machine,
+which can count it and hold back its producers.
 """
 
 from __future__ import annotations
@@ -24,42 +24,31 @@ if TYPE_CHECKING:
     from jac_bindings._driver.tls import Tls
 
 
-_IDLE = 30  # Seconds of silence before the first probe.
-_INTERVAL = 15  # Seconds between probes that get no answer.
-
-
-def enable_keepalive(sock: socket.socket) -> None:
-    """Have the system probe `sock` while it is silent. A refusal leaves the connection usable."""
-    with contextlib.suppress(OSError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if sys.platform == "win32":  # Windows has the options below only in its later versions.
-            sock.ioctl(socket.SIO_KEEPALIVE_VALS, (1, _IDLE * 1000, _INTERVAL * 1000))
-        else:
-            idle = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
-            for name, seconds in ((idle, _IDLE), ("TCP_KEEPINTVL", _INTERVAL)):
-                if hasattr(socket, name):  # OpenBSD has neither.
-                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), seconds)
+_KEEPALIVE_IDLE = 30  # Seconds of silence before the first probe.
+_KEEPALIVE_INTERVAL = 15  # Seconds between probes that get no answer.
 
 
 class SocketLink(Monitor):
-    """One connection. Its owner `install`s a machine, and may later replace it with another.
+    """One connection. Its owner installs a machine, and may replace it later, as at an upgrade.
 
-    The stream calls the machine directly, so a message reaches its waiter in one task switch.
-    Every method but `open`, `start`, `drop` and the stream's callbacks is called under the lock.
+    `open`, `start`, `drop` and the stream's callbacks take the lock themselves. Call every other
+    method under the lock. `on_stop` is called once, under the lock, when the socket is closed.
     """
 
     machine: Machine
     _stream: Stream
 
-    def __init__(self, rt: Runtime, limits: Limits) -> None:
-        super().__init__(rt, _Unused(self.pause))
+    def __init__(
+        self, rt: Runtime, limits: Limits, on_stop: Callable[[], object] | None = None
+    ) -> None:
+        super().__init__(rt, _NoMachine(self.pause))
         self.tls: Tls | None = None
-        self.on_stop: Callable[[], object] | None = None
+        self.on_stop = on_stop
         """Called once, under the lock, when the socket has been closed."""
         self.on_events: Callable[[], object] | None = None
         """Stands in for `advance` after a read that has brought nothing but events."""
         self._limits = limits
-        self._close_by: float | None = None
+        self._close_by: float | None = None  # This is set when closing begins.
         self._sent_eof = False
         self._got_eof = False
 
@@ -85,13 +74,13 @@ class SocketLink(Monitor):
             raise
 
     def start(self, machine: Machine, react: Callable[[float], None] = ignore) -> None:
-        """Take the lock, `install` the machine, and advance."""
+        """Take the lock, install the machine, and advance."""
         with self.lock:
             self.install(machine, react)
             self.advance(monotonic())
 
     def drop(self) -> None:
-        """Take the lock, and `abort` if there is a socket."""
+        """Take the lock, and close at once if there is a socket."""
         with self.lock:
             if self.opened:
                 self.abort(monotonic())
@@ -99,15 +88,27 @@ class SocketLink(Monitor):
     def install(self, machine: Machine, react: Callable[[float], None] = ignore) -> None:
         """Send all further input to `machine`. Call `advance` next, unless inside `react`."""
         before, self.machine, self.react, self.on_events = self.machine, machine, react, None
-        if isinstance(before, _Unused) and before.early:
+        if isinstance(before, _NoMachine) and before.early:
             self.pause(False)
             machine.receive_data(before.early, monotonic())
         if self._got_eof:
             machine.receive_eof(monotonic())
 
+    def start_tls(self, tls: Tls) -> None:
+        """Pass all further bytes through `tls`."""
+        self.tls = tls
+
+    def set_fast_path(self, on_events: Callable[[], object] | None) -> None:
+        """Call `on_events` in place of `advance` after a read that has brought only events.
+
+        This is the path of a streamed token, which needs nothing but to wake its reader. The owner
+        sets it while such a reader is waiting. None turns it off, and so does `install`.
+        """
+        self.on_events = on_events
+
     @property
     def opened(self) -> bool:
-        """Whether it has its socket yet."""
+        """True once the link has its socket."""
         return hasattr(self, "_stream")
 
     @property
@@ -120,10 +121,11 @@ class SocketLink(Monitor):
             self._stream.pause(paused)
 
     def close(self, now: float) -> None:
-        """Send what the machine still has, then close, within `close_timeout`. May be repeated.
+        """Send the machine's remaining output and then close, all within `close_timeout`.
 
-        We read on until the peer closes too: closing over unread bytes resets the connection,
-        which can destroy the error that we have just sent.
+        The link goes on reading until the peer closes too. Closing with bytes unread would reset
+        the connection, which can destroy an error that we have just sent. A second call does
+        nothing.
         """
         if self._close_by is None and not self.stopped:
             self._close_by = now + self._limits.close_timeout
@@ -141,7 +143,7 @@ class SocketLink(Monitor):
                 self.on_stop()
 
     def on_data(self, data: bytes | memoryview) -> None:
-        """The stream has read `data`."""
+        """Give the machine bytes that the stream has read."""
         with self.lock:
             if self._close_by is not None or self.stopped:
                 return
@@ -158,19 +160,19 @@ class SocketLink(Monitor):
                     self.on_events()
                 else:
                     self.advance(now)
-            except Exception:  # A bug of ours, which must not leave a caller waiting.
+            except Exception:  # This is a bug of ours, and it must not leave a caller waiting.
                 log.exception("reading from a connection failed")
                 self.abort(now)
 
     def on_eof(self) -> None:
-        """The stream has ended."""
+        """Tell the machine that the stream has ended."""
         with self.lock:
             now = monotonic()
             self._end_input(now)
             self.advance(now)
 
     def on_drained(self) -> None:
-        """The stream can take more."""
+        """Send more, now that the stream can take it."""
         self.poke()
 
     def _end_input(self, now: float) -> None:
@@ -193,12 +195,14 @@ class SocketLink(Monitor):
                 if data:
                     self._stream.write(data)
                     return len(data)
-            except BaseException:  # Ctrl-C on a user's thread. Nobody knows how much has gone.
+            # Ctrl-C has interrupted the write, so nobody knows how much was sent.
+            except BaseException:
                 self.abort(now)
                 raise
         return self._close_by is not None and self._close_step(now)
 
     def _close_step(self, now: float) -> bool:
+        """Take the next step in closing, now that all output is sent. Return True if it acted."""
         if not self._sent_eof:
             if self.tls:
                 self.tls.close()
@@ -220,8 +224,27 @@ class SocketLink(Monitor):
         super()._on_timer(now)
 
 
-class _Unused:
-    """Stands in until a machine is installed. A server may refuse us before we have spoken."""
+def enable_keepalive(sock: socket.socket) -> None:
+    """Have the system probe `sock` while it is silent, if the system allows that.
+
+    An unstreamed request sends nothing while the model works, and a NAT or a firewall forgets a
+    connection that is silent for minutes. By default a system first probes after two hours.
+    """
+    with contextlib.suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if sys.platform == "win32":  # Windows has the options below only in its later versions.
+            sock.ioctl(
+                socket.SIO_KEEPALIVE_VALS, (1, _KEEPALIVE_IDLE * 1000, _KEEPALIVE_INTERVAL * 1000)
+            )
+        else:
+            idle = "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE"
+            for name, seconds in ((idle, _KEEPALIVE_IDLE), ("TCP_KEEPINTVL", _KEEPALIVE_INTERVAL)):
+                if hasattr(socket, name):  # OpenBSD has neither.
+                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), seconds)
+
+
+class _NoMachine:
+    """Keeps what arrives before a machine is installed, since a server may refuse us at once."""
 
     def __init__(self, pause: Callable[[bool], None]) -> None:
         self.early = b""

@@ -1,4 +1,13 @@
-"""The lock around a machine, its timer, and the one way to wait for it."""
+"""The lock around a machine, the machine's timer, and the one way to wait for the machine.
+
+A machine in the core does nothing by itself. Whoever changes one takes its monitor's lock, makes
+the change and calls `advance`. That lets the machine's owner react, sends the output, sets the
+timer and wakes each waiter whose condition has come true. Code that is not on the runtime calls
+`soon` instead.
+
+The lock is never held across a wait, so a cancellation falls between operations on the machine and
+never inside one.
+"""
 
 import math
 import threading
@@ -9,83 +18,87 @@ from typing import Protocol
 
 from jac_bindings._driver.runtime.base import SMALL_READ, Cancel, Event, Runtime
 
-_LATE = 0.05
-_TOKEN_SIZE = 4096
+_TIMER_SLACK = 0.05  # A timer that fires more seconds late than this shows that we were stalled.
+_TOKEN_SIZE = 4096  # A write of up to this many bytes has taken all of a machine's output.
 
 
 class Timed(Protocol):
-    """The timer half of any machine."""
+    """The methods of a machine that its timer needs."""
 
     def handle_timer(self, now: float) -> None:
         """Act on the deadlines that have passed."""
 
     def next_deadline(self) -> float | None:
-        """When `handle_timer` is next needed."""
+        """Return the time at which `handle_timer` is next needed, if any."""
 
 
 def ignore(now: float) -> None:
-    """A `react` that does nothing."""
+    """Do nothing. This is the `react` of a machine that needs no owner."""
 
 
 class Monitor(ABC):
-    """Guards one machine. Whoever touches it holds `lock`, then calls `advance` or `soon`.
+    """Guards one machine. A subclass supplies the transport.
 
-    The lock is never held across a wait, so cancellation falls between operations, not inside one.
+    `react` is how the owner takes the machine's events and acts on them. `advance` calls it on the
+    runtime and under the lock, before sending and after each write.
     """
 
-    def __init__(self, rt: Runtime, machine: Timed) -> None:
+    def __init__(
+        self, rt: Runtime, machine: Timed, react: Callable[[float], None] = ignore
+    ) -> None:
         self.rt = rt
         self.lock = threading.Lock()
         self.machine = machine
-        self.react: Callable[[float], None] = ignore
+        self.react = react
         """The owner's turn to look at the machine. It runs on the runtime, under the lock."""
         self.stopped = False
-        """The transport is gone."""
+        """True once the transport is gone."""
         self.read_size = SMALL_READ
         self._waiters: dict[Event, Callable[[], object]] = {}
-        self._scheduled = self._excused = False
+        self._scheduled = self._postponed = False
         self._alarm_at = math.inf
-        self._cancel_alarm: Cancel | None = None
+        self._cancel_timer: Cancel | None = None
 
     @property
     @abstractmethod
     def busy(self) -> bool:
-        """The peer has yet to take what was last sent."""
+        """True while the peer has yet to take what was last sent."""
 
     @abstractmethod
     def _send(self, now: float) -> int:
-        """Pass on some of the machine's output without waiting. Gives about how many bytes."""
+        """Send some of the machine's output without waiting, and return roughly how many bytes."""
 
     def advance(self, now: float) -> None:
-        """React, send, set the timer and wake the waiters. Not for worker threads."""
+        """React, send, set the timer and wake waiters. Call it on the runtime, under the lock."""
         self.react(now)
         while self._send(now):
             self.react(now)
         deadline = self.machine.next_deadline()
-        if deadline is not None and max(deadline, now) < self._alarm_at and not self._excused:
-            self._set_alarm(max(deadline, now))  # A time long past does not make the alarm late.
+        if deadline is not None and max(deadline, now) < self._alarm_at and not self._postponed:
+            # A deadline long past counts as now, or the timer would seem to fire late.
+            self._set_alarm(max(deadline, now))
         for event, ready in self._waiters.items():
             if ready():
                 event.set()
 
     def flush(self, now: float) -> None:
-        """Only send: enough after a change that adds nothing but output. Not for worker threads."""
+        """Send without the rest of `advance`. That is enough if a change only added output."""
         while self._send(now):
             pass
 
     def send_token(self, now: float) -> None:
-        """`flush` when only one small piece waits, which then needs no second look."""
+        """Flush one small piece of output, without asking the machine again whether it has more."""
         if self._send(now) > _TOKEN_SIZE:
             self.flush(now)
 
     def soon(self) -> None:
-        """Have `advance` called shortly, so that many changes share a write. For any thread."""
+        """Have `advance` called shortly, so changes share a write. Any thread may call this."""
         if not self._scheduled:
             self._scheduled = True
             self.rt.call_soon(self.poke)
 
     def advance_by(self, when: float) -> None:
-        """Have `advance` called at `when` or sooner. Not for worker threads."""
+        """Have `advance` called at `when` or sooner. Call it on the runtime, under the lock."""
         if when < self._alarm_at and not self._scheduled:
             self._set_alarm(when)
 
@@ -96,7 +109,10 @@ class Monitor(ABC):
             self.advance(monotonic())
 
     async def wait(self, ready: Callable[[], object], deadline: float | None = None) -> bool:
-        """Wait until `ready()`, which runs under the lock and changes nothing. False if late."""
+        """Wait until `ready()` is true, and return False if `deadline` comes first.
+
+        Call this without the lock. `ready` runs under the lock, and must change nothing.
+        """
         with self.lock:
             if ready():
                 return True
@@ -116,20 +132,22 @@ class Monitor(ABC):
         self._set_alarm(math.inf)
 
     def _set_alarm(self, when: float) -> None:
-        # Deadlines mostly move later. Such an alarm is left to ring early, which is harmless.
-        if self._cancel_alarm:
-            self._cancel_alarm()
-        self._alarm_at, self._cancel_alarm = when, None
+        # A deadline usually moves later. The timer is then left to fire early, which is harmless
+        # and costs less than setting it again for each message.
+        if self._cancel_timer:
+            self._cancel_timer()
+        self._alarm_at, self._cancel_timer = when, None
         if not self.stopped:
-            self._cancel_alarm = self.rt.call_at(when, self._ring)
+            self._cancel_timer = self.rt.call_at(when, self._timer_fired)
 
-    def _ring(self) -> None:
+    def _timer_fired(self) -> None:
         with self.lock:
             now, due, self._alarm_at = monotonic(), self._alarm_at, math.inf
-            self._excused = now - due > _LATE and not self._excused
-            if self._excused:
-                # We were suspended or starved. Read what has arrived before blaming the peer.
-                self._set_alarm(now + 2 * _LATE)
+            self._postponed = now - due > _TIMER_SLACK and not self._postponed
+            if self._postponed:
+                # The process was suspended or starved. Put off the timeouts once, so that what the
+                # peer has sent meanwhile is read before it is blamed for silence.
+                self._set_alarm(now + 2 * _TIMER_SLACK)
                 self.flush(now)
             else:
                 self._on_timer(now)

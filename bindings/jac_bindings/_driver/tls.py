@@ -1,4 +1,4 @@
-"""TLS in memory, the same for every runtime."""
+"""TLS on bytes in memory, so that one implementation serves every runtime."""
 
 import contextlib
 import ssl
@@ -17,28 +17,28 @@ class Tls:
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         name = hostname and hostname.removesuffix(".")  # Certificates and SNI have no final dot.
         self._tls = context.wrap_bio(self._incoming, self._outgoing, name is None, name)
-        self._shaken = False
+        self._handshake_done = False
         self._unsent = b""
         self.decrypt(b"")
 
     @property
     def ready(self) -> bool:
-        """Whether `encrypt` should be given more."""
-        return self._shaken and not self._unsent
+        """True when the handshake is done and `encrypt` can take more."""
+        return self._handshake_done and not self._unsent
 
     @property
     def has_output(self) -> bool:
-        """Whether TLS itself has something to send."""
+        """True when TLS has bytes of its own to send, such as those of a handshake."""
         return bool(self._outgoing.pending or self._unsent)
 
     def decrypt(self, data: bytes | memoryview) -> bytes:
-        """The plain text that `data` completes. A failure sets `ended` and `error`."""
+        """Return the plain text that `data` completes. A failure sets `ended` and `error`."""
         self._incoming.write(data)
         pieces = []
         try:
-            if not self._shaken:
+            if not self._handshake_done:
                 self._tls.do_handshake()
-                self._shaken = True
+                self._handshake_done = True
             while self._incoming.pending and not self.ended:
                 pieces.append(piece := self._tls.read(_RECORD_SIZE))
                 self.ended = not piece
@@ -50,7 +50,7 @@ class Tls:
         return b"".join(pieces)
 
     def encrypt(self, data: bytes | bytearray) -> bytes:
-        """The bytes to send for `data`, after any that TLS itself has to send."""
+        """Return the bytes to send for `data`, preceded by any that TLS itself has to send."""
         if self._unsent:
             data, self._unsent = self._unsent + data, b""
         if data:
@@ -59,11 +59,11 @@ class Tls:
             except ssl.SSLWantReadError:  # The peer has begun another handshake, as TLS 1.2 allows.
                 self._unsent = bytes(data)
             except ssl.SSLError:
-                pass  # Only after a failure that `decrypt` reported.
+                pass  # Writing fails only after a failure that `decrypt` has reported.
         return self._outgoing.read()
 
     def close(self) -> None:
-        """Queue our goodbye, without waiting for the peer's."""
+        """Queue the close_notify alert, without waiting for the peer's."""
         with contextlib.suppress(ssl.SSLError):
             self._tls.unwrap()
 

@@ -97,6 +97,6 @@ async def test_the_default_tls_context_is_made_once_and_then_needs_no_thread(rt,
         async with anyio.create_task_group() as group:
             for _ in range(5):
                 group.start_soon(ask)
-        monkeypatch.delattr(dial, "run_blocking")
+        monkeypatch.delattr(dial._DefaultTls, "load")
         await ask()
     assert made == [True]

@@ -1,6 +1,7 @@
-"""Opens a client's connection: TCP, then any proxy, then any TLS.
+"""What either client does before it can speak: open a connection, and get the current API key.
 
-A client's API key, which may be a function that gives the current one.
+A connection is built in layers. TCP comes first, then the tunnel through any proxy, and then any
+TLS. All three share one deadline, `connect_timeout`.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import socket
 import ssl
 import threading
 from collections.abc import Awaitable, Callable, Mapping
-from concurrent.futures import Future
+from functools import partial
 from time import monotonic
 from typing import TypeAlias
 
@@ -26,34 +27,13 @@ from jac_proto.limits import Limits
 from jac_proto.tools.signature import is_async
 
 ApiKey: TypeAlias = str | Callable[[], str | Awaitable[str]] | None
-"""A key, or a plain or async function that gives one."""
+"""An API key, or a plain or async function that returns the current one.
+
+A function is called for each JAC connection and each Responses request, so it can return a key that
+changes. A plain function may block, since on an event loop it is called in a thread.
+"""
 
 _ASYNC_KEY = "an async api_key function"
-
-
-def check_credentials(
-    url: Url,
-    api_key: ApiKey,
-    headers: Mapping[str, str] | None,
-    allow_cleartext: bool,
-    blocking: bool = False,
-) -> None:
-    """Refuse at set-up what could not be sent to `url`, or not be got on this runtime."""
-    if blocking and callable(api_key) and is_async(api_key):
-        raise needs_a_loop(_ASYNC_KEY)
-    user_headers(url, "any" if callable(api_key) else api_key, headers, allow_cleartext)
-
-
-async def current_key(rt: Runtime, api_key: ApiKey) -> str | None:
-    """The key to use now. A plain function may block, so on an event loop it gets a thread."""
-    if not callable(api_key):
-        return api_key
-    key = api_key() if rt.blocking or is_async(api_key) else await run_blocking(rt, api_key)
-    if inspect.isawaitable(key):
-        key = await awaited(rt, key, _ASYNC_KEY)
-    if not (isinstance(key, str) and key):
-        raise LocalProtocolError("the api_key function must return a str that is not empty")
-    return key
 
 
 async def dial(
@@ -63,10 +43,14 @@ async def dial(
     limits: Limits,
     proxy: Proxy | None = None,
 ) -> SocketLink:
-    """A link to `url`, ready for a machine. Raises ConnectionLost or HandshakeError.
+    """Open a link to `url` that is ready for a machine.
 
-    If `proxy` forwards requests, the link ends at the proxy, and the machine must be given it too.
-    With no `proxy`, the link is tunnelled through any proxy that the environment sets.
+    With no `proxy`, the link is tunnelled through any proxy that the environment sets. If `proxy`
+    forwards requests instead, the link ends at the proxy, and the machine must be given it too.
+
+    Raises:
+        ConnectionLost: The server or the proxy could not be reached in time.
+        HandshakeError: The proxy refused the tunnel, or TLS failed.
     """
     proxy = proxy or choose_proxy(url, os.environ)
     host, port = (proxy.host, proxy.port) if proxy else (url.host, url.port)
@@ -77,7 +61,9 @@ async def dial(
     late = limits.exceeded("connect_timeout")
     link = SocketLink(rt, limits)
     try:
-        await link.open(await _connect(rt, host, port, deadline))
+        # Name lookup blocks on every runtime and takes no timeout, so connecting gets a thread.
+        connect = partial(_connect, host, port, deadline)
+        await link.open(await run_blocking(rt, connect, deadline, lambda sock: sock.close()))
     except (OSError, UnicodeError) as error:
         why = getattr(error, "strerror", None) or (late if type(error) is TimeoutError else error)
         whom = "the proxy " if proxy else ""
@@ -91,7 +77,7 @@ async def dial(
                 raise tunnel.cause
         if url.secure and context:
             with link.lock:
-                link.tls = tls = Tls(context, url.host)
+                link.start_tls(tls := Tls(context, url.host))
                 link.advance(monotonic())
             if not await link.wait(lambda: tls.ready or tls.ended or link.stopped, deadline):
                 raise ConnectionLost(f"{url.authority} did not complete TLS: {late}")
@@ -103,36 +89,37 @@ async def dial(
     return link
 
 
-async def _connect(rt: Runtime, host: str, port: int, deadline: float) -> socket.socket:
-    # Name lookup blocks on every runtime and takes no timeout, so it all goes to a thread.
-    done = rt.event()
-    outcome: Future[socket.socket] = Future()
-
-    def work() -> None:
-        try:
-            outcome.set_result(_try_each_address(host, port, deadline))
-        except Exception as error:
-            outcome.set_exception(error)
-        rt.wake(done)
-
-    abandon = rt.start_thread(work)
-    try:
-        await done.wait(deadline)
-        return outcome.result(timeout=0)
-    except BaseException:
-        if not outcome.done():
-            abandon()
-        outcome.add_done_callback(_discard)
-        raise
+def check_credentials(
+    url: Url,
+    api_key: ApiKey,
+    headers: Mapping[str, str] | None,
+    allow_cleartext: bool,
+    blocking: bool = False,
+) -> None:
+    """Raise at set-up if the key or headers cannot go to `url`, or the key needs an event loop."""
+    if blocking and callable(api_key) and is_async(api_key):
+        raise needs_a_loop(_ASYNC_KEY)
+    user_headers(url, "any" if callable(api_key) else api_key, headers, allow_cleartext)
 
 
-def _discard(outcome: Future[socket.socket]) -> None:
-    if not outcome.exception():
-        outcome.result().close()
+async def current_key(rt: Runtime, api_key: ApiKey) -> str | None:
+    """Return the key to use now. A plain function may block, so on a loop it gets a thread."""
+    if not callable(api_key):
+        return api_key
+    key = api_key() if rt.blocking or is_async(api_key) else await run_blocking(rt, api_key)
+    if inspect.isawaitable(key):
+        key = await awaited(rt, key, _ASYNC_KEY)
+    if not (isinstance(key, str) and key):
+        raise LocalProtocolError("the api_key function must return a str that is not empty")
+    return key
 
 
-def _try_each_address(host: str, port: int, deadline: float) -> socket.socket:
-    """Each but the last gets half the time left, so a dead IPv6 route does not use it all."""
+def _connect(host: str, port: int, deadline: float) -> socket.socket:
+    """Try each of the host's addresses in turn. This blocks.
+
+    Each address but the last gets half the time that is left, so a dead IPv6 route cannot use it
+    all.
+    """
     *others, last = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     for family, _, _, _, address in others:
         with contextlib.suppress(OSError):

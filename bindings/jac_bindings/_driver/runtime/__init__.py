@@ -1,1 +1,1 @@
-"""Waiting, on asyncio, trio or threads."""
+"""One interface for tasks, threads, timers and sockets, on asyncio, trio or plain threads."""

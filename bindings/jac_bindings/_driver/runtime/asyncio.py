@@ -1,4 +1,4 @@
-"""The driver's primitives on asyncio."""
+"""The runtime for asyncio and for compatible loops such as uvloop."""
 
 import asyncio
 import contextlib
@@ -27,13 +27,14 @@ T = TypeVar("T")
 
 
 class AsyncioRuntime(Runtime):
-    """Uses transports, not bare sockets, since every asyncio loop has those."""
+    """Runs on the current loop. It uses transports, since not every loop can watch a socket."""
 
     def __init__(self) -> None:
         super().__init__()
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        self._tasks: set[asyncio.Task[None]] = set()  # The loop holds tasks only weakly.
+        # The loop refers to its tasks only weakly, so this set keeps them alive.
+        self._tasks: set[asyncio.Task[None]] = set()
 
     def event(self) -> Event:
         return _AsyncioEvent(self._loop.create_future())
@@ -46,21 +47,23 @@ class AsyncioRuntime(Runtime):
             self._tasks.discard(task)
             done()
 
-        # Not `create_task`: an eager task factory would start it under the caller's lock.
+        # `create_task` could use an eager factory, which would run the task under the caller's
+        # lock.
         task = asyncio.Task(function(), loop=self._loop)
         self._tasks.add(task)
         task.add_done_callback(finished)
         return task.cancel
 
     def _schedule(self, callback: Callable[[], object]) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed under an abandoned thread.
+        # An abandoned thread may call this after the loop has closed.
+        with contextlib.suppress(RuntimeError):
             if threading.get_ident() == self._thread:
                 self._loop.call_soon(callback)
             else:
                 self._loop.call_soon_threadsafe(callback)
 
     def shield(self) -> contextlib.AbstractContextManager[object]:
-        # Unlike asyncio, a scope of anyio's cancels every wait inside it, clean-up included.
+        # asyncio cancels one wait, but an anyio scope cancels every wait in it, even in clean-up.
         anyio = sys.modules.get("anyio")
         return anyio.CancelScope(shield=True) if anyio else super().shield()
 
@@ -71,10 +74,10 @@ class AsyncioRuntime(Runtime):
     def if_never_started(
         self, coroutine: Coroutine[Any, Any, T], cancel: Cancel
     ) -> Coroutine[Any, Any, T]:
-        return _WatchedCoroutine(coroutine, cancel)
+        return _CancelAwareCoroutine(coroutine, cancel)
 
     def is_failure(self, error: BaseException) -> bool:
-        # Awaiting something that was cancelled raises this too, though our own task goes on.
+        # Awaiting a cancelled future raises CancelledError too, though our task was not cancelled.
         if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task(self._loop)):
             return not task.cancelling()
         return super().is_failure(error)
@@ -95,6 +98,8 @@ class AsyncioRuntime(Runtime):
 
 
 class _AsyncioWatch(TaskWatch):
+    """Counts the task's requests to cancel, which asyncio shows before it delivers them."""
+
     def __init__(self, task: "asyncio.Task[Any]") -> None:
         self._task = task
         self._before = task.cancelling()
@@ -110,10 +115,16 @@ class _AsyncioWatch(TaskWatch):
             self._before = self._task.cancelling()
 
 
-class _WatchedCoroutine(Coroutine[Any, Any, T]):
-    """Stands in for a coroutine, and notices a cancellation that comes before its first step.
+class _CancelAwareCoroutine(Coroutine[Any, Any, T]):
+    """Wraps a coroutine, and calls `cancel` if its task is cancelled before its first step.
 
-    asyncio throws such a cancellation in at the coroutine's first line, where no `try` can be.
+    asyncio throws such a cancellation in before the coroutine's first line, where no `try` can
+    catch it, so only an object with a `throw` method of its own can notice it. Advancing a real
+    coroutine into a `try` beforehand does not work, because Python then refuses to await it.
+
+    Users pass this object wherever they would pass a coroutine. Libraries that start tasks often
+    check it with `inspect.iscoroutine`, which is why it reports a coroutine's class, as a proxy
+    does.
     """
 
     def __init__(self, coroutine: Coroutine[Any, Any, T], cancel: Cancel) -> None:
@@ -125,7 +136,7 @@ class _WatchedCoroutine(Coroutine[Any, Any, T]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return CoroutineType  # Libraries that start tasks often check with `inspect.iscoroutine`.
+        return CoroutineType
 
     def __await__(self) -> Generator[Any, Any, T]:
         return self._coroutine.__await__()
@@ -184,6 +195,8 @@ class _AsyncioEvent:
 
 
 class _Stream(asyncio.Protocol):
+    """An asyncio protocol that is also the `Stream` for its transport."""
+
     def __init__(
         self, rt: AsyncioRuntime, sock: socket.socket, receiver: Receiver, attach: Attach
     ) -> None:
@@ -193,12 +206,14 @@ class _Stream(asyncio.Protocol):
         self._rt = rt
         self._receiver = receiver
         self._attach = attach
+        # The transport calls the receiver directly, which saves a call for each read.
         self.data_received = receiver.on_data  # type: ignore[method-assign]
 
     def connection_made(self, transport: Any) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(0)
-        self._rt.hold(self)  # Its socket closes a loop turn after `abort`.
+        # `join` must wait for the socket, which closes one turn of the loop after `abort`.
+        self._rt.track(self)
         self._attach(self)
         del self._attach
 
@@ -209,7 +224,7 @@ class _Stream(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.busy = False
         self._receiver.on_eof()
-        self._rt.release(self)
+        self._rt.untrack(self)
 
     def pause_writing(self) -> None:
         self.busy = True
@@ -239,8 +254,11 @@ class _Stream(asyncio.Protocol):
 
 
 class _BufferedStream(_Stream, asyncio.BufferedProtocol):
+    """A stream that reads into the thread's shared buffer."""
+
     def connection_lost(self, exc: Exception | None) -> None:
-        # After a failed write asyncio reads no more, though the peer may have said why it left.
+        # asyncio stops reading after a failed write, but the peer may have sent its reason for
+        # leaving, so read once more.
         with contextlib.suppress(OSError):
             if exc and (size := self._sock.recv_into(self._buffer)):
                 self.buffer_updated(size)

@@ -1,8 +1,15 @@
-"""What the driver needs from asyncio, trio or threads.
+"""The interface through which the driver waits, whether on asyncio, trio or plain threads.
 
-The driver is ordinary `async def` code. Its every wait goes through a `Runtime`, so on the threads
-runtime, which blocks instead of suspending, `run_sync` takes a coroutine to its end in one step.
-Times are `time.monotonic()` on every runtime.
+The driver is written once, as ordinary `async def` code, and every wait in it goes through a
+`Runtime`. On asyncio and trio a wait suspends the task. On the threads runtime it blocks instead,
+so a driver coroutine never suspends and `run_sync` takes it to its end in one step.
+
+Code that runs "on the runtime" runs on the event loop's thread, or on any thread if the runtime is
+threads. A method may be called only there, unless it says that any thread may call it. Deadlines
+are `time.monotonic()` values on every runtime.
+
+A runtime also tracks every task and thread that it starts, so that closing a client or a server can
+wait in `join` until nothing is left running.
 """
 
 import contextlib
@@ -24,10 +31,12 @@ from jac_proto.errors import LocalProtocolError
 T = TypeVar("T")
 Cancel: TypeAlias = Callable[[], object]
 AsyncFunction: TypeAlias = Callable[[], Coroutine[Any, Any, T]]
+Attach: TypeAlias = Callable[["Stream"], object]
 
-SMALL_READ = 64 * 1024  # The events of one read should stay in the processor's cache.
-LARGE_READ = 512 * 1024  # While files move, fewer reads matter more.
-SECOND_WAITER_POLL = 0.01  # Tasks that share an iterator share its bell, which wakes only one.
+SMALL_READ = 64 * 1024  # The events from a read this small stay in the processor's cache.
+LARGE_READ = 512 * 1024  # While files move, it matters more to make few reads.
+# A bell wakes only one task, so a second task that shares the same iterator polls this often.
+SECOND_WAITER_POLL = 0.01
 log = logging.getLogger("jac_proto")
 _local = threading.local()
 
@@ -36,46 +45,46 @@ class Event(Protocol):
     """A signal that fires once, for one waiter."""
 
     def set(self) -> None:
-        """Wake the waiter. A worker thread uses `Runtime.wake` instead."""
+        """Wake the waiter. Code that is not on the runtime uses `Runtime.wake` instead."""
 
     async def wait(self, deadline: float | None = None) -> None:
         """Return when set, or at `deadline`."""
 
 
 class Bell(Protocol):
-    """Wakes one waiter, again and again, at the least cost that the runtime allows."""
+    """A reusable signal for one waiter. It costs less than a new `Event` for each token."""
 
     def ring(self) -> None:
-        """Wake the waiter, if there is one. Not for worker threads."""
+        """Wake the waiter, if there is one. Call this on the runtime."""
 
     def wait(self) -> Awaitable[object]:
-        """Wait for the next ring. It may return early, so look again at what you wait for."""
+        """Wait for the next ring. This may return early, so check your condition in a loop."""
 
 
 class Receiver(Protocol):
-    """What a stream reports to. A stream never calls it from inside one of its own methods."""
+    """The callbacks of a `Stream`, which never calls them from inside one of its own methods."""
 
     read_size: int
-    """The most that the next read should take."""
+    """The largest number of bytes that the next read should take."""
 
     def on_data(self, data: bytes | memoryview) -> None:
-        """Bytes arrived, perhaps in a buffer that the next read reuses."""
+        """Take bytes that have arrived. The next read may overwrite their buffer."""
 
     def on_eof(self) -> None:
-        """Nothing more will arrive."""
+        """Note that nothing more will arrive."""
 
     def on_drained(self) -> None:
-        """The stream has stopped being busy."""
+        """Note that the stream is no longer busy, and can take another write."""
 
 
 class Stream(Protocol):
-    """A connected socket. No method waits."""
+    """A connected socket. None of its methods waits."""
 
     busy: bool
-    """Part of the last write has yet to reach the kernel."""
+    """True while part of the last write has yet to reach the kernel."""
 
     def write(self, data: bytes | bytearray) -> None:
-        """Send `data`. Only allowed when not busy."""
+        """Send `data`. The stream must not be busy."""
 
     def write_eof(self) -> None:
         """Close the sending half."""
@@ -88,39 +97,42 @@ class Stream(Protocol):
 
 
 class TaskWatch:
-    """Looks for a cancellation of one task. This base class is for a caller that is no task."""
+    """Tells whether one task has been cancelled, before that task has had time to react.
+
+    A client asks this before it starts a tool. The base class stands for a caller that is not a
+    task, and so is never cancelled. Any thread may call `cancelled` and `ended`.
+    """
 
     def cancelled(self) -> bool:
-        """Whether a cancellation has come since the watch began, and stands. For any thread."""
+        """Return True if a cancellation has come since the watch began and is still in force."""
         return False
 
     def ended(self) -> bool:
-        """Whether the task has ended with such a cancellation. For any thread."""
+        """Return True if the task has ended with such a cancellation."""
         return False
 
     def renew(self) -> None:
         """If the watched task is the caller, disregard the cancellations that it has had."""
 
 
-Attach: TypeAlias = Callable[[Stream], object]
-
-
 class Runtime(ABC):
     """A runtime's primitives, and the group of tasks and threads that one client or server owns."""
 
     blocking: ClassVar[bool] = False
-    """Waits block the thread, so users' async functions cannot run."""
+    """True if waits block the thread, in which case users' async functions cannot run."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # A finaliser may call in while it is held.
+        # The lock is reentrant because a finaliser may run on a thread that already has it.
+        self._lock = threading.RLock()
         self._running: set[object] = set()
+        # These threads have finished their work but may not have exited yet.
         self._exiting: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._idle: list[Event] = []
+        self._joiners: list[Event] = []
         self._pid = os.getpid()
 
     @property
     def inherited(self) -> bool:
-        """Whether this is a forked child's copy. Its sockets and locks are the parent's."""
+        """True in a forked child, where the runtime's sockets and locks belong to the parent."""
         return self._pid != os.getpid()
 
     def check_process(self) -> None:
@@ -130,23 +142,16 @@ class Runtime(ABC):
 
     @abstractmethod
     def bell(self) -> Bell:
-        """A new bell."""
+        """Make a new bell."""
 
     @abstractmethod
     def event(self) -> Event:
-        """A new event."""
-
-    @abstractmethod
-    def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
-        """Run `function` as a task, and call `done` however it ends."""
-
-    @abstractmethod
-    def _schedule(self, callback: Callable[[], object]) -> None:
-        """Queue `callback` from any thread."""
+        """Make a new event."""
 
     def call_soon(self, callback: Callable[[], object]) -> None:
-        """Run `callback` on the runtime, never inline. For any thread, and for finalisers."""
-        if self._pid == os.getpid():  # A child's finaliser must not touch its parent's session.
+        """Run `callback` on the runtime later. Any thread may call this, and so may a finaliser."""
+        # A finaliser in a forked child must not touch the parent's session.
+        if self._pid == os.getpid():
             self._schedule(callback)
 
     @abstractmethod
@@ -155,14 +160,14 @@ class Runtime(ABC):
 
     @abstractmethod
     async def accept(self, listener: socket.socket) -> socket.socket:
-        """The next connection on a non-blocking listener."""
+        """Wait for the next connection on a non-blocking listener."""
 
     @abstractmethod
     async def open_stream(self, sock: socket.socket, receiver: Receiver, attach: Attach) -> None:
         """Take over a connected socket. `attach` gets the stream before `receiver` hears of it."""
 
     def shield(self) -> contextlib.AbstractContextManager[object]:
-        """Lets clean-up wait although its task has been cancelled."""
+        """Return a context in which clean-up can wait although its task has been cancelled."""
         return contextlib.nullcontext()
 
     def protected(self, function: Callable[[], T]) -> T:
@@ -174,7 +179,7 @@ class Runtime(ABC):
         return await function()
 
     def watch_task(self) -> TaskWatch:
-        """Begin to watch the current task."""
+        """Begin to watch the current task for a cancellation."""
         return TaskWatch()
 
     def if_never_started(
@@ -184,11 +189,11 @@ class Runtime(ABC):
         return coroutine
 
     def call_user(self, callback: Callable[[], object]) -> None:
-        """Like `call_soon`, for a user's callback, which on threads may block."""
+        """Run a user's callback as `call_soon` does. On threads the callback may block."""
         self.call_soon(callback)
 
     def is_failure(self, error: BaseException) -> bool:
-        """Whether a user's function has failed with `error`, rather than been interrupted."""
+        """Return True if `error` is a failure of a user's function, and not a cancellation."""
         return isinstance(error, Exception | SystemExit)
 
     def wake(self, event: Event) -> None:
@@ -200,7 +205,10 @@ class Runtime(ABC):
         await self.event().wait(deadline)
 
     def call_at(self, when: float, callback: Callable[[], object]) -> Cancel:
-        """Run `callback` on the runtime at `when`. Cancelling may come too late to stop it."""
+        """Run `callback` on the runtime at `when`, and return a function that cancels the timer.
+
+        The callback may still run if it was about to when the timer was cancelled.
+        """
 
         async def timer() -> None:
             await self.sleep_until(when)
@@ -209,23 +217,26 @@ class Runtime(ABC):
         return self.spawn(timer)
 
     def spawn(self, function: AsyncFunction[None]) -> Cancel:
-        """Start a task. On asyncio, one that is cancelled at once may never run at all."""
+        """Start a task, and return a function that cancels it. An exception from it is logged.
 
-        async def guarded() -> None:
+        On asyncio, a task that is cancelled at once may never run, not even its `finally` blocks.
+        """
+
+        async def logged() -> None:
             try:
                 await function()
             except Exception:
                 log.exception("a background task failed")
 
-        self._running.add(guarded)
+        self._running.add(logged)
         try:
-            return self._start(guarded, lambda: self.release(guarded))
+            return self._start(logged, lambda: self.untrack(logged))
         except BaseException:
-            self.release(guarded)
+            self.untrack(logged)
             raise
 
     def start_thread(self, function: Callable[[], object]) -> Cancel:
-        """Start a thread. Calling the result abandons it: `join` no longer waits for it."""
+        """Start a thread, and return a function that stops `join` from waiting for it."""
         context = contextvars.copy_context()
 
         def main() -> None:
@@ -235,26 +246,27 @@ class Runtime(ABC):
                 with self._lock:
                     if threading.current_thread() in self._running:
                         self._exiting.add(threading.current_thread())
-                    self.release(threading.current_thread())
+                    self.untrack(threading.current_thread())
 
-        # No lock here: a finaliser may be the caller, or run on the new thread as it starts.
+        # This takes no lock, because a finaliser may be the caller, or may run on the new thread
+        # while `start` waits for that thread.
         thread = threading.Thread(target=main, name="jac-proto", daemon=True)
         try:
             self._running.add(thread)
             thread.start()
         except BaseException:
-            self.release(thread)
+            self.untrack(thread)
             raise
-        return lambda: self.release(thread)
+        return lambda: self.untrack(thread)
 
     async def join(self, deadline: float) -> None:
-        """Wait until every task and thread has ended, or until `deadline`."""
+        """Wait until everything that the runtime tracks has ended, or until `deadline`."""
         idle = self.event()
         with self._lock:
             # A callback that closes its own session must not wait for itself.
             self._running.discard(threading.current_thread())
             if waiting := bool(self._running):
-                self._idle.append(idle)
+                self._joiners.append(idle)
         if waiting:
             with self.shield():
                 await idle.wait(deadline)
@@ -263,20 +275,28 @@ class Runtime(ABC):
         for thread in exiting:
             thread.join()
 
-    def hold(self, member: object) -> None:
-        """Have `join` wait until `member` is released."""
+    def track(self, member: object) -> None:
+        """Make `join` wait until `member` is passed to `untrack`."""
         self._running.add(member)
 
-    def release(self, member: object) -> None:
-        """A task, a thread or something that was held has ended."""
+    def untrack(self, member: object) -> None:
+        """Stop `join` from waiting for `member`. Any thread may call this, more than once."""
         with self._lock:
             self._running.discard(member)
-            while self._idle and not self._running:
-                self.wake(self._idle.pop())
+            while self._joiners and not self._running:
+                self.wake(self._joiners.pop())
+
+    @abstractmethod
+    def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
+        """Run `function` as a task, and call `done` however it ends."""
+
+    @abstractmethod
+    def _schedule(self, callback: Callable[[], object]) -> None:
+        """Queue `callback` from any thread."""
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a driver coroutine on the threads runtime."""
+    """Run a driver coroutine to its end on the threads runtime, where it never suspends."""
     try:
         coroutine.send(None)
     except StopIteration as stop:
@@ -287,18 +307,18 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def needs_a_loop(what: str) -> LocalProtocolError:
-    """The refusal of `what`, which is async, by the threads runtime."""
+    """Return the error with which the threads runtime refuses `what`, which is async."""
     return LocalProtocolError(f"{what} needs the asyncio or trio binding")
 
 
 async def awaited(rt: Runtime, value: Awaitable[T], what: str = "an async function") -> T:
-    """Await what a user's function has returned, if the runtime can.
+    """Await what a user's function has returned, or raise LocalProtocolError on threads.
 
-    A lambda or a decorator can hide an async function from the checks at set-up.
+    The checks at set-up are not enough, since a lambda or a decorator can hide an async function.
     """
     if rt.blocking:
         if inspect.iscoroutine(value):
-            value.close()  # Or Python would warn that it was never awaited.
+            value.close()  # Python would otherwise warn that it was never awaited.
         raise needs_a_loop(what)
     return await value
 
@@ -323,7 +343,7 @@ def in_context(
 
 
 def read_buffer() -> memoryview:
-    """This thread's buffer for socket reads. Its pages take memory only once they are used."""
+    """Return this thread's buffer for socket reads. Its pages take memory only once used."""
     try:
         buffer: memoryview = _local.buffer
     except AttributeError:

@@ -1,4 +1,4 @@
-"""Which event loop is running."""
+"""Finds the running event loop, for the bindings that work on both asyncio and trio."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from jac_bindings._driver.runtime.base import Runtime
 
 
 def current_loop() -> tuple[object, type[Runtime]]:
-    """The running asyncio or trio loop, and the kind of runtime for it."""
+    """Return an object that identifies the running loop, and the class of runtime for it."""
     with contextlib.suppress(RuntimeError):
         return asyncio.get_running_loop(), AsyncioRuntime
     import trio

@@ -1,4 +1,4 @@
-"""Streams for the runtimes that offer only "wait until this socket is ready"."""
+"""Sockets for trio and threads, which offer only a wait until a socket is ready."""
 
 import contextlib
 import socket
@@ -34,7 +34,11 @@ class PollingRuntime(Runtime):
 
 
 class _SocketStream:
-    """A task reads. Writes go straight to the kernel; a second task sends what did not fit."""
+    """A `Stream` on a non-blocking socket.
+
+    One task reads for as long as the socket is open. A write goes straight to the kernel, and a
+    second task is started only to send what did not fit.
+    """
 
     def __init__(
         self, rt: PollingRuntime, sock: socket.socket, receiver: Receiver, attach: Attach
@@ -53,7 +57,7 @@ class _SocketStream:
     def write(self, data: bytes | bytearray) -> None:
         try:
             sent = self._sock.send(data)
-        except OSError:  # Full or broken: the writer finds out which.
+        except OSError:  # The socket is full or broken, and the writing task finds out which.
             sent = 0
         if sent < len(data):
             self.busy = True
@@ -91,7 +95,8 @@ class _SocketStream:
                 self._tasks[function] = self._rt.spawn(task)
 
     def _close_if_unused(self) -> None:
-        # Closing under a waiting task would let it wake up on a reused descriptor.
+        # The socket stays open while a task waits on it, or that task could wake up on a descriptor
+        # that has been reused for another connection.
         if self._aborted and not self._tasks:
             self._sock.close()
 
@@ -119,6 +124,6 @@ class _SocketStream:
             except BlockingIOError:
                 continue
             except OSError:
-                break  # The reader reports the loss, after whatever did arrive.
+                break  # The reading task reports the loss, after any bytes that did arrive.
         self.busy = False
         self._receiver.on_drained()

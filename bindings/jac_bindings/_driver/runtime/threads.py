@@ -1,9 +1,9 @@
-"""The driver's primitives on plain threads: a task is a thread, and a wait blocks.
+"""The runtime for plain threads, on which a task is a thread and a wait blocks.
 
 Python runs signal handlers on the main thread, between any two steps of whatever it is doing. A
 KeyboardInterrupt could therefore leave a machine half changed, or a thread started but not counted.
-So `protect` hands the main thread's calls to another thread, and the main thread only waits. If it
-is interrupted, it cancels the call, which then unwinds from its next wait as any task does.
+So `protect` hands the main thread's calls to a worker, and the main thread only waits. If it is
+interrupted, it cancels the call, which then unwinds from its next wait as any task does.
 """
 
 import contextlib
@@ -17,16 +17,118 @@ from contextvars import copy_context
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from jac_bindings._driver.runtime.base import AsyncFunction, Bell, Cancel, Event, log, run_sync
+from jac_bindings._driver.runtime.base import AsyncFunction, Bell, Cancel, Event, run_sync
 from jac_bindings._driver.runtime.polling import PollingRuntime
+from jac_bindings._driver.runtime.workers import Worker
 
 T = TypeVar("T")
 
 # poll has no ceiling on descriptor numbers and, unlike epoll, needs no descriptor of its own.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-# Only Linux can shut a listener down. Elsewhere, closing a server takes up to this long.
+# Only on Linux does shutting a listener down wake the thread that waits on it. Elsewhere that
+# thread checks this often, in seconds, whether it has been cancelled.
 _LISTENER_RECHECK = 1.0 if sys.platform == "linux" else 0.05
-_CTRL_C_DELAY = 0.1
+_CTRL_C_DELAY = 0.1  # Windows takes up to this many seconds to act on Ctrl-C.
+
+
+class ThreadsRuntime(PollingRuntime):
+    """Runs the driver on threads. Its coroutines never suspend, so `run_sync` can run them."""
+
+    blocking = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._callbacks = Worker(self)
+        # Users' callbacks have a thread of their own, because they may wait for one of ours.
+        self._user_callbacks = Worker(self)
+        self._main_calls = Worker(self)
+        self._main_call: _MainCall[Any] | None = None
+
+    def event(self) -> Event:
+        return _ThreadsEvent()
+
+    def bell(self) -> Bell:
+        return _ThreadsBell(self.check_process)
+
+    def wake(self, event: Event) -> None:
+        event.set()
+
+    def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
+        task = _Task()
+
+        def main() -> None:
+            _current.task = task
+            done()  # The runtime now tracks the thread, so it need not track the task too.
+            with contextlib.suppress(_Cancelled):
+                run_sync(function())
+
+        self.start_thread(main)
+        return task.cancel
+
+    def _schedule(self, callback: Callable[[], object]) -> None:
+        # Starting a thread while the interpreter exits would block for ever.
+        if not sys.is_finalizing():
+            self._callbacks.submit(callback)
+
+    def call_user(self, callback: Callable[[], object]) -> None:
+        if not sys.is_finalizing():
+            self._user_callbacks.submit(callback)
+
+    def protected(self, function: Callable[[], T]) -> T:
+        if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+            return function()
+        if self._main_call and not self._main_call.ended:
+            # The caller is a signal handler, and the worker is busy with the call that it
+            # interrupted.
+            return function()
+        self.check_process()
+        call = _MainCall(function)
+        try:
+            self._main_call = call
+            try:
+                self._main_calls.submit(call.run)
+            except RuntimeError:  # No thread can be started, as when the interpreter exits.
+                call.cancel()
+                return function()
+            call.wait()
+        except BaseException:
+            call.cancel()
+            raise
+        return call.result()
+
+    async def protect(self, function: AsyncFunction[T]) -> T:
+        return self.protected(lambda: run_sync(function()))
+
+    async def join(self, deadline: float) -> None:
+        for worker in (self._main_calls, self._callbacks, self._user_callbacks):
+            worker.close()
+        await super().join(deadline)
+
+    async def checkpoint(self) -> None:
+        _current.task.check()
+
+    @contextlib.contextmanager
+    def shield(self) -> Iterator[None]:
+        task = _current.task
+        before, task.shielded = task.shielded, True
+        try:
+            yield
+        finally:
+            task.shielded = before
+
+    async def accept(self, listener: socket.socket) -> socket.socket:
+        while True:
+            await self.ready(listener, False, _LISTENER_RECHECK)
+            with contextlib.suppress(BlockingIOError):
+                return listener.accept()[0]
+
+    async def ready(self, sock: socket.socket, writing: bool, recheck: float = 1.0) -> None:
+        selector = _Selector()
+        selector.register(sock, selectors.EVENT_WRITE if writing else selectors.EVENT_READ)
+        # Shutting the socket down wakes this wait. The timeout is for systems where it does not.
+        while not selector.select(recheck):
+            _current.task.check()
+        _current.task.check()
 
 
 class _Cancelled(BaseException):
@@ -34,6 +136,8 @@ class _Cancelled(BaseException):
 
 
 class _Task:
+    """The cancellation state of the work that one thread is doing."""
+
     def __init__(self) -> None:
         self.cancelled = False
         self.shielded = False
@@ -58,6 +162,7 @@ _current = _Current()
 
 
 def _take(signals: "queue.SimpleQueue[None]", deadline: float | None) -> None:
+    """Block until there is a signal to take. Raises queue.Empty at `deadline`."""
     if sys.platform == "win32" and threading.current_thread() is threading.main_thread():
         # Ctrl-C does not interrupt a wait on Windows. Python acts on it between two waits.
         while deadline is None or deadline - monotonic() > _CTRL_C_DELAY:
@@ -89,7 +194,7 @@ class _ThreadsEvent:
 
 
 class _ThreadsBell:
-    """It keeps one ring, since another thread may ring just before the wait begins."""
+    """A bell that remembers one ring, since another thread may ring just before the wait."""
 
     __slots__ = ("_check", "_event")
 
@@ -106,51 +211,13 @@ class _ThreadsBell:
         return self._event.wait()
 
 
-class _Dispatcher:
-    """Runs callbacks in order, on a thread that comes and goes. `put` waits for no lock."""
-
-    def __init__(self, start_thread: Callable[[Callable[[], None]], object]) -> None:
-        self._start_thread = start_thread
-        self._callbacks: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._serving = threading.Lock()
-        self._linger = 1.0
-
-    def put(self, callback: Callable[[], object]) -> None:
-        self._callbacks.put(callback)
-        # Starting a thread while the interpreter exits would block for ever.
-        if not (self._serving.locked() or sys.is_finalizing()):
-            self._start_thread(self._serve)
-
-    def stop_lingering(self) -> None:
-        self._linger = 0.0
-        self._callbacks.put(None)
-
-    def _serve(self) -> None:
-        # Looking again after the release catches a callback that came just before it.
-        while not self._callbacks.empty() and self._serving.acquire(blocking=False):
-            try:
-                self._run_until_idle()
-            finally:
-                self._serving.release()
-
-    def _run_until_idle(self) -> None:
-        while True:
-            try:
-                if callback := self._callbacks.get(timeout=self._linger):
-                    callback()
-                    del callback  # It may hold a turn or a session that the user has dropped.
-            except queue.Empty:
-                return
-            except Exception:
-                log.exception("a callback failed")
-
-
 class _MainCall(Generic[T]):
-    """A call that the main thread has handed to another thread."""
+    """A call that the main thread has handed to a worker, and can cancel or withdraw."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         self.ended = False
-        self._unclaimed = [function]  # Popping is atomic, so it is either run or withdrawn.
+        # Popping from a list is atomic, so the call is either run or withdrawn, never both.
+        self._unclaimed = [function]
         self._context = copy_context()
         self._task = _Task()
         self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -189,98 +256,3 @@ class _MainCall(Generic[T]):
             return self._unclaimed.pop()
         except IndexError:
             return None
-
-
-class ThreadsRuntime(PollingRuntime):
-    """Its coroutines never suspend, so `run_sync` runs them."""
-
-    blocking = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._ours = _Dispatcher(self.start_thread)
-        self._users = _Dispatcher(self.start_thread)  # Apart, since theirs may wait for ours.
-        self._mains = _Dispatcher(self.start_thread)
-        self._main_call: _MainCall[Any] | None = None
-
-    def event(self) -> Event:
-        return _ThreadsEvent()
-
-    def bell(self) -> Bell:
-        return _ThreadsBell(self.check_process)
-
-    def wake(self, event: Event) -> None:
-        event.set()
-
-    def _start(self, function: AsyncFunction[None], done: Callable[[], None]) -> Cancel:
-        task = _Task()
-
-        def main() -> None:
-            _current.task = task
-            done()  # From here on the thread stands for the task.
-            with contextlib.suppress(_Cancelled):
-                run_sync(function())
-
-        self.start_thread(main)
-        return task.cancel
-
-    def _schedule(self, callback: Callable[[], object]) -> None:
-        self._ours.put(callback)
-
-    def call_user(self, callback: Callable[[], object]) -> None:
-        self._users.put(callback)
-
-    def protected(self, function: Callable[[], T]) -> T:
-        if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
-            return function()
-        if self._main_call and not self._main_call.ended:
-            return function()  # This is a signal handler, and the other thread is still busy.
-        self.check_process()
-        call = _MainCall(function)
-        try:
-            self._main_call = call
-            try:
-                self._mains.put(call.run)
-            except RuntimeError:  # No thread can be started, as when the interpreter exits.
-                call.cancel()
-                return function()
-            call.wait()
-        except BaseException:
-            call.cancel()
-            raise
-        return call.result()
-
-    async def protect(self, function: AsyncFunction[T]) -> T:
-        return self.protected(lambda: run_sync(function()))
-
-    async def join(self, deadline: float) -> None:
-        self._mains.stop_lingering()
-        self._ours.stop_lingering()
-        self._users.stop_lingering()
-        await super().join(deadline)
-
-    async def checkpoint(self) -> None:
-        _current.task.check()
-
-    @contextlib.contextmanager
-    def shield(self) -> Iterator[None]:
-        task = _current.task
-        before, task.shielded = task.shielded, True
-        try:
-            yield
-        finally:
-            task.shielded = before
-
-    async def accept(self, listener: socket.socket) -> socket.socket:
-        while True:
-            await self.ready(listener, False, _LISTENER_RECHECK)
-            with contextlib.suppress(BlockingIOError):
-                return listener.accept()[0]
-
-    async def ready(self, sock: socket.socket, writing: bool, recheck: float = 1.0) -> None:
-        selector = _Selector()
-        selector.register(sock, selectors.EVENT_WRITE if writing else selectors.EVENT_READ)
-        # Shutting the socket down wakes this wait. The timeout is for systems where it does not.
-        while not selector.select(recheck):
-            _current.task.check()
-        _current.task.check()

@@ -1,4 +1,4 @@
-"""The driver's primitives on trio."""
+"""The runtime for trio."""
 
 import contextlib
 import contextvars
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class TrioRuntime(PollingRuntime):
-    """Uses system tasks that `join` awaits. A nursery would wrap users' exceptions in groups."""
+    """Runs tasks as trio's system tasks, since a nursery would wrap users' exceptions in groups."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -56,7 +56,8 @@ class TrioRuntime(PollingRuntime):
         return scope.cancel
 
     def _schedule(self, callback: Callable[[], object]) -> None:
-        with contextlib.suppress(trio.RunFinishedError):  # Under an abandoned thread.
+        # An abandoned thread may call this after trio has finished.
+        with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(callback)
 
     async def checkpoint(self) -> None:

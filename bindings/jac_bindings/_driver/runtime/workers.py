@@ -1,77 +1,195 @@
-"""Calls between a runtime and plain threads, in both directions."""
+"""Hands work to another thread or task, and brings the result back.
 
+`Worker` is the one way to run calls in order on a thread, and `run_blocking` is its short form for
+a single call. `TaskCall` is for async work that must be stopped from outside. `run_from_thread`
+goes the other way, from a thread to the runtime.
+
+Python cannot stop a thread. A caller that is cancelled therefore abandons its call, which runs on
+with nobody waiting. If such a call still produces something that needs closing, such as a socket,
+the caller's `discard` function gets it. Each result is either returned or discarded, never both.
+"""
+
+import contextvars
 import queue
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from functools import partial
+from typing import Generic, TypeAlias, TypeVar
 
-from jac_bindings._driver.runtime.base import AsyncFunction, Cancel, Runtime, run_sync
-from jac_proto.errors import ConnectionLost
+from jac_bindings._driver.runtime.base import AsyncFunction, Runtime, log, run_sync
+from jac_proto.errors import ConnectionLost, LocalProtocolError
 
 T = TypeVar("T")
+Discard: TypeAlias = Callable[[T], object]
+
+_IDLE_TIMEOUT = 1.0  # Seconds for which a worker's thread waits for another call before it ends.
 
 
 class Worker:
-    """One thread that runs blocking calls, one at a time. It starts on first use."""
+    """Runs calls one at a time, in order, on a thread that starts when needed and ends when idle.
+
+    Call `close` when no more calls will come, or `Runtime.join` waits for the idle thread.
+    """
 
     def __init__(self, rt: Runtime) -> None:
         self._rt = rt
-        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._abandon: Cancel | None = None
+        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._serving = threading.Lock()  # The thread that has this lock is the one that serves.
+        self._thread: threading.Thread | None = None
+        self._idle_timeout = _IDLE_TIMEOUT
+        self._abandoned = False
 
-    async def run(self, function: Callable[[], T]) -> T:
-        """Call `function` in the thread. Cancellation abandons both; later calls get another."""
-        done = self._rt.event()
-        values: list[T] = []
-        errors: list[Exception] = []
+    def submit(self, function: Callable[[], object]) -> None:
+        """Queue `function` and return at once. An exception from it is logged.
+
+        This waits for no lock, so any thread may call it, and so may a finaliser. If no thread
+        can be started it raises RuntimeError, and `function` stays queued for the next attempt.
+        """
+        self._calls.put(function)
+        if not self._serving.locked():
+            self._rt.start_thread(self._serve)
+
+    async def run(
+        self,
+        function: Callable[[], T],
+        deadline: float | None = None,
+        discard: Discard[T] | None = None,
+    ) -> T:
+        """Queue `function`, wait for it, and return or raise what it does.
+
+        TimeoutError is raised at `deadline`. That, like cancelling, abandons the worker.
+        """
+        done, outcome = self._rt.event(), _Outcome(discard)
+        withdrawn = False
 
         def call() -> None:
+            if withdrawn:
+                return
             try:
-                values.append(function())
+                outcome.succeed(function())
             except Exception as error:
-                errors.append(error)
-            except BaseException as error:  # Such as SystemExit. It must not end the caller too.
-                errors.append(RuntimeError(repr(error)))
-                errors[0].__cause__ = error
+                outcome.fail(error)
+            except BaseException as error:  # A SystemExit, say, must not end the caller too.
+                failure = RuntimeError(repr(error))
+                failure.__cause__ = error
+                outcome.fail(failure)
             self._rt.wake(done)
 
-        if self._abandon is None:
-            calls = self._calls
-            self._abandon = self._rt.start_thread(lambda: _serve(calls))
-        abandon = self._abandon
-        self._calls.put(call)
         try:
-            await done.wait()
-        except BaseException:
-            abandon()
-            self.close()
+            self.submit(call)
+        except RuntimeError:
+            withdrawn = True  # The caller sees a failure, so the call must not run later.
             raise
-        if errors:
-            raise errors.pop()
-        return values[0]
+        try:
+            await done.wait(deadline)
+            if not outcome.ready:
+                raise TimeoutError
+        except BaseException:
+            if not outcome.ready:
+                self.abandon()
+            outcome.abandon()
+            raise
+        return outcome.take()
 
     def close(self) -> None:
-        """Let the thread end."""
+        """Let the thread end as soon as it has run the calls that are queued."""
+        self._idle_timeout = 0.0
         self._calls.put(None)
-        self._calls, self._abandon = queue.SimpleQueue(), None
+
+    def abandon(self) -> None:
+        """Close the worker, and stop `Runtime.join` from waiting for a call that may be stuck."""
+        self._abandoned = True
+        self._rt.untrack(self._thread)
+        self.close()
+
+    def _serve(self) -> None:
+        # Checking the queue again after the release catches a call that came just before it.
+        while not self._calls.empty() and self._serving.acquire(blocking=False):
+            try:
+                self._thread = threading.current_thread()
+                if self._abandoned:
+                    self._rt.untrack(self._thread)
+                self._run_until_idle()
+            finally:
+                self._serving.release()
+
+    def _run_until_idle(self) -> None:
+        while True:
+            try:
+                function = self._calls.get(timeout=self._idle_timeout)
+            except queue.Empty:
+                return
+            try:
+                if function:
+                    function()
+            except Exception:
+                log.exception("a callback failed")
+            del function  # It may refer to a turn or a session that the user has dropped.
 
 
-def _serve(calls: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
-    while call := calls.get():
-        call()
-
-
-async def run_blocking(rt: Runtime, function: Callable[[], T]) -> T:
-    """Call `function` in a thread of its own, which cancellation abandons."""
+async def run_blocking(
+    rt: Runtime,
+    function: Callable[[], T],
+    deadline: float | None = None,
+    discard: Discard[T] | None = None,
+) -> T:
+    """Call `function` on a thread of its own, as `Worker.run` does."""
     worker = Worker(rt)
     try:
-        return await worker.run(function)
+        return await worker.run(function, deadline, discard)
     finally:
         worker.close()
 
 
+class TaskCall(Generic[T]):
+    """One call of an async function, made in a task of its own so that it can be interrupted."""
+
+    def __init__(
+        self, rt: Runtime, function: AsyncFunction[T], discard: Discard[T] | None = None
+    ) -> None:
+        self._rt = rt
+        self._function = function
+        self._outcome = _Outcome(discard)
+        self._done = rt.event()
+        self._interrupted = False
+
+    async def run(self) -> T:
+        """Start the task, wait for it, and return or raise what the function does.
+
+        LocalProtocolError is raised after `interrupt`. That, like cancelling, cancels the task.
+        """
+        cancel = self._rt.spawn(partial(self._call, contextvars.copy_context()))
+        try:
+            await self._done.wait()
+            if self._interrupted:
+                raise LocalProtocolError("the call was interrupted")
+        except BaseException:
+            cancel()
+            self._outcome.abandon()
+            raise
+        return self._outcome.take()
+
+    def interrupt(self) -> None:
+        """End the wait in `run`. Call this on the runtime."""
+        self._interrupted = True
+        self._done.set()
+
+    async def _call(self, context: contextvars.Context) -> None:
+        # On trio a new task has the runtime's context variables rather than the caller's.
+        for variable, value in context.items():
+            variable.set(value)
+        try:
+            self._outcome.succeed(await self._function())
+        except BaseException as error:
+            if not self._rt.is_failure(error):
+                raise
+            self._outcome.fail(error)
+        self._done.set()
+
+
 def run_from_thread(rt: Runtime, function: AsyncFunction[T]) -> T:
-    """From a worker thread, run `function` on the runtime and wait for it."""
+    """From a worker's thread, run `function` on the runtime and block until it has ended."""
     if rt.blocking:
         return run_sync(function())
     future: Future[T] = Future()
@@ -87,3 +205,42 @@ def run_from_thread(rt: Runtime, function: AsyncFunction[T]) -> T:
 
     rt.call_soon(lambda: rt.spawn(task))
     return future.result()
+
+
+class _Outcome(Generic[T]):
+    """What a call has returned or raised, on its way to a waiter who may give up.
+
+    The value is kept in a list because popping is atomic, so only one thread can take it. Popping
+    the error avoids a reference cycle through its traceback.
+    """
+
+    def __init__(self, discard: Discard[T] | None) -> None:
+        self.ready = False
+        self._discard = discard
+        self._abandoned = False
+        self._values: list[T] = []
+        self._errors: list[BaseException] = []
+
+    def succeed(self, value: T) -> None:
+        self._values.append(value)
+        self.ready = True
+        if self._abandoned:
+            self.abandon()
+
+    def fail(self, error: BaseException) -> None:
+        self._errors.append(error)
+        self.ready = True
+
+    def take(self) -> T:
+        if self._errors:
+            raise self._errors.pop()
+        return self._values.pop()
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        try:
+            value = self._values.pop()
+        except IndexError:
+            return
+        if self._discard:
+            self._discard(value)
