@@ -35,7 +35,7 @@ class BadAnswer(ResponseError):
         return self.partial.text
 
 
-def asking_for(answer: AnswerType, fields: JSONObject) -> JSONObject:
+def with_answer_format(answer: AnswerType, fields: JSONObject) -> JSONObject:
     """A request's `fields`, with the format that asks for `answer`."""
     text = fields.get("text") or {}
     if not isinstance(text, dict) or "format" in text:
@@ -43,7 +43,7 @@ def asking_for(answer: AnswerType, fields: JSONObject) -> JSONObject:
     return fields | {"text": text | json_format(answer.schema, answer.name, answer.strict)}
 
 
-def parsed(answer: AnswerType, response: Response, limits: Limits) -> ParsedResponse[Any]:
+def parse_answer(answer: AnswerType, response: Response, limits: Limits) -> ParsedResponse[Any]:
     """`response` with its value. Raises BadAnswer."""
     text = _last_answer(response, limits)
     try:

@@ -4,7 +4,7 @@ import pytest
 
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.responses import Response
-from jac_proto.responses.client.parsed import BadAnswer, parsed
+from jac_proto.responses.client.parsed import BadAnswer, parse_answer
 from jac_proto.tools.annotations import AnswerType
 from tests.responses.support import said
 
@@ -13,7 +13,7 @@ ONE, TWO = '{"value": 1}', '{"value": 2}'
 
 def read(*items, hint=int, limits=DEFAULT_LIMITS):
     output = [said(item) if isinstance(item, str) else item for item in items]
-    return parsed(AnswerType(hint), Response("completed", output), limits).parsed
+    return parse_answer(AnswerType(hint), Response("completed", output), limits).parsed
 
 
 @pytest.mark.parametrize(

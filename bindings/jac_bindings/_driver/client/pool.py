@@ -1,6 +1,8 @@
-"""A Responses client's connections: opened on need, used by one request at a time, then kept.
+"""A Responses client's connections, and the settings by which they are opened.
 
-The settings for reaching one Responses server.
+A connection is opened when a request finds none that it can use. It belongs to that request's call
+until the call releases it, and the pool then keeps it for the next. The core chooses among the kept
+ones, and says when each must stop reading or close.
 """
 
 import os
@@ -32,9 +34,19 @@ from jac_proto.responses.client.connection import BaseConnection
 from jac_proto.responses.client.http import check_http_url
 from jac_proto.responses.client.reuse import choose_connection
 
+# The end of a body usually follows its last event at once. If it takes more seconds than this,
+# opening another connection is quicker than waiting for it.
+_DRAIN_WAIT = 0.1
+
+Tap: TypeAlias = Callable[[list[Event]], bool]
+"""Is offered the events of one read, on the runtime, and returns True if it has taken them."""
+
 
 class Remote:
-    """A bad URL, key or header is refused when this is made, not at a request."""
+    """The settings for reaching one Responses server.
+
+    A bad URL, key or header raises LocalProtocolError here, rather than at the first request.
+    """
 
     def __init__(
         self,
@@ -60,26 +72,24 @@ class Remote:
         self.websocket = websocket
         self._headers = dict(headers or {})
         self._allow_cleartext = allow_cleartext
-        self._last_signed: tuple[object, dict[str, str]] = None, {}
+        self._last_headers: tuple[object, dict[str, str]] = None, {}
 
     def check_headers(self, headers: Mapping[str, str] | None) -> dict[str, str]:
-        """A copy of one call's headers. Raises LocalProtocolError if they cannot be sent."""
+        """Return a copy of one call's headers. Raises LocalProtocolError if they cannot be sent."""
         user_headers(self.url, None, headers, self._allow_cleartext)
         return dict(headers or {})
 
-    def signed(self, operation: Operation, key: str | None) -> Operation:
-        """`operation` with the key and the client's headers, over which its own win."""
-        given, (last, checked) = (key, dict(operation.headers)), self._last_signed
+    def with_credentials(self, operation: Operation, key: str | None) -> Operation:
+        """Return `operation` with the key and the client's headers. Its own headers win."""
+        given, (last, checked) = (key, dict(operation.headers)), self._last_headers
         if given != last:  # Nearly every request has the key and headers of the one before.
             lines = user_headers(self.url, key, self._headers | given[1], self._allow_cleartext)
             checked = {name.decode(): value.decode() for name, value in lines.items()}
-            self._last_signed = given, checked
+            self._last_headers = given, checked
         return operation.with_headers(checked)
 
-    def machine(
-        self, operation: Operation, proxy: Proxy | None
-    ) -> ResponsesConnection | ResponsesWebSocket:
-        """The machine for a new connection that takes the signed `operation`."""
+    def new_machine(self, operation: Operation, proxy: Proxy | None) -> BaseConnection:
+        """Return the machine for a new connection. `operation` must have its credentials."""
         url, cleartext, limits = self.url, self._allow_cleartext, self.limits
         if operation.websocket:
             return ResponsesWebSocket(
@@ -89,22 +99,15 @@ class Remote:
                 allow_cleartext=cleartext,
                 limits=limits,
             )
-        # A client in WebSocket mode has only `create` there, and may have been given a ws:// URL.
+        # A client in WebSocket mode may have a ws:// URL, but calls such as `retrieve` use HTTP.
         url = attrs.evolve(url, scheme="https" if url.secure else "http")
         return ResponsesConnection(
             url, monotonic(), allow_cleartext=cleartext, limits=limits, proxy=proxy
         )
 
 
-# The end of a body usually follows its last event at once. Past this, a new connection is quicker.
-_DRAIN_WAIT = 0.1
-
-Tap: TypeAlias = Callable[[list[Event]], bool]
-"""Takes the events of one read, on an event loop, or declines them."""
-
-
 class PooledConnection:
-    """One connection and its machine."""
+    """One socket, and the core's connection machine that it feeds."""
 
     def __init__(self, link: SocketLink, machine: BaseConnection) -> None:
         self.link = link
@@ -113,7 +116,7 @@ class PooledConnection:
         self._feed: Feed[Event] | None = None
 
     async def send(self, operation: Operation) -> bool:
-        """Start a request. False if the connection cannot take one."""
+        """Start a request. Return False if the connection turns out to be unable to take one."""
         machine, link = self.machine, self.link
         await link.wait(lambda: machine.state != "draining", monotonic() + _DRAIN_WAIT)
         with link.lock:
@@ -124,9 +127,10 @@ class PooledConnection:
             return True
 
     async def receive(self, tap: Tap | None = None) -> list[Event]:
-        """The next events of the reply. At least one, unless its last has been taken.
+        """Wait for the next events of the reply. There are none only after its last was taken.
 
-        Meanwhile `tap` is offered the events of each earlier read, which saves waking this task.
+        During the wait, `tap` is offered the events of each read. A gateway passes tokens on that
+        way without waking this task for each one.
         """
         machine, link = self.machine, self.link
 
@@ -139,32 +143,30 @@ class PooledConnection:
                 self._bell.ring()
 
         if tap:
-            link.on_events = offer
+            link.set_fast_path(offer)
         try:
             while not (machine.queue or machine.reader.outcome):
                 await self._bell.wait()
         finally:
-            link.on_events = self._bell.ring
-        with self.link.lock:
+            if tap:
+                link.set_fast_path(self._bell.ring)
+        with link.lock:
             events = machine.events()
             if machine.held:
-                self.link.advance(monotonic())
+                link.advance(monotonic())  # The queue is empty now, so reading can resume.
         return events
 
-    def lend(self, feed: Feed[Event]) -> bool:
-        """Let `feed`'s reader take events directly while it is `calm`. False if the reply is over.
+    def share_queue(self, feed: Feed[Event]) -> bool:
+        """Let `feed`'s reader pop events straight from the machine's queue, without the lock.
 
-        The last event is never among those, and is for `receive`.
+        That lasts until the reply ends or reading pauses. Return False if the reply has ended
+        already, in which case its last events must be taken with `receive`.
         """
         with self.link.lock:
             if self.machine.reader.outcome:
                 return False
-            self._feed, feed.events, feed.bell, feed.calm = (
-                feed,
-                self.machine.queue,
-                self._bell,
-                True,
-            )
+            self._feed, feed.events, feed.bell = feed, self.machine.queue, self._bell
+            feed.calm = True
             if self.machine.held:
                 self.link.advance(monotonic())
             return True
@@ -176,19 +178,21 @@ class PooledConnection:
             self._advance(now)
 
     def _advance(self, now: float) -> None:
-        # Not sooner, so that an answer which came before the first request is read as its own.
+        # The machine is installed only once it has a request. A server may refuse us before we
+        # have spoken, and the link keeps those bytes until then, so they are read as the reply.
         if self.link.machine is not self.machine:
             self.link.install(self.machine, self._react)
-            self.link.on_events = self._bell.ring
+            self.link.set_fast_path(self._bell.ring)
         self.link.advance(now)
 
     def _react(self, now: float) -> None:
-        if self.machine.state == "closed":
-            self.link.flush(now)  # A WebSocket says goodbye.
+        machine, was_held = self.machine, self.machine.held
+        if machine.state == "closed":
+            self.link.flush(now)  # A WebSocket still has its close frame to send.
             self.link.abort(now)
-        elif self.machine.held != self.machine.apply_backpressure(now):
-            self.link.pause(self.machine.held)
-        if self._feed and (self.machine.reader.outcome or self.machine.held):
+        elif machine.apply_backpressure(now) != was_held:
+            self.link.pause(machine.held)
+        if self._feed and (machine.reader.outcome or machine.held):
             self._feed.calm, self._feed = False, None
         self._bell.ring()
 
@@ -200,7 +204,7 @@ class Pool:
         self.rt = rt
         self.remote = remote
         self.interrupts: set[Callable[[], object]] = set()
-        """What `close` calls, to end the waits that are not for a connection's events."""
+        """`close` calls each of these, to end waits such as a retry's or a round of tools."""
         self._lock = threading.Lock()
         self._idle: list[PooledConnection] = []
         self._in_use: set[PooledConnection] = set()
@@ -208,8 +212,8 @@ class Pool:
 
     @property
     def connected(self) -> bool:
-        """Whether it has a connection open. This takes no lock, so a finaliser may ask."""
-        return not all(line.link.stopped for line in [*self._idle, *self._in_use.copy()])
+        """Whether a connection is open. This takes no lock, so a finaliser may ask."""
+        return not all(each.link.stopped for each in [*self._idle, *self._in_use.copy()])
 
     def check_open(self) -> None:
         """Raise LocalProtocolError if the pool can no longer be used."""
@@ -219,12 +223,11 @@ class Pool:
             raise LocalProtocolError("the client is closed")
 
     def reuse(self, operation: Operation) -> PooledConnection | None:
-        """The kept connection that is best for `operation`, if there is one. `release` it."""
+        """Take the kept connection that is best for `operation`, if any. You must `release` it."""
         with self._lock:
-            idle = {line.machine: line for line in self._idle if line.machine.state != "closed"}
-            use, close = choose_connection(
-                operation, list(idle), [line.machine for line in self._in_use]
-            )
+            idle = {each.machine: each for each in self._idle if each.machine.state != "closed"}
+            busy = [each.machine for each in self._in_use]
+            use, close = choose_connection(operation, list(idle), busy)
             found, surplus = idle.pop(use) if use else None, idle.pop(close) if close else None
             self._idle = list(idle.values())
             if found:
@@ -234,35 +237,35 @@ class Pool:
         return found
 
     async def open(self, operation: Operation) -> PooledConnection:
-        """A new connection for `operation`. `release` it."""
+        """Open a new connection for `operation`. You must `release` it."""
         remote = self.remote
         proxy = choose_proxy(remote.url, os.environ, operation.websocket)
-        line = PooledConnection(
+        connection = PooledConnection(
             await dial(self.rt, remote.url, remote.ssl, remote.limits, proxy),
-            remote.machine(operation, proxy),
+            remote.new_machine(operation, proxy),
         )
         with self._lock:
-            self._in_use.add(line)
-        return line
+            self._in_use.add(connection)
+        return connection
 
-    def release(self, line: PooledConnection, keep: bool = False) -> None:
-        """Keep `line` for another request, or close it."""
+    def release(self, connection: PooledConnection, keep: bool = False) -> None:
+        """Take back a connection, and either `keep` it for another request or close it."""
         if self.rt.inherited:
             return
         with self._lock:
-            self._in_use.discard(line)
-            if keep := keep and not (self._closed or line.link.stopped):
-                self._idle.append(line)
+            self._in_use.discard(connection)
+            if keep := keep and not (self._closed or connection.link.stopped):
+                self._idle.append(connection)
         if not keep:
-            line.close()
+            connection.close()
 
     def close(self) -> None:
         """Close every connection. Requests in progress fail, and their tools are stopped."""
         with self._lock:
             self._closed = True
-            lines = [*self._idle, *self._in_use]
+            connections = [*self._idle, *self._in_use]
             self._idle.clear()
         for interrupt in self.interrupts.copy():
             interrupt()
-        for line in lines:
-            line.close()
+        for connection in connections:
+            connection.close()
