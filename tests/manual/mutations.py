@@ -51,8 +51,8 @@ MUTATIONS = [
         "BLOCK,",
     ),
     ("A resume checks the prefix", "transfer/sender", "and resume.sha256", "and False"),
-    ("Four transfers at once", "transfer/transfers", "taken >= most", "taken > most"),
-    ("Transfer ids only rise", "transfer/transfers", "id <= self._peer_id", "id < self._peer_id"),
+    ("Four transfers at once", "transfer/manager", "taken >= most", "taken > most"),
+    ("Transfer ids only rise", "transfer/manager", "id <= self._peer_id", "id < self._peer_id"),
     ("A client's frames are masked", "websocket/lane", " and data[1] & MASKED == mask_bit", ""),
     (
         "A message has a largest size",

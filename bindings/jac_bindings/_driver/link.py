@@ -42,11 +42,9 @@ class SocketLink(Monitor):
         self, rt: Runtime, limits: Limits, on_stop: Callable[[], object] | None = None
     ) -> None:
         super().__init__(rt, _NoMachine(self.pause))
-        self.tls: Tls | None = None
-        self.on_stop = on_stop
-        """Called once, under the lock, when the socket has been closed."""
-        self.on_events: Callable[[], object] | None = None
-        """Stands in for `advance` after a read that has brought nothing but events."""
+        self._tls: Tls | None = None
+        self._on_stop = on_stop
+        self._on_events: Callable[[], object] | None = None
         self._limits = limits
         self._close_by: float | None = None  # This is set when closing begins.
         self._sent_eof = False
@@ -87,7 +85,8 @@ class SocketLink(Monitor):
 
     def install(self, machine: Machine, react: Callable[[float], None] = ignore) -> None:
         """Send all further input to `machine`. Call `advance` next, unless inside `react`."""
-        before, self.machine, self.react, self.on_events = self.machine, machine, react, None
+        before, self.machine = self.machine, machine
+        self._on_change, self._on_events = react, None
         if isinstance(before, _NoMachine) and before.early:
             self.pause(False)
             machine.receive_data(before.early, monotonic())
@@ -96,7 +95,7 @@ class SocketLink(Monitor):
 
     def start_tls(self, tls: Tls) -> None:
         """Pass all further bytes through `tls`."""
-        self.tls = tls
+        self._tls = tls
 
     def set_fast_path(self, on_events: Callable[[], object] | None) -> None:
         """Call `on_events` in place of `advance` after a read that has brought only events.
@@ -104,7 +103,7 @@ class SocketLink(Monitor):
         This is the path of a streamed token, which needs nothing but to wake its reader. The owner
         sets it while such a reader is waiting. None turns it off, and so does `install`.
         """
-        self.on_events = on_events
+        self._on_events = on_events
 
     @property
     def opened(self) -> bool:
@@ -139,8 +138,8 @@ class SocketLink(Monitor):
             self._stream.abort()
             self._end_input(now)
             self.soon()
-            if self.on_stop:
-                self.on_stop()
+            if self._on_stop:
+                self._on_stop()
 
     def on_data(self, data: bytes | memoryview) -> None:
         """Give the machine bytes that the stream has read."""
@@ -149,15 +148,15 @@ class SocketLink(Monitor):
                 return
             now = monotonic()
             try:
-                if tls := self.tls:
+                if tls := self._tls:
                     data = tls.decrypt(data)
                 only_events = data and self.machine.receive_data(data, now)
                 if tls and (tls.ended or tls.has_output):
                     only_events = False
                     if tls.ended:
                         self._end_input(now)
-                if only_events and self.on_events:
-                    self.on_events()
+                if only_events and self._on_events:
+                    self._on_events()
                 else:
                     self.advance(now)
             except Exception:  # This is a bug of ours, and it must not leave a caller waiting.
@@ -186,7 +185,7 @@ class SocketLink(Monitor):
             return 0
         if not self._sent_eof:
             try:
-                if tls := self.tls:
+                if tls := self._tls:
                     data: bytes | bytearray = tls.encrypt(
                         self.machine.data_to_send() if tls.ready else b""
                     )
@@ -204,9 +203,9 @@ class SocketLink(Monitor):
     def _close_step(self, now: float) -> bool:
         """Take the next step in closing, now that all output is sent. Return True if it acted."""
         if not self._sent_eof:
-            if self.tls:
-                self.tls.close()
-                if goodbye := self.tls.encrypt(b""):
+            if self._tls:
+                self._tls.close()
+                if goodbye := self._tls.encrypt(b""):
                     self._stream.write(goodbye)
                     return True
             self._sent_eof = True

@@ -49,8 +49,7 @@ class Monitor(ABC):
         self.rt = rt
         self.lock = threading.Lock()
         self.machine = machine
-        self.react = react
-        """The owner's turn to look at the machine. It runs on the runtime, under the lock."""
+        self._on_change = react
         self.stopped = False
         """True once the transport is gone."""
         self.read_size = SMALL_READ
@@ -70,9 +69,9 @@ class Monitor(ABC):
 
     def advance(self, now: float) -> None:
         """React, send, set the timer and wake waiters. Call it on the runtime, under the lock."""
-        self.react(now)
+        self._on_change(now)
         while self._send(now):
-            self.react(now)
+            self._on_change(now)
         deadline = self.machine.next_deadline()
         if deadline is not None and max(deadline, now) < self._alarm_at and not self._postponed:
             # A deadline long past counts as now, or the timer would seem to fire late.
