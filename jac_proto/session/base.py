@@ -139,7 +139,7 @@ class MessageSession(Generic[EventT]):
             self._channel.close(Closed(cause), now)
 
     def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed. An early or repeated call is harmless."""
+        """Act on the deadlines that have passed by `now`. An early or repeated call is harmless."""
         self._channel.note("timer", now)
         self._transfers.handle_timer(now)
         if not self.closed and (deadline := self._turns.deadline()) is not None and now >= deadline:
@@ -294,10 +294,11 @@ class MessageSession(Generic[EventT]):
         return bool(self._transfers.started or self._files.lookups)
 
     def next_job(self, now: float) -> Job | None:
-        """Return the next piece of file work, or None. Call it until it returns None.
+        """Advance the transfers to the time `now`, and return their next job, or None.
 
-        Call the job's `run()` on any thread, and give it back to `finish_job`. Keep doing so until
-        the `Closed` event, because the last jobs save what a resume needs.
+        Call it until it returns None. Call each job's `run()` on any thread, and give the job back
+        to `finish_job`. Keep doing so until the `Closed` event, because the last jobs save what a
+        resume needs.
         """
         if not (self._transfers.started or self._files.lookups):
             return None
@@ -318,7 +319,7 @@ class MessageSession(Generic[EventT]):
         self._files.finish_job(job, now)
 
     def run_jobs(self, now: float) -> None:
-        """Do all waiting file work on this thread, which a slow disk will block."""
+        """Do all file work that waits at `now` on this thread, which a slow disk will block."""
         while job := self.next_job(now):
             job.run()
             self.finish_job(job, now)

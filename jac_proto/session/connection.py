@@ -87,12 +87,12 @@ class Connection(Generic[EventT]):
         return False
 
     def receive_eof(self, now: float) -> None:
-        """Close the session, because the transport has ended."""
+        """Close the session, because the transport has ended at the time `now`."""
         self._socket.receive_eof(now)
         self.session.receive_close(self._socket.cause, now)
 
     def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed. An early or repeated call is harmless."""
+        """Act on the deadlines that have passed by `now`. An early or repeated call is harmless."""
         self._socket.handle_timer(now)
         if self._socket.closed:
             self.session.receive_close(self._socket.cause, now)
@@ -159,9 +159,9 @@ class Connection(Generic[EventT]):
 class ClientConnection(Connection[ClientEvent]):
     """A JAC client over bytes. Connect a socket to `url.host` and `url.port`, with TLS for `wss`.
 
-    It has these methods of `ClientSession` too: `send_message`, `send_tool_output`, `update_tools`,
-    `cancel_turn`, `send_extension`, `send_file`, `cancel_transfer`, `end`, `next_job`, `finish_job`
-    and `run_jobs`. No call waits, and a connection is not thread-safe.
+    It has these methods of `ClientSession` too: `send_message`, `send_tool_output`, `answer_call`,
+    `update_tools`, `cancel_turn`, `send_extension`, `send_file`, `cancel_transfer`, `end`,
+    `next_job`, `finish_job` and `run_jobs`. No call waits, and a connection is not thread-safe.
 
     Args:
         url: The server's URL, with or without `/v1` or `/jac/v1/session`.
@@ -241,6 +241,7 @@ class ClientConnection(Connection[ClientEvent]):
 
     send_message = _forward(ClientSession.send_message)
     send_tool_output = _forward(ClientSession.send_tool_output)
+    answer_call = _forward(ClientSession.answer_call)
     update_tools = _forward(ClientSession.update_tools)
     cancel_turn = _forward(ClientSession.cancel_turn)
 

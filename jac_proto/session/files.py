@@ -53,8 +53,8 @@ class Files:
             new_hash=options.get("new_hash", hashlib.sha256),
             send=channel.send,
             emit=on_event,
+            account=channel.account if channel.role == "server" else None,
         )
-        self.transfers.account = channel.account if channel.role == "server" else None  # TEMP
         self.peer_takes_files = True
         """Whether the peer lists file transfer among its capabilities."""
         self.has_inbox = options.get("inbox") is not None

@@ -108,20 +108,20 @@ class Recorder:
     # The session calls the methods below. Applications have no need of them.
 
     def start(self, now: float, limits: Limits, setup: dict[str, Any]) -> None:
-        """Record the start of a session, with the settings that a replay needs."""
+        """Record that a session starts at `now`, with the `limits` and `setup` for its replay."""
         self._limits, self._file_count, self._job_count = limits, 0, 0
         usual = attrs.asdict(DEFAULT_LIMITS)
         changed = {name: v for name, v in attrs.asdict(limits).items() if v != usual[name]}
         self.add(START, now, VERSION, {**setup, "limits": changed, "files": self._files})
 
     def add(self, kind: str, now: float, *fields: Any) -> None:
-        """Write a record of this `kind`, after any run that is still being collected."""
+        """Write a record of this `kind` with these `fields` at `now`, after any unwritten run."""
         self.flush()
         self._now, self.closed = now, kind == "closed" or (self.closed and kind != START)
         self._put(kind, *fields)
 
     def extend(self, kind: str, now: float, entry: Any) -> None:
-        """Add `entry` to a run of its `kind`. A run is one record, with its first entry's time."""
+        """Add `entry` to a run of its `kind`. A run is one record, at its first entry's `now`."""
         if kind != self._run_kind:
             self.flush()
             self._run_kind, self._now = kind, now
@@ -134,20 +134,23 @@ class Recorder:
             self._put(kind, run)
 
     def received(self, message: Any, data: str | bytes | bytearray, now: float) -> None:
-        """Record the incoming `data`. `message` is what it was read as, or None if that failed."""
+        """Record `data`, which came at `now`. It was read as `message`, or None if that failed."""
         self.extend("in", now, self._entry(message, data))
 
     def received_chunks(self, chunks: list[Any], now: float) -> None:
-        """Record a run of incoming chunks."""
+        """Record `chunks`, which came together at `now`."""
         self.add("in", now, [chunk.raw for chunk in chunks])
 
     def extension(self, text: bytes, now: float) -> None:
-        """Record an outgoing extension, masked as it will be in its receiver's trace."""
+        """Record the `text` of an extension sent at `now`, masked as its receiver will mask it."""
         masked = self._extensions[text] = _PRIVATE.sub(self._mask, text.decode())
         self.add("send", now, masked)
 
     def sent(self, texts: list[bytes], data: list[tuple[int, int, Any]], budget: int) -> None:
-        """Record the output that was taken from the session, at the time of the latest input."""
+        """Record the `texts` and file `data` that were taken with room for `budget` file bytes.
+
+        The record has the time of the latest input, since a session is not told the time here.
+        """
         entries: list[Any] = texts.copy()
         if self._extensions:
             entries = [self._extensions.get(text, text) for text in texts]
@@ -161,7 +164,7 @@ class Recorder:
             self.add("out", self._now, entries, budget)
 
     def yielded(self, output: Output, now: float) -> None:
-        """Record something that the model yielded. A file is recorded when it is queued."""
+        """Record an `output` of the model at `now`. A file is recorded when it is queued."""
         if isinstance(output, Thinking):
             if output.text:
                 self.extend("thinking", now, output.text)
@@ -169,30 +172,30 @@ class Recorder:
             self.add("yield", now, type(output).__name__, dumps(output))
 
     def failed(self, error: ModelError, now: float) -> None:
-        """Record the model's failure."""
+        """Record that the model failed with `error` at `now`."""
         if error.code or error.rejects_input:
             self.add("yield", now, "ModelError", dumps((str(error), error.status, error.code)))
         else:
             self.add("fail", now, str(error))
 
     def sending(self, transfer: Transfer, source: Source) -> None:
-        """Give a queued file its number, by which `stop` refers to it."""
+        """Number a queued `transfer`, and keep its `source` for the records of its jobs."""
         self._sources[transfer] = self._file_count, source
         self._file_count += 1
 
     def stop(self, transfer: Transfer, now: float, keep: bool) -> None:
-        """Record a call of `cancel_transfer`."""
+        """Record a call of `cancel_transfer` with this `transfer`, `now` and `keep`."""
         number = self._sources[transfer][0] if transfer.sending else transfer.transfer_id
         self.add("stop", now, transfer.sending, number, bool(keep))
 
     def job(self, job: Job | None, now: float) -> None:
-        """Record a call of `next_job`, which advances the transfers even if it gives no job."""
+        """Record a call of `next_job` at `now`. It advances the transfers even if `job` is None."""
         if job:
             self._jobs[job] = self._job_count = self._job_count + 1
         self.add("job", now, job and self._job_count)
 
     def result(self, job: Job, now: float) -> None:
-        """Record what a job found, so that a replay needs no file."""
+        """Record what `job` had found at `now`, so that a replay needs no file."""
         outcome: Outcome = {}
         value = job.value
         if job.error:

@@ -129,7 +129,7 @@ def test_a_trace_that_cannot_be_written_ends_but_its_session_goes_on(server, tmp
 
 def test_a_slow_disk_holds_a_session_up_only_when_much_waits(server, tmp_path, monkeypatch):
     free, append = threading.Event(), tracing.TraceFile._append
-    monkeypatch.setattr(tracing, "_MOST_WAITING", 100_000)
+    monkeypatch.setattr(tracing, "_MAX_BUFFER_SIZE", 100_000)
     monkeypatch.setattr(tracing.TraceFile, "_append", lambda *args: free.wait() and append(*args))
     with connect(server.ws_url, api_key=KEY, trace=tmp_path / "t", trace_files=True) as session:
         assert session.ask("hello").result().text == "hello"

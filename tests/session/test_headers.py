@@ -1,7 +1,8 @@
 """A model sees the headers of the upgrade request, and never the client's key."""
 
-from jac_proto import Recorder, ServerSession, ToolCall
+from jac_proto import ClientConnection, Recorder, ServerConnection, ServerSession, ToolCall
 from jac_proto._support.budget import Budget
+from jac_proto.responses.server import Site
 from jac_proto.testing import Pair, replay, script
 from tests.session.peers import KEY, RawClient
 
@@ -57,3 +58,19 @@ def test_only_large_ones_count_against_the_budget_and_only_until_the_end():
         assert least <= budget.held("ann") <= most
         session.receive_close(None, 0)
         assert budget.held("ann") == 0
+
+
+def test_a_connection_takes_its_user_and_headers_from_an_upgrade_that_is_already_read():
+    client = ClientConnection("ws://localhost", 0, api_key=KEY, headers={"X-Tag": "a"})
+    http = Site({KEY: "ann"}.get, lambda: 0).connection(0)
+    http.receive_data(client.data_to_send(), 0)
+    (upgrade,) = http.events()
+    server = ServerConnection(lambda key: None, 0)
+    server.accept(upgrade, 0)
+    for _ in range(2):
+        client.receive_data(server.data_to_send(), 0)
+        server.receive_data(client.data_to_send(), 0)
+    client.send_message("hi", 0)
+    server.receive_data(client.data_to_send(), 0)
+    request = server.events()[-1].reply.request
+    assert (request.user, request.headers["x-tag"]) == ("ann", "a")

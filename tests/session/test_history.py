@@ -344,13 +344,13 @@ def test_a_server_that_would_drop_it_in_silence_is_left(server, option):
     raw = server(**option)
     raw.read()
     assert summary(raw.send("session.ready", server_caps=["turn.cancel"])) == ["session.end"]
-    assert raw.ours.ready is None
+    assert raw.session.ready is None
     assert f"does not list session.{next(iter(option))}" in str(raw.ours.closed.cause)
 
 
 def test_an_empty_history_needs_no_capability(server):
     raw = server(history=history(), instructions="").accept([])
-    assert raw.ours.ready and not {"history", "instructions"} & raw.declared.keys()
+    assert raw.session.ready and not {"history", "instructions"} & raw.declared.keys()
 
 
 def test_instructions_reach_the_model_and_count_as_conversation():

@@ -42,7 +42,7 @@ def test_no_shape_is_malformed_or_costs_another_field(type, name):
 def test_accepted_tools_may_be_names_objects_or_a_count(accepted, names, count):
     raw = RawServer(tools=[ToolSpec("a"), ToolSpec("b")])
     raw.send("session.ready", accepted_tools=accepted)
-    assert (raw.ours.ready.accepted_tools, raw.ours.ready.accepted_count) == (names, count)
+    assert (raw.session.ready.accepted_tools, raw.session.ready.accepted_count) == (names, count)
 
 
 @pytest.mark.parametrize("caps", [[{"name": "a"}, 1], "a"])

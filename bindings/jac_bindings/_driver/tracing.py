@@ -21,11 +21,10 @@ _MAX_BUFFER_SIZE = 64 * MIB
 class TraceFile:
     """A new trace file that only its owner can read. It is open only during a write."""
 
-    rt: Runtime
-    """Set it before each session. Its `join` waits for the last write."""
+    _rt: Runtime
 
     def __init__(self, path: str | os.PathLike[str], files: bool, key: str | None = None) -> None:
-        self.recorder = Recorder(self._add, files=files, secret=key)
+        self._recorder = Recorder(self._add, files=files, secret=key)
         self._path = os.path.abspath(path)
         self._changed = threading.Condition()
         self._waiting: list[bytes] = []
@@ -37,8 +36,8 @@ class TraceFile:
 
         An upload that reconnects has a new runtime for each session, and they share one file.
         """
-        self.rt = rt
-        return self.recorder
+        self._rt = rt
+        return self._recorder
 
     def create(self) -> None:
         """Create the file now and not at the first write. Raises OSError if it exists."""
@@ -67,13 +66,13 @@ class TraceFile:
             self._waiting.append(record)
             self._size += len(record)
             if not self._writing:
-                self.rt.start_thread(self._write)
+                self._rt.start_thread(self._write)
                 self._writing = self._used = True
             elif self._is_due():
                 self._changed.notify_all()
 
     def _is_due(self) -> bool:
-        return self.recorder.closed or self._size > _FLUSH_SIZE
+        return self._recorder.closed or self._size > _FLUSH_SIZE
 
     def _write(self) -> None:
         while True:

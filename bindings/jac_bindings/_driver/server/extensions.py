@@ -12,8 +12,8 @@ from jac_bindings._driver.runtime.base import awaited, log
 from jac_bindings._driver.runtime.workers import Worker
 from jac_proto._support.budget import Budget, Hold
 from jac_proto.errors import LimitExceeded
-from jac_proto.session.client_turn import event_size
 from jac_proto.session.extensions import Peer
+from jac_proto.session.mailbox import event_size
 from jac_proto.session.server import ServerSession
 from jac_proto.tools.signature import is_async
 from jac_proto.wire.messages import Unknown

@@ -2,13 +2,13 @@
 
 from jac_bindings._driver.file_jobs import FileJobs, ThreadedHash
 from jac_bindings._driver.monitor import Monitor
-from jac_bindings._driver.runtime.base import Cancel, log
+from jac_bindings._driver.runtime.base import log
 from jac_bindings._driver.server.extensions import Extensions
-from jac_bindings._driver.server.model_runs import start_model
+from jac_bindings._driver.server.model_runs import ModelRunner
 from jac_bindings._driver.server.service import Service
 from jac_bindings.store import Tokens, as_source
 from jac_bindings.store.sources import pinned
-from jac_proto.model import Reply, SendFile
+from jac_proto.model import SendFile
 from jac_proto.session.channel import Closed
 from jac_proto.session.recorder import Recorder
 from jac_proto.session.server import ServerOptions, ServerSession
@@ -44,23 +44,19 @@ class JacHandler:
         self._monitor = monitor
         self._session = session
         self._service = service
+        self._runner = ModelRunner(monitor, service.model)
         # These two are made on first use, so that an idle session takes little memory.
         self._files: FileJobs | None = None
         self._extensions: Extensions | None = None
-        self._running: tuple[Reply, Cancel] | None = None
 
     def react(self, now: float) -> None:
         """Start and stop the work that the session asks for. The monitor's `react` calls it."""
         if self._session.transferring:
             self._file_jobs().start(now)
-        if self._running and not self._running[0].active:
-            self._running[1]()
-            self._running = None
+        self._runner.stop_if_ended()
         for event in self._session.events():
             if isinstance(event, ReplyWanted):
-                if event.reply.active:
-                    stop = start_model(self._monitor, self._service.model, event.reply)
-                    self._running = event.reply, stop
+                self._runner.start(event.reply)
             elif isinstance(event, FileEvent):
                 self._file_jobs().report(event)
             elif isinstance(event, Unknown):
