@@ -1,6 +1,8 @@
-"""Pure state machines for JAC-1.1, the Responses API and UAI-1.
+"""State machines for JAC-1.1, the Responses API and UAI-1, which do no I/O.
 
-The names here are JAC's. They load on first use, so that importing `jac_proto.sse` stays light.
+This module has JAC's machines, events, tools and errors, and the values that a model takes and
+yields. They are loaded on first use, so that importing a small part such as `jac_proto.sse` stays
+fast. `jac_bindings` runs the machines on asyncio, trio or threads.
 """
 
 from typing import TYPE_CHECKING
@@ -10,7 +12,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        # `from jac_proto import sse` asks here first; classes and `__all__` are all we offer.
+        # `from jac_proto import sse` calls this before it imports the submodule. Only classes and
+        # `__all__` are looked up in `_api`, so that such an import loads nothing else.
         if not (name[0].isupper() or name == "__all__"):
             raise AttributeError(f"module 'jac_proto' has no attribute {name!r}")
         from jac_proto import _api

@@ -1,10 +1,11 @@
-"""The bytes of an event stream to events, however they are split.
+"""Server-sent events: a decoder from bytes to events, and an encoder for the way back.
 
-Bytes wait until a blank line ends their block, so each is parsed once and no character is cut.
-Most blocks begin as the last one did, with its name and `data: `, and hold one line of data.
-One `split` finds a whole run of those; any other block is read line by line.
+A block is the lines of one event, up to a blank line. The decoder keeps bytes until their block is
+complete, so each byte is parsed once and no character is cut in two. The invariant is that the
+events do not depend on how the stream was split into reads.
 
-Events and comments to the bytes of an event stream.
+In a stream of tokens, most blocks have the same event name as the one before and a single line of
+data. One `split` finds a whole run of those, and any other block is read line by line.
 """
 
 from codecs import BOM_UTF8
@@ -18,103 +19,77 @@ from jac_proto.limits import DEFAULT_LIMITS, MIB, Limits
 
 __all__ = ["SSEDecoder", "SSEEvent", "encode_comment", "encode_event"]
 
-
-def encode_event(
-    data: str | bytes, event: str | None = None, id: str | None = None, retry: int | None = None
-) -> bytes:
-    """One whole event. `data` is text or its UTF-8, and `retry` is in milliseconds.
-
-    The format has one kind of line break, so a CR or CRLF in `data` arrives as LF.
-    """
-    if isinstance(data, str):
-        data = _utf8(data)
-    if 10 in data or 13 in data:
-        data = _prefix_lines(data, b"data: ")
-    head = b"" if event is None else _field("event", event)
-    if id is not None:
-        if "\0" in id:
-            raise LocalProtocolError("an SSE id cannot hold NUL")
-        head += _field("id", id)
-    if retry is not None:
-        if retry < 0:
-            raise LocalProtocolError("an SSE retry cannot be negative")
-        head += b"retry: %d\n" % retry
-    return b"%bdata: %b\n\n" % (head, data)
-
-
-def encode_comment(text: str = "") -> bytes:
-    """A comment, which keeps a connection busy and gives no event."""
-    return b": %b\n\n" % _prefix_lines(_utf8(text), b": ")
-
-
-def _field(name: str, value: str) -> bytes:
-    if "\n" in value or "\r" in value:
-        raise LocalProtocolError(f"an SSE {name} cannot hold a line break")
-    return _utf8(f"{name}: {value}\n")
-
-
-def _prefix_lines(text: bytes, prefix: bytes) -> bytes:
-    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\n", b"\n" + prefix)
-
-
-def _utf8(text: str) -> bytes:
-    # UTF-8 has no lone surrogates. In JSON, which most streams carry, this escape means the same.
-    return text.encode("utf-8", "backslashreplace")
-
-
 _LF, _CR = b"\n\r"
 _MAX_RETRY_DIGITS = 18
-# More than this at once is most likely one huge event, in which to seek a run is a waste.
+# More bytes than this in one read are most likely a single huge event, so searching them for a run
+# of small events would waste time.
 _LONGEST_RUN = MIB
 
 
 @attrs.define
 class SSEEvent:
-    """One event. `id` is the stream's last event id, or "" if there has been none."""
+    """One server-sent event."""
 
     event: str
+    """The event's name, which is `message` if the stream gave none."""
     data: str
+    """The event's lines of data, joined with line feeds."""
     id: str = ""
+    """The stream's last event id, or an empty string if there has been none."""
 
 
 class SSEDecoder:
-    """An incremental decoder for one stream. An event that the stream's end cuts is never given."""
+    """An incremental decoder for one event stream.
+
+    An event that the end of the stream cuts short is never returned.
+
+    Args:
+        limits: Its `max_event_size` bounds each event.
+    """
 
     def __init__(self, limits: Limits = DEFAULT_LIMITS) -> None:
         self.last_id = ""
-        """What to send as `Last-Event-ID` on reconnecting."""
+        """The value to send as `Last-Event-ID` when reconnecting."""
         self.retry: int | None = None
-        """Milliseconds to wait before reconnecting, from the last whole block that gave them."""
+        """The milliseconds to wait before reconnecting, if a complete block has given them."""
         self.error: LimitExceeded | None = None
-        """Set for good once an event is larger than `max_event_size`."""
+        """The error for an event that was too large. Once it is set, every call raises it."""
         self._limits = limits
         self._pending = BytesIO()  # Unlike a bytearray, it becomes bytes without a copy.
         self._pending_size = 0
         self._at_line_start = True
         self._after_cr = False
         self._at_start = True
-        self._expect(b"")
+        self._expect_name(b"")
 
     def feed(self, data: bytes | bytearray | memoryview) -> list[SSEEvent]:
-        """The events that `data` completes.
+        """Take the stream's next bytes, `data`, and return the events that they complete.
 
-        An event over `max_event_size` raises LimitExceeded. If earlier events end in the same
-        `data`, they are returned and the next call raises.
+        Raises:
+            LimitExceeded: An event is larger than `max_event_size`. If earlier events end in the
+                same `data`, they are returned and the next call raises.
         """
         return self._parse(data, True)
 
     def feed_data(self, data: bytes | bytearray | memoryview) -> list[bytes]:
-        """Like `feed`, but gives only each event's data, not yet decoded, as for a JSON parser."""
+        """Like `feed`, but return only each event's data, as bytes for a JSON parser.
+
+        Args:
+            data: The stream's next bytes.
+
+        Raises:
+            LimitExceeded: An event is larger than `max_event_size`.
+        """
         return self._parse(data, False)
 
-    def _parse(self, data: bytes | bytearray | memoryview, whole: bool) -> list[Any]:
+    def _parse(self, data: bytes | bytearray | memoryview, as_events: bool) -> list[Any]:
         if self.error:
             raise self.error
         if type(data) is not bytes:
             data = bytes(data)
         if _CR in data or self._after_cr:
             data = self._unify_line_ends(data)
-        # Usually a read is whole blocks already.
+        # A read usually consists of complete blocks, and then needs no cutting.
         if self._pending_size or data[-2:] != b"\n\n":
             data = self._cut_blocks(data)
         if len(data) + self._pending_size > self._limits.max_event_size:
@@ -128,22 +103,23 @@ class SSEDecoder:
         if data.startswith(head) and data.find(_LF, len(head)) == len(data) - 2:
             data = data[len(head) : -2]
             return [
-                SSEEvent(name, data.decode("utf-8", "replace"), self.last_id) if whole else data
+                SSEEvent(name, data.decode("utf-8", "replace"), self.last_id) if as_events else data
             ]
         if len(data) > _LONGEST_RUN:
-            return self._read_lines(data, whole)
-        first, *pieces = data.split(self._gap)
-        events = self._read_lines(first + b"\n\n", whole)
+            return self._read_lines(data, as_events)
+        first, *pieces = data.split(self._separator)
+        events = self._read_lines(first + b"\n\n", as_events)
         for piece in pieces:
             if _LF in piece:
-                events += self._read_lines(b"%b%b\n\n" % (head, piece), whole)
-            elif whole:
+                events += self._read_lines(b"%b%b\n\n" % (head, piece), as_events)
+            elif as_events:
                 events.append(SSEEvent(name, piece.decode("utf-8", "replace"), self.last_id))
             else:
                 events.append(piece)
         return events
 
-    def _read_lines(self, blocks: bytes, whole: bool) -> list[Any]:
+    def _read_lines(self, blocks: bytes, as_events: bool) -> list[Any]:
+        """Parse complete blocks line by line, which is the general path."""
         events = []
         name, last_name, shown = b"", self._raw_name, self._name
         values: list[bytes] = []
@@ -151,7 +127,7 @@ class SSEDecoder:
             if line == b"\n":
                 if values:
                     event: Any = b"\n".join(values)
-                    if whole:
+                    if as_events:
                         if name != last_name:
                             shown = name.decode("utf-8", "replace") or "message"
                         event = SSEEvent(shown, event.decode("utf-8", "replace"), self.last_id)
@@ -175,15 +151,15 @@ class SSEDecoder:
                 elif field == b"retry" and value.isdigit():
                     self.retry = int(value.lstrip(b"0")[:_MAX_RETRY_DIGITS] or 0)
         if last_name != self._raw_name:
-            self._expect(last_name)
+            self._expect_name(last_name)
         return events
 
-    def _expect(self, name: bytes) -> None:
-        """Prepare for more events with this name."""
+    def _expect_name(self, name: bytes) -> None:
+        """Prepare the fast path for more events with this name."""
         self._raw_name = name
         self._name = name.decode("utf-8", "replace") or "message"
         self._head = b"event: %b\ndata: " % name if name else b"data: "
-        self._gap = b"\n\n" + self._head
+        self._separator = b"\n\n" + self._head
 
     def _unify_line_ends(self, data: bytes) -> bytes:
         # A CR ends its line at once, so an LF that follows in the next read is dropped.
@@ -195,7 +171,7 @@ class SSEDecoder:
         return b"\n".join((rest + b".").splitlines())[:-1]
 
     def _cut_blocks(self, data: bytes) -> bytes:
-        """The blocks that `data` completes. The start of the next is kept."""
+        """Return the blocks that `data` completes, and keep the start of the next one."""
         blocks = b""
         if _LF in data:  # Looking for one byte is many times quicker than looking for two.
             end = data.rfind(b"\n\n") + 2
@@ -209,7 +185,7 @@ class SSEDecoder:
         return blocks
 
     def _within_limit(self, blocks: bytes) -> bytes:
-        """The blocks before the first one that is too large, not counting its blank line."""
+        """Return the blocks before the first that is too large. Its blank line does not count."""
         limit, start = self._limits.max_event_size, 0
         while start < len(blocks):
             if (end := blocks.rfind(b"\n\n", start, start + limit + 1)) >= 0:
@@ -224,3 +200,55 @@ class SSEDecoder:
             if not start:
                 raise self.error
         return blocks[:start]
+
+
+def encode_event(
+    data: str | bytes, event: str | None = None, id: str | None = None, retry: int | None = None
+) -> bytes:
+    """Return the bytes of one event.
+
+    Args:
+        data: Text or its UTF-8. The format has one kind of line break, so a CR or CRLF arrives as
+            LF.
+        event: The event's name. A reader takes an event without one for a `message`.
+        id: The id that a reader sends back as `Last-Event-ID` when it reconnects.
+        retry: The milliseconds that a reader should wait before reconnecting.
+
+    Raises:
+        LocalProtocolError: `event` or `id` has a line break, `id` has a NUL, or `retry` is
+            negative.
+    """
+    if isinstance(data, str):
+        data = _utf8(data)
+    if 10 in data or 13 in data:
+        data = _prefix_lines(data, b"data: ")
+    head = b"" if event is None else _field("event", event)
+    if id is not None:
+        if "\0" in id:
+            raise LocalProtocolError("an SSE id cannot hold NUL")
+        head += _field("id", id)
+    if retry is not None:
+        if retry < 0:
+            raise LocalProtocolError("an SSE retry cannot be negative")
+        head += b"retry: %d\n" % retry
+    return b"%bdata: %b\n\n" % (head, data)
+
+
+def encode_comment(text: str = "") -> bytes:
+    """Return the bytes of a comment with this `text`, which keeps a connection from going idle."""
+    return b": %b\n\n" % _prefix_lines(_utf8(text), b": ")
+
+
+def _field(name: str, value: str) -> bytes:
+    if "\n" in value or "\r" in value:
+        raise LocalProtocolError(f"an SSE {name} cannot hold a line break")
+    return _utf8(f"{name}: {value}\n")
+
+
+def _prefix_lines(text: bytes, prefix: bytes) -> bytes:
+    return text.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\n", b"\n" + prefix)
+
+
+def _utf8(text: str) -> bytes:
+    # UTF-8 has no lone surrogates. In JSON, which most streams carry, this escape means the same.
+    return text.encode("utf-8", "backslashreplace")

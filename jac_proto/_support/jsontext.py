@@ -1,7 +1,10 @@
-"""JSON to and from UTF-8, within limits.
+"""Reads and writes JSON, within limits.
 
-msgspec does the work. It refuses lone surrogates, which peers do send (JavaScript cuts an emoji
-in two), so those texts go through the standard library.
+A peer's text is measured before it is parsed, because a short text can build a great many objects
+or overflow the stack. `check_shape` does that with byte operations and builds no value.
+
+msgspec does the parsing and writing. It refuses lone surrogates, which peers do send, since
+JavaScript can cut an emoji in two. Those texts go through the standard library.
 """
 
 import json
@@ -17,8 +20,9 @@ from jac_proto.limits import Limits
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_NULL = re.compile(rb"null(?<![^:,\[]null)").search
-_FEW_MARKS = 2000  # So few that it does no harm to count those inside strings as values.
+_has_null = re.compile(rb"null(?<![^:,\[]null)").search
+# With so few brackets, commas and quotes, it does no harm to count those inside strings too.
+_FEW_MARKS = 2000
 _DEPTH_STEP = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 
@@ -29,12 +33,12 @@ class FromJson:
 
     @property
     def raw(self) -> str | None:
-        """The text as it arrived, or None for a value that was made here."""
+        """The JSON text as it arrived, with any unknown fields, or None for a value made here."""
         return getattr(self, "_raw", None)
 
 
 def dumps(value: Any) -> bytes:
-    """Compact JSON. A lone surrogate is escaped; NaN becomes null."""
+    """Return compact JSON. A lone surrogate is escaped, and NaN becomes null."""
     try:
         return _encode(value)
     except UnicodeEncodeError:
@@ -46,7 +50,9 @@ def dumps_exact(value: Any) -> bytes:
     """Like `dumps`, but raises ValueError for what JSON cannot carry, NaN included."""
     try:
         text = dumps(value)
-        if b"null" in text and _NULL(text):  # The letters alone turn up in any long base64.
+        # NaN is written as null, so only a text with a null value needs the slow check. The four
+        # letters alone turn up in any long base64.
+        if b"null" in text and _has_null(text):
             json.dumps(_builtins(value, str_keys=True), allow_nan=False)
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
         raise ValueError(f"JSON cannot carry this value: {error}") from None
@@ -54,7 +60,7 @@ def dumps_exact(value: Any) -> bytes:
 
 
 def decoded(value: Any) -> Any:
-    """A copy of `value` as plain JSON, with no Struct or `msgspec.Raw` left. Raises ValueError."""
+    """Return a copy of `value` with no Struct or `msgspec.Raw` left in it. Raises ValueError."""
     return parse(dumps(value))
 
 
@@ -76,7 +82,8 @@ def parse(text: str | bytes) -> Any:
 def check_shape(text: str | bytes, limits: Limits, depth: int = 0) -> int:
     """Raise LimitExceeded if parsing `text` would nest too deep or build too many values.
 
-    `depth` is how many arrays and objects are around `text`. Returns a bound on its values.
+    `depth` is how many arrays and objects are around `text`. The result is an upper bound on the
+    number of its values.
     """
     deepest = limits.max_json_depth - depth
     if len(text) <= deepest and len(text) <= limits.max_json_items:
@@ -86,7 +93,7 @@ def check_shape(text: str | bytes, limits: Limits, depth: int = 0) -> int:
     opened = marks.count(b"[") + marks.count(b"{")
     if opened <= deepest and len(marks) <= min(_FEW_MARKS, limits.max_json_items):
         return opened + marks.count(b",")
-    # Only now is it worth telling structure from the same characters inside strings.
+    # The cheap bounds were not enough, so leave out the characters that are inside strings.
     if b'\\"' in data:
         marks = _marks(data)
     if marks.count(b'"') > 4 * limits.max_json_items + 2:
@@ -102,16 +109,13 @@ def check_shape(text: str | bytes, limits: Limits, depth: int = 0) -> int:
 
 
 def count_values(data: bytes) -> int:
-    """About how many values are in JSON text that is ours or has passed `check_shape`.
-
-    Commas and brackets inside strings are only text, so they do not count.
-    """
+    """Return about how many values are in JSON text that is ours or has passed `check_shape`."""
     marks = _outside_strings(_marks(data))
     return len(marks) - marks.count(b"]") - marks.count(b"}")
 
 
 def _marks(data: bytes) -> bytes:
-    """The brackets, commas and unescaped quotes of a JSON text."""
+    """Return the brackets, commas and unescaped quotes of a JSON text."""
     if b'\\"' in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     return data.translate(None, _NOT_STRUCTURE)
@@ -122,12 +126,12 @@ def _outside_strings(marks: bytes) -> bytes:
 
 
 def utf8(text: str) -> bytes:
-    """The bytes of `text`, lone surrogates included."""
+    """Return the UTF-8 of `text`, even if it has lone surrogates."""
     return text.encode("utf-8", "surrogatepass")
 
 
 def as_text(value: Any) -> str:
-    """A string as it is, and any other value as JSON text."""
+    """Return a string as it is, and any other value as JSON text."""
     return value if isinstance(value, str) else dumps(value).decode()
 
 

@@ -33,10 +33,12 @@ _JSON_WORD_START = r"(?:(?<![A-Za-z0-9_\\])|(?<=\\[\\bfnrt])|(?<=\\u....))"
 
 
 class Redactor:
-    """Replaces the values of a request's `headers`, and any secret that is added later.
+    """Replaces secrets in text, such as an API key that a server quotes in an error.
 
-    A header's value that is a short, plain word or number, such as the placeholder key `ollama`,
-    is left alone. To replace it would garble ordinary text, and the gaps would give it away.
+    Args:
+        headers: A request's headers, whose values are the first secrets. A value that is a short,
+            plain word or number, such as the placeholder key `ollama`, is left alone. To replace it
+            would garble ordinary text, and the gaps would give it away.
     """
 
     def __init__(self, headers: Iterable[tuple[bytes, bytes]] = ()) -> None:
@@ -54,7 +56,7 @@ class Redactor:
 
     @property
     def has_short(self) -> bool:
-        """Whether `star_short` has anything to look for."""
+        """True if any secret is short, so that `star_short` has something to look for."""
         return bool(self._short)
 
     def add(self, secret: str | None) -> None:
@@ -80,7 +82,7 @@ class Redactor:
         return words.sub(_LABEL, code) if words else code
 
     def hide_in_error(self, value: Any) -> Any:
-        """Return a server's parsed JSON without the secrets. A model's `output` stays as it is."""
+        """Return a server's parsed JSON `value` without secrets. Any `output` stays as it is."""
         if isinstance(value, dict):
             return {name: self._hide_in_field(name, each) for name, each in value.items()}
         if isinstance(value, list):
@@ -126,11 +128,12 @@ def header_secrets(headers: Iterable[tuple[bytes, bytes]]) -> Iterator[str]:
 
 
 def _is_ordinary(secret: str) -> bool:
+    """True for a short, plain word or number, which could occur in any text."""
     return len(secret) < _LONG and bool(_ORDINARY.fullmatch(secret))
 
 
 def _spellings(secret: str) -> set[str]:
-    """The secret as it is, and as JSON, Python's repr, a URL and an HTML page would quote it."""
+    """Return the secret as it is, and as JSON, Python's repr, a URL and HTML would quote it."""
     if _NEVER_ESCAPED.fullmatch(secret):
         return {secret}
     return {
@@ -153,6 +156,6 @@ def _in_json(text: str) -> str:
 def _whole_words(
     words: Iterable[str], text: str, start: str = _WORD_START
 ) -> re.Pattern[str] | None:
-    """A pattern for those of `words` that occur in `text`, or None if none does."""
+    """Return a pattern for those of `words` that occur in `text`, or None if none does."""
     present = "|".join([re.escape(word) for word in words if word in text])
     return re.compile(f"{start}(?:{present})(?![A-Za-z0-9_])") if present else None

@@ -100,11 +100,6 @@ class Gateway:
         self.names = tuple(self._policy.models)
         """The names of the models on offer, as clients use them."""
 
-    def work(self, request: ModelRequest) -> tuple[int, int]:
-        """About how many JSON values `start` will look at, and how many file bytes it may read."""
-        size = self.measure(request)
-        return 20 * size.items + size.json_values, size.file_bytes
-
     def measure(self, request: ModelRequest) -> RequestSize:
         """Return the size of `request`, without decoding its JSON or reading its files.
 

@@ -1,6 +1,7 @@
-"""The one measure of a conversation, for `max_conversation_size` and `max_stored_size`.
+"""The values that a conversation is made of, and the measure of their memory.
 
-What a conversation is made of.
+Both protocols give a model the same values. `weigh` is the one measure of them, for
+`max_conversation_size`, `max_stored_size` and the memory budget.
 """
 
 from __future__ import annotations
@@ -14,83 +15,99 @@ from jac_proto._support.jsontext import FromJson, count_values, dumps
 if TYPE_CHECKING:
     from pathlib import Path
 
-
-@attrs.frozen
-class ToolSpec:
-    """A tool as a model sees it. `parameters` is a JSON Schema."""
-
-    name: str
-    description: str = ""
-    parameters: dict[str, Any] = attrs.Factory(lambda: {"type": "object", "properties": {}})
-
-
-@attrs.frozen
-class Module:
-    """Source code that a client declares as context."""
-
-    name: str
-    content: str
-    language: str | None = None
-
-
-@attrs.frozen
-class Image:
-    """An image by `http(s):` or `data:` URL. Nothing in this library fetches it."""
-
-    url: str
-    detail: str | None = None
-
-
-@attrs.frozen
-class StoredFile:
-    """A received, verified file: on disk at `path`, in memory as `data`, or in a user's sink."""
-
-    name: str
-    size: int
-    sha256: str
-    mime: str | None = None
-    path: Path | None = None
-    data: bytes | None = attrs.field(default=None, repr=False)
+ITEM_SIZE = 128
+"""Roughly the bytes that one Python object takes beyond its text."""
 
 
 @attrs.frozen
 class Message:
-    """What the `user`, `assistant`, `system` or `developer` said."""
+    """What someone has said in a conversation."""
 
     role: str
+    """Who said it: `user`, `assistant`, `system` or `developer`."""
     content: tuple[str | Image | StoredFile, ...]
+    """Its parts in order, which are strings, images and files."""
 
     @property
     def text(self) -> str:
-        """The text parts, joined."""
+        """The strings in `content`, joined."""
         return "".join([part for part in self.content if isinstance(part, str)])
 
 
 @attrs.frozen
-class ToolCall(FromJson):
-    """A request to run a tool. A server replaces a `call_id` that is empty or already used."""
+class Image:
+    """An image, by its URL. Nothing in this library fetches it."""
+
+    url: str
+    """A `data:`, `http:` or `https:` URL."""
+    detail: str | None = None
+    """How closely the model should look, such as `low` or `high`."""
+
+
+@attrs.frozen
+class StoredFile:
+    """A file that has been received and verified.
+
+    Its receiver has it on disk at `path`, in memory as `data`, or in a sink of its own. Its sender
+    sees neither `path` nor `data`.
+    """
 
     name: str
+    """The name under which the receiver has stored it."""
+    size: int
+    """Its size in bytes."""
+    sha256: str
+    """The SHA-256 of its content, in hex."""
+    mime: str | None = None
+    """Its media type, if the sender gave one."""
+    path: Path | None = None
+    """Where it is, if it was stored on disk."""
+    data: bytes | None = attrs.field(default=None, repr=False)
+    """Its content, if it was stored in memory."""
+
+
+@attrs.frozen
+class ToolCall(FromJson):
+    """A model's request to run a tool.
+
+    A model yields one to have a tool run. The call is sent after the reply's text when the model
+    ends, unless the reply fails or is cut short.
+
+    A client gets one as an event of its turn, as the model wrote it, whether or not the tool then
+    runs. The bindings answer it, unless its tool is a `ToolSpec`.
+    """
+
+    name: str
+    """The name of the tool."""
     arguments: dict[str, Any] = attrs.Factory(dict)
+    """The arguments, as a JSON object."""
     call_id: str = ""
+    """The id that the tool's output refers to. A server replaces an empty or used one."""
 
 
 @attrs.frozen
 class ToolResult:
-    """A tool's answer: the string that it returned, or any other value as JSON text."""
+    """A tool's answer to a `ToolCall`, as a model finds it in the conversation."""
 
     call_id: str
+    """The id of the call that it answers."""
     output: str
+    """The string that the tool returned, or any other value as JSON text."""
     is_error: bool = False
+    """True if the tool failed. `output` then says why."""
     attachments: tuple[Image | StoredFile, ...] = ()
-    """The images and files that it returned beside the text."""
+    """The images and files that the tool returned beside the text."""
 
 
 @attrs.frozen
 class Memo:
-    """JSON that a model yields to find it in later requests, such as encrypted reasoning."""
+    """Data that a model yields in order to find it in the conversation of later requests.
+
+    The client never sees it. Encrypted reasoning is an example.
+    """
 
     data: dict[str, Any]
+    """A JSON object."""
 
 
 @attrs.frozen
@@ -103,22 +120,43 @@ class RelayedMemo(Memo):
 
     data: dict[str, Any] = attrs.Factory(dict)
     items: list[dict[str, Any]] = attrs.Factory(list)
+    """The reply's output items, as the upstream made them."""
     answers: list[dict[str, Any]] = attrs.Factory(list)
     """A `function_call_output` item with the error, for each call whose arguments were broken."""
 
 
 Item: TypeAlias = Message | ToolCall | ToolResult | Memo
-"""One entry of a conversation."""
+"""One entry of a conversation: a `Message`, `ToolCall`, `ToolResult` or `Memo`."""
 
 
-ITEM_SIZE = 128
-"""Roughly what one object costs beyond its text."""
+@attrs.frozen
+class ToolSpec:
+    """A tool as a model sees it."""
+
+    name: str
+    """The name by which the model calls it."""
+    description: str = ""
+    """What the tool does, for the model to read."""
+    parameters: dict[str, Any] = attrs.Factory(lambda: {"type": "object", "properties": {}})
+    """The JSON Schema of its arguments. By default it takes none."""
+
+
+@attrs.frozen
+class Module:
+    """Source code that a client declares as context."""
+
+    name: str
+    """The module's name, such as its path."""
+    content: str
+    """The source code."""
+    language: str | None = None
+    """The programming language, if the client has named one."""
 
 
 def weigh(value: object) -> int:
-    """Roughly the memory of an item, a tool or parsed JSON, which can be far above its text's.
+    """Estimate the memory of an item, a tool or parsed JSON, which can be far above its length.
 
-    Bytes are taken for JSON text, and weigh what they would once parsed.
+    Bytes are taken to be JSON text, and weigh what they would once parsed.
     """
     if isinstance(value, str):
         if value.isascii():

@@ -1,12 +1,12 @@
-"""The one check of what a model yields, before either protocol acts on it.
+"""The values that a model yields, and the check that they pass before either protocol uses them.
 
-What a model yields.
+A model is the user's code, so it may yield anything, and may change a value after yielding it. The
+check returns a copy that a peer can read, or refuses the value with an error that names it.
 """
 
 from __future__ import annotations
 
 import re
-from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeAlias
 
 import attrs
@@ -17,39 +17,66 @@ from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.limits import Limits
 from jac_proto.model.conversation import ITEM_SIZE, Memo, RelayedMemo, ToolCall
 
+_LARGEST_COUNT = 2**53  # JavaScript cannot read a larger integer exactly.
+_LONGEST_NAME = 1000
+_LONGEST_MESSAGE = 10_000
+_LONGEST_WAIT = 366 * 86_400
+
+# A type becomes a line of an event stream, so it must be short, printable ASCII.
+_is_type = re.compile(r"[!-~]{1,200}").fullmatch
+
 
 @attrs.define
 class Thinking:
-    """A piece of the model's reasoning."""
+    """A model yields this for a piece of its reasoning."""
 
     text: str
+    """The piece of text."""
 
 
 @attrs.define
 class ToolCallDelta:
-    """A preview of the reply's tool call number `index`. Only a `ToolCall` runs a tool."""
+    """A piece of a tool call that is still being written.
+
+    It is only a preview for the client. Only a `ToolCall` runs a tool.
+    """
 
     index: int
+    """Which of the reply's calls this is a piece of, counted from 0."""
     arguments: str = ""
+    """The next piece of the JSON text of the call's arguments."""
     name: str | None = None
+    """The name of the tool, which usually comes only with a call's first piece."""
     call_id: str | None = None
+    """The id of the call, if it is known already."""
 
 
 @attrs.frozen
 class SendFile:
-    """A file for the client: a path, bytes or a seekable binary file."""
+    """A file to send, with its name.
+
+    A model yields one to offer the client a file, if `ModelRequest.takes_files` is true.
+    """
 
     source: Any
+    """A path, bytes or a seekable binary file."""
     name: str | None = None
+    """The name to offer it under. Bytes need one, and a path gives its own by default."""
 
 
 @attrs.frozen
 class Usage:
-    """Token counts. `thinking_tokens` is part of `output_tokens`."""
+    """Token counts.
+
+    The counts that a model yields are added up, as `+` does. If it yields none, usage is zero.
+    """
 
     input_tokens: int = 0
+    """The tokens that the model read."""
     output_tokens: int = 0
+    """The tokens that the model wrote, including its thinking."""
     thinking_tokens: int = 0
+    """The part of `output_tokens` that was thinking."""
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
@@ -61,9 +88,13 @@ class Usage:
 
 @attrs.frozen
 class Finish:
-    """Says why the reply ended. After `length` or `content_filter` its calls are not run."""
+    """A model yields this to say why its reply ended."""
 
     reason: Literal["stop", "tool_calls", "length", "content_filter"]
+    """`stop` and `tool_calls` both mean a whole reply.
+
+    After `length` or `content_filter`, the reply's tool calls are not run.
+    """
 
 
 class ResponseEvent(Protocol):
@@ -71,11 +102,11 @@ class ResponseEvent(Protocol):
 
     @property
     def type(self) -> str:
-        """Its type on the wire."""
+        """The event's type on the wire, such as `response.output_text.delta`."""
 
     @property
     def data(self) -> dict[str, Any]:
-        """Its JSON."""
+        """The event's JSON object."""
 
 
 Output: TypeAlias = (
@@ -90,24 +121,22 @@ Output: TypeAlias = (
     | ResponseEvent
     | dict[str, Any]
 )
-"""What a model yields. A `str` is a piece of the answer, and a `dict` a Responses event or item."""
+"""Anything that a model may yield.
 
-
-_LARGEST_COUNT = 2**53  # Past this, JavaScript reads another number.
-_LONGEST_NAME = 1000
-_is_type = re.compile(r"[!-~]{1,200}").fullmatch  # It becomes a line of an event stream.
-_counts = attrgetter(*attrs.fields_dict(Usage))
-_LONGEST_MESSAGE = 10_000
-_LONGEST_WAIT = 366 * 86_400
+A `str` is a piece of the answer, and a `dict` is a Responses event or item. A reply may be as large
+as `max_output_size` or `max_conversation_size`, whichever is less.
+"""
 
 
 def checked(output: object, limits: Limits) -> Output:
-    """`output` in a form that a peer can read, and that later changes to it cannot reach.
+    """Return `output` in a form that a peer can read, and that the model can no longer change.
 
-    Both words for a whole reply become `stop`. Raises LocalProtocolError or LimitExceeded.
+    `Finish("tool_calls")` becomes `Finish("stop")`. Raises LocalProtocolError or LimitExceeded.
     """
-    if isinstance(output, ToolCallDelta) and _is_count(output.index):  # Too many for a `match`.
+    # Previews come once for each token, and `match` would be too slow for them.
+    if isinstance(output, ToolCallDelta) and _is_count(output.index):
         text, name, call_id = output.arguments, output.name or None, output.call_id or None
+        # `str.__str__` gives a plain string even for a subclass, which msgspec would refuse.
         if isinstance(text, str) and _is_name(name or "") and _is_name(call_id or ""):
             return ToolCallDelta(output.index, str.__str__(text), name, call_id)
     match output:
@@ -124,7 +153,7 @@ def checked(output: object, limits: Limits) -> Output:
             return output
         case Memo(dict() as data):
             return Memo(loads(_exact(data, "a Memo"), limits))
-        case Usage() if all(map(_is_count, _counts(output))):
+        case Usage(read, written, thought) if all(map(_is_count, (read, written, thought))):
             return output
         case Finish("stop" | "tool_calls"):
             return Finish("stop")
@@ -134,13 +163,13 @@ def checked(output: object, limits: Limits) -> Output:
 
 
 def checked_json(value: dict[str, Any], limits: Limits) -> dict[str, Any]:
-    """A copy of a Responses event or item. Raises LocalProtocolError or LimitExceeded."""
+    """Return a copy of a Responses event or item. Raises LocalProtocolError or LimitExceeded."""
     copy: dict[str, Any] = loads(_exact(value, check_type(value)), limits)
     return copy
 
 
 def check_type(value: dict[str, Any]) -> str:
-    """The `type` of a Responses event or item. Raises LocalProtocolError if it cannot be sent."""
+    """Return the `type` of a Responses event or item. Raises LocalProtocolError for a bad one."""
     kind = value.get("type")
     if not (isinstance(kind, str) and _is_type(kind)):
         raise LocalProtocolError(f"a Responses event or item cannot have the type {kind!r:.200}")
@@ -148,15 +177,12 @@ def check_type(value: dict[str, Any]) -> str:
 
 
 def checked_error(error: str | ModelError) -> ModelError:
-    """`error` with only what a peer can read. A field that is of no use is left out."""
+    """Return a copy of `error` that a peer can read. A field with an unusable value is None."""
     message = mended(str(error)[:_LONGEST_MESSAGE]) or "the model failed"
     if not isinstance(error, ModelError):
         return ModelError(message)
-    # A subclass may have skipped our `__init__`.
-    status, wait, retry, *words = (
-        getattr(error, name, None)
-        for name in ("status", "retry_after", "should_retry", "code", "param", "type")
-    )
+    status, wait, retry = error.status, error.retry_after, error.should_retry
+    words = error.code, error.param, error.type
     code, param, kind = (
         mended(str(word)[:_LONGEST_NAME]) if isinstance(word, str | int) else None for word in words
     )
