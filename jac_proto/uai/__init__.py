@@ -1,4 +1,9 @@
-"""UAI-1: portable, checkable envelopes for messages between AI systems."""
+"""UAI-1: portable, checkable envelopes for messages between AI systems.
+
+An `Author` builds packets, `encode` and `parse` convert them, and `validate` checks them. An
+`Endpoint` keeps track of requests and their replies, and `HttpClient` and `HttpServer` map those to
+HTTP. Nothing here does I/O or fetches a URL. Wherever `now` is taken, it is in seconds since 1970.
+"""
 
 from jac_proto.uai.author import Author
 from jac_proto.uai.endpoint import Endpoint, InvalidState
@@ -27,9 +32,9 @@ from jac_proto.uai.exchange import EXCHANGE, Exchange, Received, Refused
 from jac_proto.uai.forms import FORMS, encode, parse, to_document
 from jac_proto.uai.http import HttpClient, HttpRequest, HttpResponse, HttpServer
 from jac_proto.uai.issues import InvalidPacket, Issue, Unchecked
-from jac_proto.uai.jsontext import canonical_json
 from jac_proto.uai.registry import DEFAULT_REGISTRY, Binding, Form, Registry
 from jac_proto.uai.signing import ALGORITHMS, Key, digest, seal, sign
+from jac_proto.uai.syntax import canonical_json
 from jac_proto.uai.validation import Report, validate
 
 __all__ = [

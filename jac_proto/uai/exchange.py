@@ -1,4 +1,4 @@
-"""One request and the replies that may follow it. One table serves both roles."""
+"""An exchange is one request and its replies. One table gives their order for both parties."""
 
 from typing import Any, Literal, TypeAlias
 
@@ -21,24 +21,25 @@ State: TypeAlias = Literal[
     "expired",
 ]
 
-_ASKED: tuple[State, ...] = ("requested", "acknowledged")
-_TAKEN: tuple[State, ...] = ("accepted", "working")
+_UNANSWERED: tuple[State, ...] = ("requested", "acknowledged")
+_IN_PROGRESS: tuple[State, ...] = ("accepted", "working")
 _MOVES: list[tuple[tuple[State, ...], str, State]] = [
     (("requested",), "acknowledgement", "acknowledged"),
-    (_ASKED, "acceptance", "accepted"),
-    (_ASKED, "rejection", "rejected"),
-    (_TAKEN, "task status", "working"),
-    (_TAKEN, "task completed", "completed"),
-    (_TAKEN, "task failed", "failed"),
-    (_TAKEN, "task cancelled", "cancelled"),
-    (_ASKED + _TAKEN, "result", "completed"),
-    (_ASKED + _TAKEN, "error", "failed"),
-    (_ASKED + _TAKEN, "expiry", "expired"),
+    (_UNANSWERED, "acceptance", "accepted"),
+    (_UNANSWERED, "rejection", "rejected"),
+    (_IN_PROGRESS, "task status", "working"),
+    (_IN_PROGRESS, "task completed", "completed"),
+    (_IN_PROGRESS, "task failed", "failed"),
+    (_IN_PROGRESS, "task cancelled", "cancelled"),
+    (_UNANSWERED + _IN_PROGRESS, "result", "completed"),
+    (_UNANSWERED + _IN_PROGRESS, "error", "failed"),
+    (_UNANSWERED + _IN_PROGRESS, "expiry", "expired"),
 ]
 EXCHANGE: Table[State] = Table(
     "UAI-1 exchange",
     {(state, trigger): after for states, trigger, after in _MOVES for state in states},
 )
+"""The transitions of an exchange. `EXCHANGE.moves` maps each `(state, trigger)` to a state."""
 
 _TRIGGERS = {
     "acknowledged": "acknowledgement",
@@ -53,26 +54,62 @@ _TRIGGERS = {
 
 @attrs.define(eq=False)
 class Exchange:
-    """One request and what has become of it. The endpoint keeps it up to date."""
+    """One request and what has become of it. An `Endpoint` makes it and keeps it up to date."""
 
     request: Packet[IntentRequest]
+    """The packet that opened the exchange."""
     last: Packet[Any]
-    """The latest packet: the request until there is a reply."""
+    """The latest packet, which is the request until there is a reply."""
     state: State = "requested"
+    """How far the exchange has come.
+
+    It is open while this is `requested`, `acknowledged`, `accepted` or `working`. It ends as
+    `completed`, `rejected`, `failed`, `cancelled` or `expired`.
+    """
     task_ref: str | None = None
+    """The reference of the task, once the request has been accepted as one."""
     acceptance: Packet[IntentResponse] | None = None
-    """The reply that made the request a task."""
+    """The reply that made the request a task, if there has been one."""
     requester: str | None = None
-    """Who the transport said had sent the request, if it knew."""
+    """The name of the request's sender, if the transport authenticated one."""
 
     @property
     def done(self) -> bool:
-        """Whether nothing more can follow."""
-        return self.state not in _ASKED + _TAKEN
+        """True if the exchange has ended, so that no reply can follow."""
+        return self.state not in _UNANSWERED + _IN_PROGRESS
 
 
-def disorder(exchange: Exchange, reply: Packet[Any]) -> tuple[str, str] | None:
-    """Where and why a reply does not follow the exchange's latest packet."""
+@attrs.frozen
+class Received:
+    """The outcome for a packet that an endpoint has taken."""
+
+    packet: Packet[Any]
+    """The packet, which is valid."""
+    exchange: Exchange | None
+    """Its exchange, or None if it is not a request and answers none."""
+    report: Report
+    """The report of its validation, with any warnings and unchecked claims."""
+
+
+@attrs.frozen
+class Refused:
+    """The outcome for a packet that an endpoint has refused. Nothing has changed."""
+
+    code: str
+    """One of the registry's error codes, such as `replayed`."""
+    issues: list[Issue]
+    """The reasons for the refusal."""
+    packet: Packet[Any] | None = None
+    """The packet, if it could be read."""
+    acceptance: Packet[IntentResponse] | None = None
+    """Our acceptance, to send again, if the same `requester` has repeated the same request."""
+
+    def __str__(self) -> str:
+        return str(InvalidPacket(self.issues))
+
+
+def order_fault(exchange: Exchange, reply: Packet[Any]) -> tuple[str, str] | None:
+    """Return the path and the reason if `reply` may not follow the exchange's latest packet."""
     trigger, before = _trigger(reply), exchange.last.conversation
     if reply.conversation.conversation_id != before.conversation_id:
         return "$.conversation.conversation_id", "it is not the request's"
@@ -88,7 +125,7 @@ def disorder(exchange: Exchange, reply: Packet[Any]) -> tuple[str, str] | None:
 
 
 def advance(exchange: Exchange, reply: Packet[Any]) -> None:
-    """Add a reply that may follow."""
+    """Add a reply in which `order_fault` has found no fault."""
     exchange.last = reply
     exchange.state = EXCHANGE.moves[exchange.state, _trigger(reply)]
     if exchange.state == "accepted":
@@ -96,34 +133,12 @@ def advance(exchange: Exchange, reply: Packet[Any]) -> None:
 
 
 def is_acceptance(packet: Packet[Any]) -> bool:
-    """Whether the packet takes a request on as a task."""
+    """True if the packet takes a request on as a task."""
     return _trigger(packet) == "acceptance"
 
 
-@attrs.frozen
-class Received:
-    """A packet was taken. `exchange` is None for one that is no request and answers none."""
-
-    packet: Packet[Any]
-    exchange: Exchange | None
-    report: Report
-
-
-@attrs.frozen
-class Refused:
-    """A packet was turned away, and nothing changed. `code` is a registered error code."""
-
-    code: str
-    issues: list[Issue]
-    packet: Packet[Any] | None = None
-    acceptance: Packet[IntentResponse] | None = None
-    """Our acceptance, to send again, if the same `requester` has repeated the same request."""
-
-    def __str__(self) -> str:
-        return str(InvalidPacket(self.issues))
-
-
 def _trigger(packet: Packet[Any]) -> str:
+    """Return the trigger in `EXCHANGE` that a reply stands for."""
     match packet.body:
         case IntentResponse(status=word) | TaskStatus(state=word):
             return _TRIGGERS.get(word, "task status")

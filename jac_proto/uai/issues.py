@@ -1,4 +1,4 @@
-"""What can be wrong with a packet, and where."""
+"""The values that say what is wrong with a packet, and where."""
 
 import json
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ import attrs
 from jac_proto.errors import JacError, LimitExceeded
 
 MAX_ISSUES = 1000
-"""Issues that one step lists before it gives up, so that a report stays small."""
+"""The most issues that one check lists, so that a hostile packet cannot make a huge report."""
 
 _MAX_QUOTE = 80
 _MAX_PATH = 500
@@ -18,12 +18,16 @@ _MAX_PATH = 500
 
 @attrs.define
 class Issue:
-    """One finding. `path` is a JSONPath into the keyed form, such as `$.delivery.expires_at`."""
+    """One error or warning about a packet."""
 
     path: str
+    """A JSONPath into the keyed form, such as `$.delivery.expires_at`."""
     code: str
+    """A word for programs to act on, such as `expired`."""
     message: str
+    """What is wrong, for a person to read."""
     severity: Literal["error", "warning"] = "error"
+    """Only an `error` makes the packet invalid."""
 
     def __str__(self) -> str:
         return f"{self.path}: {self.message} ({self.code})"
@@ -31,17 +35,24 @@ class Issue:
 
 @attrs.define
 class Unchecked:
-    """A claim that the validator neither confirmed nor refuted, and why."""
+    """A claim of a packet that the validator has neither confirmed nor refuted."""
 
     path: str
+    """The JSONPath of the claim."""
     reason: str
+    """Why it was not checked."""
 
 
 class InvalidPacket(JacError):
-    """A packet could not be read, built or written. `issues` has every reason."""
+    """A packet could not be read, built or written.
+
+    Args:
+        issues: The reasons, of which there must be at least one.
+    """
 
     def __init__(self, issues: Iterable[Issue]) -> None:
         self.issues = capped(issues)
+        """The reasons. After the first 1,000, a last issue says that there are more."""
         super().__init__(self.issues)
 
     def __str__(self) -> str:
@@ -50,7 +61,7 @@ class InvalidPacket(JacError):
 
 
 def capped(issues: Iterable[Issue]) -> list[Issue]:
-    """The first `MAX_ISSUES` issues, then one that says so if there are more."""
+    """Return the first `MAX_ISSUES` issues, and then one that says so if there are more."""
     listed = list(islice(issues, MAX_ISSUES + 1))
     if len(listed) > MAX_ISSUES:
         listed[-1] = Issue("$", "too_many_issues", f"only the first {MAX_ISSUES} are listed")
@@ -58,18 +69,18 @@ def capped(issues: Iterable[Issue]) -> list[Issue]:
 
 
 def past_limit(error: LimitExceeded) -> InvalidPacket:
-    """The refusal of a packet that is too large or too deep."""
+    """Return the error for a packet that is too large or too deep."""
     return InvalidPacket([Issue("$", "limit_exceeded", str(error))])
 
 
 def quote(text: str) -> str:
-    """A sender's text, short and escaped, for use in a message or a path."""
+    """Return a sender's text, shortened and escaped, for use in a message or a path."""
     short = text if len(text) <= _MAX_QUOTE else text[:_MAX_QUOTE] + "..."
     return json.dumps(short, ensure_ascii=not short.isprintable())
 
 
 def child(path: str, key: str | int) -> str:
-    """The path of a member or an element. Past some length it stays at an ancestor."""
+    """Return the path of a member or an element. A path that is already very long does not grow."""
     if len(path) > _MAX_PATH:
         return path
     if isinstance(key, int):

@@ -1,7 +1,8 @@
-"""Keyed JSON to a `Packet`, quickly. It says only yes or no; `schema` explains a no.
+"""The fast path from keyed JSON to a `Packet`. It only accepts or refuses; `forms.py` says why.
 
-msgspec cannot refuse an unknown field of an attrs class. So the text is decoded into a Struct
-twin of each class, which can, and the twins are then copied into the attrs values.
+msgspec cannot refuse an unknown field of an attrs class. So each class has a twin, which is a
+msgspec Struct with the same fields that can. The text is decoded into the twins, and they are then
+copied into the attrs values.
 """
 
 from collections.abc import Mapping
@@ -23,14 +24,14 @@ from jac_proto.uai.envelope import (
     Provenance,
     Trust,
 )
-from jac_proto.uai.jsontext import MAX_INTEGER, check_values, refuse_repeated_keys
 from jac_proto.uai.shapes import FieldShape, Shape
+from jac_proto.uai.syntax import MAX_INTEGER, check_values, refuse_repeated_keys
 
 _ANYTHING_BUT_NULL = bool | int | float | str | list[Any] | dict[str, Any]
 
 
 class Lane:
-    """A reader for packets of these profiles."""
+    """Reads packets of these profiles from keyed JSON."""
 
     def __init__(self, envelope: Shape, profiles: Mapping[str, Shape]) -> None:
         # The body stays text until the profile has said what it is.
@@ -44,7 +45,7 @@ class Lane:
         }
 
     def read(self, data: bytes, limits: Limits) -> Packet[Any]:
-        """The packet. Raises ValueError, RecursionError or LimitExceeded."""
+        """Return the packet in `data`. Raises ValueError, RecursionError or LimitExceeded."""
         depth = limits.max_json_depth
         if len(data) > limits.max_packet_size:
             raise limits.exceeded("max_packet_size")
@@ -80,17 +81,18 @@ class _Copier:
     def __init__(self, shape: Shape) -> None:
         self._cls = shape.cls
         self._records: list[tuple[str, _Copier, bool]] = []
-        self._open: list[str] = []  # The fields that may hold any nesting or any integer.
+        # The types of these fields bound neither nesting nor integers, so their values are checked.
+        self._unbounded: list[str] = []
         for attribute in attrs.fields(shape.cls):
             field = shape.fields[attribute.name]
             if field.record:
                 self._records.append((attribute.alias, _Copier(field.record), field.many))
             elif not _is_bounded(field.hint):
-                self._open.append(attribute.alias)
+                self._unbounded.append(attribute.alias)
 
     def copy(self, twin: Any, depth: int) -> Any:
         values = asdict(twin)
-        for name in self._open:
+        for name in self._unbounded:
             if values[name]:
                 check_values([values[name]], depth)
         for name, inner, many in self._records:
@@ -102,6 +104,7 @@ class _Copier:
 
 
 def _is_bounded(hint: Any) -> bool:
+    """True if no value of this type can be nested deeply or be too large an integer."""
     match inspect.type_info(hint):
         case inspect.StrType() | inspect.LiteralType() | inspect.ListType(inspect.StrType()):
             return True
@@ -111,13 +114,13 @@ def _is_bounded(hint: Any) -> bool:
 
 
 def _depth(shape: Shape) -> int:
-    """How deep the records go, with one level more for a list or an object in the last."""
+    """Return how deep the records go, with one level more for a list or an object in the last."""
     inner = [_depth(field.record) + field.many for field in shape.fields.values() if field.record]
     return 1 + max(inner, default=1)
 
 
 def _twin(shape: Shape) -> Any:
-    """A Struct whose attributes have the names and the order of the class's arguments."""
+    """Return a Struct whose attributes have the names and the order of the class's arguments."""
     fields: list[Any] = []
     for attribute in attrs.fields(shape.cls):
         name, field = attribute.name, shape.fields[attribute.name]

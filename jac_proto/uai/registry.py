@@ -1,4 +1,4 @@
-"""Every name and order that UAI-1 leaves to its registries, as one replaceable value."""
+"""The names and orders that UAI-1 leaves to its registries, as one value that can be replaced."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -13,6 +13,7 @@ from jac_proto.uai.lane import Lane
 from jac_proto.uai.shapes import FieldOrder, Shape, field_orders, json_schema, packet_shape
 
 Form: TypeAlias = Literal["keyed", "minified", "keyless", "cbor"]
+"""The name of a form in which a packet can be written."""
 
 
 @attrs.frozen
@@ -20,46 +21,71 @@ class Binding:
     """A way to carry packets over HTTP."""
 
     form: Form
+    """The form in which packets are written."""
     media_type: str
+    """The media type that stands for it in `Content-Type` and `Accept`."""
 
 
 def _read_only(mapping: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    return MappingProxyType(dict(mapping))  # Shapes are cached, so nothing may change under them.
+    # A registry caches what it derives from its mappings, so they must not change.
+    return MappingProxyType(dict(mapping))
 
 
 @attrs.frozen(kw_only=True, eq=False)
 class Registry:
-    """Change one with `attrs.evolve(DEFAULT_REGISTRY, ...)`, or add a profile to it."""
+    """The profiles, transport bindings, channels, error codes and levels that packets may use.
+
+    It is frozen. Add a profile with `with_profile`, and replace any other part with
+    `attrs.evolve(DEFAULT_REGISTRY, ...)`.
+    """
 
     profiles: Mapping[str, type] = attrs.field(converter=_read_only)
-    """Each profile's body: an attrs class whose optional fields default to None."""
+    """The class of each profile's body, by the profile's name."""
     field_order: FieldOrder = attrs.field(converter=_read_only)
-    """The wire order of a class's fields, where it is not the order in the class."""
+    """The wire order of a class's fields, for each class where it differs from their own."""
     bindings: Mapping[str, Binding] = attrs.field(converter=_read_only)
-    """Transport bindings. The first is the default."""
+    """The transport bindings, by name. The first is the default."""
     channels: Mapping[str, Sequence[str]] = attrs.field(converter=_read_only)
     """The fields of `trust` that each channel requires."""
     error_codes: Mapping[str, int] = attrs.field(converter=_read_only)
-    """The HTTP status that goes with each code."""
+    """The HTTP status that goes with each error code."""
     levels: Mapping[str, Sequence[str]] = attrs.field(converter=_read_only)
-    """From low to high: the checks that each level needs beyond the one below."""
+    """The levels from low to high, each with the checks that it needs beyond the one below."""
 
     def with_profile(self, name: str, body: type) -> "Registry":
-        """A copy with one more profile. Raises TypeError if JSON cannot carry `body` exactly."""
+        """Return a copy of the registry with one more profile.
+
+        Args:
+            name: The profile's name.
+            body: An attrs class whose optional fields default to None. Its validators run on each
+                packet that is read.
+
+        Raises:
+            TypeError: `body` is not an attrs class, has an async validator, or has a field that
+                JSON cannot carry unchanged.
+        """
         if not attrs.has(body):
             raise TypeError(f"the body of {name} must be an attrs class")
         packet_shape(body, self.field_order)
         return attrs.evolve(self, profiles={**self.profiles, name: body})
 
     def profile_of(self, body: object) -> str:
-        """The name of the profile that has this kind of body."""
+        """Return the name of the profile whose class `body` is an instance of.
+
+        Raises:
+            LocalProtocolError: No profile has that class.
+        """
         for name, cls in self.profiles.items():
             if type(body) is cls:
                 return name
         raise LocalProtocolError(f"no profile in the registry has a {type(body).__name__} body")
 
     def json_schema(self, profile: str) -> dict[str, Any]:
-        """The JSON Schema of a whole keyed packet of this profile."""
+        """Return the JSON Schema of a whole keyed packet of this `profile`.
+
+        Raises:
+            LocalProtocolError: There is no such profile.
+        """
         if profile not in self.profiles:
             raise LocalProtocolError(f"no profile {profile}; there are {', '.join(self.profiles)}")
         schema = json_schema(self.shapes[profile])
@@ -68,7 +94,7 @@ class Registry:
         return {"$schema": dialect, "title": profile, **schema}
 
     def export(self) -> dict[str, Any]:
-        """The whole registry as a JSON value."""
+        """Return the whole registry as a JSON value."""
         return {
             "profiles": list(self.profiles),
             "field_order": {name: field_orders(shape) for name, shape in self.shapes.items()},
@@ -135,3 +161,4 @@ DEFAULT_REGISTRY = Registry(
         "signed": ("signature",),
     },
 )
+"""The registry that applies wherever none is given. It has the six published profiles."""

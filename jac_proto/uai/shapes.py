@@ -1,4 +1,8 @@
-"""The fields of the attrs classes, in the one form that checking, packing and export all read."""
+"""Describes the fields of a packet's attrs classes, once for all the code that needs them.
+
+The schema check, the keyless form, the fast reader and the exported JSON Schema all read the same
+`Shape`, so they cannot disagree. A user's own profile gets a shape in the same way.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import reduce
@@ -21,7 +25,7 @@ _SCALARS = (
 
 
 class FieldShape(NamedTuple):
-    """A field holds a `record`, a list of them (`many`), or else plain JSON of type `hint`."""
+    """One field. It holds a `record`, a list of them if `many`, or else JSON of type `hint`."""
 
     hint: Any
     required: bool
@@ -37,11 +41,64 @@ class Shape(NamedTuple):
 
 
 def packet_shape(body: Any, order: FieldOrder) -> Shape:
-    """The shape of a packet with this type of body. TypeError if JSON would not round-trip."""
+    """Return the shape of a packet with this class of body.
+
+    Raises TypeError if JSON could not carry the body unchanged.
+    """
     return _shape(Packet, order, {"body": body}, ())
 
 
+def keyed(value: Any, shape: Shape) -> Any:
+    """Return an attrs value as dicts in wire order. A value that does not fit is left as it is."""
+    if not isinstance(value, shape.cls):
+        return value
+    members = {}
+    for name, field in shape.fields.items():
+        if (member := getattr(value, name)) is None:
+            continue
+        if field.record and field.many and isinstance(member, list | tuple):
+            member = [keyed(item, field.record) for item in member]
+        elif field.record:
+            member = keyed(member, field.record)
+        members[name] = member
+    return members
+
+
+def json_schema(shape: Shape) -> dict[str, Any]:
+    """Return the JSON Schema of a shape."""
+    properties = {}
+    for name, field in shape.fields.items():
+        schema = json_schema(field.record) if field.record else msgspec.json.schema(field.hint)
+        properties[name] = {"type": "array", "items": schema} if field.many else schema
+        if not schema:
+            properties[name] = {"not": {"type": "null"}}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [name for name, field in shape.fields.items() if field.required],
+        "additionalProperties": False,
+    }
+
+
+def field_orders(shape: Shape, path: str = "$") -> dict[str, list[str]]:
+    """Return the keyless order of every record in a shape, by its path."""
+    orders = {path: list(shape.fields)}
+    for name, field in shape.fields.items():
+        if field.record:
+            orders |= field_orders(field.record, f"{path}.{name}{'[*]' * field.many}")
+    return orders
+
+
+def is_async(function: object) -> bool:
+    """True if calling `function` gives a coroutine, which nothing in this package can await."""
+    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
+
+
 def _shape(cls: type, order: FieldOrder, given: dict[str, Any], outer: tuple[type, ...]) -> Shape:
+    """Return the shape of `cls`.
+
+    `given` overrides type hints, and `outer` are the classes around it.
+    """
     if cls in outer:
         raise TypeError(f"{cls.__name__} contains itself; use dict[str, Any] for a tree")
     hints = get_type_hints(cls, include_extras=True) | given
@@ -57,8 +114,8 @@ def _shape(cls: type, order: FieldOrder, given: dict[str, Any], outer: tuple[typ
         hint = _without_none(hints.get(attribute.name, Any))
         many = get_origin(hint) is list
         inner = get_args(hint)[0] if many else hint
-        # Only a default of None can stand for absence. Any other is for constructors alone,
-        # or reading a packet would add a field to it.
+        # Only a default of None makes a field optional. If any other default did, reading a packet
+        # would add a field to it and break its checksum.
         required = attribute.default is not None
         if attrs.has(inner):
             record = _shape(inner, order, {}, (*outer, cls))
@@ -76,11 +133,6 @@ def _shape(cls: type, order: FieldOrder, given: dict[str, Any], outer: tuple[typ
     return Shape(cls, {name: fields[name] for name in names})
 
 
-def is_async(function: object) -> bool:
-    """Whether calling this gives a coroutine, which nothing in this package can await."""
-    return iscoroutinefunction(function) or iscoroutinefunction(type(function).__call__)
-
-
 def _without_none(hint: Any) -> Any:
     if get_origin(hint) not in (Union, UnionType):
         return hint
@@ -96,44 +148,3 @@ def _is_json(info: inspect.Type) -> bool:
         case inspect.UnionType():
             return all(map(_is_json, info.types))
     return isinstance(info, _SCALARS)
-
-
-def keyed(value: Any, shape: Shape) -> Any:
-    """An attrs value as dicts in wire order. What does not fit is left for the schema to name."""
-    if not isinstance(value, shape.cls):
-        return value
-    members = {}
-    for name, field in shape.fields.items():
-        if (member := getattr(value, name)) is None:
-            continue
-        if field.record and field.many and isinstance(member, list | tuple):
-            member = [keyed(item, field.record) for item in member]
-        elif field.record:
-            member = keyed(member, field.record)
-        members[name] = member
-    return members
-
-
-def json_schema(shape: Shape) -> dict[str, Any]:
-    """The JSON Schema of a shape."""
-    properties = {}
-    for name, field in shape.fields.items():
-        schema = json_schema(field.record) if field.record else msgspec.json.schema(field.hint)
-        properties[name] = {"type": "array", "items": schema} if field.many else schema
-        if not schema:
-            properties[name] = {"not": {"type": "null"}}
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": [name for name, field in shape.fields.items() if field.required],
-        "additionalProperties": False,
-    }
-
-
-def field_orders(shape: Shape, path: str = "$") -> dict[str, list[str]]:
-    """The keyless order of every record in a shape, by its path."""
-    orders = {path: list(shape.fields)}
-    for name, field in shape.fields.items():
-        if field.record:
-            orders |= field_orders(field.record, f"{path}.{name}{'[*]' * field.many}")
-    return orders

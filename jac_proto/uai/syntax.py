@@ -1,9 +1,11 @@
-"""Bytes to a JSON value and back, refusing whatever canonical JSON could not carry.
+"""Converts between bytes and JSON values, as JSON text, canonical JSON (RFC 8785) or CBOR.
 
-Canonical JSON (RFC 8785).
+A checksum covers a packet's canonical JSON, so every form must mean exactly one value that
+canonical JSON can carry. The invariant is that `load` and `dump` refuse anything else, such as a
+repeated key, NaN, a lone surrogate or an integer that would be rounded.
 
-msgspec's sorted output is already canonical for nearly every value. One walk finds the rest,
-mends the common cases, and has rfc8785 write the others.
+msgspec's sorted output is already canonical for nearly every value. `_prepare` finds the exceptions
+in one walk, rewrites the common ones, and has the rfc8785 package write the others.
 """
 
 import json
@@ -26,94 +28,37 @@ from jac_proto.uai.issues import InvalidPacket, Issue, capped, child, past_limit
 MAX_INTEGER = 2**53 - 1
 """The largest integer that every JSON reader holds exactly."""
 
+_encode = msgspec.json.Encoder().encode
+
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
+
+_decode = msgspec.json.Decoder().decode
+_BACKSLASH, _QUOTE = b'\\"'
+
 _beyond_bmp = re.compile("[\U00010000-\U0010ffff]").search
 
-
-def can_carry(number: int) -> bool:
-    """Whether canonical JSON writes this integer as it is: it is small, or spells a double."""
-    if abs(number) <= MAX_INTEGER:
-        return True
-    # From 1e21 on, a double is written with an exponent.
-    return abs(number) < 10**21 and rfc8785.dumps(float(number)) == b"%d" % number
+_surrogate = re.compile("[\ud800-\udfff]").search
 
 
 def canonical_json(value: Any) -> bytes:
-    """The one spelling of `value` that RFC 8785 allows.
+    """Return the one spelling of the JSON `value` that RFC 8785 allows.
 
-    Raises ValueError for NaN, an infinity, an integer that it would have to round, a lone
-    surrogate, a key that is no string, and anything that is not JSON.
+    Raises:
+        ValueError: It holds NaN, an infinity, an integer that would be rounded, a lone surrogate, a
+            key that is not a string, or anything else that is not JSON.
     """
     try:
-        return _encode_sorted(prepared([value])[0])
+        return _encode_sorted(_prepare([value])[0])
     except (TypeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"canonical JSON cannot carry this value: {error}") from None
 
 
-def _small_naturals(items: list[Any]) -> bool:
-    """Whether all fit 32 unsigned bits, as token ids do. An array checks that with no loop."""
-    try:
-        array("I", items)
-    except (TypeError, OverflowError):
-        return False
-    return True
-
-
-def prepared(container: Any) -> Any:
-    """A dict or list that msgspec writes canonically: this one, or a copy with parts replaced."""
-    result = container
-    is_object = type(container) is dict
-    if not is_object and len(container) > 64 and _small_naturals(container):
-        return container
-    for key, value in container.items() if is_object else enumerate(container):
-        kind = type(value)
-        if kind is str:
-            continue
-        if kind is int and (abs(value) <= MAX_INTEGER or can_carry(value)):
-            continue
-        if kind is dict or kind is list:
-            if not value or (part := prepared(value)) is value:
-                continue
-        elif kind is float and (size := abs(value)) < 1e15:
-            if value.is_integer():
-                part = int(value)
-            elif size >= 1e-5 or size < 1e-6:
-                continue
-            else:  # msgspec starts on exponents one place before ECMAScript does.
-                digits = _encode_sorted(size)[:-3].replace(b".", b"")
-                part = msgspec.Raw((b"0.00000" if value > 0 else b"-0.00000") + digits)
-        elif kind is bool or value is None:
-            continue
-        else:
-            part = msgspec.Raw(rfc8785.dumps(value))
-        if result is container:
-            result = container.copy()
-        result[key] = part
-    if is_object and not (keys := "".join(container)).isascii() and _beyond_bmp(keys):
-        # The RFC sorts by UTF-16 units and msgspec by code points. They differ only here.
-        order = sorted(result, key=lambda key: key.encode("utf-16-be"))
-        members = [_encode_sorted(key) + b":" + _encode_sorted(result[key]) for key in order]
-        return msgspec.Raw(b"{%b}" % b",".join(members))
-    return result
-
-
-_encode = msgspec.json.Encoder().encode
-_decode = msgspec.json.Decoder().decode
-_BACKSLASH, _QUOTE = b'\\"'
-_surrogate = re.compile("[\ud800-\udfff]").search
-
-
-def is_cbor(data: bytes) -> bool:
-    """Whether `data` starts a CBOR array. No JSON text starts with such a byte."""
-    return b"\x80" <= data[:1] <= b"\x9f"
-
-
 def load(data: bytes, limits: Limits) -> Any:
-    """The value in a JSON text or a CBOR array. Raises InvalidPacket."""
+    """Return the value in a JSON text or a CBOR array. Raises InvalidPacket."""
     try:
         if len(data) > limits.max_packet_size:
             raise limits.exceeded("max_packet_size")
-        return _load_cbor(data, limits) if is_cbor(data) else _load_json(data, limits)
+        return _load_cbor(data, limits) if _is_cbor(data) else _load_json(data, limits)
     except LimitExceeded as error:
         raise past_limit(error) from None
     except RecursionError:
@@ -121,28 +66,21 @@ def load(data: bytes, limits: Limits) -> Any:
 
 
 def dump(value: Any, limits: Limits) -> bytes:
-    """`value` as minified JSON, in its own order. Raises InvalidPacket."""
+    """Return `value` as minified JSON, with its keys in their own order. Raises InvalidPacket."""
     try:
         try:
-            prepared([value])
+            _prepare([value])
             return _encode(value)
         except (ValueError, TypeError) as error:
-            issues = capped(_uncarriable(value, "$")) or [Issue("$", "not_json", str(error))]
+            issues = capped(_value_issues(value, "$")) or [Issue("$", "not_json", str(error))]
             raise InvalidPacket(issues) from None
     except RecursionError:
         raise past_limit(limits.exceeded("max_json_depth")) from None
 
 
 def dump_cbor(value: Any) -> bytes:
-    """A JSON value as CBOR, with no tags."""
+    """Return a JSON value as CBOR, with no tags."""
     return cbor2.dumps(value, encoders={int: _write_integer})
-
-
-def _write_integer(encoder: cbor2.CBOREncoder, number: int) -> None:
-    if abs(number) < 2**64:
-        encoder.encode_int(number)
-    else:  # It would need a tag, and an integer this large is only a double's spelling.
-        encoder.encode_float(float(number))
 
 
 def refuse_repeated_keys(text: bytes, value: Any) -> None:
@@ -155,15 +93,6 @@ def refuse_repeated_keys(text: bytes, value: Any) -> None:
         raise ValueError("a key appears twice")
 
 
-def _count_quotes(text: bytes) -> int:
-    """The quotation marks that open or close a string in valid JSON."""
-    if _BACKSLASH not in text:
-        return text.count(_QUOTE)
-    if b'\\\\"' in text:  # Only after two backslashes is it unclear if a mark is escaped.
-        text = text.replace(b"\\\\", b"")
-    return text.count(_QUOTE) - text.count(b'\\"')
-
-
 def check_values(container: Any, depth: int) -> None:
     """Raise ValueError for too large an integer, and RecursionError past `depth` levels."""
     if depth < 1:
@@ -174,8 +103,73 @@ def check_values(container: Any, depth: int) -> None:
             continue
         if kind is dict or kind is list:
             check_values(value, depth - 1)
-        elif kind is int and abs(value) > MAX_INTEGER and not can_carry(value):
+        elif kind is int and abs(value) > MAX_INTEGER and not _can_carry(value):
             raise ValueError("an integer is too large")
+
+
+def _can_carry(number: int) -> bool:
+    """True if canonical JSON writes this integer unchanged: it is small, or it spells a double."""
+    if abs(number) <= MAX_INTEGER:
+        return True
+    # From 1e21 on, a double is written with an exponent.
+    return abs(number) < 10**21 and rfc8785.dumps(float(number)) == b"%d" % number
+
+
+def _prepare(container: Any) -> Any:
+    """Return a dict or list that msgspec writes canonically, copying it only if it must change."""
+    result = container
+    is_object = type(container) is dict
+    if not is_object and len(container) > 64 and _all_small_naturals(container):
+        return container
+    for key, value in container.items() if is_object else enumerate(container):
+        kind = type(value)
+        if kind is str:
+            continue
+        if kind is int and (abs(value) <= MAX_INTEGER or _can_carry(value)):
+            continue
+        if kind is dict or kind is list:
+            if not value or (part := _prepare(value)) is value:
+                continue
+        elif kind is float and (size := abs(value)) < 1e15:
+            if value.is_integer():
+                part = int(value)
+            elif size >= 1e-5 or size < 1e-6:
+                continue
+            else:  # msgspec writes these numbers with an exponent, and the RFC writes them without.
+                digits = _encode_sorted(size)[:-3].replace(b".", b"")
+                part = msgspec.Raw((b"0.00000" if value > 0 else b"-0.00000") + digits)
+        elif kind is bool or value is None:
+            continue
+        else:
+            part = msgspec.Raw(rfc8785.dumps(value))
+        if result is container:
+            result = container.copy()
+        result[key] = part
+    if is_object and not (keys := "".join(container)).isascii() and _beyond_bmp(keys):
+        # The RFC sorts keys by UTF-16 units and msgspec by code points. The two orders differ only
+        # for characters beyond U+FFFF.
+        order = sorted(result, key=lambda key: key.encode("utf-16-be"))
+        members = [_encode_sorted(key) + b":" + _encode_sorted(result[key]) for key in order]
+        return msgspec.Raw(b"{%b}" % b",".join(members))
+    return result
+
+
+def _all_small_naturals(items: list[Any]) -> bool:
+    """True if all fit in 32 unsigned bits, as token ids do. `array` checks that without a loop."""
+    try:
+        array("I", items)
+    except (TypeError, OverflowError):
+        return False
+    return True
+
+
+def _count_quotes(text: bytes) -> int:
+    """Count the quotation marks that open or close a string in valid JSON."""
+    if _BACKSLASH not in text:
+        return text.count(_QUOTE)
+    if b'\\\\"' in text:  # Only after two backslashes is it unclear if a mark is escaped.
+        text = text.replace(b"\\\\", b"")
+    return text.count(_QUOTE) - text.count(b'\\"')
 
 
 def _load_json(data: bytes, limits: Limits) -> Any:
@@ -193,7 +187,8 @@ def _load_json(data: bytes, limits: Limits) -> Any:
         return value
     except ValueError:
         pass
-    # Something is wrong. The standard library reads more, and so can say what and where.
+    # The text has a fault. The standard library's parser accepts more, so it lets us say what the
+    # fault is and where.
     try:
         value = json.loads(text, object_pairs_hook=_Members, parse_int=_integer)
     except json.JSONDecodeError as error:
@@ -202,7 +197,7 @@ def _load_json(data: bytes, limits: Limits) -> Any:
             f"this is not JSON: {where}" if text.strip() else "there is no packet: it is empty"
         )
         raise _refusal("bad_json", message) from None
-    raise InvalidPacket(capped(_uncarriable(value, "$")) or [Issue("$", "bad_json", "not JSON")])
+    raise InvalidPacket(capped(_value_issues(value, "$")) or [Issue("$", "bad_json", "not JSON")])
 
 
 class _Members(dict[str, Any]):
@@ -217,22 +212,24 @@ class _Members(dict[str, Any]):
 
 
 def _integer(digits: str) -> int:
-    return int(digits[:23])  # Enough to be out of range; `int` refuses very long ones.
+    # `int` refuses very long numbers, and 23 characters are already out of range.
+    return int(digits[:23])
 
 
-def _uncarriable(value: Any, path: str) -> Iterator[Issue]:
+def _value_issues(value: Any, path: str) -> Iterator[Issue]:
+    """Yield an issue for each part of `value` that canonical JSON cannot carry."""
     if isinstance(value, dict):
         for key in getattr(value, "repeated", ()):
             yield Issue(child(path, key), "duplicate_key", "this key appears more than once")
         for key, member in value.items():
             if isinstance(key, str):
-                yield from _uncarriable(key, where := child(path, key))
-                yield from _uncarriable(member, where)
+                yield from _value_issues(key, where := child(path, key))
+                yield from _value_issues(member, where)
             else:
                 yield Issue(path, "not_json", f"a key is {type(key).__name__}, not a string")
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            yield from _uncarriable(item, child(path, index))
+            yield from _value_issues(item, child(path, index))
     elif isinstance(value, str):
         if _surrogate(value):
             yield Issue(path, "bad_string", "this string has half of a surrogate pair")
@@ -241,11 +238,16 @@ def _uncarriable(value: Any, path: str) -> Iterator[Issue]:
             what = "NaN" if math.isnan(value) else "infinity or a number this large"
             yield Issue(path, "bad_number", f"canonical JSON cannot carry {what}")
     elif isinstance(value, int):
-        if not can_carry(value):
+        if not _can_carry(value):
             message = "canonical JSON would change this integer past 2^53 - 1; make it a string"
             yield Issue(path, "bad_number", message)
     elif value is not None:
         yield Issue(path, "not_json", f"JSON has no {type(value).__name__}")
+
+
+def _is_cbor(data: bytes) -> bool:
+    """True if `data` starts a CBOR array. No JSON text starts with such a byte."""
+    return b"\x80" <= data[:1] <= b"\x9f"
 
 
 def _load_cbor(data: bytes, limits: Limits) -> Any:
@@ -261,14 +263,15 @@ def _load_cbor(data: bytes, limits: Limits) -> Any:
 
 
 def _scan_cbor(data: bytes, limits: Limits) -> None:
-    """Go over the item heads first: cbor2 counts no items, acts on tags and ignores a tail."""
+    """Refuse what cbor2 would let through: too many items, tags, and bytes after the array."""
     at = items = 0
-    owed = [(1, False)]  # For each open container: the items still to come, and if it is a map.
-    while owed:
-        left, is_map = owed.pop()
+    # Each open container has the number of its items still to come, and whether it is a map.
+    containers = [(1, False)]
+    while containers:
+        left, is_map = containers.pop()
         if not left:
             continue
-        owed.append((left - 1, is_map))
+        containers.append((left - 1, is_map))
         if at >= len(data):
             raise _refusal("bad_cbor", "the CBOR is cut short")
         major, size = divmod(data[at], 32)
@@ -284,13 +287,21 @@ def _scan_cbor(data: bytes, limits: Limits) -> None:
             at += size
         elif major in (4, 5):
             items += size
-            owed.append((size * (major - 3), major == 5))
+            containers.append((size * (major - 3), major == 5))
             if items > limits.max_json_items:
                 raise limits.exceeded("max_json_items")
-            if len(owed) - 1 > limits.max_json_depth:
+            if len(containers) - 1 > limits.max_json_depth:
                 raise limits.exceeded("max_json_depth")
     if at < len(data):
         raise _refusal("bad_cbor", f"more follows the CBOR array, from byte {at}")
+
+
+def _write_integer(encoder: cbor2.CBOREncoder, number: int) -> None:
+    if abs(number) < 2**64:
+        encoder.encode_int(number)
+    # A larger integer would need a tag. It can only be the spelling of a double, so write that.
+    else:
+        encoder.encode_float(float(number))
 
 
 def _refusal(code: str, message: str) -> InvalidPacket:
