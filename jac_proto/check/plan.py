@@ -1,4 +1,7 @@
-"""Which scenarios a check runs, in what order, and for how long."""
+"""Decides which scenarios a check runs, in what order, and for how long.
+
+One session goes first, alone. If the server gives none, there is no point in trying the rest.
+"""
 
 from jac_proto._transport.http.credentials import bearer_headers
 from jac_proto._transport.http.url import Url
@@ -8,9 +11,11 @@ from jac_proto.check.rules import Result
 from jac_proto.errors import ConnectionLost
 
 DURATION = 25.0
+"""The seconds after which a check skips the rules that it has not reached."""
 
-# Lanes run side by side. Each starts with the guide's rules, in case time runs out.
-_LANES = (
+# These sequences run side by side, each on one connection at a time. Each starts with the guide's
+# rules, in case time runs out.
+_SEQUENCES = (
     (sessions.late_declare, turns.hidden_thinking, turns.deferred_thinking),
     (sessions.ending, sessions.wrong_key, turns.two_turns, sessions.harmless_messages),
     (turns.tool_loop, sessions.slow_declare, turns.cancelled_turn),
@@ -29,10 +34,21 @@ _LANES = (
 
 
 class Check:
-    """One run against the server at `url`. It decides everything but opens no connection.
+    """One run of the conformance check. It decides everything, but opens no connection.
 
-    Connect and drive each probe that `start` returns, and call it again whenever one has
-    finished. The run is over when none is left, by `deadline` at the latest.
+    Connect and drive each probe that `start` returns, and call `start` again whenever one has
+    finished. The run is over when none is left, and then `results` has the verdicts. It runs six
+    short turns, and leaves three tiny files on the server.
+
+    Args:
+        url: The server, as `parse_url` gives it.
+        now: The current time.
+        api_key: The bearer key.
+        allow_cleartext: Send the key without TLS to a host that is not loopback.
+        model: The name of the model to declare.
+
+    Raises:
+        LocalProtocolError: The key is not valid in a header, or would be sent in the clear.
     """
 
     def __init__(
@@ -44,31 +60,38 @@ class Check:
         allow_cleartext: bool = False,
         model: str | None = None,
     ) -> None:
+        # This raises now if the key may not be sent, before any probe has started.
         bearer_headers(url, api_key, allow_cleartext)
         self.url = url
+        """The server to connect each probe to."""
         self.deadline = now + DURATION
+        """The time at which every probe gives up."""
         self._target = Target(url, api_key, model, self.deadline)
         self._first: Probe | None = None
-        self._waiting: list[list[Scenario]] = [list(lane) for lane in _LANES]
+        self._waiting: list[list[Scenario]] = [list(sequence) for sequence in _SEQUENCES]
         self._running: dict[int, Probe] = {}
 
     def start(self, now: float) -> list[Probe]:
-        """The probes that want a connection now. At most four run at once."""
+        """Return the probes that want a connection now. At most four run at once."""
         if self._first is None:
             self._first = Probe(self._target, sessions.first_session, now)
             return [self._first]
         if not (self._first.finished and self._has_session()) or now >= self.deadline:
             return []
         started = []
-        for number, lane in enumerate(self._waiting):
-            while lane and (number not in self._running or self._running[number].finished):
-                self._running[number] = probe = Probe(self._target, lane.pop(0), now)
+        for number, sequence in enumerate(self._waiting):
+            while sequence and (number not in self._running or self._running[number].finished):
+                self._running[number] = probe = Probe(self._target, sequence.pop(0), now)
                 if not probe.finished:
                     started.append(probe)
         return started
 
     def results(self) -> list[Result]:
-        """A verdict on each rule. Raises ConnectionLost if not even a WebSocket could be opened."""
+        """Return a verdict on each of the `RULES`, in their order.
+
+        Raises:
+            ConnectionLost: Not even a WebSocket could be opened, as with a wrong key.
+        """
         first = self._first
         if not (first and first.socket.opened):
             closed = first and first.socket.closed

@@ -1,6 +1,11 @@
 """One connection of a check: a WebSocket, and a script that says what to send and expect.
 
-It speaks raw JSON and not through a session, since it has to break rules and see them broken.
+A script is a generator that reads like blocking code. Wherever it has to wait, it yields the time
+at which it gives up, and the probe resumes it at each input and at that time. It sends and reads
+raw JSON and uses no session, since it has to break rules and see them broken.
+
+Evidence is meant to be shared, so whatever it quotes of the server goes through `quote` or
+`describe`, which remove the key and resume tokens.
 """
 
 from __future__ import annotations
@@ -27,12 +32,12 @@ from jac_proto.wire.codes import PATH, SUBPROTOCOL
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 Script: TypeAlias = Generator[float, None, T]
-"""Yields the time until which it waits. Input wakes it earlier."""
+"""A generator that yields the time until which it waits. Any input resumes it earlier."""
 
 LIMITS = Limits(max_message_size=MIB, max_json_items=10_000, connect_timeout=8, close_timeout=1)
 PATIENCE = 3.0
-"""Seconds for an answer that needs no model."""
-_MOST_BYTES = MIB  # Far more than any honest answer to our questions.
+"""The seconds to wait for an answer that needs no model."""
+_MOST_BYTES = MIB  # This is far more than any honest server sends in answer to one script.
 _LONGEST_QUOTE = 120
 _WRONG_KEY = "jac-proto-check-wrong-key"
 
@@ -52,7 +57,7 @@ class Scenario:
 
 
 def scenario(*rules: str, **upgrade: Any) -> Callable[[Callable[[Probe], Script[None]]], Scenario]:
-    """Makes a script the scenario that tests `rules`."""
+    """Return a decorator that makes a script the scenario which tests `rules`."""
     return lambda script: Scenario(script, rules, **upgrade)
 
 
@@ -66,13 +71,18 @@ class Target:
     deadline: float
     findings: Findings = attrs.Factory(Findings)
     tokens: deque[str] = attrs.field(factory=lambda: deque(maxlen=32), repr=False)
-    """Resume tokens. A server may quote them or the key, and a report must not."""
+    """The resume tokens seen so far. A server may quote them, and a report must not."""
     notes: dict[str, Any] = attrs.field(factory=dict, repr=False)
     """What a scenario leaves for a later one."""
 
 
 class Probe:
-    """A byte-level machine. Give it a new connection, and close that once it is `finished`."""
+    """The state machine of one connection of a check. `Check.start` makes it.
+
+    Open a new connection for it, or call `connect_failed`. Drive it with `receive_data`,
+    `receive_eof`, `handle_timer`, `data_to_send` and `next_deadline`, and close the connection once
+    it is `finished`. Its other members are for the check's own scripts.
+    """
 
     def __init__(self, target: Target, scenario: Scenario, now: float) -> None:
         self.target = target
@@ -80,30 +90,31 @@ class Probe:
         self.skip = target.findings.skip
         self.now = now
         self.finished = False
-        """Send what `data_to_send` still gives, then close the connection."""
+        """True once the script has ended. Send what `data_to_send` still has, and then close."""
         self.declared = False
         self.cut = False
-        """A script sets this to leave with no goodbye."""
+        """A script sets this to drop the connection without a closing handshake."""
         key = _WRONG_KEY if scenario.wrong_key else target.api_key
         self.socket = ClientWebSocket(
             target.url,
             now,
             target=target.url.target(PATH),
             subprotocol=scenario.subprotocol,
-            headers=bearer_headers(target.url, key, allow_cleartext=True),  # `Check` has decided.
+            # `Check` has already refused a key that may not go in the clear.
+            headers=bearer_headers(target.url, key, allow_cleartext=True),
             limits=LIMITS,
         )
         self._unreachable: JacError | None = None
-        self._inbox: deque[Json] = deque()
+        self._messages: deque[Json] = deque()
         self._received = 0
         self._waited = 0.0
-        self._script = self._live(scenario)
+        self._script = self._run_scenario(scenario)
         self._step(now)
 
     # For the caller
 
     def receive_data(self, data: bytes | memoryview, now: float) -> None:
-        """Take bytes from the server. Never raises because of them."""
+        """Take `data`, which came from the server at `now`. Bad input never raises."""
         if self.finished:
             return
         self._received += len(data)
@@ -114,43 +125,44 @@ class Probe:
         self._step(now)
 
     def receive_eof(self, now: float) -> None:
-        """The transport has ended."""
-        if not self.finished:  # After that it is the caller who hangs up, which is no evidence.
+        """Take the news that the connection has ended at `now`."""
+        # Once the script has ended, it is the caller who hangs up, and that is no evidence.
+        if not self.finished:
             self.socket.receive_eof(now)
             self._step(now)
 
     def connect_failed(self, error: JacError, now: float) -> None:
-        """The transport could not be opened."""
+        """Take the `error` with which opening the connection has failed at `now`."""
         self._unreachable = error
         self.receive_eof(now)
 
     def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed. Harmless when early or repeated."""
+        """Act on the deadlines up to `now`. An early or repeated call is harmless."""
         self.socket.handle_timer(now)
         self._step(now)
 
     def data_to_send(self, max_bytes: int = MIB) -> bytes | bytearray:
-        """The next bytes for the server."""
+        """Return the next bytes for the server, up to about `max_bytes` of them."""
         return self.socket.data_to_send(max_bytes)
 
     def next_deadline(self) -> float | None:
-        """When `handle_timer` is next needed."""
+        """Return the time at which `handle_timer` is next needed, or None."""
         return None if self.finished else earliest(self._wake_at, self.socket.next_deadline())
 
     # For scripts
 
     def send(self, type: str, **fields: Any) -> None:
-        """Send a message."""
+        """Send a message of this `type` with these `fields`."""
         self.send_text(dumps({"type": type, **fields}))
 
     def send_text(self, text: bytes) -> None:
-        """Send any text."""
+        """Send `text` as it is, or skip the scenario if the connection has closed."""
         if self.socket.closed:
             raise Skip(self.describe(None))
         self.socket.send_texts([text])
 
     def wait(self, ready: Callable[[], object], seconds: float) -> Script[None]:
-        """Wait until `ready()`, a close, or `seconds` from now."""
+        """Wait until `ready()` is true, the connection closes, or `seconds` pass."""
         self._waited, until = seconds, self.now + seconds
         while not (ready() or self.socket.closed or self.now >= until):
             if self._received > _MOST_BYTES:
@@ -160,7 +172,7 @@ class Probe:
             yield min(until, self.target.deadline)
 
     def wait_closed(self, seconds: float = PATIENCE) -> Script[bool]:
-        """Whether the connection ends within `seconds`."""
+        """Wait up to `seconds` for the connection to end, and return whether it has."""
         yield from self.wait(lambda: False, seconds)
         return self.socket.closed
 
@@ -175,22 +187,30 @@ class Probe:
         yield from self.wait(lambda: self.socket.opened, 2 * LIMITS.head_timeout)
 
     def expect(self, *types: str, seconds: float = PATIENCE, **match: Any) -> Script[Json]:
-        """The next `error`, or message of these types with these fields. Empty if none comes."""
+        """Wait for a message and return it, or return an empty dict if none comes.
+
+        An `error` is always returned. Any other message that does not fit is dropped.
+
+        Args:
+            *types: The types to wait for.
+            seconds: The longest time to wait.
+            **match: The values that the message's fields must have.
+        """
 
         def arrived() -> bool:
-            while self._inbox:
-                message = self._inbox[0]
+            while self._messages:
+                message = self._messages[0]
                 fits = all(message.get(name) == value for name, value in match.items())
                 if message["type"] == "error" or (message["type"] in types and fits):
                     return True
-                self._inbox.popleft()
+                self._messages.popleft()
             return False
 
         yield from self.wait(arrived, seconds)
-        return self._inbox.popleft() if self._inbox else {}
+        return self._messages.popleft() if self._messages else {}
 
     def describe(self, message: Json | None) -> str:
-        """Evidence: `message`, or what happened in its place."""
+        """Return `message` as evidence. If there is none, say what happened in its place."""
         if message and message["type"] == "error" and "code" in message:
             return f"error {self.quote(message['code'])}: {self.quote(message.get('message'))}"
         if message:
@@ -200,14 +220,14 @@ class Probe:
             return f"nothing came in {self._waited:g} s"
         if self.socket.peer_close_code is not None:
             return f"closed with code {self.socket.peer_close_code}"
-        return self._censor(str(self._unreachable or self.socket.cause))
+        return self._redact(str(self._unreachable or self.socket.cause))
 
     def quote(self, value: Any) -> str:
-        """A server's value, short and with no secret in it."""
-        text = self._censor(as_text(value))
+        """Return a server's `value` as short text with no secret in it."""
+        text = self._redact(as_text(value))
         return text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "..."
 
-    def _censor(self, text: str) -> str:
+    def _redact(self, text: str) -> str:
         redactor = Redactor()
         for secret in (self.target.api_key, *self.target.tokens):
             redactor.add(secret)
@@ -221,7 +241,7 @@ class Probe:
         except LimitExceeded:
             return
         if not isinstance(dig(message, "type"), str):
-            # Not quoted: in text that cannot be parsed, a token cannot be told from the rest.
+            # The text is not quoted, because a token could not be found in it and removed.
             self.judge("json", False, f"a message of {len(text)} characters is not")
             return
         self.judge("json", True, "all were")
@@ -232,14 +252,15 @@ class Probe:
         except (Malformed, LimitExceeded) as error:
             self.judge("readable", False, self.quote(str(error)))
         self.judge("readable", True, "all were decoded")
-        self._inbox.append(message)
+        self._messages.append(message)
 
     def _step(self, now: float) -> None:
         self.now = now
         self._wake_at = next(self._script, None)
         self.finished = self._wake_at is None
 
-    def _live(self, scenario: Scenario) -> Script[None]:
+    def _run_scenario(self, scenario: Scenario) -> Script[None]:
+        """Run the script, and then close the session properly."""
         try:
             yield from scenario.script(self)
         except Skip as why:
@@ -254,14 +275,17 @@ class Probe:
 
 
 def dig(value: Any, *path: str) -> Any:
-    """The value at `path` in nested objects, or None."""
+    """Return the value at `path` in nested objects, or None."""
     for name in path:
         value = value.get(name) if isinstance(value, dict) else None
     return value
 
 
 def search(value: Any, *names: str) -> Any:
-    """The first count with one of these names, at any depth. The guide gives some no place."""
+    """Return the first count with one of these names, at any depth.
+
+    The guide names some counts without saying where in a message they stand.
+    """
     for name, inner in value.items() if isinstance(value, dict) else ():
         found = inner if name in names and is_count(inner) else search(inner, *names)
         if found is not None:
@@ -270,11 +294,11 @@ def search(value: Any, *names: str) -> Any:
 
 
 def is_count(value: Any) -> bool:
-    """Whether `value` is a whole number that could count something."""
+    """True if `value` is a whole number that could count something."""
     return type(value) is int and 0 <= value < 2**63
 
 
 def is_error(message: Json, code: int) -> bool:
-    """Whether `message` is an `error` with this code, as a number or a string."""
+    """True if `message` is an `error` with this code, as a number or a string."""
     codes = (message.get("code"), dig(message, "error", "code"))
     return message.get("type") == "error" and (code in codes or str(int(code)) in codes)

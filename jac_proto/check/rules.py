@@ -1,4 +1,4 @@
-"""The rules, and what a run has found out about each."""
+"""The rules that a check tests, and the evidence that a run has found for each."""
 
 from typing import Literal, TypeAlias
 
@@ -9,28 +9,37 @@ from jac_proto.wire.codes import Code
 
 Verdict: TypeAlias = Literal["pass", "fail", "skip"]
 
+_STRONGEST_FIRST: tuple[Verdict, ...] = ("fail", "pass", "skip")
+
 
 @attrs.frozen
 class Rule:
-    """Something that a server should do. Its `source` is the JAC guide or our own choice."""
+    """Something that a JAC server should do."""
 
     source: Literal["guide", "ours"]
+    """`guide` for a rule of the JAC guide, or `ours` for our choice where it is silent."""
     name: str
+    """A short name, such as `declare-twice`."""
     text: str
+    """The rule in words."""
     code: int | None = None
+    """The JAC error code that the rule expects, if it expects one."""
 
 
 @attrs.frozen
 class Result:
-    """The verdict on a rule. `evidence` is one short printable line, with no key or token."""
+    """The verdict on one rule."""
 
     rule: Rule
+    """The rule that was tested."""
     verdict: Verdict
+    """`pass` or `fail`, or `skip` if the rule could not be tested."""
     evidence: str
+    """What was seen, as one short printable line with no key or token in it."""
 
     @property
     def fails_server(self) -> bool:
-        """Whether one of the guide's rules is broken. A server is free to differ from ours."""
+        """True if a rule of the guide is broken. A server is free to differ from our choices."""
         return self.verdict == "fail" and self.rule.source == "guide"
 
 
@@ -79,18 +88,20 @@ RULES = (
     Rule("ours", "file-gap", "A gap in the data is cancelled with flow_violation"),
     Rule("ours", "file-token", "file.accept carries meta.resume.token"),
 )
-
-_STRONGEST_FIRST: tuple[Verdict, ...] = ("fail", "pass", "skip")
+"""Every rule that a check tests, with the guide's first."""
 
 
 class Findings:
-    """Evidence from all connections. For each rule a fail beats a pass, and a pass a skip."""
+    """The evidence from all connections. For each rule a fail beats a pass, and a pass a skip."""
 
     def __init__(self) -> None:
         self._evidence: dict[str, dict[Verdict, str]] = {rule.name: {} for rule in RULES}
 
     def judge(self, name: str, holds: object, evidence: str, *, add: bool = False) -> bool:
-        """Record a pass or a fail. The first evidence stands, unless `add` lists this too."""
+        """Record a pass if `holds` is true and otherwise a fail, and return which.
+
+        The first evidence for that verdict is kept. With `add`, this evidence is appended to it.
+        """
         known = self._evidence[name]
         verdict: Verdict = "pass" if holds else "fail"
         earlier = known.setdefault(verdict, evidence)
@@ -103,11 +114,11 @@ class Findings:
         self._evidence[name].setdefault("skip", why)
 
     def passed(self, name: str) -> bool:
-        """Whether the rule has held so far."""
+        """True if the rule has been tested and has held so far."""
         return "pass" in self._evidence[name] and "fail" not in self._evidence[name]
 
     def results(self, otherwise: str) -> list[Result]:
-        """A result for each rule. Those that nothing has touched are skipped with `otherwise`."""
+        """Return a result for each rule. `otherwise` is the reason to skip those not reached."""
         results = []
         for rule in RULES:
             known = self._evidence[rule.name] or {"skip": otherwise}

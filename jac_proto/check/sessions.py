@@ -1,4 +1,4 @@
-"""Scenarios for the upgrade, the declare, errors and the end. None of them runs the model."""
+"""The scenarios for the upgrade, the declare, errors and the end. None of them runs the model."""
 
 from jac_proto.check.probe import (
     PATIENCE,
@@ -25,10 +25,10 @@ TOOL = {
         "parameters": {"type": "object", "properties": {}},
     },
 }
-# Either side of the guide's 5 seconds, with room for the network.
+# These times are on either side of the guide's 5 seconds, with room for network delay.
 _IN_TIME, _LATE = 3.5, 7.0
 _DEPTH_NAMES = ("depth", "effective_depth", "thinking_depth", "reasoning_depth")
-_QUIET = 1.0  # How long no answer has to last to count as none.
+_QUIET = 1.0  # A server that is silent for this long is taken to have given no answer.
 
 
 def declare(
@@ -48,7 +48,7 @@ def declare(
 
 
 def await_ready(probe: Probe) -> Script[Json]:
-    """The answer to a declare."""
+    """Wait for the answer to a declare."""
     return probe.expect("session.ready", seconds=2 * PATIENCE)
 
 
@@ -86,6 +86,7 @@ def _judge_depth(probe: Probe, ready: Json, effort: str) -> None:
 
 
 def _fatal_error(probe: Probe, rule: str, code: int, error: Json) -> Script[None]:
+    """Judge `rule`, which wants `error` to have this code and the server then to close."""
     if not is_error(error, code):
         probe.judge(rule, False, probe.describe(error))
         probe.skip("close-code", "no fatal error had its expected code")
@@ -126,13 +127,14 @@ def first_session(probe: Probe) -> Script[None]:
 
 
 def _refusal(probe: Probe, rule: str, wanted: int) -> Script[bool]:
-    """Judge the status of an upgrade that should be refused. False if it succeeded."""
+    """Judge the status of an upgrade that should be refused, and return whether it was."""
     yield from probe.wait_upgrade()
     if probe.socket.opened:
         return probe.judge(rule, False, "the upgrade succeeded")
     cause = probe.socket.cause
     status = cause.status if isinstance(cause, HandshakeError) else None
-    if status is None or status == 429 or status >= 500:  # Not about what we asked.
+    # Such a failure says nothing about the rule.
+    if status is None or status == 429 or status >= 500:
         raise Skip(probe.describe(None))
     probe.judge(rule, status == wanted, f"HTTP {status}")
     return True
@@ -161,7 +163,7 @@ def no_subprotocol(probe: Probe) -> Script[None]:
 
 @scenario("declare-in-time")
 def slow_declare(probe: Probe) -> Script[None]:
-    """Use most of the 5 seconds."""
+    """Wait for most of the guide's 5 seconds, and then declare."""
     yield from probe.upgrade()
     began = probe.now
     answer = yield from probe.expect(seconds=_IN_TIME)
@@ -169,7 +171,7 @@ def slow_declare(probe: Probe) -> Script[None]:
     if not (answer or probe.socket.closed):
         declare(probe)
         answer = yield from await_ready(probe)
-    elif waited < 0.5:  # Turned away for another reason, such as a cap on sessions.
+    elif waited < 0.5:  # So early an answer has another cause, such as a cap on sessions.
         raise Skip(probe.describe(answer))
     evidence = "session.ready" if _is_ready(answer) else probe.describe(answer)
     probe.judge("declare-in-time", _is_ready(answer), f"after {waited:.1f} s: {evidence}")
@@ -177,7 +179,7 @@ def slow_declare(probe: Probe) -> Script[None]:
 
 @scenario("declare-late", "no-declare")
 def late_declare(probe: Probe) -> Script[None]:
-    """Say nothing for too long."""
+    """Wait past the guide's 5 seconds, and then declare."""
     yield from probe.upgrade()
     began = probe.now
     answer = yield from probe.expect(seconds=_LATE)
@@ -194,7 +196,7 @@ def late_declare(probe: Probe) -> Script[None]:
 
 @scenario("order")
 def early_message(probe: Probe) -> Script[None]:
-    """Speak before the declare."""
+    """Send a message before the declare."""
     yield from probe.upgrade()
     probe.send("tool.update", add=[TOOL])
     yield from _fatal_error(probe, "order", Code.OUT_OF_ORDER, (yield from probe.expect()))

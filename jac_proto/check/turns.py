@@ -1,4 +1,4 @@
-"""Scenarios that run the model. Each question is a few words and asks for a short answer."""
+"""The scenarios that run the model. A service may charge for them, so each question is short."""
 
 import attrs
 
@@ -18,14 +18,15 @@ from jac_proto.wire.codes import CAP_CANCEL, Code
 
 _QUESTION = "Say OK."
 _ROUNDS = 8
-# A command to the echo model, with an argument that asks a real model for the same.
+# This is a command to the echo model, with an argument that asks a real model to do the same.
 _LOOP = (
     f'/loop {_ROUNDS + 1} {TOOL_NAME} {{"task": "Call {TOOL_NAME} once, wait for its output,'
     f' and repeat, {_ROUNDS + 1} times in all. Write no text."}}'
 )
 _MODEL_PATIENCE = 10.0
-_SIBLINGS = 0.1  # Calls that come this close together, with no output between them, are one round.
-_OF_A_TURN = ("assistant.chunk", "tool.call", "assistant.done")
+# Calls that come within this many seconds, with no output between them, are one round.
+_ROUND_GAP = 0.1
+_TURN_MESSAGES = ("assistant.chunk", "tool.call", "assistant.done")
 
 
 @attrs.define
@@ -41,8 +42,8 @@ class _Transcript:
     def done(self) -> bool:
         return self.last.get("type") == "assistant.done"
 
-    def having(self, part: str) -> list[int]:
-        """The positions of the chunks whose delta has `part`."""
+    def positions_of(self, part: str) -> list[int]:
+        """Return the positions of the chunks whose delta has `part`."""
         return [index for index, chunk in enumerate(self.chunks) if dig(chunk, "delta", part)]
 
 
@@ -51,8 +52,8 @@ def _read_turn(probe: Probe) -> Script[_Transcript]:
     turn = _Transcript()
     waiting: list[Json] = []
     while True:
-        seconds = _SIBLINGS if waiting else _MODEL_PATIENCE
-        message = yield from probe.expect(*_OF_A_TURN, seconds=seconds)
+        seconds = _ROUND_GAP if waiting else _MODEL_PATIENCE
+        message = yield from probe.expect(*_TURN_MESSAGES, seconds=seconds)
         if (type := message.get("type")) == "assistant.chunk":
             turn.chunks.append(message)
         elif type == "tool.call":
@@ -80,12 +81,13 @@ def _judge_call(probe: Probe, call: Json) -> None:
 
 
 def _ask(probe: Probe) -> Script[_Transcript]:
-    """One plain turn that ends in `assistant.done`, or a skip."""
+    """Run one turn and judge it. Skip the scenario unless it ends in `assistant.done`."""
     probe.send("user.message", content=_QUESTION)
     turn = yield from _read_turn(probe)
     if not turn.done:
-        # An error may be the account's, and silence before the answer a slow model's.
-        if not turn.last and turn.having("content"):
+        # An error may be due to the account, and silence before the answer to a slow model. Only
+        # silence after the answer breaks the rule.
+        if not turn.last and turn.positions_of("content"):
             probe.judge("done", False, f"after the answer, {probe.describe(None)}")
         raise Skip(f"the turn did not finish: {probe.describe(turn.last)}")
     _judge_chunks(probe, turn)
@@ -93,7 +95,7 @@ def _ask(probe: Probe) -> Script[_Transcript]:
     counts = dig(usage, "input_tokens"), dig(usage, "output_tokens"), dig(total, "total_tokens")
     evidence = f"usage {probe.quote(usage)}, session_usage {probe.quote(total)}"
     probe.judge("done", all(map(is_count, counts)), evidence)
-    if turn.having("thinking"):
+    if turn.positions_of("thinking"):
         tokens = search(turn.last, "thinking_tokens")
         probe.judge(
             "thinking-tokens", tokens, f"thinking came; thinking_tokens {probe.quote(tokens)}"
@@ -108,7 +110,7 @@ def _judge_chunks(probe: Probe, turn: _Transcript) -> None:
         if not (is_count(chunk.get("seq")) and isinstance(chunk.get("delta"), dict)):
             probe.judge("chunks", False, probe.describe(chunk))
             return probe.skip("seq", "a chunk is malformed")
-    if pieces := len(turn.having("content")):
+    if pieces := len(turn.positions_of("content")):
         probe.judge("chunks", True, f"{pieces} with content")
     elif turn.last.get("content") or dig(turn.last, "message", "content"):
         probe.judge("chunks", False, "the answer came whole, in assistant.done")
@@ -125,7 +127,7 @@ def two_turns(probe: Probe) -> Script[None]:
     """Ask twice with the thinking shown."""
     yield from open_session(probe, "low", "always")
     first = yield from _ask(probe)
-    shown, counted = len(first.having("thinking")), search(first.last, "thinking_tokens")
+    shown, counted = len(first.positions_of("thinking")), search(first.last, "thinking_tokens")
     if shown or counted:
         probe.judge("expose-always", shown, f"{shown} with thinking, for {counted or 0} tokens")
     else:
@@ -148,7 +150,7 @@ def hidden_thinking(probe: Probe) -> Script[None]:
     """Ask with the thinking withheld."""
     yield from open_session(probe, "low", "never")
     turn = yield from _ask(probe)
-    shown, counted = len(turn.having("thinking")), search(turn.last, "thinking_tokens")
+    shown, counted = len(turn.positions_of("thinking")), search(turn.last, "thinking_tokens")
     if not (shown or counted):
         raise Skip("the model did not think")
     probe.judge("expose-never", not shown, f"{shown} with thinking, for {counted or 0} tokens")
@@ -159,7 +161,7 @@ def deferred_thinking(probe: Probe) -> Script[None]:
     """Ask with the thinking kept for the end."""
     yield from open_session(probe, "low", "on_done")
     turn = yield from _ask(probe)
-    thinking, content = turn.having("thinking"), turn.having("content")
+    thinking, content = turn.positions_of("thinking"), turn.positions_of("content")
     if not (thinking and content):
         raise Skip("the chunks did not hold both thinking and an answer")
     evidence = f"the answer ends in chunk {content[-1] + 1}, thinking starts in {thinking[0] + 1}"

@@ -1,4 +1,8 @@
-"""Two engines joined in memory on a virtual clock, for tests and for protocol research."""
+"""The simulator, which joins a real client and a real server in memory on a virtual clock.
+
+It uses no socket, thread or sleep. Use a `Pair` to test your tools and models, or to study the
+protocol on a `Link`. `replay` runs a recorded session through a fresh engine.
+"""
 
 from jac_proto.testing.files import Zeros, discard
 from jac_proto.testing.hooks import Hook

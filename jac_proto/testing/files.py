@@ -1,4 +1,4 @@
-"""Simulated file work: a disk that takes time, and files that take no memory."""
+"""Simulated files, which take no memory, and a simulated disk, which takes virtual time."""
 
 from collections import deque
 from typing import Any
@@ -9,6 +9,45 @@ from jac_proto.model import StoredFile
 from jac_proto.session.base import MessageSession
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Offer, Sink, Source
+
+
+class Zeros(Source):
+    """A source of zero bytes that takes no memory, for files too large to keep.
+
+    Both ends still hash every byte.
+
+    Args:
+        size: The file's size in bytes.
+        name: The name to offer it under.
+    """
+
+    def __init__(self, size: int, name: str = "zeros") -> None:
+        self.name = name
+        self._size = size
+
+    def open(self) -> int:
+        """Return the file's size."""
+        return self._size
+
+    def read(self, offset: int, size: int) -> Data:
+        """Return `size` zero bytes, whatever the `offset`."""
+        return bytes(size)
+
+
+def discard(offer: Offer) -> Sink:
+    """An inbox that accepts every `offer`, has the file verified, and keeps none of its bytes."""
+    return _NullSink(offer)
+
+
+class _NullSink(Sink):
+    def __init__(self, offer: Offer) -> None:
+        self._offer = offer
+
+    def write(self, data: Data) -> None:
+        pass
+
+    def publish(self, sha256: str) -> StoredFile:
+        return StoredFile(self._offer.name, self._offer.size, sha256, self._offer.mime)
 
 
 class Disk:
@@ -28,42 +67,12 @@ class Disk:
                 return
             job = self._running.popleft()[1]
             if job.owner.size >= 16 * MIB:
-                load_numpy()  # Masking would not import it for chunks as small as a slow link's.
+                # Masking imports numpy by itself only for large chunks. A large file on a slow link
+                # has small ones, and would take long to simulate without it.
+                load_numpy()
             job.run()
             self._session.finish_job(job, now)
 
     def next_deadline(self) -> float | None:
-        """When the next job ends."""
+        """Return the time at which the next job ends, or None."""
         return self._running[0][0] if self._running else None
-
-
-class Zeros(Source):
-    """A file of `size` zero bytes that takes no memory."""
-
-    def __init__(self, size: int, name: str = "zeros") -> None:
-        self.name = name
-        self._size = size
-
-    def open(self) -> int:
-        """Return the size."""
-        return self._size
-
-    def read(self, offset: int, size: int) -> Data:
-        """Return zeros."""
-        return bytes(size)
-
-
-def discard(offer: Offer) -> Sink:
-    """An inbox that takes every file, has it verified, and keeps none of its bytes."""
-    return _Nowhere(offer)
-
-
-class _Nowhere(Sink):
-    def __init__(self, offer: Offer) -> None:
-        self._offer = offer
-
-    def write(self, data: Data) -> None:
-        pass
-
-    def publish(self, sha256: str) -> StoredFile:
-        return StoredFile(self._offer.name, self._offer.size, sha256, self._offer.mime)

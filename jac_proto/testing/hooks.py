@@ -1,4 +1,8 @@
-"""Lets the user drop, delay, alter or add to the messages that one end sends."""
+"""Lets a test drop, delay, alter or add to the messages that one end of a pair sends.
+
+The hook sits between an end and the link, and works on bytes. So the sender needs no special mode,
+and the receiver meets the result just as it would from a real peer.
+"""
 
 import heapq
 import itertools
@@ -16,28 +20,35 @@ from jac_proto.testing.server import Pause, require_plain
 from jac_proto.wire.codec import FrameCodec
 
 Hook: TypeAlias = Callable[[dict[str, Any]], Iterable[dict[str, Any] | str | bytes | Pause]]
-"""Gets a message that an end sends, and yields what goes on the link in its place."""
+"""A generator function that takes each message that an end sends, and yields what replaces it.
+
+The message is a dict. Yield a dict to pass it on, nothing to drop it, or `Pause` first to delay it.
+A `str` or `bytes` goes as a raw text or binary message. Binary file data is a dict too, with
+`type`, `transfer_id`, `offset` and the bytes in `data`.
+"""
 
 _END_OF_HEAD = b"\r\n\r\n"
-_ANY_JSON = Limits(max_json_depth=10**9, max_json_items=10**12)  # The text is our own.
+# The JSON that is parsed here comes from our own engine, so it needs no limits.
+_ANY_JSON = Limits(max_json_depth=10**9, max_json_items=10**12)
 
 
-class Tap:
-    """Takes an end's bytes apart into messages, and makes bytes of what the hook yields."""
+class HookFilter:
+    """Splits an end's bytes into messages for the hook, and encodes what the hook yields."""
 
     def __init__(self, hook: Hook, frames: FrameCodec, *, client: bool) -> None:
         require_plain(hook, "hook")
         self._hook = hook
         self._frames = frames
         self._mask_bit = lane.MASKED if client else 0
-        self._writer = FrameWriter(bytes if client else None)  # A key of zeros is a key.
+        # A client must mask its frames, and `bytes` gives it a valid key of zeros.
+        self._writer = FrameWriter(bytes if client else None)
         self._unread = bytearray()
         self._upgraded = False
         self._waiting: list[tuple[float, int, bytes]] = []
         self._order = itertools.count()
 
     def pass_on(self, data: bytes | bytearray, now: float) -> bytes:
-        """Take `data` from the end, and return what is due on the link."""
+        """Take `data` from the end, and return the bytes that are due to enter the link."""
         self._unread += data
         if not self._upgraded and _END_OF_HEAD in self._unread:
             head, blank, self._unread = self._unread.partition(_END_OF_HEAD)
@@ -55,11 +66,11 @@ class Tap:
         return b"".join(due)
 
     def next_deadline(self) -> float:
-        """When a delayed message is due."""
+        """Return the time at which the next delayed message is due."""
         return self._waiting[0][0] if self._waiting else math.inf
 
     def _take_frame(self) -> tuple[int, bytes] | None:
-        """A frame's first byte and its payload. Our ends never split a message."""
+        """Return the next frame's first byte and payload. Our ends never fragment a message."""
         unread = self._unread
         header = lane.read_header(bytes(unread[: lane.LONGEST_HEADER]), self._mask_bit)
         if header is None or len(unread) < (end := header[0] + header[1]):

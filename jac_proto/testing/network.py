@@ -1,62 +1,98 @@
-"""One direction of one connection: a send buffer, the link's queue, and the way beyond it.
+"""A simulated network: the link, its virtual clock, and the byte streams that cross it.
 
-What the pairs on one link have in common: the clock, and a queue in each direction.
+Each direction of a connection is a `Pipe`. Bytes wait in its send buffer, pass through the link's
+one queue for that direction at the link's rate, and arrive a delay later. Their time of arrival is
+worked out when they enter the queue, so the clock can jump from one event to the next.
 
-What loss does to a TCP sender: the congestion window of RFC 5681, without its timeouts.
-
-The description of a simulated link.
+The invariant is that a pipe delivers every byte once and in order, as TCP does, unless it is cut.
+So loss only delays bytes and shrinks the sender's congestion window.
 """
+
+from __future__ import annotations
 
 import math
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from random import Random
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 import attrs
 from attrs.validators import ge, lt, optional
 
 from jac_proto.limits import KIB, MIB
 
+_SEGMENT = 1448
+"""The payload of an Ethernet frame, after the headers of IPv4 and of TCP with timestamps."""
+
+# For speed, bytes travel in pieces that each take about this many seconds of the link.
+_PIECE_TIME = 0.004
+
+Marker: TypeAlias = Callable[[float], None]
+"""A function that is called with the time at which a marked place in a stream arrives."""
+
+
+@attrs.define(kw_only=True)
+class Link:
+    """A simulated link between clients and servers. Each field applies to each direction.
+
+    All the pairs that are given the same `Link` share its rate, its queue and its clock. You may
+    change a field at any time, and the change applies to the bytes that enter afterwards.
+
+    Raises:
+        ValueError: A field has an impossible value.
+    """
+
+    rate: float | Mapping[float, float] = attrs.field(default=math.inf)
+    """The bytes a second, which are unlimited by default.
+
+    It may be a schedule such as `{0: 1e6, 30: 1e5}`, whose keys are times on the clock. A schedule
+    also slows the bytes that are already queued.
+    """
+    delay: float = attrs.field(default=0.0, validator=[ge(0), lt(math.inf)])
+    """The seconds that a byte takes one way."""
+    jitter: float = attrs.field(default=0.0, validator=[ge(0), lt(math.inf)])
+    """The most seconds that are added to the delay at random. Bytes stay in order."""
+    loss: float = attrs.field(default=0.0, validator=[ge(0), lt(1)])
+    """The chance, below 1, that a TCP segment is lost and has to be sent again."""
+    split: int | None = attrs.field(default=None, validator=optional(ge(1)))
+    """If set, bytes arrive in pieces of random size, from one byte to this many."""
+    buffer: int = attrs.field(default=4 * MIB, validator=ge(1))
+    """The bytes in flight at which a sender must wait, as with a socket's send buffer."""
+    down: Link | None = attrs.field(default=None)
+    """Another `Link` for the way from server to client. The other fields then describe the way up.
+    """
+
+    # These two are for the simulator's own use.
+    schedule: Schedule = attrs.field(init=False, repr=False, eq=False)
+    network: Network = attrs.field(factory=lambda: Network(), init=False, repr=False, eq=False)
+
+    @rate.validator
+    def _make_schedule(self, field: object, rate: float | Mapping[float, float]) -> None:
+        # attrs runs validators on assignment too, so the schedule follows a change of the rate.
+        self.schedule = Schedule(rate)
+
+    @down.validator
+    def _check_down(self, field: object, down: object) -> None:
+        if down is not None and (down is self or not isinstance(down, Link) or down.down):
+            raise ValueError("'down' must be another Link, with no 'down' of its own")
+
 
 class Actor(Protocol):
-    """Something that happens on the clock."""
+    """Something that acts on the virtual clock, such as one end of a pair."""
 
     def wake(self, now: float) -> None:
-        """The user has had control, and may have given commands."""
+        """Prepare to look for commands, which the user may have given since the last run."""
 
     def due(self) -> float:
-        """When `step` next has work."""
+        """Return the time at which `step` next has work."""
 
     def step(self, now: float) -> None:
-        """Do that work."""
-
-
-class Bottleneck:
-    """The queue of one direction. Bytes leave in the order that they came, whoever sent them."""
-
-    def __init__(self) -> None:
-        self.free_at = 0.0
-        """When the last byte will have left."""
-        self._last: dict[object, float] = {}
-
-    def wait(self, now: float) -> float:
-        """How long a byte that joins now has to wait."""
-        return max(0.0, self.free_at - now)
-
-    def occupy(self, sender: object, until: float) -> None:
-        """Bytes of `sender` have joined the queue, and will have left at `until`."""
-        self.free_at = self._last[sender] = until
-
-    def forget(self, sender: object) -> None:
-        """The bytes of `sender` are lost, so later ones need not wait for them."""
-        self._last.pop(sender, None)
-        self.free_at = max(self._last.values(), default=0.0)
+        """Do the work that is due."""
 
 
 class Network:
-    """Steps its actors in the order of their times."""
+    """The clock and the two queues that all pairs on a link share. It steps them in time order."""
 
     def __init__(self) -> None:
         self.now = 0.0
@@ -81,123 +117,8 @@ class Network:
         return True
 
 
-SEGMENT = 1448
-"""What an Ethernet frame carries after the headers of IPv4, and of TCP with timestamps."""
-
-
-class Reno:
-    """Doubles each round trip until a loss. Then it gains a segment in each, and halves on loss."""
-
-    def __init__(self) -> None:
-        self._window = 10.0 * SEGMENT  # RFC 6928
-        self._in_flight = 0
-        self._halved_at = -math.inf
-        self._full_at = -math.inf
-        self._acks: deque[tuple[float, float, int, bool]] = deque()
-
-    @property
-    def burst(self) -> int:
-        """How many bytes may go as one piece. Piece by piece is faster than segment by segment."""
-        return max(1, int(self._window / 8 / SEGMENT)) * SEGMENT
-
-    def admits(self, size: int, now: float) -> bool:
-        """Whether `size` more bytes fit the window."""
-        if self._in_flight + size <= self._window:
-            return True
-        self._full_at = now
-        return False
-
-    def sent(self, size: int, now: float, answered_at: float, lost: bool) -> None:
-        """A piece has left. At `answered_at` the sender learns whether it came through."""
-        self._in_flight += size
-        self._acks.append((answered_at, now, size, lost))
-
-    def next_ack(self) -> float:
-        """When `take_acks` next has something."""
-        return self._acks[0][0] if self._acks else math.inf
-
-    def take_acks(self, now: float) -> None:
-        """Act on the answers that have come."""
-        while self.next_ack() <= now:
-            at, sent_at, size, lost = self._acks.popleft()
-            self._in_flight -= size
-            if sent_at < self._halved_at:
-                continue  # One halving answers for all that was on the way at the time.
-            if lost:
-                self._window, self._halved_at = max(self._window / 2, 2 * SEGMENT), at
-            elif sent_at <= self._full_at:  # A window that is not used does not grow.
-                slow_start = self._halved_at == -math.inf
-                self._window += size if slow_start else SEGMENT * size / self._window
-
-
-class Schedule:
-    """A rate over time."""
-
-    def __init__(self, rate: float | Mapping[float, float]) -> None:
-        rates = rate if isinstance(rate, Mapping) else {0.0: rate}
-        if 0 not in rates or not all(0 <= time < math.inf for time in rates):
-            raise ValueError("a schedule for 'rate' must start at time 0, and its times be finite")
-        if wrong := [value for value in rates.values() if not value > 0]:
-            raise ValueError(f"'rate' must be > 0: {wrong[0]}")
-        starts = sorted(rates)
-        self._rates = [rates[start] for start in starts]
-        self._ends = [*starts[1:], math.inf]
-
-    def at(self, time: float) -> float:
-        """Bytes a second at `time`."""
-        return self._rates[bisect_right(self._ends, time)]
-
-    def passed_at(self, time: float, size: float) -> float:
-        """When `size` bytes have passed, if the first does at `time`."""
-        step = bisect_right(self._ends, time)
-        while size > (room := (self._ends[step] - time) * self._rates[step]):
-            time, size, step = self._ends[step], size - room, step + 1
-        return time + size / self._rates[step]
-
-
-def _schedule(link: "Link", field: Any, rate: float | Mapping[float, float]) -> None:
-    link.schedule = Schedule(rate)
-
-
-def _check_down(link: "Link", field: Any, down: Any) -> None:
-    if down is not None and (down is link or not isinstance(down, Link) or down.down):
-        raise ValueError("'down' must be another Link, with no 'down' of its own")
-
-
-@attrs.define(kw_only=True)
-class Link:
-    """A link between clients and servers. A change applies to the bytes that enter after it.
-
-    All the pairs that are given one `Link` share its rate, its queue and its clock.
-    """
-
-    rate: float | Mapping[float, float] = attrs.field(default=math.inf, validator=_schedule)
-    """Bytes a second, or a schedule of them such as `{0: 1e6, 30: 1e5}`, by the link's clock."""
-    delay: float = attrs.field(default=0.0, validator=[ge(0), lt(math.inf)])
-    """Seconds one way."""
-    jitter: float = attrs.field(default=0.0, validator=[ge(0), lt(math.inf)])
-    """Up to this many seconds more, at random. Bytes stay in order."""
-    loss: float = attrs.field(default=0.0, validator=[ge(0), lt(1)])
-    """The chance that a TCP segment is lost, and has to be sent again."""
-    split: int | None = attrs.field(default=None, validator=optional(ge(1)))
-    """Deliver bytes in pieces of random size, from one byte to this many."""
-    buffer: int = attrs.field(default=4 * MIB, validator=ge(1))
-    """Bytes on the way at which a sender must wait, as with a socket's send buffer."""
-    down: "Link | None" = attrs.field(default=None, validator=_check_down)
-    """The direction from server to client, if it differs. The other fields then mean up."""
-
-    # The simulator's own.
-    schedule: Schedule = attrs.field(init=False, repr=False, eq=False)
-    network: Network = attrs.field(factory=Network, init=False, repr=False, eq=False)
-
-
-_PIECE_TIME = 0.004  # Bytes arrive in pieces, each about this much of the link's time.
-
-Marker: TypeAlias = Callable[[float], None]
-
-
 class Pipe:
-    """An ordered stream of bytes, which an empty piece ends."""
+    """One direction of one connection: an ordered stream of bytes, ended by an empty piece."""
 
     def __init__(self, link: Link, network: Network, random: Random, *, up: bool) -> None:
         self.open = True
@@ -207,10 +128,11 @@ class Pipe:
         self._queue, self._queue_back = (
             (network.up, network.down) if up else (network.down, network.up)
         )
-        self._reno = Reno()
+        self._reno = _Reno()
         self._unsent = bytearray()
         self._end_unsent = False
-        self._markers: deque[tuple[int, Marker]] = deque()  # by their place in the stream
+        # Each marker has the offset in the stream that it follows.
+        self._markers: deque[tuple[int, Marker]] = deque()
         self._queued: deque[tuple[float, int]] = deque()
         self._pieces: deque[tuple[float, bytearray | Marker]] = deque()
         self._sent = self._taken = 0
@@ -218,20 +140,20 @@ class Pipe:
 
     @property
     def room(self) -> int:
-        """How many more bytes may enter now."""
-        return max(0, self._ways()[0].buffer - len(self._unsent) - self._sent + self._taken)
+        """The number of bytes that may still enter the send buffer."""
+        return max(0, self._directions()[0].buffer - len(self._unsent) - self._sent + self._taken)
 
     @property
     def delay(self) -> float:
-        """Seconds one way, when nothing is queued."""
-        return self._ways()[0].delay
+        """The seconds that a byte takes one way when nothing is queued."""
+        return self._directions()[0].delay
 
     def backlog(self, now: float) -> int:
-        """How many bytes wait, in the send buffer or in the link's queue."""
+        """Return how many bytes wait in the send buffer or in the link's queue."""
         return len(self._unsent) + sum(size for leaves_at, size in self._queued if leaves_at > now)
 
     def put(self, data: bytes | bytearray, now: float) -> None:
-        """Send `data`. No bytes at all closes the pipe."""
+        """Send `data`. Empty data closes the pipe."""
         if self.open:
             self._unsent += data
             self.open, self._end_unsent = bool(data), not data
@@ -244,17 +166,20 @@ class Pipe:
             self._send_markers(now)
 
     def transmit(self, now: float) -> None:
-        """Move into the link's queue what may go now. Only a link with loss has a window."""
+        """Move bytes from the send buffer to the link's queue, as far as the window allows.
+
+        Only a link with loss has a congestion window.
+        """
         if now < self._stalled_until:
             return
-        link, reno = self._ways()[0], self._reno
+        link, reno = self._directions()[0], self._reno
         reno.take_acks(now)
         self._send_markers(now)
         whole = int(min(max(link.schedule.at(now) * _PIECE_TIME, KIB), 256 * KIB))
         while self._unsent:
             size = min(len(self._unsent), whole)
             if link.loss:
-                size = min(len(self._unsent), max(whole // SEGMENT, 1) * SEGMENT, reno.burst)
+                size = min(len(self._unsent), max(whole // _SEGMENT, 1) * _SEGMENT, reno.burst)
                 if not reno.admits(size, now):
                     return
             self._send(size, now)
@@ -264,7 +189,7 @@ class Pipe:
             self._send(0, now)
 
     def take(self, now: float) -> Iterator[bytearray]:
-        """The pieces that have arrived. Those behind a late one wait for it."""
+        """Yield the pieces that have arrived. Those behind a late piece wait for it."""
         while self.next_arrival() <= now:
             piece = self._pieces.popleft()[1]
             if isinstance(piece, bytearray):
@@ -274,18 +199,18 @@ class Pipe:
                 piece(now)
 
     def next_transmit(self) -> float:
-        """When `transmit` next has work."""
+        """Return the time at which `transmit` next has work."""
         if not (self._unsent or self._end_unsent or self._markers):
             return math.inf
         ack = self._reno.next_ack()
         return max(self._stalled_until, 0.0 if ack == math.inf else ack)
 
     def next_arrival(self) -> float:
-        """When `take` next has something."""
+        """Return the time at which `take` next has a piece."""
         return self._pieces[0][0] if self._pieces else math.inf
 
     def stall(self, seconds: float, now: float) -> None:
-        """Hold everything where it is for `seconds`."""
+        """Stop all bytes where they are for `seconds`."""
         self._stalled_until = max(self._stalled_until, now) + seconds
         self._pieces = deque((max(at, now) + seconds, piece) for at, piece in self._pieces)
 
@@ -297,21 +222,21 @@ class Pipe:
             waiting.clear()
         self._queue.forget(self)
 
-    def _ways(self) -> tuple[Link, Link]:
-        """The link in our direction, and in the other."""
+    def _directions(self) -> tuple[Link, Link]:
+        """Return the link for this pipe's direction, and the link for the other."""
         up, down = self._link, self._link.down or self._link
         return (up, down) if self._up else (down, up)
 
     def _send(self, size: int, now: float) -> None:
-        (link, back), random = self._ways(), self._random
+        (link, back), random = self._directions(), self._random
         arrival = self._enqueue(size, now) + link.delay + random.random() * link.jitter
         if link.loss:
             answer = max(arrival, self._queue_back.free_at) + back.delay
-            lost = random.random() >= (1 - link.loss) ** math.ceil(size / SEGMENT)
+            lost = random.random() >= (1 - link.loss) ** math.ceil(size / _SEGMENT)
             self._reno.sent(size, now, answer, lost)
             while lost:  # Each new try takes a round trip, and a segment's place in the queue.
                 arrival += answer - now
-                self._enqueue(min(size, SEGMENT), now)
+                self._enqueue(min(size, _SEGMENT), now)
                 lost = random.random() < link.loss
         piece = self._unsent[:size]
         del self._unsent[:size]
@@ -323,7 +248,7 @@ class Pipe:
 
     def _enqueue(self, size: int, now: float) -> float:
         """Join the link's queue, and tell when the last of `size` bytes will have left it."""
-        leaves_at = self._ways()[0].schedule.passed_at(max(self._queue.free_at, now), size)
+        leaves_at = self._directions()[0].schedule.passed_at(max(self._queue.free_at, now), size)
         self._queue.occupy(self, leaves_at)
         while self._queued and self._queued[0][0] <= now:
             self._queued.popleft()
@@ -334,3 +259,100 @@ class Pipe:
         while self._markers and self._markers[0][0] <= self._sent and now >= self._stalled_until:
             arrival = max(self._queue.free_at, now) + self.delay
             self._pieces.append((arrival, self._markers.popleft()[1]))
+
+
+class Bottleneck:
+    """The queue of one direction. Bytes leave in the order that they came, whoever sent them."""
+
+    def __init__(self) -> None:
+        self.free_at = 0.0
+        """The time at which the last queued byte will have left."""
+        self._last: dict[object, float] = {}
+
+    def wait(self, now: float) -> float:
+        """Return the seconds that a byte would wait if it joined the queue now."""
+        return max(0.0, self.free_at - now)
+
+    def occupy(self, sender: object, until: float) -> None:
+        """Note that bytes of `sender` have joined the queue, and will have left at `until`."""
+        self.free_at = self._last[sender] = until
+
+    def forget(self, sender: object) -> None:
+        """Drop the queued bytes of `sender`, so that later bytes need not wait for them."""
+        self._last.pop(sender, None)
+        self.free_at = max(self._last.values(), default=0.0)
+
+
+class Schedule:
+    """A link's rate, which may change at given times."""
+
+    def __init__(self, rate: float | Mapping[float, float]) -> None:
+        rates = rate if isinstance(rate, Mapping) else {0.0: rate}
+        if 0 not in rates or not all(0 <= time < math.inf for time in rates):
+            raise ValueError("a schedule for 'rate' must start at time 0, and its times be finite")
+        if wrong := [value for value in rates.values() if not value > 0]:
+            raise ValueError(f"'rate' must be > 0: {wrong[0]}")
+        starts = sorted(rates)
+        self._rates = [rates[start] for start in starts]
+        self._ends = [*starts[1:], math.inf]
+
+    def at(self, time: float) -> float:
+        """Return the bytes a second at `time`."""
+        return self._rates[bisect_right(self._ends, time)]
+
+    def passed_at(self, time: float, size: float) -> float:
+        """Return when `size` bytes will have passed, if the first of them does at `time`."""
+        step = bisect_right(self._ends, time)
+        while size > (room := (self._ends[step] - time) * self._rates[step]):
+            time, size, step = self._ends[step], size - room, step + 1
+        return time + size / self._rates[step]
+
+
+class _Reno:
+    """A TCP sender's congestion window, as in RFC 5681 but without its timeouts.
+
+    It doubles each round trip until a loss. After that it gains a segment each round trip, and
+    halves at each loss.
+    """
+
+    def __init__(self) -> None:
+        self._window = 10.0 * _SEGMENT  # This is the initial window of RFC 6928.
+        self._in_flight = 0
+        self._halved_at = -math.inf
+        self._full_at = -math.inf
+        self._acks: deque[tuple[float, float, int, bool]] = deque()
+
+    @property
+    def burst(self) -> int:
+        """The most bytes to send as one piece. Larger pieces make the simulation faster."""
+        return max(1, int(self._window / 8 / _SEGMENT)) * _SEGMENT
+
+    def admits(self, size: int, now: float) -> bool:
+        """Return whether `size` more bytes fit in the window, and note the time if they do not."""
+        if self._in_flight + size <= self._window:
+            return True
+        self._full_at = now
+        return False
+
+    def sent(self, size: int, now: float, answered_at: float, lost: bool) -> None:
+        """Note that a piece has left. At `answered_at` the sender learns whether it was lost."""
+        self._in_flight += size
+        self._acks.append((answered_at, now, size, lost))
+
+    def next_ack(self) -> float:
+        """Return the time at which the next acknowledgement arrives."""
+        return self._acks[0][0] if self._acks else math.inf
+
+    def take_acks(self, now: float) -> None:
+        """Grow or halve the window for the acknowledgements that have arrived."""
+        while self.next_ack() <= now:
+            at, sent_at, size, lost = self._acks.popleft()
+            self._in_flight -= size
+            if sent_at < self._halved_at:
+                # The window halves only once for all that was in flight at the time of a loss.
+                continue
+            if lost:
+                self._window, self._halved_at = max(self._window / 2, 2 * _SEGMENT), at
+            elif sent_at <= self._full_at:  # A window that is not used does not grow.
+                slow_start = self._halved_at == -math.inf
+                self._window += size if slow_start else _SEGMENT * size / self._window

@@ -1,7 +1,12 @@
-"""Gives a trace's inputs to a fresh engine, and compares what that says with the trace.
+"""Replays a trace: gives its inputs to a fresh engine, and compares the outputs with the trace's.
 
-Files for a replay: whatever a job asks, the answer is the one that the trace holds.
+A session has no clock, disk or randomness of its own, so its outputs follow from what it is told. A
+trace holds all of that. Here the trace plays the peer, the application, the model and the disk, and
+the first output that differs is reported. A trace may be hostile, so a record that makes no sense
+is reported as a difference too.
 """
+
+from __future__ import annotations
 
 import json
 from collections.abc import Callable
@@ -40,86 +45,26 @@ from jac_proto.wire.messages import (
     UserMessage,
 )
 
-
-class StandIns:
-    """One session's sources, inbox and hash."""
-
-    def __init__(self) -> None:
-        self.outcome: Outcome = {}
-
-    def run(self, job: Job, outcome: Outcome, source: Source | None) -> None:
-        """Run `job` so that it finds `outcome`. `source` is its file, if we send that."""
-        self.outcome = outcome
-        if "error" in outcome:
-            job.error, job.ran = TransferError(outcome["error"]), True
-        else:
-            job.run()
-        if source and "source" in outcome:
-            source.mime, source.token = outcome["source"]
-
-    def source(self, name: str, mime: str | None) -> Source:
-        """A file to send."""
-        return _Source(self, name, mime)
-
-    def inbox(self, offer: Offer) -> Sink:
-        """Takes every file."""
-        return _Sink(self)
-
-    def find(self, user: str, name: str) -> list[StoredFile]:
-        """The uploads that the running job found."""
-        return [StoredFile(name, size, sha256) for size, sha256 in self.outcome.get("found", ())]
-
-    def update(self, data: Data, /) -> None:
-        """As a hash, it ignores the bytes: a trace may lack them."""
-
-    def hexdigest(self) -> str:
-        """The digest that the running job found."""
-        value = self.outcome["file"][2] if "file" in self.outcome else self.outcome.get("value")
-        return value if isinstance(value, str) else ""
-
-
-class _Source(Source):
-    def __init__(self, files: StandIns, name: str, mime: str | None) -> None:
-        self.name = name
-        self.mime = mime
-        self._files = files
-
-    def open(self) -> int:
-        return int(self._files.outcome["value"])
-
-    def read(self, offset: int, size: int) -> Data:
-        return bytes(size)
-
-
-class _Sink(Sink):
-    def __init__(self, files: StandIns) -> None:
-        self._files = files
-        self.offset, self.sha256, self.token = files.outcome["sink"]
-
-    def read(self, offset: int, size: int) -> Data:
-        return bytes(size)
-
-    def write(self, data: Data) -> None:
-        pass
-
-    def publish(self, sha256: str) -> StoredFile:
-        return StoredFile(*self._files.outcome["file"])
-
-
-T = TypeVar("T")
+_T = TypeVar("_T")
 _FRAMES = FrameCodec()
 _Failure = tuple[str, int | None, str | None]
-_GROWING = ("client_caps", "server_caps", "more", "owner")
-_MOST_FILE_BYTES = 256 * MIB  # In one record. A size costs a trace nothing, but us the memory.
+# Later releases may add these fields to a message, or add to them, so they are not compared.
+_ADDED_LATER = ("client_caps", "server_caps", "more", "owner")
+# A record can claim any size for file bytes that it leaves out, and we have to allocate them. So
+# the bytes of one record are limited.
+_MOST_FILE_BYTES = 256 * MIB
 
 
 @attrs.frozen
 class Difference:
-    """At the record `number`, the trace has `recorded` where the engine has `replayed`."""
+    """The first place at which a replay departs from its trace."""
 
     number: int
+    """The number of the record."""
     recorded: str
+    """What the trace has there."""
     replayed: str
+    """What the engine did instead."""
 
     def __str__(self) -> str:
         return f"record {self.number}: the trace has {self.recorded}, the engine {self.replayed}"
@@ -127,20 +72,32 @@ class Difference:
 
 @attrs.frozen
 class Replayed:
-    """How many sessions and records were replayed, up to the `difference` if there is one."""
+    """The result of `replay`."""
 
     sessions: int
+    """The number of sessions that were replayed, up to any difference."""
     records: int
+    """The number of records that were replayed, up to any difference."""
     difference: Difference | None
+    """The first difference, or None if the engine did just what the trace says."""
     cut_short: bool
+    """True if the trace ends in the middle of a record, as it may after a crash."""
 
 
 def replay(
     trace: bytes | bytearray | IO[bytes], window: Callable[[], Window] | None = None
 ) -> Replayed:
-    """Replay each session in a trace. Raises TraceError if it cannot be read.
+    """Replay each session in a trace, and stop at the first difference.
 
-    It runs no model or tool and touches no file. Pass `window` if the policy was your own.
+    It compares each message that the engine sends, each file job that it starts, and how it closes.
+    It runs no model or tool, and touches no file.
+
+    Args:
+        trace: The trace's bytes, or a binary file.
+        window: A function that makes the window policy, if the session had one of your own.
+
+    Raises:
+        TraceError: The trace is damaged, is of a newer version, or is not a trace.
     """
     reader, sessions, number = TraceReader(trace), 0, 0
     for record in reader:
@@ -159,39 +116,11 @@ def replay(
     return Replayed(sessions, number, None, reader.cut_short)
 
 
-class _Differs(Exception):
-    """Has what was recorded, and what was replayed."""
-
-
-class _Exceeded(LimitExceeded):
-    """A driver's limit, of which a trace has only the words."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text, 0)
-
-    def __str__(self) -> str:
-        return self.limit
-
-
-class _SentFiles(Recorder):
-    """Learns of the files that a session queues, since a model's reply does not hand them out."""
-
-    def __init__(self) -> None:
-        super().__init__(lambda record: None)
-        self.transfers: list[Transfer] = []
-        self.sources: dict[Transfer, Source] = {}
-
-    def sending(self, transfer: Transfer, source: Source) -> None:
-        super().sending(transfer, source)
-        self.transfers.append(transfer)
-        self.sources[transfer] = source
-
-
 class _Engine:
     """One session, with the application around it played by the trace."""
 
     def __init__(self, setup: Setup, now: float, window: Callable[[], Window] | None) -> None:
-        self._files = files = StandIns()
+        self._files = files = _RecordedFiles()
         self._jobs: dict[int, Job] = {}
         self._sent = _SentFiles()
         self._reply: Reply | None = None
@@ -208,7 +137,7 @@ class _Engine:
         self._session: MessageSession[Any]
         if setup["role"] == "client":
             declare = decode(setup.get("declare", ""), options["limits"])
-            self._session = ClientSession(now, **_declaring(declare, options))
+            self._session = ClientSession(now, **_client_options(declare, options))
         else:
             session_id = _parsed(bytes.fromhex, setup.get("session_id", ""))
             self._session = ServerSession(
@@ -230,9 +159,11 @@ class _Engine:
         session, now, fields = self._session, record.time, record.fields
         if record.kind == "closed":
             self._close_seen = True
-            return _compare(_closing(fields["code"], fields["cause"]), self._ending())
+            return _compare(
+                _describe_close(fields["code"], fields["cause"]), self._describe_state()
+            )
         if session.closed and not self._close_seen:
-            raise _Differs(f"`{record.kind}`", self._ending())
+            raise _Differs(f"`{record.kind}`", self._describe_state())
         match record.kind:
             case "in":
                 session.receive_messages(_messages(fields["messages"]), now)
@@ -267,14 +198,16 @@ class _Engine:
             if isinstance(event, ReplyWanted):
                 self._reply = event.reply
 
-    def _ending(self) -> str:
+    def _describe_state(self) -> str:
         if not (closed := self._session.closed):
             return "an open session"
-        return _closing(self._session.close_code, str(closed.cause or ""))
+        return _describe_close(self._session.close_code, str(closed.cause or ""))
 
     def _output(self, recorded: list[str | Binary], budget: int) -> None:
-        replayed = map(_said, self._session.messages_to_send(budget))
-        for was, now in zip_longest(map(_said, recorded), replayed, fillvalue="no more messages"):
+        replayed = map(_describe, self._session.messages_to_send(budget))
+        for was, now in zip_longest(
+            map(_describe, recorded), replayed, fillvalue="no more messages"
+        ):
             if was != now and not _same_json(was, now):
                 raise _Differs(was, now + (self._policy if '"credit"' in now else ""))
 
@@ -294,7 +227,7 @@ class _Engine:
         match message:
             case UserMessage():
                 uploads = {transfer.transfer_id: transfer for transfer in self._sent.transfers}
-                parts = [_found(uploads.get(n), "upload") for n in message.attachments or ()]
+                parts = [_required(uploads.get(n), "upload") for n in message.attachments or ()]
                 client.send_message(message.content, now, parts)
             case ToolOutput():
                 output = Returned(message.output, attached(message))
@@ -313,11 +246,11 @@ class _Engine:
             raise JacError("only a server can do that")
         self._session.refuse_extension(_Exceeded(text) if code == Code.LIMIT else text, now)
 
-    def _running(self) -> Reply:
-        return _found(self._reply if self._reply and self._reply.active else None, "open reply")
+    def _open_reply(self) -> Reply:
+        return _required(self._reply if self._reply and self._reply.active else None, "open reply")
 
     def _model(self, kind: str, fields: dict[str, Any], now: float) -> None:
-        reply = self._running()
+        reply = self._open_reply()
         if kind == "finish":
             reply.finish(now)
         elif kind == "fail":
@@ -326,9 +259,10 @@ class _Engine:
             text, status, code = msgspec.convert(_parsed(json.loads, fields["value"]), _Failure)
             reply.fail(ModelError(text, status=status, code=code), now)
         elif kind == "yield":
-            cls = _found(YIELDS.get(fields["type"]), "output of a model")
+            cls = _required(YIELDS.get(fields["type"]), "output of a model")
             output: Any = msgspec.convert(_parsed(json.loads, fields["value"]), cls)
-            match output:  # Version 0.2.0 recorded a relayed reply as a plain memo of this shape.
+            # Traces from version 0.2.0 have a relayed reply as a plain memo of this shape.
+            match output:
                 case Memo({"responses": {"items": [_, *_], "answers": [_, *_]} as relayed}):
                     output = msgspec.convert(relayed, RelayedMemo)
             reply.add(output, now)
@@ -341,14 +275,15 @@ class _Engine:
     def _file(self, name: str, mime: str | None, from_model: bool, now: float) -> None:
         source = self._files.source(name, mime)
         if from_model:
-            self._running().add(SendFile(source), now)
+            self._open_reply().add(SendFile(source), now)
         else:
             self._session.send_file(source, now)
 
     def _stop(self, sending: bool, number: int, keep: bool, now: float) -> None:
         if sending:
-            chosen = _found(self._sent.transfers[number : number + 1] or None, "file")
-        else:  # One that has ended is gone, and stopping it changed nothing.
+            chosen = _required(self._sent.transfers[number : number + 1] or None, "file")
+        # An incoming transfer that has ended is no longer listed, and stopping it changed nothing.
+        else:
             started = self._session.transfers
             chosen = [each for each in started if each.transfer_id == number and not each.sending]
         for transfer in chosen:
@@ -361,19 +296,114 @@ class _Engine:
             self._jobs[number] = job
 
     def _result(self, number: int, outcome: Any, now: float) -> None:
-        job = _found(self._jobs.pop(number, None), "job")
+        job = _required(self._jobs.pop(number, None), "job")
         self._files.run(job, outcome, self._sent.sources.get(job.owner))
         if job.error and "error" not in outcome:
             raise _Differs("a file job that succeeds", f"one that fails: {job.error}")
         self._session.finish_job(job, now)
 
 
+class _Differs(Exception):
+    """Ends a replay. Its arguments are what was recorded and what was replayed."""
+
+
+class _Exceeded(LimitExceeded):
+    """Stands for a limit that a binding reported, of which a trace has only the text."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text, 0)
+
+    def __str__(self) -> str:
+        return self.limit
+
+
+class _SentFiles(Recorder):
+    """A recorder that collects the files that a session queues, since a reply returns none."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda record: None)
+        self.transfers: list[Transfer] = []
+        self.sources: dict[Transfer, Source] = {}
+
+    def sending(self, transfer: Transfer, source: Source) -> None:
+        super().sending(transfer, source)
+        self.transfers.append(transfer)
+        self.sources[transfer] = source
+
+
+class _RecordedFiles:
+    """Stands in for a session's sources, inbox and hash, and answers each job from the trace."""
+
+    def __init__(self) -> None:
+        self.outcome: Outcome = {}
+
+    def run(self, job: Job, outcome: Outcome, source: Source | None) -> None:
+        """Run `job` so that it finds `outcome`. `source` is its file if this end is the sender."""
+        self.outcome = outcome
+        if "error" in outcome:
+            job.error, job.ran = TransferError(outcome["error"]), True
+        else:
+            job.run()
+        if source and "source" in outcome:
+            source.mime, source.token = outcome["source"]
+
+    def source(self, name: str, mime: str | None) -> Source:
+        """Return a file to send."""
+        return _Source(self, name, mime)
+
+    def inbox(self, offer: Offer) -> Sink:
+        """Accept any file."""
+        return _Sink(self)
+
+    def find(self, user: str, name: str) -> list[StoredFile]:
+        """Return the uploads that the recorded job found."""
+        return [StoredFile(name, size, sha256) for size, sha256 in self.outcome.get("found", ())]
+
+    def update(self, data: Data, /) -> None:
+        """Ignore the bytes to hash, since a trace may lack them."""
+
+    def hexdigest(self) -> str:
+        """Return the digest that the recorded job found."""
+        value = self.outcome["file"][2] if "file" in self.outcome else self.outcome.get("value")
+        return value if isinstance(value, str) else ""
+
+
+class _Source(Source):
+    def __init__(self, files: _RecordedFiles, name: str, mime: str | None) -> None:
+        self.name = name
+        self.mime = mime
+        self._files = files
+
+    def open(self) -> int:
+        return int(self._files.outcome["value"])
+
+    def read(self, offset: int, size: int) -> Data:
+        return bytes(size)
+
+
+class _Sink(Sink):
+    def __init__(self, files: _RecordedFiles) -> None:
+        self._files = files
+        self.offset, self.sha256, self.token = files.outcome["sink"]
+
+    def read(self, offset: int, size: int) -> Data:
+        return bytes(size)
+
+    def write(self, data: Data) -> None:
+        pass
+
+    def publish(self, sha256: str) -> StoredFile:
+        return StoredFile(*self._files.outcome["file"])
+
+
 def _limits(changed: dict[str, Any]) -> Limits:
-    msgspec.convert(changed, Limits, strict=False)  # Only a check: errors quote 9, not 9.0.
+    # This only checks the types. Its result would turn 9 into 9.0, and so change the text of errors
+    # that quote a limit.
+    msgspec.convert(changed, Limits, strict=False)
     return Limits(**{name: v for name, v in changed.items() if name in attrs.fields_dict(Limits)})
 
 
-def _declaring(declare: object, options: SessionOptions) -> ClientOptions:
+def _client_options(declare: object, options: SessionOptions) -> ClientOptions:
     if not isinstance(declare, SessionDeclare):
         raise JacError("a client starts with session.declare")
     names = "model", "environment", "modules", "instructions", "history"
@@ -400,7 +430,7 @@ def _frame(entry: Binary) -> bytes:
     return _FRAMES.header(entry["id"], offset, entry["size"]) + bytes(entry["size"])
 
 
-def _said(message: str | bytes | Binary) -> str:
+def _describe(message: str | bytes | Binary) -> str:
     if isinstance(message, str):
         return message
     if isinstance(message, bytes):
@@ -409,14 +439,14 @@ def _said(message: str | bytes | Binary) -> str:
     return f"file.data of {message['size']} bytes at {message.get('offset')} in {message.get('id')}"
 
 
-def _closing(code: int, cause: str | None) -> str:
+def _describe_close(code: int, cause: str | None) -> str:
     return f"a close with code {code}" + (f" ({cause})" if cause else "")
 
 
 def _same_json(one: str, other: str) -> bool:
-    """Whether two messages agree, but for what a later release may add to an earlier one's."""
+    """True if two messages agree, apart from the order of their keys and `_ADDED_LATER`."""
     try:
-        both = [json.loads(text) | dict.fromkeys(_GROWING) for text in (one, other)]
+        both = [json.loads(text) | dict.fromkeys(_ADDED_LATER) for text in (one, other)]
         return len({json.dumps(fields, sort_keys=True) for fields in both}) == 1
     except (ValueError, TypeError, RecursionError):
         return False
@@ -427,13 +457,13 @@ def _compare(recorded: str, replayed: str) -> None:
         raise _Differs(recorded, replayed)
 
 
-def _found(value: T | None, what: str) -> T:
+def _required(value: _T | None, what: str) -> _T:
     if value is None:
         raise JacError(f"there is no such {what}")
     return value
 
 
-def _parsed(parse: Callable[[str], T], text: str) -> T:
+def _parsed(parse: Callable[[str], _T], text: str) -> _T:
     try:
         return parse(text)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""A server that runs its own model and file work, so that it needs only bytes and the time."""
+"""Simulated models, and a server that runs one, so that it needs only bytes and the time."""
 
 import inspect
 import math
@@ -24,37 +24,31 @@ _ASYNC_HANDLER = "the simulator has no event loop for an async on_extension"
 
 @attrs.frozen
 class Pause:
-    """A simulated model, or a hook, yields this to take `seconds` on the virtual clock."""
+    """A simulated model or a hook yields this to let time pass on the virtual clock."""
 
     seconds: float = attrs.field(validator=[ge(0.0), lt(math.inf)])
+    """The time to wait. A negative or infinite time raises `ValueError`."""
 
 
 Step: TypeAlias = Output | Pause
 SimulatedModel: TypeAlias = Callable[[ModelRequest], Iterable[Step]]
+"""A plain generator function of a `ModelRequest`. It may yield `Pause` as well as any `Output`."""
 SimulatedHandler: TypeAlias = Callable[[Unknown, Peer], object]
 
 
-def require_plain(function: object, what: str) -> None:
-    """Refuse at set-up what would need an event loop, and so a real clock."""
-    if not callable(function):
-        raise LocalProtocolError(f"a {what} must be a generator function, not {function!r:.80}")
-    for each in function, type(function).__call__:
-        if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
-            raise LocalProtocolError(
-                f"the simulator has no event loop for an async {what}: "
-                "write a plain generator, and yield Pause(seconds) to wait"
-            )
-
-
 def parrot(request: ModelRequest) -> Iterator[Step]:
-    """The default model. It answers with the user's text."""
+    """Answer with the user's text. This is the default model."""
     yield request.message.text
 
 
 def script(*replies: Step | ModelError | list[Step | ModelError]) -> SimulatedModel:
-    """A model that gives these replies in order. Each is one step or a list of steps.
+    """Return a model that gives these replies in order.
 
-    A model is asked again after a round of tools. A `ModelError` fails the turn at that point.
+    A model is asked again after each round of tools. When the replies run out, the turn fails.
+
+    Args:
+        *replies: Each is one step or a list of steps. A step is anything that a model yields, a
+            `Pause`, or a `ModelError` that fails the turn at that point.
     """
     waiting = deque(replies)
 
@@ -69,9 +63,21 @@ def script(*replies: Step | ModelError | list[Step | ModelError]) -> SimulatedMo
 
 
 class ScriptedServer(ServerConnection):
-    """A `ServerConnection` that takes any key and answers with `model`.
+    """A `ServerConnection` that takes any key, and runs its own model and file work.
 
-    A model's exceptions other than `ModelError` reach the caller, so its assertions fail a test.
+    Use it as the peer of an I/O loop that you want to test. Give it bytes with `receive_data`, take
+    its answer from `data_to_send`, and call `handle_timer` at `next_deadline`. An exception of the
+    model other than `ModelError` reaches the caller, so the model's assertions fail your test.
+
+    Args:
+        model: A plain generator function. The default repeats the user's text.
+        now: The time at which the connection opens.
+        job_time: The seconds that each read or write of a file takes.
+        on_extension: A plain function that takes each extension message and its `Peer`.
+        **options: The keys of `ServerOptions`, such as `limits`, `inbox`, `window` and `trace`.
+
+    Raises:
+        LocalProtocolError: `model` or `on_extension` is async.
     """
 
     def __init__(
@@ -88,7 +94,7 @@ class ScriptedServer(ServerConnection):
             raise LocalProtocolError(_ASYNC_HANDLER)
         super().__init__(lambda key: "default", now, **options)
         self.requests: list[ModelRequest] = []
-        """What the model has been asked."""
+        """Each request that the model has been given, in order."""
         self._model = model
         self._on_extension = on_extension
         self._disk = Disk(self.session, job_time)
@@ -97,27 +103,27 @@ class ScriptedServer(ServerConnection):
         self._paused_until: float | None = None
 
     def receive_data(self, data: bytes | memoryview, now: float) -> bool:
-        """Take bytes from the client, and do all that they ask for."""
+        """Take `data` from the client at `now`, and run the model and file jobs that follow."""
         super().receive_data(data, now)
         self._work(now)
         return False
 
     def receive_eof(self, now: float) -> None:
-        """The transport has ended."""
+        """Take the news that the connection has ended at `now`."""
         super().receive_eof(now)
         self._work(now)
 
     def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed, and on commands such as `send_file`."""
+        """Act on the deadlines up to `now`, and on commands such as `send_file`."""
         super().handle_timer(now)
         self._work(now)
 
     def next_deadline(self) -> float | None:
-        """When `handle_timer` is next needed."""
+        """Return the time at which `handle_timer` is next needed, or None."""
         return earliest(super().next_deadline(), self._paused_until, self._disk.next_deadline())
 
     def events(self) -> list[ServerEvent]:
-        """What has happened since the last call. `ReplyWanted` has been dealt with."""
+        """Return the events since the last call. Each `ReplyWanted` has already been dealt with."""
         seen, self._seen = self._seen, []
         return seen + super().events()
 
@@ -134,13 +140,14 @@ class ScriptedServer(ServerConnection):
                     self._running = event.reply, self._steps(event.reply.request)
                 elif isinstance(event, Unknown) and self._on_extension:
                     result = self._on_extension(event, self.session.peer(lambda act: act(now)))
-                    if inspect.iscoroutine(result):  # A lambda or a decorator hid it at set-up.
+                    # A lambda or a decorator can hide that a handler is async until it is called.
+                    if inspect.iscoroutine(result):
                         result.close()
                         raise LocalProtocolError(_ASYNC_HANDLER)
 
     def _steps(self, request: ModelRequest) -> Generator[Step, None, None]:
         steps = self._model(request)
-        # A lambda or a decorator has hidden it at set-up.
+        # A lambda or a decorator can hide that a model is async until it is called.
         if isinstance(steps, AsyncIterable) and not isinstance(steps, Iterable):
             raise LocalProtocolError("the simulator has no event loop for an async model")
         yield from steps
@@ -163,3 +170,15 @@ class ScriptedServer(ServerConnection):
             reply.fail(error, now)
         self._running = self._paused_until = None
         steps.close()
+
+
+def require_plain(function: object, what: str) -> None:
+    """Raise LocalProtocolError for an async `function`, which would need a real event loop."""
+    if not callable(function):
+        raise LocalProtocolError(f"a {what} must be a generator function, not {function!r:.80}")
+    for each in function, type(function).__call__:
+        if inspect.iscoroutinefunction(each) or inspect.isasyncgenfunction(each):
+            raise LocalProtocolError(
+                f"the simulator has no event loop for an async {what}: "
+                "write a plain generator, and yield Pause(seconds) to wait"
+            )

@@ -144,7 +144,7 @@ def test_it_spends_little():
     assert len(questions) == 6 and len("".join(questions)) < 300
     assert {m["model"] for m in heard if m["type"] == "session.declare"} == {"tyranno"}
     assert [file.size for file in found.inbox.files] == [82] * 3
-    assert len(found.inbox._shelf.sinks) == 3  # No partial is left.
+    assert len(found.inbox._contents.sinks) == 3  # No partial is left.
     assert (len(found.servers), found.most_at_once) == (20, 4)
 
 

@@ -64,7 +64,7 @@ def test_a_new_connection_does_not_wait_for_the_bytes_that_a_cut_lost():
     pair = uploading(Link(rate=10_000), MB)
     pair.run(1)
     pair.reconnect()
-    assert pair.client.ready and pair.now < 1.5
+    assert pair.client.session.ready and pair.now < 1.5
 
 
 def test_neighbours_with_one_seed_have_different_luck():

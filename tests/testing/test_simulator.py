@@ -223,7 +223,7 @@ def history(seed):
     pair.run_until(lambda: note(second.ended))
     assert second.resumed_at and pair.uploads[0].data == DATA
     offsets = [event.offset for event in pair.client_events if isinstance(event, FileProgress)]
-    return seen, offsets, source.token, pair.client.ready
+    return seen, offsets, source.token, pair.client.session.ready
 
 
 def test_a_seed_repeats_a_run_exactly_and_another_changes_it():
