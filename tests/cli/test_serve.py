@@ -150,7 +150,7 @@ def run(monkeypatch, capsys):
     def run(*words, key=FIRST):
         monkeypatch.setenv("JAC_API_KEY", key)
         monkeypatch.setattr(serve_command, "_serve", note)
-        monkeypatch.setattr(serve_command, "start_logging", lambda as_json: None)
+        monkeypatch.setattr(serve_command, "_start_logging", lambda as_json: None)
         monkeypatch.setattr(serve_command, "_allow_many_sockets", lambda: None)
         return main(["serve", *words]), capsys.readouterr().err, servers
 

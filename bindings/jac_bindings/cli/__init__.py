@@ -1,4 +1,8 @@
-"""The `jac-proto` command. Each subcommand is a module with `configure(parser)` and `run(args)`."""
+"""The `jac-proto` command, which picks a subcommand and turns its failure into one line.
+
+Each subcommand is a module with `configure(parser)`, which adds its arguments, and `run(args)`,
+which returns the exit status.
+"""
 
 import argparse
 import contextlib
@@ -25,13 +29,11 @@ COMMANDS = {
 _WITH_ACTIONS = ("trace", "uai")
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}; see '{self.prog} --help'")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command. Returns 0 when done, 1 on failure, 2 on wrong usage, 130 on Ctrl-C."""
+    """Run one command, and return its exit status.
+
+    That is 0 when done, 1 on failure, 2 for wrong usage and 130 after Ctrl-C.
+    """
     words = list(sys.argv[1:] if argv is None else argv)
     _prepare_streams()
     try:
@@ -53,9 +55,37 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _run(words: list[str]) -> int:
+    parser = _Parser(prog="jac-proto", description="JAC-1.1, the Responses API and UAI-1.")
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    commands = parser.add_subparsers(metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:  # Load only the command that runs, to start quickly.
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.configure(command)
+            # `parse_args` refuses `URL --option VALUE TEXT`, and `parse_intermixed_args` refuses a
+            # parser that has subcommands of its own.
+            parse = command.parse_args if name in _WITH_ACTIONS else command.parse_intermixed_args
+            return int(module.run(parse(words[1:])))
+    if parser.parse_args(words).version:
+        from importlib.metadata import version
+
+        print("jac-proto", version("jac-proto"))
+        return 0
+    parser.error(f"name a command: {', '.join(COMMANDS)}")
+
+
+class _Parser(argparse.ArgumentParser):
+    """Raises UsageError where argparse would print its whole usage and exit."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see '{self.prog} --help'")
+
+
 def _prepare_streams() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # Our parent closed it.
+        if getattr(sys, name) is None:  # The parent process has closed this stream.
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -69,7 +99,7 @@ def _prepare_streams() -> None:
 
 def _cause(error: OSError) -> str:
     closed = isinstance(error, BrokenPipeError)
-    if sys.platform == "win32":  # It calls a write to a closed pipe an invalid argument.
+    if sys.platform == "win32":  # Windows reports a write to a closed pipe as an invalid argument.
         closed |= error.errno == errno.EINVAL and not (error.filename or error.winerror)
     if closed:
         return "the output's reader has closed the pipe"
@@ -86,26 +116,7 @@ def _drop_unwritable_output() -> None:
 
 
 def _key_hint(error: JacError) -> str:
+    # Errors of both protocols have a status, and importing them all would slow every command.
     if getattr(error, "status", None) != 401:
         return ""
     return " (check JAC_API_KEY)" if os.environ.get("JAC_API_KEY") else " (set JAC_API_KEY)"
-
-
-def _run(words: list[str]) -> int:
-    parser = _Parser(prog="jac-proto", description="JAC-1.1, the Responses API and UAI-1.")
-    parser.add_argument("--version", action="store_true", help="show the version and exit")
-    commands = parser.add_subparsers(metavar="COMMAND")
-    for name, summary in COMMANDS.items():
-        command = commands.add_parser(name, help=summary, description=summary)
-        if words[:1] == [name]:  # Load only the command that runs, to start quickly.
-            module = importlib.import_module(f"{__name__}.{name}")
-            module.configure(command)
-            # Plain parsing refuses `URL --option VALUE TEXT`; the other kind refuses actions.
-            parse = command.parse_args if name in _WITH_ACTIONS else command.parse_intermixed_args
-            return int(module.run(parse(words[1:])))
-    if parser.parse_args(words).version:
-        from importlib.metadata import version
-
-        print("jac-proto", version("jac-proto"))
-        return 0
-    parser.error(f"name a command: {', '.join(COMMANDS)}")

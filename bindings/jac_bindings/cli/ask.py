@@ -1,7 +1,9 @@
-"""`jac-proto ask`.
+"""`jac-proto ask`, which asks a server over JAC or the Responses API, once or in a conversation.
 
-Shows a streamed reply: the answer on stdout, and everything else on stderr.
+Only the answer goes to stdout, so that it can be piped. Everything else goes to stderr.
 """
+
+from __future__ import annotations
 
 import argparse
 import codecs
@@ -32,79 +34,11 @@ from jac_proto.responses import Event, ItemAdded, ReasoningDelta, ResponseError,
 from jac_proto.session.client_turn import TurnError, TurnResult
 from jac_proto.wire.messages import AssistantChunk, ErrorMessage
 
-
-class _Text:
-    """One stream of pieces. They are escaped for a terminal, and left as they are for a pipe."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
-        self._terminal = stream.isatty()
-        self._mender = Mender()
-        self._held = ""
-        self._in_line = False
-
-    def write(self, piece: str) -> None:
-        text, self._held = self._held + self._mender.mend(piece), ""
-        if text[-1:] == "\r":  # Half a CRLF waits for its other half.
-            text, self._held = text[:-1], text[-1]
-        self._put(text)
-
-    def end_line(self) -> None:
-        self._put(self._held + self._mender.rest())
-        self._held = ""
-        if self._in_line:
-            self._put("\n")
-
-    def _put(self, text: str) -> None:
-        if text:
-            self._in_line = not text.endswith("\n")
-            self._stream.write(printable(text) if self._terminal else text)
-            self._stream.flush()
-
-
-class Printer:
-    """One reply. Leaving its `with` block ends any open line."""
-
-    def __init__(self) -> None:
-        self.started = False
-        """Whether any of the answer has been shown."""
-        self._text = _Text(sys.stdout)
-        self._thinking = _Text(sys.stderr)
-
-    def __enter__(self) -> "Printer":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._thinking.end_line()
-        self._text.end_line()
-
-    def text(self, piece: str) -> None:
-        """Show a piece of the answer."""
-        if piece:
-            self.started = True
-            self._thinking.end_line()
-            self._text.write(piece)
-
-    def thinking(self, piece: str) -> None:
-        """Show a piece of the reasoning."""
-        if piece:
-            self._thinking.write(piece)
-
-
-def show_ending(usage: Usage | None, cut_short: str | None) -> None:
-    """Show what a reply cost, and why it stopped if it did so early."""
-    if cut_short:
-        say(f"[the answer was cut short: {cut_short}]")
-    if usage and usage != Usage():
-        thinking = f", {usage.thinking_tokens} of them thinking" if usage.thinking_tokens else ""
-        say(f"[tokens: {usage.input_tokens} in, {usage.output_tokens} out{thinking}]")
-
-
 _END_OF_INPUT = "Ctrl-Z then Enter" if sys.platform == "win32" else "Ctrl-D"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments."""
+    """Add the arguments of `ask`."""
     parser.description = (
         "Ask a server. The answer goes to stdout; thinking, usage and progress go to stderr."
         " Without TEXT, the question is stdin if that is piped, and otherwise a conversation"
@@ -141,43 +75,6 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read_stdin() -> str:
-    try:
-        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stdin:
-            text = stdin.read(DEFAULT_LIMITS.max_message_size + 1)
-    except UnicodeDecodeError:
-        raise LocalProtocolError("stdin is not UTF-8 text") from None
-    if len(text) > DEFAULT_LIMITS.max_message_size:
-        raise DEFAULT_LIMITS.exceeded("max_message_size")
-    return text.rstrip("\n")
-
-
-def _converse(text: str | None, ask: Callable[[str], None]) -> None:
-    if text is not None:
-        return ask(text)
-    # In the C locale, readline takes the bytes of other scripts for editing keys.
-    if codecs.lookup(locale.getencoding()).name != "ascii":
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (Importing it gives `input` line editing.)
-    while True:
-        try:
-            if not sys.stdout.isatty():  # `input` would put its prompt among the answers.
-                print("> ", end="", file=sys.stderr, flush=True)
-            line = input("> " if sys.stdout.isatty() else "")
-        except EOFError:
-            return print(file=sys.stderr)
-        except KeyboardInterrupt:  # It may have been meant for a turn that has just ended.
-            print(f"\n[{_END_OF_INPUT} leaves]", file=sys.stderr)
-            continue
-        try:
-            if line.strip():
-                ask(line)
-        except KeyboardInterrupt:
-            say("[cancelled]")
-        except (TurnError, ResponseError) as error:
-            complain(str(error))
-
-
 def _over_jac(args: argparse.Namespace) -> None:
     with connect(
         args.url,
@@ -202,7 +99,7 @@ def _over_jac(args: argparse.Namespace) -> None:
                 raise
 
         def show_turn(text: str) -> TurnResult:
-            with session.ask(text, attachments) as turn, Printer() as answer:
+            with session.ask(text, attachments) as turn, _Printer() as answer:
                 attachments.clear()
                 for event in turn:
                     if isinstance(event, AssistantChunk):
@@ -212,29 +109,10 @@ def _over_jac(args: argparse.Namespace) -> None:
                         complain(f"the server says: {event.message}")
             result = turn.result()
             reason = result.finish_reason
-            show_ending(result.usage, None if reason == "stop" else reason)
+            _show_ending(result.usage, None if reason == "stop" else reason)
             return result
 
         _converse(args.text, ask)
-
-
-def _show_files(result: TurnResult) -> None:
-    for transfer in result.transfers:
-        if transfer.file:
-            say(f"saved {transfer.file.path}")
-        elif transfer.declined:
-            say(f"the server offered {transfer.name}; pass --files DIR to keep it")
-
-
-def _show_events(events: Iterable[Event], answer: Printer) -> None:
-    commentary = set()
-    for event in events:
-        if isinstance(event, ItemAdded) and event.item.get("phase") == "commentary":
-            commentary.add(event.output_index)
-        elif isinstance(event, TextDelta) and not (event.raw and event.output_index in commentary):
-            answer.text(event.delta)
-        elif isinstance(event, TextDelta | ReasoningDelta):
-            answer.thinking(event.delta)
 
 
 def _over_responses(args: argparse.Namespace) -> None:
@@ -246,7 +124,7 @@ def _over_responses(args: argparse.Namespace) -> None:
         def ask(text: str) -> None:
             said = [*history, message("user", text, *images)]
             with client.stream(model=args.model, input=said, **fields) as stream:
-                with Printer() as answer:
+                with _Printer() as answer:
                     _show_events(stream, answer)
                     response = stream.result()
                     if not answer.started:  # Some servers answer whole, with no deltas.
@@ -254,6 +132,131 @@ def _over_responses(args: argparse.Namespace) -> None:
                 history[:] = stream.history
             images.clear()
             cut = response.status != "completed"
-            show_ending(response.usage, (response.incomplete_reason or "?") if cut else None)
+            _show_ending(response.usage, (response.incomplete_reason or "?") if cut else None)
 
         _converse(args.text, ask)
+
+
+def _converse(text: str | None, ask: Callable[[str], None]) -> None:
+    """Call `ask` with `text`, or if that is None with each line that the user types."""
+    if text is not None:
+        return ask(text)
+    # In the C locale, readline takes the bytes of other scripts for editing keys.
+    if codecs.lookup(locale.getencoding()).name != "ascii":
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (Importing it gives `input` line editing.)
+    while True:
+        try:
+            if not sys.stdout.isatty():  # `input` would put its prompt among the answers.
+                print("> ", end="", file=sys.stderr, flush=True)
+            line = input("> " if sys.stdout.isatty() else "")
+        except EOFError:
+            return print(file=sys.stderr)
+        # Ctrl-C does not leave, since it may have been meant for a turn that has just ended.
+        except KeyboardInterrupt:
+            print(f"\n[{_END_OF_INPUT} leaves]", file=sys.stderr)
+            continue
+        try:
+            if line.strip():
+                ask(line)
+        except KeyboardInterrupt:
+            say("[cancelled]")
+        except (TurnError, ResponseError) as error:
+            complain(str(error))
+
+
+def _read_stdin() -> str:
+    try:
+        with open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as stdin:
+            text = stdin.read(DEFAULT_LIMITS.max_message_size + 1)
+    except UnicodeDecodeError:
+        raise LocalProtocolError("stdin is not UTF-8 text") from None
+    if len(text) > DEFAULT_LIMITS.max_message_size:
+        raise DEFAULT_LIMITS.exceeded("max_message_size")
+    return text.rstrip("\n")
+
+
+def _show_events(events: Iterable[Event], answer: _Printer) -> None:
+    commentary = set()
+    for event in events:
+        if isinstance(event, ItemAdded) and event.item.get("phase") == "commentary":
+            commentary.add(event.output_index)
+        elif isinstance(event, TextDelta) and not (event.raw and event.output_index in commentary):
+            answer.text(event.delta)
+        elif isinstance(event, TextDelta | ReasoningDelta):
+            answer.thinking(event.delta)
+
+
+def _show_files(result: TurnResult) -> None:
+    for transfer in result.transfers:
+        if transfer.file:
+            say(f"saved {transfer.file.path}")
+        elif transfer.declined:
+            say(f"the server offered {transfer.name}; pass --files DIR to keep it")
+
+
+def _show_ending(usage: Usage | None, cut_short: str | None) -> None:
+    """Show what a reply cost, and why it stopped if it did so early."""
+    if cut_short:
+        say(f"[the answer was cut short: {cut_short}]")
+    if usage and usage != Usage():
+        thinking = f", {usage.thinking_tokens} of them thinking" if usage.thinking_tokens else ""
+        say(f"[tokens: {usage.input_tokens} in, {usage.output_tokens} out{thinking}]")
+
+
+class _Printer:
+    """Prints one reply. Leaving its `with` block ends any open line."""
+
+    def __init__(self) -> None:
+        self.started = False
+        """True once any of the answer has been shown."""
+        self._text = _TextWriter(sys.stdout)
+        self._thinking = _TextWriter(sys.stderr)
+
+    def __enter__(self) -> _Printer:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._thinking.end_line()
+        self._text.end_line()
+
+    def text(self, piece: str) -> None:
+        """Show a piece of the answer."""
+        if piece:
+            self.started = True
+            self._thinking.end_line()
+            self._text.write(piece)
+
+    def thinking(self, piece: str) -> None:
+        """Show a piece of the reasoning."""
+        if piece:
+            self._thinking.write(piece)
+
+
+class _TextWriter:
+    """Writes streamed text, which is escaped for a terminal and left as it is for a pipe."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._terminal = stream.isatty()
+        self._mender = Mender()
+        self._pending_cr = ""
+        self._in_line = False
+
+    def write(self, piece: str) -> None:
+        text, self._pending_cr = self._pending_cr + self._mender.mend(piece), ""
+        if text[-1:] == "\r":  # A CR may be half of a CRLF, so it waits for the next piece.
+            text, self._pending_cr = text[:-1], text[-1]
+        self._put(text)
+
+    def end_line(self) -> None:
+        self._put(self._pending_cr + self._mender.rest())
+        self._pending_cr = ""
+        if self._in_line:
+            self._put("\n")
+
+    def _put(self, text: str) -> None:
+        if text:
+            self._in_line = not text.endswith("\n")
+            self._stream.write(printable(text) if self._terminal else text)
+            self._stream.flush()

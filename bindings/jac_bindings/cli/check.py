@@ -1,4 +1,4 @@
-"""`jac-proto check`."""
+"""`jac-proto check`, which gives the conformance check its connections and prints its results."""
 
 import argparse
 import asyncio
@@ -23,7 +23,7 @@ _HEADINGS = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments."""
+    """Add the arguments of `check`."""
     parser.description = (
         "Test a JAC server rule by rule, in under 30 seconds. It runs six short turns and leaves"
         " three tiny files. It exits 1 if it cannot connect, or a rule of the JAC guide is broken."
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 async def drive(check: Check) -> None:
-    """Give each of the check's probes a connection."""
+    """Give each of the check's probes a connection, until all have finished."""
     rt = AsyncioRuntime()
 
     def start() -> None:

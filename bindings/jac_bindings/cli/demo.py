@@ -1,4 +1,4 @@
-"""`jac-proto demo`."""
+"""`jac-proto demo`, which starts a server on loopback and shows each feature against it."""
 
 import argparse
 import asyncio
@@ -21,7 +21,7 @@ _SIZE = 16 * MIB
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """It has no arguments."""
+    """Describe `demo`, which has no arguments."""
     parser.epilog = "It uses the scripted echo model and a temporary folder, and needs no network."
 
 
@@ -76,7 +76,7 @@ async def _files(server: Server, folder: Path, ended: asyncio.Queue[FileEvent]) 
     path.write_bytes(data := os.urandom(_SIZE))
     expected = hashlib.sha256(data).hexdigest()
     await _cut_upload(server, path)
-    await ended.get()  # The server has saved the partial.
+    await ended.get()  # Wait until the server has saved the partial file.
     async with connect(server.ws_url, api_key=server.key, files=folder / "inbox") as session:
         upload = await session.send_file(path)
         print(f"   a new connection resumed {upload.name} at {upload.resumed_at:,} bytes")

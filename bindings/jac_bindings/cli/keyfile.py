@@ -1,4 +1,4 @@
-"""The file behind `--key-file`, and the test of whether a key is fit to guard a server.
+"""Reads the file behind `--key-file`, and tests whether a key is fit to guard a server.
 
 Each line of the file holds a user's name and one key. No message quotes a line, since any word in
 it may be a key.
@@ -24,14 +24,15 @@ _PLACEHOLDER = re.compile(
     r"replace-with-.*|key-for-your-clients|key-for-the-upstream|the-upstreams-key", re.IGNORECASE
 )
 _EMAIL = re.compile(r"[\w.+-]+@[\w-]+(\.[\w-]+)+")
-_SIGNS = frozenset(string.punctuation + _QUOTES) - set("+/=-_")  # Base64 uses those five.
+# These are the punctuation marks, apart from the five that base64 uses.
+_SIGNS = frozenset(string.punctuation + _QUOTES) - set("+/=-_")
 _REMARK = re.compile(r"revoked|disabled|expired|removed|changeme|placeholder", re.IGNORECASE)
 _HEX = re.compile(r"[0-9a-f]+|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _WORD = re.compile(r"(?:[a-z]{2,}|[A-Z]+|(?:[a-z]{2,}|Mc)?(?:[A-Z][a-z]{2,})+)?[0-9]*")
-_LABEL = re.compile(r"[a-z0-9]{1,4}|[A-Z0-9]{1,4}|[0-9]+T[0-9]+Z?")  # `k8s`, or a time.
-# This matches six consonants, a capitalised word with no vowel, or a q that no word would have.
+# This matches a short label such as `k8s`, or a timestamp.
+_LABEL = re.compile(r"[a-z0-9]{1,4}|[A-Z0-9]{1,4}|[0-9]+T[0-9]+Z?")
 # No word has six consonants in a row, a stray q, or a capital with only consonants after it.
-_UNSPEAKABLE = re.compile(
+_UNPRONOUNCEABLE = re.compile(
     r"(?i:[^aeiouy0-9]{6}|q[^uai0-9])|(?![AEIOUY])[A-Z][b-df-hj-np-tv-xz]{2,}(?![a-z])"
 )
 _MOST_RANDOM_IN_A_NAME = 11
@@ -144,7 +145,9 @@ def _random_characters(text: str) -> int:
 
 
 def _is_plain(part: str) -> bool:
-    return bool(_LABEL.fullmatch(part) or (_WORD.fullmatch(part) and not _UNSPEAKABLE.search(part)))
+    return bool(
+        _LABEL.fullmatch(part) or (_WORD.fullmatch(part) and not _UNPRONOUNCEABLE.search(part))
+    )
 
 
 def _is_pattern(key: str) -> bool:

@@ -1,4 +1,4 @@
-"""The arguments and settings that the client commands share."""
+"""The arguments and environment variables that several commands share."""
 
 import argparse
 import os
@@ -8,14 +8,14 @@ from jac_bindings.cli.terminal import UsageError
 from jac_proto._transport.http.url import Url, parse_url
 from jac_proto.errors import LocalProtocolError
 
-KEY_HELP = "The API key comes from JAC_API_KEY. SSL_CERT_FILE names other roots to trust."
+_KEY_HELP = "The API key comes from JAC_API_KEY. SSL_CERT_FILE names other roots to trust."
 
 
 def add_client_arguments(parser: argparse.ArgumentParser, url_help: str) -> None:
     """Add `URL` and `--allow-cleartext`."""
     parser.add_argument("url", metavar="URL", help=url_help)
     add_cleartext_argument(parser)
-    parser.epilog = KEY_HELP
+    parser.epilog = _KEY_HELP
 
 
 def add_cleartext_argument(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def add_trace_arguments(
 
 
 def trace_path(args: argparse.Namespace) -> str | None:
-    """The value of `--trace`, checked."""
+    """Return the value of `--trace`. Raises UsageError if it is empty, or needed and missing."""
     path: str | None = args.trace
     if not path and (args.trace_files or path is not None):
         raise UsageError("name where to record with --trace")
@@ -46,12 +46,12 @@ def trace_path(args: argparse.Namespace) -> str | None:
 
 
 def api_key(variable: str = "JAC_API_KEY") -> str | None:
-    """The key in the environment, without the line end that a saved file leaves on it."""
+    """Return the key in the environment, without the line end that a saved file leaves on it."""
     return os.environ.get(variable, "").strip() or None
 
 
 def checked_url(text: str) -> Url:
-    """Parse a URL from the command line. A bad one is wrong usage."""
+    """Parse a URL from the command line. Raises UsageError for a bad one."""
     try:
         return parse_url(text)
     except LocalProtocolError as error:
@@ -59,7 +59,7 @@ def checked_url(text: str) -> Url:
 
 
 def check_files(paths: list[str]) -> None:
-    """Fail on a wrong path before anything is sent."""
+    """Raise OSError unless each path is a regular file, so as to fail before anything is sent."""
     for path in paths:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise OSError(f"{path}: not a regular file")

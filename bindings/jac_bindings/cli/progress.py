@@ -1,4 +1,7 @@
-"""Shows transfers on stderr: bars on a terminal, and elsewhere only where they resumed."""
+"""Shows transfers on stderr, with progress bars if that is a terminal.
+
+This is apart from `terminal.py` so that a command without transfers need not import tqdm.
+"""
 
 import sys
 from typing import Any
@@ -10,7 +13,7 @@ from jac_proto.transfer.transfer import FileEvent, FileProgress, FileStarted, Tr
 
 
 class Progress:
-    """An `on_transfer` callback."""
+    """An `on_transfer` callback that keeps a bar for each transfer, and says where one resumed."""
 
     def __init__(self) -> None:
         self._bars: dict[Transfer, Any] = {}

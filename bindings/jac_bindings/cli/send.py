@@ -1,4 +1,4 @@
-"""`jac-proto send`."""
+"""`jac-proto send`, which uploads files and resumes them when it is run again."""
 
 import argparse
 import contextlib
@@ -20,7 +20,7 @@ from jac_proto.transfer.transfer import FileDone, FileEvent, FileFailed
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the arguments."""
+    """Add the arguments of `send`."""
     parser.description = (
         "Upload files over JAC. Prints each one's SHA-256 and the name that the server gave it."
         " A lost connection is opened again; after Ctrl-C or a crash, the same command resumes."
@@ -30,19 +30,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_trace_arguments(parser)
 
 
-class _Say(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(OSError):
-            say(record.getMessage())
-
-
 def run(args: argparse.Namespace) -> int:
     """Upload the files."""
     checked_url(args.url)
     check_files(args.paths)
     progress = Progress()
-    several = len(args.paths) > 1  # The last line names only the first failure.
-    unprinted: list[OSError] = []  # The uploads go on without output, but the command fails.
+    # The final error names only the first failure, so with several files each gets a line.
+    several = len(args.paths) > 1
+    # If output cannot be written, the uploads go on, and the command fails at the end.
+    unprinted: list[OSError] = []
 
     def show(event: FileEvent) -> None:
         progress(event)
@@ -57,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             unprinted.append(error)
 
-    log.addHandler(handler := _Say())
+    log.addHandler(handler := _LogHandler())
     try:
         upload(
             args.url,
@@ -77,3 +73,11 @@ def run(args: argparse.Namespace) -> int:
     if unprinted:
         raise unprinted[0]
     return 0
+
+
+class _LogHandler(logging.Handler):
+    """Prints the library's warnings, such as those about reconnecting, between the bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            say(record.getMessage())

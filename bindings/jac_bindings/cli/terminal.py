@@ -1,9 +1,9 @@
-"""Writing other people's text to a terminal."""
+"""Writes to a terminal safely. A peer's text could otherwise move the cursor or fake a line."""
 
 import re
 import sys
 
-# Controls other than tab and newline, direction overrides, and lone surrogates.
+# This matches controls other than tab and newline, direction overrides, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _BREAK = re.compile("[\t\n\u2028\u2029]")
 
@@ -13,12 +13,12 @@ class UsageError(Exception):
 
 
 def printable(text: str) -> str:
-    """`text` with everything that a terminal would act on spelled out, as in `\\x1b`."""
+    """Return `text` with everything that a terminal would act on spelled out, as in `\\x1b`."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:
-    """`text`, printable and on one line. Inner spaces stay, as a file's name may hold them."""
+    """Return `text` printable and on one line. Inner spaces stay, since a file name has them."""
     return " ".join(filter(None, [part.strip(" ") for part in _BREAK.split(printable(text))]))
 
 

@@ -1,4 +1,4 @@
-"""`jac-proto uai`: draft, validate, convert, seal, sign and verify UAI-1 packets."""
+"""`jac-proto uai`, which drafts, validates, converts, seals, signs and verifies UAI-1 packets."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ _FILE = "a packet in any form, or - for stdin"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    """Add the actions."""
+    """Add the actions of `uai` and their arguments."""
     actions = parser.add_subparsers(metavar="ACTION", required=True)
 
     def add(name: str, action: Callable[[Any], int], summary: str) -> argparse.ArgumentParser:
@@ -75,7 +75,7 @@ def _draft(args: argparse.Namespace) -> int:
 
 
 def _drafts(now: float) -> list[uai.Packet[Any]]:
-    """A packet of each profile. None expires, since editing one takes time."""
+    """Return a packet of each profile. None of them expires, since editing one takes time."""
     agent = uai.Author(uai.Party("agent", "your-agent"))
     service = uai.Author(uai.Party("service", "your-service"))
     body = uai.IntentRequest(intent="your-intent", subject="your-subject", parameters={})
@@ -159,7 +159,7 @@ def _keygen(args: argparse.Namespace) -> int:
     from joserfc.jwk import ECKey
 
     key = ECKey.generate_key("P-256", {"alg": "ES256", "use": "sig"}, auto_kid=True)
-    # Never over an existing key, and never readable by others, even for a moment.
+    # The file must not replace an existing key, or be readable by others even for a moment.
     with open(args.file, "x", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
         print(json.dumps(key.as_dict(private=True), indent=2), file=file)
     return _show(key.as_dict(private=False))
@@ -190,7 +190,7 @@ def _key(name: str) -> uai.Key:
 
 
 def _read(name: str) -> bytes:
-    """The file, or just enough of it to be refused as too large."""
+    """Return the file's bytes, or just enough of them to be refused as too large."""
     size = DEFAULT_LIMITS.max_packet_size + 1
     if name == "-":
         return sys.stdin.buffer.read(size)
@@ -207,7 +207,8 @@ def _write(data: bytes, form: uai.Form) -> int:
     if sys.stdout.isatty():
         if form == "cbor":
             raise UsageError("CBOR is binary; send it to a file or a pipe")
-        # JSON leaves some characters raw that a terminal acts on. Escaped, they mean the same.
+        # JSON leaves some characters unescaped that a terminal acts on. Escaping them does not
+        # change the packet.
         data = "".join(
             char if char.isprintable() or char == "\n" else json.dumps(char)[1:-1]
             for char in data.decode()
