@@ -31,15 +31,12 @@ _THOUGHT = "The script says to repeat this.\n"
 
 
 class Echo:
-    """Streams the user's text back. `/call`, `/loop` and `/send` use tools and files.
-
-    It counts a word as a token.
-    """
+    """The class of `echo`."""
 
     name = "echo"
 
     def __call__(self, request: ModelRequest) -> Outputs:
-        """The next step of the script, for `yield from` or `async for`."""
+        """Return the reply to `request`, to read with `yield from` or `async for`."""
         return Outputs(partial(_script, request))
 
 
@@ -76,7 +73,7 @@ def _words(text: str) -> Iterator[Output]:
 
 
 def _results(request: ModelRequest) -> list[ToolResult]:
-    """The tool outputs since the user last spoke, newest first."""
+    """Return the tool outputs since the user last spoke, newest first."""
     since = takewhile(
         lambda item: not (isinstance(item, Message) and item.role == "user"),
         reversed(request.conversation),
@@ -95,3 +92,14 @@ def _object(text: str) -> dict[str, object]:
 
 
 echo = Echo()
+"""A scripted model for trials and tests, which streams the user's text back word by word.
+
+It first thinks one line if the request's depth is above 0, and it counts a word as a token. Three
+commands exercise tools and files:
+
+- `/call NAME JSON` calls a tool, and streams its output.
+- `/loop N NAME` calls it for N rounds.
+- `/send NAME` offers a file that the same user has uploaded.
+
+Calling it with a `ModelRequest` returns `Outputs`, so a model of your own can wrap it.
+"""

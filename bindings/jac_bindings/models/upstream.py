@@ -1,4 +1,7 @@
-"""The gateway's model: any Responses server."""
+"""The gateway as a model, which passes each request on to another Responses server.
+
+`jac_proto.gateway.Gateway` makes every decision. This module connects, sends and waits.
+"""
 
 import hashlib
 import socket
@@ -20,17 +23,36 @@ from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import ModelRequest, Output, StoredFile
 from jac_proto.responses import Event, RetryPolicy
 
-_NO_RETRIES = RetryPolicy(retries=0)  # The gateway decides on those.
-_MANY_VALUES = 40_000  # Judging more would hold up an event loop for some milliseconds.
+_NO_RETRIES = RetryPolicy(retries=0)  # The gateway decides on retries, so the client makes none.
+# Checking more JSON values than this would block an event loop for some milliseconds.
+_MANY_VALUES = 40_000
+_VALUES_PER_ITEM = 20  # Translating one item takes about as long as checking this many values.
 
 
 class Upstream:
-    """A model that passes each request on to `model` at the Responses server `url`.
+    """A model that passes each request on to another Responses server.
 
-    `model` may be several names, or a mapping from the names that clients use to the upstream's.
-    `options` are fields for every upstream request. They win over a client's, and None drops one.
-    `allow` names the fields, tool types, item types and request headers that may pass the walls.
-    `jac_proto.gateway.Gateway` makes every decision; this class connects, sends and waits.
+    Serve it to make a gateway, or call it from a model of your own. It works on every runtime, and
+    inside a server it keeps its connections open from one request to the next.
+
+    Args:
+        url: The upstream's base URL.
+        model: The upstream's name for its model. It may be several names, or a mapping from the
+            names that clients use to the upstream's.
+        api_key: The upstream's key, or a function that gives it. A client's key is never passed on.
+        allow_cleartext: Send the key and headers over `http://` to any host. Otherwise they go only
+            over TLS or to loopback.
+        options: Fields for every upstream request. They win over a client's, and None drops one.
+        headers: Headers for every upstream request.
+        allow: The fields, tool types, item types and request headers that clients may pass to the
+            upstream, beyond those that are always allowed.
+        ssl: The `SSLContext` for the upstream. The default verifies against the system's
+            certificates.
+        retry: When to send a failed request again.
+        limits: The sizes and timeouts for the upstream's connections and replies.
+
+    Raises:
+        LocalProtocolError: An argument is not valid, or the key would travel unencrypted.
     """
 
     def __init__(
@@ -60,16 +82,28 @@ class Upstream:
             model, options=options, headers=headers, allow=allow, retry=retry, limits=limits
         )
         self.names = self._gateway.names
+        """The names of the models that clients may ask for."""
         self.name = self.names[0]
+        """The first of `names`."""
         self._pools: dict[Runtime, Pool] = {}
         weakref.finalize(self, _close_soon, self._pools).atexit = False
 
     def __call__(self, request: ModelRequest) -> Outputs:
-        """The upstream's reply, for `yield from` or `async for`. A failure raises ModelError."""
+        """Return the upstream's reply, to read with `yield from` or `async for`.
+
+        Reading it raises ModelError if the request is refused or the upstream fails.
+
+        Args:
+            request: The request that your model was given, or a changed copy of it.
+        """
         return Outputs(partial(self._reply, request))
 
     def close(self, rt: Runtime) -> None:
-        """Close the connections that were opened on `rt`. A server does this as it stops."""
+        """Close the connections that were opened on one runtime. A server calls this as it stops.
+
+        Args:
+            rt: That server's runtime.
+        """
         if pool := self._pools.pop(rt, None):
             pool.close()
 
@@ -77,7 +111,7 @@ class Upstream:
         self, request: ModelRequest, scope: RunScope, tap: Tap | None
     ) -> AsyncGenerator[Iterable[Output], None]:
         rt, call = scope.rt, await self._start(request, scope)
-        scope.hold(self)
+        scope.keep_open(self)
         pool = self._pools.get(rt) or self._pools.setdefault(rt, Pool(rt, self._remote))
         offer = partial(_offer, tap, call) if tap else None
         while attempt := call.next_attempt():
@@ -97,17 +131,19 @@ class Upstream:
 
     async def _start(self, request: ModelRequest, scope: RunScope) -> UpstreamCall:
         rt, start = scope.rt, partial(self._gateway.start, request, _read)
-        values, file_bytes = self._gateway.work(request)
-        if file_bytes:
-            # They are held three times: as they are read, as base64 and in the body.
-            scope.charge(3 * file_bytes)
-        call = await run_blocking(rt, start) if file_bytes or values > _MANY_VALUES else start()
+        size = self._gateway.measure(request)
+        if size.file_bytes:
+            # The files are in memory three times: as they are read, as base64 and in the body.
+            scope.reserve(3 * size.file_bytes)
+        slow = size.file_bytes or size.json_values + _VALUES_PER_ITEM * size.items > _MANY_VALUES
+        call = await run_blocking(rt, start) if slow else start()
         if call.needs_addresses:
             call.resolved(await run_blocking(rt, partial(_addresses, self._remote.url.host)))
         return call
 
 
 def _offer(tap: Tap, call: UpstreamCall, events: list[Event]) -> bool:
+    """Give `events` straight to `tap` if it is ready, and return whether it took them."""
     if ready := tap.ready:
         tap.take(call.receive(events))
     return ready
@@ -126,7 +162,7 @@ def _addresses(host: str) -> list[str]:
 
 
 def _read(file: StoredFile) -> bytes | None:
-    """The bytes that were uploaded, or None if they are gone or have been changed."""
+    """Return the bytes that were uploaded, or None if they are gone or have been changed."""
     if file.path is None:
         return file.data
     try:

@@ -39,6 +39,7 @@ from jac_proto._transport.http.heads import (
 )
 from jac_proto._transport.http.server import Upgrade
 from jac_proto._transport.websocket.connection import WebSocket
+from jac_proto._transport.websocket.frames import POLICY_VIOLATION
 from jac_proto._transport.websocket.lane import Payload
 from jac_proto.errors import HandshakeError, JacError, LimitExceeded, RemoteProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
@@ -84,7 +85,7 @@ class ServerWebSocket(WebSocket):
         limits: Limits = DEFAULT_LIMITS,
         optional: bool = False,
         budget: Budget | None = None,
-        over_budget_code: int = 4904,
+        over_budget_code: int = POLICY_VIOLATION,
         on_record: OnRecord | None = None,
         on_accept: Callable[[Headers], None] | None = None,
     ) -> None:

@@ -42,10 +42,10 @@ from jac_proto.responses.server.websocket import (
     SUBPROTOCOL,
     SocketServer,
     SocketSession,
-    is_its_path,
+    is_responses_path,
 )
 from jac_proto.responses.server.writer import EventStream, WholeResponse
-from jac_proto.wire.codes import PATH
+from jac_proto.wire.codes import PATH, Code
 
 _READ = ("GET", "HEAD")
 # Only the end of a path counts, so any prefix or mount point works. The first match wins.
@@ -241,9 +241,9 @@ class Site:
         routes = partial(route, self._shared)
         self.gate = Gate(authenticate, routes, self.budget, origins, on_record)
 
-    def connection(self, now: float) -> HttpServer[ResponseReply]:
+    def connection(self, now: float, *, full: bool = False) -> HttpServer[ResponseReply]:
         """A byte-level machine for one client. Its events are replies to run, and `Upgrade`."""
-        return HttpServer(self.gate, self.limits, self.wall_time, now)
+        return HttpServer(self.gate, self.limits, self.wall_time, now, full)
 
     def route(
         self, method: str, target: str, headers: Headers, now: float
@@ -254,20 +254,21 @@ class Site:
 
     def websocket(self, upgrade: Upgrade, now: float) -> SocketServer | None:
         """The byte-level machine that takes over a connection, if it asks for WebSocket mode."""
-        if not is_its_path(upgrade.path):
+        if not is_responses_path(upgrade.path):
             return None
         socket = ServerWebSocket(
             now,
             path=None,
             subprotocol=SUBPROTOCOL,
             optional=True,
-            authenticate=lambda key: upgrade.user,
             limits=self.limits,
             budget=self.budget,
+            over_budget_code=Code.LIMIT.value,
             on_record=self._shared.on_record,
         )
         server = SocketServer(socket, self.session(upgrade.user, now, upgrade.headers))
-        server.receive_data(upgrade.data, now)
+        socket.accept(upgrade, now)
+        server.receive_data(upgrade.rest, now)
         return server
 
     def session(self, user: str, now: float, headers: Headers = ()) -> SocketSession:

@@ -253,14 +253,14 @@ SUBPROTOCOL = "responses"
 """None is needed. A page offers this one beside its key, since a browser wants one chosen."""
 
 
-def is_its_path(path: str) -> bool:
+def is_responses_path(path: str) -> bool:
     """Whether an upgrade at `path` asks for WebSocket mode. Any prefix works."""
     return path.rstrip("/").endswith("/responses")
 
 
 def subprotocol_for(path: str, offered: Collection[str]) -> str | None:
     """What to answer an upgrade with, for WebSocket mode or else JAC. Raises HandshakeError."""
-    if is_its_path(path):
+    if is_responses_path(path):
         return choose_subprotocol(offered, SUBPROTOCOL, optional=True)
     check_path(path, codes.PATH)
     return choose_subprotocol(offered, codes.SUBPROTOCOL)

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from jac_bindings._driver.server import model_runs as abandoned
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
+from jac_proto.model import runs
 from jac_proto.responses import RetryPolicy
 
 KEYS = {user: f"key-{user}" for user in ("ann", "bob", "eve")}
@@ -45,11 +45,11 @@ async def over_responses(rt, server, user, text, started):
 
 @pytest.mark.parametrize("way", [over_jac, over_responses], ids=["jac", "responses"])
 async def test_abandoned_runs_are_bounded_for_each_user_and_in_all(rt, way, monkeypatch):
-    monkeypatch.setattr(abandoned, "_PATIENCE", 0.05)
+    monkeypatch.setattr(runs, "_MAX_WAIT", 0.05)
     model, limits = Blocking(), Limits(max_user_abandoned_runs=3, max_abandoned_runs=4)
 
     async def abandon(user):
-        before, counts = model.entered, server.service.model.abandoned.counts
+        before, counts = model.entered, server.service.model.limiter.abandoned
         await way(rt, server, user, "block", lambda: model.entered > before)
         await rt.until(lambda: counts.total() == model.entered)
 
@@ -64,5 +64,5 @@ async def test_abandoned_runs_are_bounded_for_each_user_and_in_all(rt, way, monk
             assert model.entered == 4
         finally:
             model.release.set()
-        await rt.until(lambda: not server.service.model.abandoned.counts)
+        await rt.until(lambda: not server.service.model.limiter.abandoned)
         await way(rt, server, "ann", "hi", lambda: True)

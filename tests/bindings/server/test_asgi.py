@@ -153,7 +153,7 @@ def test_the_lifespan_closes_the_model_on_the_runtime_that_ran_it(host):
 
     class Model:
         async def __call__(self, request):
-            current_scope.get().hold(self)
+            current_scope.get().keep_open(self)
             seen.append(current_scope.get().rt)
             yield "ok"
 
@@ -230,7 +230,7 @@ def test_headers_may_come_as_any_iterable_and_in_any_case():
 def test_a_failed_cleanup_is_reported_to_the_server():
     class Model:
         async def __call__(self, request):
-            current_scope.get().hold(self)
+            current_scope.get().keep_open(self)
             yield "ok"
 
         def close(self, rt):

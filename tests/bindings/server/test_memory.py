@@ -137,7 +137,7 @@ async def test_a_request_counts_for_as_long_as_a_cancelled_model_keeps_it(rt, pr
 
     async with rt.serve(blocked, keys="key-ann", on_record=records.append) as server:
         await rt.in_thread(ask_and_leave)
-        await rt.until(lambda: records and server.service.model.abandoned.counts)
+        await rt.until(lambda: records and server.service.model.limiter.abandoned)
         assert (records[0].outcome, server.service.budget.held() >= MIB) == ("cancelled", True)
         go_on.set()
         await rt.until(lambda: not server.service.budget.held())

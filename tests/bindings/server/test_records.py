@@ -9,10 +9,11 @@ import pytest
 from websockets.sync.client import connect as websocket
 
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
-from jac_bindings._driver.server import service as delivery
+from jac_bindings._driver.server import service
 from jac_bindings.models import echo
 from jac_bindings.threads import connect
 from jac_proto import AccessRecord, JacError, LocalProtocolError, TurnError, Usage
+from jac_proto.model import runs
 from jac_proto.responses import RetryPolicy
 from tests.bindings.asgi_hosts import until
 from tests.bindings.http_support import every_server, post
@@ -57,7 +58,7 @@ def test_each_turn_response_transfer_and_refusal_has_one_record(visit, tmp_path,
         ("turn", "ann", "completed", "m", 2, 0),
         ("upload", "ann", "completed", None, 0, 4),
     ]
-    logged = [each for each in caplog.records if each.name == "jac_proto._support.access"]
+    logged = [each for each in caplog.records if each.name == "jac_proto.access"]
     assert sorted(id(each.access) for each in logged) == sorted(map(id, records))
     text = repr(records) + "".join(each.message for each in logged)
     assert "hush" not in text and "key-" not in text
@@ -87,7 +88,7 @@ async def test_a_callback_that_cannot_run_is_refused_at_set_up(rt):
 
 
 async def test_a_peers_text_cannot_forge_a_line(rt, caplog):
-    caplog.set_level(logging.INFO, "jac_proto._support.access")
+    caplog.set_level(logging.INFO, "jac_proto.access")
     async with rt.serve(echo, keys=KEY) as server:
         forged = "m user=bob\nturn\u2028\x1b[2J"
         async with rt.connect(server.ws_url, api_key=KEY, model=forged) as session:
@@ -98,9 +99,9 @@ async def test_a_peers_text_cannot_forge_a_line(rt, caplog):
 
 
 def test_a_callback_that_falls_far_behind_misses_refusals_first(monkeypatch, caplog):
-    monkeypatch.setattr(delivery, "_MOST_WAITING", 20)
+    monkeypatch.setattr(runs, "_MAX_WAITING_RECORDS", 20)
     kinds, go_on = [], threading.Event()
-    records = delivery.Records(lambda record: (kinds.append(record.kind), go_on.wait(30)))
+    records = service.Records(lambda record: (kinds.append(record.kind), go_on.wait(30)))
     records.run_on(ThreadsRuntime())
     records.add(AccessRecord("upload", "ann", "completed"))
     until(lambda: kinds)
@@ -127,7 +128,7 @@ async def test_no_model_runs_while_its_callback_is_far_behind_and_no_tokens_are_
         await rt.until(go_on.is_set)
         records.append(record)
 
-    monkeypatch.setattr(delivery, "_MOST_WAITING", 6)
+    monkeypatch.setattr(runs, "_MAX_WAITING_RECORDS", 6)
     ran, records, go_on = [], [], threading.Event()
     async with (
         rt.serve(model, keys=KEY, on_record=blocking if rt.blocking else awaiting) as server,

@@ -1,12 +1,12 @@
-"""A WebSocket upgrade under an ASGI server, for either protocol.
+"""Serves one ASGI call, which is an HTTP request or a WebSocket of either protocol.
 
-Joins a message-level machine to the `receive` and `send` of one ASGI call.
+The ASGI server owns the socket, and does the framing and the pings. So each call drives one of the
+core's machines that take whole messages: an `Exchange`, a JAC `ServerSession` or a Responses
+`SocketSession`.
 
-One HTTP request under an ASGI server.
-
-One JAC session under an ASGI server, which does the framing and the pings.
-
-One Responses WebSocket under an ASGI server, which does the framing and the pings.
+ASGI's `send` waits until the client has room, and the machine must go on reading meanwhile. So the
+call's own task writes, and a second task reads. Output is taken from the machine only when the last
+batch has been sent, which is how a slow client pauses its model.
 """
 
 import contextlib
@@ -18,17 +18,17 @@ from typing import Any, TypeAlias
 from urllib.parse import quote
 
 from jac_bindings._driver.monitor import Monitor, Timed
-from jac_bindings._driver.runtime.base import Cancel, Runtime
+from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.server.jac import JacHandler, session_options
-from jac_bindings._driver.server.responses import HttpSite, Running
+from jac_bindings._driver.server.model_runs import ModelRunner
 from jac_bindings._driver.server.service import Service, look_up
 from jac_proto._support.budget import SMALL
 from jac_proto._transport.http.admission import AuthenticatedClient, KeyLookup
-from jac_proto._transport.http.exchange import Answer, Headers
+from jac_proto._transport.http.exchange import Answer, Headers, StallTimer
 from jac_proto.errors import ConnectionLost, HandshakeError
 from jac_proto.limits import KIB, Limits
-from jac_proto.responses.server import Exchange, ResponseReply
-from jac_proto.responses.server.websocket import is_its_path, subprotocol_for
+from jac_proto.responses.server import Exchange, ResponseReply, SocketSession
+from jac_proto.responses.server.websocket import is_responses_path, subprotocol_for
 from jac_proto.session.server import ServerSession
 from jac_proto.wire.codes import PATH
 
@@ -37,47 +37,66 @@ AsgiEvent: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[AsgiEvent]]
 Send: TypeAlias = Callable[[AsgiEvent], Awaitable[None]]
 
-WRITE_SIZE = 256 * KIB
+_WRITE_SIZE = 256 * KIB
+_PROTOCOLS = b"sec-websocket-protocol"
 
 
-def headers_of(scope: Scope) -> Headers:
-    """A request's headers. ASGI promises neither a list nor lower case."""
-    return [(name.lower(), value) for name, value in scope["headers"]]
+async def serve_request(
+    rt: Runtime, service: Service, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Check the key, and answer the request to its end."""
+    gate = service.site.gate
+    query = scope.get("query_string", b"").decode("latin-1")
+    head = scope["method"], f"{quote(scope['path'], errors='replace')}?{query}", _headers_of(scope)
+    verdict = await _final_verdict(rt, gate.check(*head), service.limits)
+    await _HttpCall(rt, service, *gate.open(*head, verdict, monotonic())).run(receive, send)
 
 
-async def final_verdict(rt: Runtime, verdict: object, limits: Limits) -> object:
-    """The verdict on a key, once any lookup has ended or run out of time."""
-    if not isinstance(verdict, KeyLookup):
-        return verdict
-    done, verdicts = rt.event(), list[object]([limits.exceeded("head_timeout")])
+async def serve_websocket(
+    rt: Runtime, service: Service, scope: Scope, receive: Receive, send: Send
+) -> None:
+    """Refuse the upgrade, or accept it and serve the session to its end."""
+    if (await receive())["type"] != "websocket.connect":
+        return
+    gate, offered = service.site.gate, scope.get("subprotocols", ())
+    # A server may keep the subprotocols, and with them a page's key, out of the headers.
+    headers = [pair for pair in _headers_of(scope) if pair[0] != _PROTOCOLS]
+    headers += [(_PROTOCOLS, name.encode(errors="replace")) for name in offered]
+    verdict = await _final_verdict(rt, gate.check("GET", PATH, headers), service.limits)
+    with contextlib.suppress(OSError):  # `send` raises this if the client has left.
+        if not isinstance(client := gate.upgrade(headers, verdict), AuthenticatedClient):
+            return await _refuse(client, scope, send)
+        try:
+            subprotocol = subprotocol_for(scope["path"], offered)
+        except HandshakeError as error:
+            return await _refuse(gate.refuse(client.user, error), scope, send)
+        await send({"type": "websocket.accept", "subprotocol": subprotocol})
+        if is_responses_path(scope["path"]):
+            await _ResponsesCall(rt, service, client, headers).run(receive, send)
+        else:
+            await _JacCall(rt, service, client, headers).run(receive, send)
 
-    def then(verdict: object) -> None:
-        verdicts.append(verdict)
-        done.set()
 
-    stop = look_up(rt, verdict, then)
-    try:
-        await done.wait(monotonic() + limits.head_timeout)
-    finally:
-        stop()
-    return verdicts[-1]
-
-
-class Call(Monitor):
-    """ASGI's `send` waits, so the call's own task writes and another one reads."""
+class _Call(Monitor):
+    """Joins a machine to the `receive` and `send` of one ASGI call."""
 
     def __init__(
-        self, rt: Runtime, machine: Timed, limits: Limits, guest: AuthenticatedClient | None
+        self, rt: Runtime, machine: Timed, limits: Limits, client: AuthenticatedClient | None
     ) -> None:
-        super().__init__(rt, machine)
+        super().__init__(rt, machine, self._react)
         self._limits = limits
-        self._guest = guest
+        self._client = client
         self._outgoing: list[AsgiEvent] = []
         self._bell = rt.bell()
         self._more = False  # The machine was asked for output while the last was being sent.
-        self._charged = False
-        self._taken_at = 0.0
+        self._has_reservation = False
+        self._stall = StallTimer(limits.stall_timeout, monotonic())
+        self._stall_timer_set = False
         self._finished = False  # The last message has been taken from the machine.
+
+    @abstractmethod
+    def _react(self, now: float) -> None:
+        """Start and stop the work that the machine wants."""
 
     @abstractmethod
     def _receive(self, message: AsgiEvent, now: float) -> None:
@@ -85,7 +104,7 @@ class Call(Monitor):
 
     @abstractmethod
     def _take(self) -> list[AsgiEvent]:
-        """The machine's next output. Sets `_finished` with the last of it."""
+        """Return the machine's next output, and set `_finished` with the last of it."""
 
     @abstractmethod
     def _on_leave(self, now: float) -> None:
@@ -100,12 +119,14 @@ class Call(Monitor):
         self.poke()
         reader = None
         try:
-            if self._outgoing:  # A refusal must begin before a `receive` invites the body.
+            # A refusal is started before the first `receive`, because that makes the server send
+            # `100 Continue`.
+            if self._outgoing:
                 await send(self._outgoing.pop(0))
             reader = self.rt.spawn(functools.partial(self._read, receive))
             await self._write(send)
         except OSError:
-            pass  # How `send` reports a client that has left.
+            pass  # `send` raises this if the client has left.
         finally:
             with self.lock:
                 self._leave(monotonic())
@@ -124,7 +145,8 @@ class Call(Monitor):
                 self._leave(monotonic())
 
     async def _write(self, send: Send) -> None:
-        # This runs for every token, so it does without `wait`. No worker thread touches its state.
+        # This runs for every token, so it uses a bell and not the slower `wait`. It needs no lock,
+        # because no worker thread touches this state.
         while not self.stopped:
             if self._outgoing:
                 for message in self._outgoing:
@@ -148,124 +170,116 @@ class Call(Monitor):
         self._outgoing, size = self._take(), 0
         for message in self._outgoing:
             size += len(message.get("text") or message.get("body") or message.get("bytes") or " ")
-        if self._guest and (size > SMALL or self._charged):
-            self._charge(self._guest, size if size > SMALL else 0, now)
+        if self._client and (size > SMALL or self._has_reservation):
+            self._reserve_unsent(self._client, size if size > SMALL else 0, now)
         if size:
             self._bell.ring()
-            self._taken_at = now
-            if now + self._limits.stall_timeout < self._alarm_at:
-                self._watch_for_stall(now)
+            self._stall.since = now
+            if not self._stall_timer_set:
+                self._set_stall_timer()
         return size
 
-    def _charge(self, guest: AuthenticatedClient, unsent: int, now: float) -> None:
-        self._charged = bool(unsent)
-        if not guest.unsent(unsent):
+    def _reserve_unsent(self, client: AuthenticatedClient, unsent: int, now: float) -> None:
+        self._has_reservation = bool(unsent)
+        if not client.unsent(unsent):
             self._leave(now)
 
     def _on_timer(self, now: float) -> None:
-        if self.busy:
-            self._watch_for_stall(now)
+        # An ASGI server waits for ever for a client that does not read, and its model must not.
+        self._stall_timer_set = False
+        if self._stall.expired(now, self.busy):
+            self._leave(now)
+        elif self.busy:
+            self._set_stall_timer()
         super()._on_timer(now)
 
-    def _watch_for_stall(self, now: float) -> None:
-        # ASGI servers wait for ever on a client that does not read. Its model should not.
-        deadline = self._taken_at + self._limits.stall_timeout
-        if now >= deadline:
-            self._leave(now)
-        elif deadline < self._alarm_at:
-            self._set_alarm(deadline)
+    def _set_stall_timer(self) -> None:
+        # If an earlier timer is set, `_on_timer` comes back here when that one fires.
+        self._stall_timer_set = True
+        if self._stall.deadline < self._alarm_at:
+            self._set_alarm(self._stall.deadline)
 
     def _leave(self, now: float) -> None:
         if not self.stopped:
             self.stop()
             self._bell.ring()
             self._on_leave(now)
-            if self._guest:
-                self._guest.leave()
+            if self._client:
+                self._client.leave()
             self.advance(now)
 
 
-class SocketCall(Call):
-    """A call that is a WebSocket."""
-
-    async def _write(self, send: Send) -> None:
-        await super()._write(send)
-        # Read on until the client's Close: hypercorn hangs on messages that nobody takes.
-        await self.wait(lambda: self.stopped, monotonic() + self._limits.close_timeout)
-
-
-async def serve_request(
-    rt: Runtime, site: HttpSite, scope: Scope, receive: Receive, send: Send
-) -> None:
-    """Check the key, and answer the request to its end."""
-    gate = site.core.gate
-    query = scope.get("query_string", b"").decode("latin-1")
-    head = scope["method"], f"{quote(scope['path'], errors='replace')}?{query}", headers_of(scope)
-    verdict = await final_verdict(rt, gate.check(*head), site.service.limits)
-    await _HttpCall(rt, site, *gate.open(*head, verdict, monotonic())).run(receive, send)
-
-
-class _HttpCall(Call):
+class _HttpCall(_Call):
     """Feeds an exchange its body, runs the model and sends the answer."""
 
     def __init__(
         self,
         rt: Runtime,
-        site: HttpSite,
+        service: Service,
         exchange: Exchange[ResponseReply],
-        guest: AuthenticatedClient | None,
+        client: AuthenticatedClient | None,
     ) -> None:
-        super().__init__(rt, exchange, site.service.limits, guest)
+        super().__init__(rt, exchange, service.limits, client)
         self._exchange = exchange
-        self._site = site
+        self._runner = ModelRunner(self, service.model)
         self._started = False
-        self._stop_model: Cancel | None = None
+
+    def _react(self, now: float) -> None:
+        self._runner.stop_if_ended()
+        if reply := self._exchange.take_work():
+            self._runner.start(reply)
 
     def _receive(self, message: AsgiEvent, now: float) -> None:
         self._exchange.receive_body(message.get("body", b""), now)
-        if not message.get("more_body"):
-            self._start(self._exchange.end_body(now, paced=True))
-
-    def _on_timer(self, now: float) -> None:
-        super()._on_timer(now)
-        self._start(self._exchange.take_work())
-
-    def _start(self, reply: ResponseReply | None) -> None:
-        if reply:
-            self._stop_model = self._site.start(self, reply)
+        if not message.get("more_body") and (reply := self._exchange.end_body(now, paced=True)):
+            self._runner.start(reply)
 
     def _take(self) -> list[AsgiEvent]:
         exchange = self._exchange
         if not exchange.pending:
             return []
-        body = exchange.take(WRITE_SIZE)
+        body = exchange.take(_WRITE_SIZE)
         self._finished = done = exchange.done
         piece: AsgiEvent = {"type": "http.response.body", "body": body, "more_body": not done}
         if self._started:
             return [piece]
         self._started = True
         status, headers = exchange.answer.status, exchange.answer.headers
-        # A list of its own, since middleware adds to it in place.
+        # The headers are copied, since middleware adds to the list in place.
         return [{"type": "http.response.start", "status": status, "headers": [*headers]}, piece]
 
     def _on_leave(self, now: float) -> None:
         self._exchange.abandon()
-        if self._stop_model:
-            self._stop_model()
 
 
-class JacCall(SocketCall):
+class _SocketCall(_Call):
+    """A call that is a WebSocket, of either protocol."""
+
+    _session: ServerSession | SocketSession
+
+    def _receive(self, message: AsgiEvent, now: float) -> None:
+        text = message.get("text")
+        self._session.receive_message(message["bytes"] if text is None else text, now)
+
+    async def _write(self, send: Send) -> None:
+        await super()._write(send)
+        # Keep reading until the client's Close, because hypercorn hangs on unread messages.
+        await self.wait(lambda: self.stopped, monotonic() + self._limits.close_timeout)
+
+
+class _JacCall(_SocketCall):
     """Feeds a session its messages, and does the work that it asks for."""
 
+    _session: ServerSession
+
     def __init__(
-        self, rt: Runtime, service: Service, guest: AuthenticatedClient, headers: Headers
+        self, rt: Runtime, service: Service, client: AuthenticatedClient, headers: Headers
     ) -> None:
-        options = session_options(service, service.recorder(rt, guest))
-        self._session = ServerSession(monotonic(), guest.user, **options)
+        options = session_options(service, service.recorder(rt, client))
+        self._session = ServerSession(monotonic(), client.user, **options)
         self._session.set_headers(headers)
-        super().__init__(rt, self._session, service.limits, guest)
+        super().__init__(rt, self._session, service.limits, client)
         self._handler = JacHandler(self, self._session, service)
-        self.react = self._handler.react
 
     async def run(self, receive: Receive, send: Send) -> None:
         """Serve the session to its end."""
@@ -278,13 +292,12 @@ class JacCall(SocketCall):
                     lambda: self._handler.done, monotonic() + self._limits.close_timeout
                 )
 
-    def _receive(self, message: AsgiEvent, now: float) -> None:
-        text = message.get("text")
-        self._session.receive_message(message["bytes"] if text is None else text, now)
+    def _react(self, now: float) -> None:
+        self._handler.react(now)
 
     def _take(self) -> list[AsgiEvent]:
         session = self._session
-        texts, frames = session.parts_to_send(WRITE_SIZE)
+        texts, frames = session.parts_to_send(_WRITE_SIZE)
         messages: list[AsgiEvent] = []
         for text in texts:
             messages.append({"type": "websocket.send", "text": text.decode()})
@@ -300,20 +313,22 @@ class JacCall(SocketCall):
         self._session.receive_close(ConnectionLost("the WebSocket closed"), now)
 
 
-class ResponsesCall(SocketCall):
+class _ResponsesCall(_SocketCall):
     """Feeds a session its requests, runs the model for each and sends the events."""
 
-    def __init__(
-        self, rt: Runtime, site: HttpSite, guest: AuthenticatedClient, headers: Headers
-    ) -> None:
-        self._session = site.core.session(guest.user, monotonic(), headers)
-        super().__init__(rt, self._session, site.service.limits, guest)
-        running = Running(self, site)
-        self.react = lambda now: running.follow(self._session.events())
+    _session: SocketSession
 
-    def _receive(self, message: AsgiEvent, now: float) -> None:
-        text = message.get("text")
-        self._session.receive_message(message["bytes"] if text is None else text, now)
+    def __init__(
+        self, rt: Runtime, service: Service, client: AuthenticatedClient, headers: Headers
+    ) -> None:
+        self._session = service.site.session(client.user, monotonic(), headers)
+        super().__init__(rt, self._session, service.limits, client)
+        self._runner = ModelRunner(self, service.model)
+
+    def _react(self, now: float) -> None:
+        self._runner.stop_if_ended()
+        for reply in self._session.events():
+            self._runner.start(reply)
 
     def _take(self) -> list[AsgiEvent]:
         if messages := self._session.messages_to_send():
@@ -327,32 +342,27 @@ class ResponsesCall(SocketCall):
         self._session.receive_close(now)
 
 
-_PROTOCOLS = b"sec-websocket-protocol"
+def _headers_of(scope: Scope) -> Headers:
+    """Return a request's headers as a list with names in lower case. ASGI promises neither."""
+    return [(name.lower(), value) for name, value in scope["headers"]]
 
 
-async def serve_websocket(
-    rt: Runtime, site: HttpSite, scope: Scope, receive: Receive, send: Send
-) -> None:
-    """Refuse the upgrade, or accept it and serve the session to its end."""
-    if (await receive())["type"] != "websocket.connect":
-        return
-    service, gate, offered = site.service, site.core.gate, scope.get("subprotocols", ())
-    # A server may keep the subprotocols, and with them a page's key, out of the headers.
-    headers = [pair for pair in headers_of(scope) if pair[0] != _PROTOCOLS]
-    headers += [(_PROTOCOLS, name.encode(errors="replace")) for name in offered]
-    verdict = await final_verdict(rt, gate.check("GET", PATH, headers), service.limits)
-    with contextlib.suppress(OSError):  # How `send` reports a client that has left.
-        if not isinstance(guest := gate.upgrade(headers, verdict), AuthenticatedClient):
-            return await _refuse(guest, scope, send)
-        try:
-            subprotocol = subprotocol_for(scope["path"], offered)
-        except HandshakeError as error:
-            return await _refuse(gate.refuse(guest.user, error), scope, send)
-        await send({"type": "websocket.accept", "subprotocol": subprotocol})
-        if is_its_path(scope["path"]):
-            await ResponsesCall(rt, site, guest, headers).run(receive, send)
-        else:
-            await JacCall(rt, service, guest, headers).run(receive, send)
+async def _final_verdict(rt: Runtime, verdict: object, limits: Limits) -> object:
+    """Return the verdict on a key, once any lookup has ended or run out of time."""
+    if not isinstance(verdict, KeyLookup):
+        return verdict
+    done, verdicts = rt.event(), list[object]([limits.exceeded("head_timeout")])
+
+    def then(verdict: object) -> None:
+        verdicts.append(verdict)
+        done.set()
+
+    stop = look_up(rt, verdict, then)
+    try:
+        await done.wait(monotonic() + limits.head_timeout)
+    finally:
+        stop()
+    return verdicts[-1]
 
 
 async def _refuse(answer: Answer, scope: Scope, send: Send) -> None:

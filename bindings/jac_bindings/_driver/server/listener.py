@@ -1,6 +1,7 @@
-"""A listening server, written once for every runtime: accepting, admitting and shutting down.
+"""A listening server, written once for every runtime: accepting, making room and shutting down.
 
-One connection that a server has accepted.
+Each binding imports this module, even in a program that is only a client. So the rest of the server
+is imported when one is made.
 """
 
 from __future__ import annotations
@@ -18,139 +19,22 @@ from time import monotonic
 from typing import TYPE_CHECKING, ClassVar, Self, Unpack
 
 from jac_bindings._driver.callbacks import delivered
-from jac_bindings._driver.link import SocketLink, enable_keepalive
+from jac_bindings._driver.link import enable_keepalive
 from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
-from jac_bindings._driver.server.jac import JacHandler, session_options
-from jac_bindings._driver.server.responses import HttpHandler, HttpSite, SocketHandler
-from jac_bindings._driver.tls import Tls
-from jac_proto._transport.http.admission import AuthenticatedClient
-from jac_proto._transport.http.credentials import Keys
 from jac_proto._transport.http.lobby import POLL_INTERVAL, Lobby
-from jac_proto._transport.http.server import Upgrade
 from jac_proto._transport.http.url import Url
 from jac_proto.errors import LocalProtocolError
-from jac_proto.limits import KIB
 from jac_proto.model import Model
-from jac_proto.responses.server import SocketServer
-from jac_proto.session.server import ServerConnection
 
 if TYPE_CHECKING:
+    from jac_bindings._driver.server.connection import AcceptedConnection
     from jac_bindings._driver.server.service import FixedKeys, ServiceOptions
 
 
-_WRITE = 512 * KIB  # About the most that waits for a peer before its model and files are paused.
-
-
-class Accepted:
-    """It speaks HTTP, and once it has upgraded, JAC or the Responses API's WebSocket mode."""
-
-    __slots__ = (
-        "_draining",
-        "_guest",
-        "_handler",
-        "_on_close",
-        "_site",
-        "_stalled",
-        "_upgraded",
-        "link",
-    )
-
-    def __init__(self, rt: Runtime, site: HttpSite, on_close: Callable[[Accepted], None]) -> None:
-        self.link = SocketLink(rt, site.service.limits)
-        self._site = site
-        self._on_close = on_close
-        self._draining = self._stalled = False
-        self._upgraded: ServerConnection | SocketServer | None = None
-        self._guest: AuthenticatedClient | None = None
-        self._handler: HttpHandler | JacHandler | SocketHandler | None = None
-
-    @property
-    def guest(self) -> AuthenticatedClient | None:
-        """Who last showed a valid key here."""
-        handler = self._handler
-        return handler.http.client if isinstance(handler, HttpHandler) else self._guest
-
-    @property
-    def known(self) -> bool:
-        """Whether it has shown a valid key. The lobby reads this without the link's lock."""
-        return self.guest is not None
-
-    async def open(self, sock: socket.socket, ssl: SSLContext | None, full: bool) -> None:
-        """Take over `sock`. If the server is `full`, only to say so."""
-        try:
-            await self.link.open(sock, partial(self._set_up, ssl, full))
-        except OSError:  # It has left already.
-            self._on_close(self)
-
-    def drain(self, wait: bool) -> None:
-        """Close once the work in hand is finished, or without `wait` at once."""
-        with self.link.lock:
-            now, self._draining = monotonic(), True
-            if isinstance(self._handler, JacHandler):
-                self._handler.drain(now, wait=wait)
-            elif self._handler and wait:
-                self._handler.drain(now)
-            elif self._handler:
-                self.link.abort(now)
-
-    def check_again(self, keys: Keys) -> None:
-        """End the connection unless its key still names its user."""
-        with self.link.lock:
-            now, guest = monotonic(), self.guest
-            if isinstance(self._handler, HttpHandler) and self._handler.http.state == "key":
-                self.link.abort(now)  # The old key function has yet to answer.
-            elif guest and keys(guest.key) != guest.user and not self.link.stopped:
-                self._site.core.gate.refused(guest.user, "key_revoked")
-                if isinstance(self._handler, JacHandler):
-                    self._handler.drain(now, wait=False, why="the API key is no longer valid")
-                else:
-                    self.link.abort(now)
-
-    def _set_up(self, ssl: SSLContext | None, full: bool) -> None:
-        link = self.link
-        link.on_stop = self._closed
-        if ssl:
-            link.tls = Tls(ssl, None)
-        self._handler = HttpHandler(link, self._site, self._upgrade)
-        self._handler.http.full = full
-        link.install(self._handler.http, self._react)
-        if self._draining:
-            link.close(monotonic())
-
-    def _react(self, now: float) -> None:
-        assert self._handler
-        link = self.link
-        self._handler.react(now)
-        if self._upgraded and self._upgraded.finished:
-            link.close(now)
-        if link.busy != self._stalled and (guest := self.guest):
-            self._stalled = not self._stalled
-            if not guest.unsent(_WRITE * self._stalled):
-                link.abort(now)
-
-    def _closed(self) -> None:
-        if guest := self.guest:
-            guest.leave()
-        self._on_close(self)
-
-    def _upgrade(self, upgrade: Upgrade, now: float) -> None:
-        service, link, self._guest = self._site.service, self.link, self.guest
-        assert self._guest
-        if server := self._site.core.websocket(upgrade, now):
-            self._upgraded, self._handler = server, SocketHandler(link, self._site, server)
-        else:
-            options = session_options(service, service.recorder(link.rt, self._guest))
-            self._upgraded = connection = ServerConnection(lambda key: upgrade.user, now, **options)
-            self._handler = JacHandler(link, connection.session, service)
-            connection.receive_data(upgrade.data, now)
-        link.install(self._upgraded, self._react)
-        self._react(now)
-
-
-# The server's parts load when one is made, since a client should not pay for their imports.
-
 _BACKLOG = 2048
-_GRACEFUL_SHARE = 0.8  # Of `close_timeout`. The rest is for interrupting what has not finished.
+# Running work gets this share of `close_timeout` to finish. The rest of the time is for
+# interrupting what has not.
+_GRACEFUL_SHARE = 0.8
 
 
 class BaseServer:
@@ -167,21 +51,57 @@ class BaseServer:
         ssl: SSLContext | None = None,
         **options: Unpack[ServiceOptions],
     ) -> None:
-        from jac_bindings._driver.server.responses import HttpSite
+        """Set up a server for JAC and the Responses API on one port.
+
+        It listens inside `with` (`async with` on asyncio and trio), or from `open()` to `close()`.
+        `jac_bindings.options.ServiceOptions` says more about each keyword.
+
+        Args:
+            model: A generator function that takes one `ModelRequest` and yields the reply. A plain
+                one runs in a worker thread, and an async one needs asyncio or trio.
+            host: The address to listen on. The default can be reached only from this machine.
+            port: The port to listen on. With 0, the system chooses a free one.
+            ssl: The `SSLContext` for TLS. Without it, connections are not encrypted.
+
+        Keyword Args:
+            keys (str | Mapping | Callable): One key, each user's key or keys, or a plain or async
+                function from a key to its user's name. Without it, the server makes `key`.
+            origins (Iterable[str]): The origins whose web pages may use the server.
+            on_record (Callable): Called with the `AccessRecord` of each turn, response, transfer
+                and refusal.
+            files (str | PathLike | Inbox): The folder that holds each user's uploads, or an inbox
+                of your own. Without it, every upload is refused.
+            accept_file (Callable): Decides on each upload's `Offer`. Only True accepts it.
+            on_transfer (Callable): Called with each file event.
+            window (Callable): Makes each session's flow-control policy for uploads.
+            caps (Iterable[str]): JAC capabilities of your own.
+            on_extension (Callable): Called with each JAC message of an unknown type, and its
+                `Peer`.
+            model_name (str | Sequence[str]): The name or names that `GET /v1/models` lists. By
+                default they are the model's `names`, or else its name.
+            traces (str | PathLike): A folder in which to record each JAC session.
+            trace_files (bool): Record the bytes of files in the traces too.
+            limits (Limits): The server's sizes, counts and timeouts.
+
+        Raises:
+            LocalProtocolError: The model, a key, an origin or a callback is not usable, such as an
+                async function on threads.
+            TypeError: An option is unknown.
+        """
         from jac_bindings._driver.server.service import Service
 
         self.service = Service(model, self.runtime.blocking, **options)
         self.host = host
+        """The address on which the server listens."""
         self.port = port
-        """Once the server is open, the port that it got."""
+        """The port. Once the server is open, it is the one that the system gave."""
         self.ssl = ssl
-        """The TLS context for new connections. Replace it to change the certificate."""
-        self._site = HttpSite(self.service)
+        """The TLS context for new connections. Set it to change the certificate."""
         self._rt: Runtime | None = None
         self._stop_accepting: Callable[[], object] | None = None
         self._closing = self._closed = False
         self._lock = threading.Lock()
-        self._lobby: Lobby[Accepted] = Lobby(self.service.limits)
+        self._lobby: Lobby[AcceptedConnection] = Lobby(self.service.limits)
         self._waiters: list[Event] = []
 
     def __repr__(self) -> str:
@@ -189,23 +109,30 @@ class BaseServer:
 
     @property
     def key(self) -> str | None:
-        """The API key, if there is just one. A server that was given none has made this one."""
+        """The API key, if there is just one. A server that was given no `keys` has made it."""
         return self.service.keys.key
 
     @property
     def url(self) -> str:
-        """The base URL for the Responses API."""
+        """The base URL for the Responses API, such as `http://127.0.0.1:8000`."""
         return Url("https" if self.ssl else "http", self.host, self.port).origin
 
     @property
     def ws_url(self) -> str:
-        """The base URL for JAC."""
+        """The base URL for JAC, such as `ws://127.0.0.1:8000`."""
         return "ws" + self.url.removeprefix("http")
 
     def replace_keys(self, keys: FixedKeys) -> None:
-        """Take these keys from now on, and end each connection whose key has gone or changed hands.
+        """Use other keys from now on, and end each connection that they no longer admit.
 
-        On asyncio or trio, call it from the server's loop. Bad keys raise, and change nothing.
+        A connection ends if its key is gone or now names another user. On asyncio or trio, call
+        this from the server's event loop.
+
+        Args:
+            keys: One key, or each user's key or keys.
+
+        Raises:
+            LocalProtocolError: A key or a user's name is not valid. Nothing is changed then.
         """
         fixed = self.service.keys.replace(keys)
         for client in self._snapshot():
@@ -224,19 +151,22 @@ class BaseServer:
         return self
 
     async def _accept(self, rt: Runtime, listener: socket.socket) -> None:
-        with listener:  # Except on Linux, only closing it refuses new clients.
+        # Except on Linux, `shutdown` does not refuse new clients, and only closing the socket does.
+        with listener:
             while True:
                 try:
                     await self._admit(rt, await rt.accept(listener))
-                except (OSError, RuntimeError) as error:  # No descriptor, or no thread.
+                # The process is out of descriptors or threads.
+                except (OSError, RuntimeError) as error:
                     if getattr(error, "errno", None) != errno.ECONNABORTED and not self._closing:
                         log.warning("cannot accept a connection: %s", error)
                         await rt.sleep_until(monotonic() + 1)
                     await rt.checkpoint()
 
     async def _admit(self, rt: Runtime, sock: socket.socket) -> None:
+        from jac_bindings._driver.server.connection import AcceptedConnection
 
-        client = Accepted(rt, self._site, self._forget)
+        client = AcceptedConnection(rt, self.service, self._forget)
         try:
             enable_keepalive(sock)
             await self._make_room(rt)
@@ -263,7 +193,7 @@ class BaseServer:
             if not oldest:
                 await rt.sleep_until(monotonic() + POLL_INTERVAL)
 
-    def _forget(self, client: Accepted) -> None:
+    def _forget(self, client: AcceptedConnection) -> None:
         with self._lock:
             self._lobby.leave(client)
             if self._closing and not self._lobby.clients:
@@ -294,7 +224,8 @@ class BaseServer:
         if closing or not rt or not self._stop_accepting:
             return await self._until(lambda: self._closed)
         timeout, start = self.service.limits.close_timeout, monotonic()
-        with contextlib.suppress(OSError):  # Refuses new clients at once, and wakes a thread.
+        # Shutting the socket down refuses new clients at once, and wakes a thread in `accept`.
+        with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._stop_accepting()
         try:
@@ -315,9 +246,69 @@ class BaseServer:
                     self._closed = True
                     self._wake_waiters()
 
-    def _snapshot(self) -> list[Accepted]:
+    def _snapshot(self) -> list[AcceptedConnection]:
         with self._lock:
             return list(self._lobby.clients)
+
+
+class AsyncServer(BaseServer):
+    """A server for asyncio or trio. It listens inside `async with`, or from `open` to `close`."""
+
+    async def open(self) -> Self:
+        """Start to listen, and return this server.
+
+        Raises:
+            OSError: The address cannot be listened on.
+            LocalProtocolError: The server has been opened or closed before.
+        """
+        return await self._open()
+
+    async def wait(self) -> None:
+        """Wait until another task closes the server. Cancelling this leaves the server open."""
+        await self._until(lambda: self._closed)
+
+    async def close(self) -> None:
+        """Stop listening, give running work up to `close_timeout`, and interrupt the rest.
+
+        It is harmless if repeated. The server closes even if this call is cancelled, but running
+        work may then be interrupted sooner.
+        """
+        await self._close()
+
+    __aenter__ = open
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._close()
+
+
+class SyncServer(BaseServer):
+    """A server on threads. It listens inside `with`, or from `open` to `close`."""
+
+    def open(self) -> Self:
+        """Start to listen, and return this server.
+
+        Raises:
+            OSError: The address cannot be listened on.
+            LocalProtocolError: The server has been opened or closed before.
+        """
+        return run_sync(self._open())
+
+    def wait(self) -> None:
+        """Wait until another thread closes the server. Ctrl-C ends the wait, and leaves it open."""
+        run_sync(self._until(lambda: self._closed))
+
+    def close(self) -> None:
+        """Stop listening, give running work up to `close_timeout`, and interrupt the rest.
+
+        It is harmless if repeated. After Ctrl-C the server still closes, but running work is
+        interrupted at once.
+        """
+        run_sync(self._close())
+
+    __enter__ = open
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
 
 def _descriptor_limit() -> float:
@@ -338,45 +329,3 @@ def _listen(host: str, port: int) -> socket.socket:
         raise OSError(f"cannot listen on {host}:{port}: {why}") from None
     listener.setblocking(False)
     return listener
-
-
-class AsyncServer(BaseServer):
-    """A server for asyncio or trio. It listens inside `async with`, or from `open` to `close`."""
-
-    async def open(self) -> Self:
-        """Start to listen."""
-        return await self._open()
-
-    async def wait(self) -> None:
-        """Serve until another task closes the server."""
-        await self._until(lambda: self._closed)
-
-    async def close(self) -> None:
-        """Stop listening, give running work `close_timeout` to finish, and interrupt the rest."""
-        await self._close()
-
-    __aenter__ = open
-
-    async def __aexit__(self, *error: object) -> None:
-        await self._close()
-
-
-class SyncServer(BaseServer):
-    """A server on threads. It listens inside `with`, or from `open` to `close`."""
-
-    def open(self) -> Self:
-        """Start to listen."""
-        return run_sync(self._open())
-
-    def wait(self) -> None:
-        """Serve until another thread closes the server."""
-        run_sync(self._until(lambda: self._closed))
-
-    def close(self) -> None:
-        """Stop listening, give running work `close_timeout` to finish, and interrupt the rest."""
-        run_sync(self._close())
-
-    __enter__ = open
-
-    def __exit__(self, *error: object) -> None:
-        self.close()

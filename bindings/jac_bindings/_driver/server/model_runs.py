@@ -1,13 +1,15 @@
-"""Runs a model and feeds what it yields to a server machine, for either protocol.
+"""Runs a model in the background, and feeds what it yields to a reply of either protocol.
 
-Counts the runs of a model that nobody wants any more, but that have yet to end.
+An async model runs as a task, and a plain one in a worker thread. Each output goes to the reply
+under the connection's lock. Three things keep that fast and fair. Outputs that come close together
+share one write. The model is paused while the client has yet to take what was sent. And a model
+that never waits is made to, so that other connections get their turn.
 """
 
 import inspect
 import threading
 import weakref
-from collections import Counter
-from collections.abc import AsyncIterable, Callable, Sequence
+from collections.abc import AsyncIterable, Sequence
 from contextvars import Context, copy_context
 from time import monotonic
 from typing import Any
@@ -15,97 +17,30 @@ from typing import Any
 from jac_bindings._driver.monitor import Monitor
 from jac_bindings._driver.runtime.base import Cancel, Runtime, log, needs_a_loop
 from jac_bindings._driver.runtime.workers import run_blocking, run_from_thread
-from jac_bindings._driver.server.outputs import Holder, Outputs, RunScope, current_scope
+from jac_bindings._driver.server.outputs import Closable, Outputs, RunScope, current_scope
 from jac_proto._support.budget import Hold, OverBudget
 from jac_proto.errors import LocalProtocolError, ModelError
-from jac_proto.limits import Limits
 from jac_proto.model import Model, Output, Reply, Thinking, ToolCallDelta, checked_error
+from jac_proto.model.runs import Run, RunLimiter
 from jac_proto.responses.events import ArgumentsDelta, ReasoningDelta, TextDelta
 
-# Most abandoned runs end at their next token, so a request waits this long before it is refused.
-_PATIENCE = 1.0
-_POLL = 0.05
-
-
-class Abandoned:
-    """One server's count. A thread cannot be killed, so the bound is on starting more."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.lock = threading.Lock()
-        self.counts: Counter[str] = Counter()
-        self._limits = limits
-
-    async def admit(self, rt: Runtime, user: str) -> None:
-        """Return once `user` may start a run. Raises ModelError."""
-        deadline = monotonic() + _PATIENCE
-        while limit := self._exceeded(user):
-            if monotonic() >= deadline:
-                message = f"cancelled replies are still running: {self._limits.exceeded(limit)}"
-                raise ModelError(message, status=429, code=limit, retry_after=_PATIENCE)
-            await rt.sleep_until(monotonic() + _POLL)
-
-    def _exceeded(self, user: str) -> str | None:
-        with self.lock:
-            # A user who has abandoned nothing is never kept out by those who have.
-            if not (own := self.counts[user]):
-                return None
-            if own >= self._limits.max_user_abandoned_runs:
-                return "max_user_abandoned_runs"
-            full = self.counts.total() >= self._limits.max_abandoned_runs
-            return "max_abandoned_runs" if full else None
-
-
-class Occupancy:
-    """The tasks and threads that are in the model for one run. Any thread may use it."""
-
-    def __init__(self, abandoned: Abandoned, user: str) -> None:
-        self._abandoned = abandoned
-        self._user = user
-        self._inside = 0
-        self._unwanted = False
-        self._hold: Hold | None = None
-
-    def enter(self) -> bool:
-        """False if the run has been abandoned. Otherwise `leave` must follow."""
-        with self._abandoned.lock:
-            self._inside += not self._unwanted
-            return not self._unwanted
-
-    def leave(self) -> None:
-        """The model has given a task or thread back."""
-        counts = self._abandoned.counts
-        with self._abandoned.lock:
-            self._inside -= 1
-            if self._unwanted and not self._inside:
-                if self._hold:
-                    self._hold.release()
-                counts[self._user] -= 1
-                if not counts[self._user]:
-                    del counts[self._user]
-
-    def abandon(self, hold_request: Callable[[], Hold | None]) -> None:
-        """Count the run, and the memory of its request, for as long as anything is inside."""
-        with self._abandoned.lock:
-            if self._inside and not self._unwanted:
-                self._abandoned.counts[self._user] += 1
-                self._hold = hold_request()
-            self._unwanted = True
-
-
-# A model that never waits is paused after about this many bytes, to let them and others through.
-_SLICE = 64 * 1024
-# A write costs several times what a piece does, so pieces this close together share one.
-_GATHER = 0.001
-# These add nothing but output, so a write is all that has to follow.
+# A model that never waits is paused after about this many bytes, so that they can be sent and other
+# connections can run.
+_PAUSE_AFTER = 64 * 1024
+# A write costs several times what an output does, so outputs within this many seconds share one.
+_WRITE_DELAY = 0.001
+# These outputs cause no event and no new deadline, so only a write has to follow them.
 _TOKENS = frozenset({str, Thinking, ToolCallDelta, TextDelta, ReasoningDelta, ArgumentsDelta})
 
 
 class ServedModel:
-    """A model, and what its runs on one server share. Refuses one that could only fail later."""
+    """A server's model, and what its runs share.
 
-    def __init__(
-        self, model: Model, blocking: bool, limits: Limits, admit: Callable[[], None]
-    ) -> None:
+    Raises LocalProtocolError for a model that cannot work, so that it fails at start-up and not at
+    the first request.
+    """
+
+    def __init__(self, model: Model, blocking: bool, limiter: RunLimiter) -> None:
         if not callable(model) or inspect.iscoroutinefunction(model):
             raise LocalProtocolError("a model must be a generator function that takes one request")
         call = type(model).__call__
@@ -117,57 +52,78 @@ class ServedModel:
         built_in = getattr(call, "__module__", "").startswith("jac_bindings.models.")
         self.may_block = not (is_async or built_in)
         """True if merely calling the model runs the user's code, which needs a worker thread."""
-        self.admit = admit
-        """Raises ModelError while the server starts no runs."""
-        self.abandoned = Abandoned(limits)
-        self.holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self.limiter = limiter
+        self._lock = threading.Lock()
+        self._kept_open: weakref.WeakSet[Closable] = weakref.WeakSet()
+
+    def keep_open(self, resource: Closable) -> None:
+        """Have `resource` closed with the server, and not at the end of the run that used it."""
+        with self._lock:
+            self._kept_open.add(resource)
 
     def close(self, rt: Runtime) -> None:
-        """The server that owns `rt` is shutting down: close what its runs have kept open."""
-        with self.abandoned.lock:
-            holders = list(self.holders)
-        for holder in holders:
-            holder.close(rt)
+        """Close what the runs have kept open on `rt`, because its server is shutting down."""
+        with self._lock:
+            resources = list(self._kept_open)
+        for resource in resources:
+            resource.close(rt)
 
-    def hold(self, holder: Holder) -> None:
-        """Have `holder` closed with the server."""
-        with self.abandoned.lock:
-            self.holders.add(holder)
+
+class ModelRunner:
+    """Runs the model for one connection, which has one reply at a time. Call it under the lock."""
+
+    __slots__ = ("_model", "_monitor", "_running")
+
+    def __init__(self, monitor: Monitor, model: ServedModel) -> None:
+        self._monitor = monitor
+        self._model = model
+        self._running: tuple[Reply, Run, Cancel] | None = None
+
+    def start(self, reply: Reply) -> None:
+        """Run the model for `reply` in the background, unless the reply has already ended."""
+        if reply.active:
+            run = Run(self._model.limiter, reply.request.user)
+            task = _ModelTask(self._monitor, self._model, reply, run)
+            self._running = reply, run, self._monitor.rt.spawn(task.run)
+
+    def stop_if_ended(self) -> None:
+        """Cancel the model if its reply has ended. Call this before each `start`."""
+        if self._running and not self._running[0].active:
+            (reply, run, cancel), self._running = self._running, None
+            run.abandon(reply.hold_request)
+            cancel()
 
 
 def start_model(monitor: Monitor, model: ServedModel, reply: Reply) -> Cancel:
     """Run `model` in the background. Call the result once `reply` is no longer active."""
-    occupancy = Occupancy(model.abandoned, reply.request.user)
-    cancel = monitor.rt.spawn(_Run(monitor, model, reply, occupancy).run)
-
-    def stop() -> None:
-        occupancy.abandon(reply.hold_request)
-        cancel()
-
-    return stop
+    runner = ModelRunner(monitor, model)
+    runner.start(reply)
+    return runner.stop_if_ended
 
 
-class _Run:
-    def __init__(
-        self, monitor: Monitor, model: ServedModel, reply: Reply, occupancy: Occupancy
-    ) -> None:
+class _ModelTask:
+    """One run of the model, from its admission to the end of its reply. It is also a `Tap`."""
+
+    def __init__(self, monitor: Monitor, model: ServedModel, reply: Reply, run: Run) -> None:
         self._monitor = monitor
         self._model = model
         self._reply = reply
-        self._occupancy = occupancy
-        self._fed = 0
-        self._gather = 0.0  # A thread's pieces gather by themselves, while it holds the GIL.
+        self._run = run
+        self._bytes_since_pause = 0
+        # A thread needs no delay, since its outputs pile up while it holds the GIL.
+        self._write_delay = 0.0
         self._next_write = 0.0
-        self._came_alone = False
-        self._hold: Hold | None = None
+        self._one_by_one = False  # True if the last output shared its write with no other.
+        self._reservation: Hold | None = None
 
     async def run(self) -> None:
         rt, failure = self._monitor.rt, None
         try:
-            self._model.admit()
-            await self._model.abandoned.admit(rt, self._reply.request.user)
-            if self._occupancy.enter():
-                await self._call_model(RunScope(rt, self._model.hold, self._charge))
+            limiter, user, asked_at = self._model.limiter, self._reply.request.user, monotonic()
+            while retry_at := limiter.admit(user, asked_at, monotonic()):
+                await rt.sleep_until(retry_at)
+            if self._run.enter():
+                await self._call_model(RunScope(rt, self._model.keep_open, self._reserve))
         except ModelError as error:
             failure = checked_error(error)
         except BaseException as error:
@@ -190,27 +146,31 @@ class _Run:
                 await self._consume(self._model.function(self._reply.request))
             elif returned := await run_blocking(scope.rt, self._call_in_thread):
                 outputs, context = returned
-                for variable, value in context.items():  # The reply sees what the function set.
+                # The generator must see the context variables that the function set in its thread.
+                for variable, value in context.items():
                     variable.set(value)
                 await self._consume(outputs)
         finally:
-            self._occupancy.leave()
-            if self._hold:
-                self._hold.release()
+            self._run.leave()
+            if self._reservation:
+                self._reservation.release()
             await scope.close()
 
-    def _charge(self, size: int) -> None:
+    def _reserve(self, size: int) -> None:
         with self._monitor.lock:
-            self._hold = self._hold or self._reply.hold_request()
+            self._reservation = self._reservation or self._reply.hold_request()
             try:
-                if self._hold:
-                    self._hold.resize(size)
+                if self._reservation:
+                    self._reservation.resize(size)
             except OverBudget as error:
                 raise error.refusal() from None
 
     def _call_in_thread(self) -> tuple[AsyncIterable[Output], Context] | None:
-        """Call the model, and read a plain reply here. An async one is returned for the runtime."""
-        if not self._occupancy.enter():
+        """Call the model, and read its outputs in this thread if they are plain.
+
+        An async iterable is returned instead, with this thread's context, for the runtime to read.
+        """
+        if not self._run.enter():
             return None
         try:
             outputs = self._model.function(self._reply.request)
@@ -220,14 +180,14 @@ class _Run:
             self._consume_plain(outputs)
             return None
         finally:
-            self._occupancy.leave()
+            self._run.leave()
 
     async def _consume(self, outputs: Any) -> None:
         feed = self._feed
         if not self._monitor.rt.blocking:
-            self._gather = _GATHER
+            self._write_delay = _WRITE_DELAY
             if isinstance(outputs, Outputs):
-                outputs.tap = self
+                outputs.offer_tap(self)
         try:
             async for output in outputs:
                 if feed(output) and not await self._pause():
@@ -250,32 +210,34 @@ class _Run:
                 close()
 
     def _feed(self, output: Any) -> bool:
-        """Pass `output` on, and tell whether it is time to pause."""
+        """Pass `output` to the reply, and return whether it is time to pause."""
         monitor, reply, kind = self._monitor, self._reply, type(output)
         with monitor.lock:
             now = monotonic()
             reply.add(output, now)
             if now < self._next_write:
-                self._came_alone = False
+                self._one_by_one = False
                 monitor.advance_by(self._next_write)
             else:
-                self._next_write = now + self._gather
-                if self._came_alone and kind in _TOKENS:
-                    monitor.send_token(now)  # This one is likely to be alone too, so why wait?
+                self._next_write = now + self._write_delay
+                if self._one_by_one and kind in _TOKENS:
+                    # The last output came alone, so this one probably does too. Waiting for more
+                    # would only delay it.
+                    monitor.send_token(now)
                 else:
                     monitor.soon()
-                    self._came_alone = bool(self._gather)
+                    self._one_by_one = bool(self._write_delay)
         if kind is str:
-            self._fed += len(output) + 64
+            self._bytes_since_pause += len(output) + 64
         elif kind in _TOKENS:
-            self._fed += 256
+            self._bytes_since_pause += 256
         else:  # An event or an item can be of any size.
-            self._fed += _SLICE if monitor.busy else 4096
-        return self._fed >= _SLICE or not reply.active
+            self._bytes_since_pause += _PAUSE_AFTER if monitor.busy else 4096
+        return self._bytes_since_pause >= _PAUSE_AFTER or not reply.active
 
     @property
     def ready(self) -> bool:
-        """Whether `take` may be called. This makes the run a `Tap`."""
+        """Whether `take` may be called, which is while the client is keeping up."""
         return self._reply.active and not self._monitor.busy
 
     def take(self, outputs: Sequence[Output]) -> None:
@@ -284,7 +246,7 @@ class _Run:
         if len(outputs) == 1 and type(outputs[0]) in _TOKENS:
             self._feed(outputs[0])
             if not reply.active:
-                monitor.soon()  # This has the run stopped.
+                monitor.soon()  # The connection then sees that the reply has ended, and stops us.
             return
         with monitor.lock:
             now = monotonic()
@@ -297,8 +259,8 @@ class _Run:
             monitor.advance(now)
 
     async def _pause(self) -> bool:
-        """Wait for the client to catch up, and tell whether it still wants more."""
-        self._fed = 0
+        """Wait for the client to catch up, and return whether it still wants more."""
+        self._bytes_since_pause = 0
         monitor, reply = self._monitor, self._reply
         with monitor.lock:
             monitor.advance(monotonic())

@@ -1,4 +1,12 @@
-"""Lets a built-in model be called from a user's, whether that one is plain or async."""
+"""Lets a built-in model be read from a user's model, whether that one is plain or async.
+
+A built-in model is written once, as an async generator of batches of outputs. `Outputs` wraps it so
+that both `for` and `async for` work. Async code reads the generator directly. For plain code, a
+task reads it and hands each batch to the waiting thread.
+
+The generator needs a runtime, and someone to close its connections. Inside a server it finds both
+in the run's `RunScope`, through a context variable. Outside one, it gets a scope of its own.
+"""
 
 from __future__ import annotations
 
@@ -17,37 +25,92 @@ from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS
 from jac_proto.model import Output
 
+current_scope: ContextVar[RunScope | None] = ContextVar("current_scope", default=None)
+Batches: TypeAlias = Callable[["RunScope", "Tap | None"], AsyncGenerator[Iterable[Output], None]]
 
-class Holder(Protocol):
-    """Something that keeps connections open from one run to the next."""
 
-    def close(self, rt: Runtime) -> None:
-        """Let go of what was opened on `rt`."""
+class Outputs:
+    """The reply of `echo` or an `Upstream`, which can be read once.
+
+    Read it with `for` or `yield from` in plain code, and with `async for` in async code. Nothing is
+    sent until it is read. Cancelling an `async for` stops the reply and its upstream request.
+
+    Reading raises ModelError if the model fails. It raises LocalProtocolError if an async model
+    reads it with a plain `for`, which would block the event loop.
+    """
+
+    def __init__(self, batches: Batches) -> None:
+        self._tap: Tap | None = None
+        self._batches = batches
+        self._plain: Generator[Output, None, None] | None = None
+        self._async: AsyncGenerator[Output, None] | None = None
+
+    def offer_tap(self, tap: Tap) -> None:
+        """Let a server take outputs through `tap`. What it takes that way is not yielded."""
+        self._tap = tap
+
+    @property
+    def read_plainly(self) -> bool:
+        """True once plain code has begun to read this. `async for` would then start it again."""
+        return self._plain is not None
+
+    def __iter__(self) -> Generator[Output, None, None]:
+        self._plain = self._plain or _read_plain(self._batches)
+        return self._plain
+
+    def __aiter__(self) -> AsyncGenerator[Output, None]:
+        if self._async is None:
+            scope = current_scope.get()
+            if scope and scope.thread == threading.get_ident() and not scope.stopped:
+                self._async = _read_async(self._batches, scope, self._tap)
+                scope.generators.append(self._async)
+            else:
+                self._async = _read_async_outside_server(self._batches)
+        return self._async
+
+    def __next__(self) -> Output:
+        return next(iter(self))
+
+    async def __anext__(self) -> Output:
+        return await anext(aiter(self))
+
+    def close(self) -> None:
+        """Stop a reply that plain code was reading. It is harmless if repeated."""
+        if self._plain:
+            self._plain.close()
+
+    async def aclose(self) -> None:
+        """Stop a reply that async code was reading. It is harmless if repeated."""
+        if self._async:
+            await self._async.aclose()
 
 
 class RunScope:
     """What one run of a model offers to the built-in models that it calls.
 
-    `hold` has a holder closed when the server is. `charge` counts bytes against the user's
+    `keep_open` has a resource closed when the server is. `reserve` counts bytes against the user's
     memory until the run ends, or raises ModelError.
     """
 
     def __init__(
         self,
         rt: Runtime,
-        hold: Callable[[Holder], object],
-        charge: Callable[[int], object] = lambda size: None,
+        keep_open: Callable[[Closable], object],
+        reserve: Callable[[int], object] = lambda size: None,
     ) -> None:
         self.rt = rt
-        self.hold = hold
-        self.charge = charge
+        self.keep_open = keep_open
+        self.reserve = reserve
         self.thread = threading.get_ident()
         self.stopped = False
         self.on_stop: list[Cancel] = []
         self.generators: list[AsyncGenerator[Output, None]] = []
 
     async def close(self) -> None:
-        """Stop all that was started. Closing a user's generator does not close those within."""
+        """Stop the built-in models that the run started.
+
+        Closing a user's generator does not close the generators that it was reading.
+        """
         self.stopped = True
         for stop in self.on_stop.copy():
             stop()
@@ -57,7 +120,11 @@ class RunScope:
                     await generator.aclose()
 
 
-current_scope: ContextVar[RunScope | None] = ContextVar("current_scope", default=None)
+class Closable(Protocol):
+    """Something that keeps connections open from one run to the next."""
+
+    def close(self, rt: Runtime) -> None:
+        """Close the connections that were opened on `rt`."""
 
 
 class Tap(Protocol):
@@ -74,55 +141,6 @@ class Tap(Protocol):
         """Pass on these outputs."""
 
 
-Batches: TypeAlias = Callable[[RunScope, Tap | None], AsyncGenerator[Iterable[Output], None]]
-
-
-class Outputs:
-    """A reply to read once, with `for` or `yield from` in plain code and `async for` in async."""
-
-    def __init__(self, batches: Batches) -> None:
-        self.tap: Tap | None = None
-        """Set by a server that reads this directly. What it takes is not yielded."""
-        self._batches = batches
-        self._plain: Generator[Output, None, None] | None = None
-        self._async: AsyncGenerator[Output, None] | None = None
-
-    @property
-    def read_plainly(self) -> bool:
-        """True once plain code has begun to read this. `async for` would then start it again."""
-        return self._plain is not None
-
-    def __iter__(self) -> Generator[Output, None, None]:
-        self._plain = self._plain or _read_plain(self._batches)
-        return self._plain
-
-    def __aiter__(self) -> AsyncGenerator[Output, None]:
-        if self._async is None:
-            scope = current_scope.get()
-            if scope and scope.thread == threading.get_ident() and not scope.stopped:
-                self._async = _read_async(self._batches, scope, self.tap)
-                scope.generators.append(self._async)
-            else:
-                self._async = _read_async_alone(self._batches)
-        return self._async
-
-    def __next__(self) -> Output:
-        return next(iter(self))
-
-    async def __anext__(self) -> Output:
-        return await anext(aiter(self))
-
-    def close(self) -> None:
-        """Stop a reply that plain code was reading."""
-        if self._plain:
-            self._plain.close()
-
-    async def aclose(self) -> None:
-        """Stop a reply that async code was reading."""
-        if self._async:
-            await self._async.aclose()
-
-
 async def _read_async(
     batches: Batches, scope: RunScope, tap: Tap | None = None
 ) -> AsyncGenerator[Output, None]:
@@ -132,40 +150,43 @@ async def _read_async(
                 yield output
 
 
-async def _read_async_alone(batches: Batches) -> AsyncGenerator[Output, None]:
-    holders: list[Holder] = []
-    scope = RunScope(current_loop()[1](), holders.append)
+async def _read_async_outside_server(batches: Batches) -> AsyncGenerator[Output, None]:
+    resources: list[Closable] = []
+    scope = RunScope(current_loop()[1](), resources.append)
     try:
         async with aclosing(_read_async(batches, scope)) as outputs:
             async for output in outputs:
                 yield output
     finally:
-        await _end_alone(scope.rt, holders)
+        await _close_resources(scope.rt, resources)
 
 
 def _read_plain(batches: Batches) -> Generator[Output, None, None]:
     if scope := current_scope.get():
         if not scope.rt.blocking and scope.thread == threading.get_ident():
             raise LocalProtocolError("an async model must read another one with `async for`")
-        yield from _Pump(batches, scope).read()
+        yield from _ThreadBridge(batches, scope).read()
         return
-    holders: list[Holder] = []
-    scope = RunScope(ThreadsRuntime(), holders.append)
+    resources: list[Closable] = []
+    scope = RunScope(ThreadsRuntime(), resources.append)
     try:
-        yield from _Pump(batches, scope).read()
+        yield from _ThreadBridge(batches, scope).read()
     finally:
-        run_sync(_end_alone(scope.rt, holders))
+        run_sync(_close_resources(scope.rt, resources))
 
 
-async def _end_alone(rt: Runtime, holders: list[Holder]) -> None:
-    """No server will close what a call outside any server has opened."""
-    for holder in holders:
-        holder.close(rt)
+async def _close_resources(rt: Runtime, resources: list[Closable]) -> None:
+    """Close what a call outside any server has opened, since no server will."""
+    for resource in resources:
+        resource.close(rt)
     await rt.join(monotonic() + DEFAULT_LIMITS.close_timeout)
 
 
-class _Pump:
-    """Reads in a task, which can be cancelled, for a thread, which cannot."""
+class _ThreadBridge:
+    """Reads a built-in model in a task, and hands its outputs to a thread.
+
+    A task can be cancelled while it waits for the upstream, and a thread cannot.
+    """
 
     def __init__(self, batches: Batches, scope: RunScope) -> None:
         self._batches = batches
@@ -197,7 +218,8 @@ class _Pump:
 
     def _stop(self) -> None:
         self._stopped = True
-        # Not an `Exception`, or a fallback would take it for a failure and ask elsewhere.
+        # This is not an `Exception`, because a user's fallback would take that for a failure of the
+        # upstream and ask another.
         self._queue.put(GeneratorExit())
         if self._cancel:
             self._cancel()

@@ -1,0 +1,171 @@
+"""One connection that a listening server has accepted.
+
+It starts as HTTP. An upgrade replaces its machine with one for JAC, or for the Responses API's
+WebSocket mode, and the socket stays the same. This module joins whichever machine is current to the
+socket, the model and the key function.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable
+from functools import partial
+from ssl import SSLContext
+from time import monotonic
+
+from jac_bindings._driver.link import SocketLink
+from jac_bindings._driver.runtime.base import LARGE_READ, SMALL_READ, Cancel, Runtime
+from jac_bindings._driver.server.jac import JacHandler, session_options
+from jac_bindings._driver.server.model_runs import ModelRunner
+from jac_bindings._driver.server.service import Service, look_up
+from jac_bindings._driver.tls import Tls
+from jac_proto._transport.http.admission import AuthenticatedClient
+from jac_proto._transport.http.credentials import Keys
+from jac_proto.limits import KIB
+from jac_proto.responses.server import HttpServer, ResponseReply, SocketServer, Upgrade
+from jac_proto.session.server import ServerConnection
+
+# About this much waits for a client that is not reading, before its model and files are paused.
+_MAX_UNSENT = 512 * KIB
+
+
+class AcceptedConnection:
+    """Serves one socket. `on_close` is called with this connection once the socket has closed."""
+
+    __slots__ = (
+        "_cancel_lookup",
+        "_client",
+        "_draining",
+        "_jac",
+        "_machine",
+        "_on_close",
+        "_runner",
+        "_service",
+        "_was_busy",
+        "link",
+    )
+
+    def __init__(
+        self, rt: Runtime, service: Service, on_close: Callable[[AcceptedConnection], None]
+    ) -> None:
+        self.link = SocketLink(rt, service.limits, on_stop=self._closed)
+        self._service = service
+        self._on_close = on_close
+        self._runner = ModelRunner(self.link, service.model)
+        self._machine: HttpServer[ResponseReply] | SocketServer | ServerConnection | None = None
+        self._jac: JacHandler | None = None
+        self._client: AuthenticatedClient | None = None
+        self._cancel_lookup: Cancel | None = None
+        self._draining = self._was_busy = False
+
+    @property
+    def client(self) -> AuthenticatedClient | None:
+        """The client that last showed a valid key on this connection, if any has."""
+        machine = self._machine
+        return machine.client if isinstance(machine, HttpServer) else self._client
+
+    @property
+    def known(self) -> bool:
+        """Whether it has shown a valid key. The lobby reads this without the link's lock."""
+        return self.client is not None
+
+    async def open(self, sock: socket.socket, ssl: SSLContext | None, full: bool) -> None:
+        """Start to serve `sock`. If the server is `full`, its request is refused."""
+        try:
+            await self.link.open(sock, partial(self._set_up, ssl, full))
+        except OSError:  # The client has left already.
+            self._on_close(self)
+
+    def drain(self, wait: bool) -> None:
+        """Close once the current work has finished, or at once if `wait` is false."""
+        with self.link.lock:
+            now, self._draining = monotonic(), True
+            if self._jac:
+                self._jac.drain(now, wait=wait)
+            elif isinstance(self._machine, HttpServer | SocketServer) and wait:
+                self._machine.drain(now)
+                self.link.advance(now)
+            elif self._machine:
+                self.link.abort(now)
+
+    def check_again(self, keys: Keys) -> None:
+        """End the connection unless its key still names its user among these new `keys`."""
+        with self.link.lock:
+            now, client = monotonic(), self.client
+            if isinstance(self._machine, HttpServer) and self._machine.state == "key":
+                self.link.abort(now)  # The old key function has yet to answer, and may say yes.
+            elif client and keys(client.key) != client.user and not self.link.stopped:
+                self._service.site.gate.refused(client.user, "key_revoked")
+                if self._jac:
+                    self._jac.drain(now, wait=False, why="the API key is no longer valid")
+                else:
+                    self.link.abort(now)
+
+    # The methods below run under the link's lock, except for `_key_checked`, which takes it.
+
+    def _set_up(self, ssl: SSLContext | None, full: bool) -> None:
+        if ssl:
+            self.link.start_tls(Tls(ssl, None))
+        self._machine = self._service.site.connection(monotonic(), full=full)
+        self.link.install(self._machine, self._react)
+        if self._draining:
+            self.link.close(monotonic())
+
+    def _react(self, now: float) -> None:
+        link, machine = self.link, self._machine
+        assert machine
+        if self._jac:
+            self._jac.react(now)
+        else:
+            self._runner.stop_if_ended()
+            if isinstance(machine, HttpServer):
+                link.read_size = LARGE_READ if machine.expected > SMALL_READ else SMALL_READ
+                if machine.lookup or self._cancel_lookup:
+                    self._follow_lookup(machine)
+            for event in machine.events():
+                if isinstance(event, ResponseReply):
+                    self._runner.start(event)
+                elif isinstance(event, Upgrade):
+                    self._upgrade(event, now)
+        if machine.finished:
+            link.close(now)
+        if link.busy != self._was_busy and (client := self.client):
+            self._was_busy = not self._was_busy
+            if not client.unsent(_MAX_UNSENT if self._was_busy else 0):
+                link.abort(now)
+
+    def _follow_lookup(self, http: HttpServer[ResponseReply]) -> None:
+        """Start the key lookup that `http` asks for, and cancel one that it has given up on."""
+        if self._cancel_lookup and http.state != "key":
+            self._cancel_lookup()
+            self._cancel_lookup = None
+            self.link.pause(False)
+        if http.lookup:
+            lookup, http.lookup = http.lookup, None
+            self.link.pause(True)  # A client with no valid key must not fill our memory meanwhile.
+            self._cancel_lookup = look_up(self.link.rt, lookup, partial(self._key_checked, http))
+
+    def _key_checked(self, http: HttpServer[ResponseReply], verdict: object) -> None:
+        with self.link.lock:
+            now, self._cancel_lookup = monotonic(), None
+            self.link.pause(False)
+            http.key_checked(verdict, now)
+            self.link.advance(now)
+
+    def _upgrade(self, upgrade: Upgrade, now: float) -> None:
+        service, link, self._client = self._service, self.link, self.client
+        assert self._client
+        if server := service.site.websocket(upgrade, now):
+            self._machine = server
+        else:
+            options = session_options(service, service.recorder(link.rt, self._client))
+            self._machine = connection = ServerConnection(lambda key: upgrade.user, now, **options)
+            self._jac = JacHandler(link, connection.session, service)
+            connection.accept(upgrade, now)
+        link.install(self._machine, self._react)
+        self._react(now)
+
+    def _closed(self) -> None:
+        if client := self.client:
+            client.leave()
+        self._on_close(self)
