@@ -1,4 +1,4 @@
-"""Local images and other files as input to a Responses request."""
+"""Reads local images and other files, as input to a Responses request."""
 
 import mimetypes
 import os
@@ -14,7 +14,17 @@ __all__ = ["image_file", "input_file"]
 def image_file(
     path: str | os.PathLike[str], detail: str | None = None, limits: Limits = DEFAULT_LIMITS
 ) -> Image:
-    """A PNG, JPEG, GIF or WebP file as an `Image`. Blocks to read, and may raise OSError."""
+    """Read a PNG, JPEG, GIF or WebP file as an `Image`. This blocks while it reads.
+
+    Args:
+        path: The file. Its format is recognised by its first bytes.
+        detail: How closely the model should look, such as `low` or `high`. The default is `auto`.
+        limits: The file may be no larger than `max_body_size`.
+
+    Raises:
+        OSError: The file cannot be read.
+        LocalProtocolError: The file is too large, or is in none of those formats.
+    """
     data = _read(path, limits)
     try:
         return image_bytes(data, detail=detail)
@@ -25,7 +35,17 @@ def image_file(
 def input_file(
     path: str | os.PathLike[str], mime: str | None = None, limits: Limits = DEFAULT_LIMITS
 ) -> StoredFile:
-    """Any file, such as a PDF. Its type goes by its name. Blocks to read, and may raise OSError."""
+    """Read any file, such as a PDF, to send as an `input_file` part. This blocks while it reads.
+
+    Args:
+        path: The file.
+        mime: Its media type. The default is guessed from its name.
+        limits: The file may be no larger than `max_body_size`.
+
+    Raises:
+        OSError: The file cannot be read.
+        LocalProtocolError: The file is too large.
+    """
     name = os.path.basename(path)
     return file_bytes(_read(path, limits), name, mime or mimetypes.guess_type(name)[0])
 

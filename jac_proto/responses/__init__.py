@@ -1,4 +1,7 @@
-"""The client's side of the Responses API. The server's is in `jac_proto.responses.server`."""
+"""The client's side of the Responses API: requests, events, errors and machines.
+
+The server's side is in `jac_proto.responses.server`.
+"""
 
 from jac_proto._support.redaction import Redactor as Secrets
 from jac_proto._transport.http.proxy import Proxy, choose_proxy

@@ -24,12 +24,15 @@ class TextKind(NamedTuple):
     """Where one kind of streamed text goes. A call's text has no part, and is in the item."""
 
     event: str
-    """The type of its events, less `.delta` or `.done`."""
+    """The type of its events, without `.delta` or `.done`."""
     item: str
+    """The type of the item that holds it."""
     field: str
+    """The field of the part, or for a call of the item, that has the text."""
     parts: str = ""
     """The item's list of parts that holds it: `content` or `summary`."""
     part: str = ""
+    """The type of the part that holds it."""
 
 
 ANSWER = TextKind("response.output_text", "message", "text", "content", "output_text")
@@ -51,7 +54,7 @@ PART_EVENTS = {"content": "response.content_part", "summary": "response.reasonin
 
 _PART_LISTS = {event: parts for parts, event in PART_EVENTS.items()}
 _ENDINGS = {f"response.{status}": status for status in ("completed", "incomplete", "failed")}
-_EMPTY_SIZE = 256  # About what an empty part or item takes in memory.
+_EMPTY_SIZE = 256  # An empty part or item takes about this many bytes of memory.
 
 
 class Item:
@@ -83,6 +86,7 @@ class Item:
         """What its `status` would be, for an item that has none."""
         self.done = False
         self.size = 0
+        """The bytes that have been counted for it against the limit."""
 
 
 class Part:
@@ -104,7 +108,7 @@ class Part:
 
 
 class Listener:
-    """Hears what an assembly does. This one ignores it all, which is enough for a client.
+    """Is told of each step that an assembly takes. This base class ignores them, as a client may.
 
     `event` is the server's event that caused the step, or None if the server skipped that one.
     """
@@ -134,28 +138,14 @@ class Listener:
         """An event has changed nothing. `item` is the one that it names, if any."""
 
 
-def ending_of(event: JSONObject) -> str | None:
-    """The status in which `event` ends its response, or None if the response goes on."""
-    kind = event.get("type")
-    if not (kind and isinstance(kind, str)):
-        return "failed" if event.get("error") else None
-    if kind in _ENDINGS:
-        return status_of(member(event, "response", dict), _ENDINGS[kind])
-    return "failed" if kind in ("error", "response.error") else None
-
-
-def status_of(response: JSONObject, claimed: str) -> str:
-    """How a response has ended. Some servers claim `completed` whatever became of it."""
-    if claimed == "completed" and response.get("status") in ("incomplete", "failed", "cancelled"):
-        claimed = response["status"]
-    return "failed" if response.get("error") and claimed != "cancelled" else claimed
-
-
 class Assembly:
-    """The items of a response so far. Its methods raise LimitExceeded past the limit `limit`.
+    """Builds a response's output items from its events.
 
     A model may relay one response after another. `end` then starts on the next, and `output` has
-    the items of them all. A server passes the `hold` that pays for their memory.
+    the items of them all.
+
+    `limit` names the field of `limits` that bounds the output, past which any method raises
+    LimitExceeded. A server also passes a `hold`, in which the output's memory is reserved.
     """
 
     def __init__(
@@ -171,8 +161,10 @@ class Assembly:
         self._limit = limit
         self._hold = hold
         self._room: int = getattr(limits, limit)
-        self._paid_to = max(0, self._room - SMALL)  # `_room` may fall this far without asking.
-        # These are for the response that is being read. Keys pair a name with an item's type.
+        # `_room` is what the limit still allows. It may fall this far before more is reserved.
+        self._reserved_to = max(0, self._room - SMALL)
+        # The rest is for the response that is being read. `_named` finds an item by its index or id
+        # and its type, and `_unfinished` has each type's latest open item. None means any type.
         self._streamed: list[Item] = []
         self._named: dict[tuple[int | str, str | None], Item] = {}
         self._unfinished: dict[str | None, Item] = {}
@@ -183,7 +175,8 @@ class Assembly:
     def read(self, event: JSONObject, raw: bytes = b"") -> Item | None:
         """Take an event that does not end the response, and return the item that it is for.
 
-        `raw` is the event's JSON, if that is at hand, which is quicker to weigh.
+        `raw` is the event's JSON, if the caller has it. Its length is a quick measure of the item's
+        size.
         """
         name, _, stage = member(event, "type", str).rpartition(".")
         if name == "response.output_item" and stage in ("added", "done"):
@@ -200,7 +193,7 @@ class Assembly:
         return item
 
     def part_for(self, kind: TextKind, index: int | None, item_id: str, number: int) -> Part:
-        """The part that a text event with these fields is for. It is opened if need be.
+        """Return the part that a text event with these fields is for, and open it if need be.
 
         If its item has ended, the part belongs to no item's output, so its text is dropped.
         """
@@ -225,7 +218,8 @@ class Assembly:
     def end(self, status: str, response: JSONObject) -> list[JSONObject]:
         """End the response that is being read, and return its output.
 
-        `response` is the server's last word on it, whose `output` may lack any or all of the items.
+        `response` is the object in the server's last event. Its `output` may lack any or all of the
+        items that were streamed, and may have others.
         """
         status = "completed" if status == "completed" else "incomplete"
         finals = [item for item in member(response, "output", list) if member(item, "type", str)]
@@ -255,7 +249,7 @@ class Assembly:
         return [item.data for item in ordered]
 
     def so_far(self) -> list[JSONObject]:
-        """The output of the response that is being read, as if it were cut off now."""
+        """Return the output of the response that is being read, as if it were cut off now."""
         items = sorted(self._streamed, key=lambda item: item.position)
         return [item.data if item.done else as_streamed(item, "incomplete") for item in items]
 
@@ -268,7 +262,7 @@ class Assembly:
         if item := self._find(index, _ids(data), data["type"]):
             self.close(item, "completed", event, raw)
             return item
-        self._note(item := self.add_whole(data), index)
+        self._register(item := self.add_whole(data), index)
         return item
 
     def _read_part(self, event: JSONObject, item: Item, parts: str, stage: str, raw: bytes) -> None:
@@ -294,7 +288,12 @@ class Assembly:
         return part.item
 
     def _find(self, index: int | None, ids: tuple[str, ...], kind: str | None) -> Item | None:
-        """An item is known by its index, since ids may change; with no index, by an id."""
+        """Find the item of the type `kind` that an event is about, if it has been added.
+
+        The index is trusted over the ids, since some servers change ids between events. If the
+        event names nothing known, or the index of an item of another type, it is taken to be about
+        the latest open item of its type. An index that has never been used means a new item.
+        """
         named = self._named
         if index is None:
             for name in ids:
@@ -308,23 +307,24 @@ class Assembly:
         self, data: JSONObject, index: int | None, event: JSONObject | None, raw: bytes = b""
     ) -> Item:
         item = self._add(data, raw)
-        self._note(item, index)
+        self._register(item, index)
         self._unfinished[item.type] = self._unfinished[None] = item
         self._listener.item_added(item, event)
         return item
 
-    def _note(self, item: Item, index: int | None) -> None:
+    def _register(self, item: Item, index: int | None) -> None:
         """Let later events of this response find `item`."""
         item.position = self._next_position if index is None else index
         self._next_position = max(self._next_position, item.position + 1)
         self._streamed.append(item)
         ids = _ids(item.data)
-        self.spend(_EMPTY_SIZE + len(item.type) + len(ids[0]) + len(ids[1]))  # These outlast it.
+        # The keys stay even if the item's data is replaced, so they are not counted as the item's.
+        self.spend(_EMPTY_SIZE + len(item.type) + len(ids[0]) + len(ids[1]))
         names: list[int | str] = [item.position, *[name for name in ids if name]]
         for name in names:
             self._named[name, item.type] = self._named[name, None] = item
 
-    # Building, which a server also does for a plain model's text and calls
+    # Building items. A server also uses these methods for a plain model's text and calls.
 
     def open_item(self, data: JSONObject) -> Item:
         """Begin an item that no event will name."""
@@ -341,7 +341,7 @@ class Assembly:
     def open_part(
         self, item: Item, kind: TextKind | None, parts: str, event: JSONObject | None = None
     ) -> Part:
-        """Begin a part in the item's list `parts`, or with no list, a call's text."""
+        """Begin a part in the item's list named `parts`. If that is empty, begin a call's text."""
         empty = {"type": kind.part, kind.field: ""} if kind else {}
         siblings = item.parts.setdefault(parts, [])
         part = Part(item, kind, parts, len(siblings), empty | member(event, "part", dict))
@@ -354,15 +354,18 @@ class Assembly:
     def add_text(self, part: Part, text: str) -> None:
         """Add to a part's text, without telling the listener. Every token comes this way."""
         data = text.encode("utf-8", "surrogatepass")
-        if (room := self._room - len(data)) < self._paid_to:
-            self._pay(room)
+        if (room := self._room - len(data)) < self._reserved_to:
+            self._reserve(room)
         self._room = room
         part.text += data
 
     def close(
         self, item: Item, status: str, event: JSONObject | None = None, raw: bytes = b""
     ) -> None:
-        """End an item, once. Unless `event` has its final form, it holds what was streamed."""
+        """End an item, unless it has ended.
+
+        Its data becomes the item in `event`, or without an event, what was streamed for it.
+        """
         if item.done:
             return
         for parts in item.parts.values():
@@ -382,16 +385,20 @@ class Assembly:
         self._listener.item_done(item, event)
 
     def close_all(self, items: list[Item], status: str) -> None:
-        """End those that are open. Only its maker can say that a call is whole."""
+        """End the `items` that are still open, with `status`.
+
+        A call always ends as `incomplete`. Its arguments may be cut short, and it must not be run
+        unless the server has said that they are whole.
+        """
         for item in items:
             if not item.done:
                 is_call = "call_id" in item.data or item.type.endswith("_call")
                 self.close(item, "incomplete" if is_call else status)
 
     def spend(self, size: int, item: Item | None = None) -> None:
-        """Count `size` more bytes, which `item` holds."""
-        if (room := self._room - size) < self._paid_to:
-            self._pay(room)
+        """Count `size` more bytes against the limit, and as part of `item` if that is given."""
+        if (room := self._room - size) < self._reserved_to:
+            self._reserve(room)
         self._room = room
         if item:
             item.size += size
@@ -411,7 +418,8 @@ class Assembly:
             return
         text = member(event, kind.field, str) or _text_of(part)
         self.spend(max(0, len(text) - len(part.text)), part.item)
-        part.item.size += len(part.text)  # `add_text` leaves this for now.
+        # `add_text` has counted the text against the limit, but to save time not as the item's.
+        part.item.size += len(part.text)
         part.data, part.text, part.text_done = part.data | {kind.field: text}, bytearray(), True
         self._listener.text_done(part, text, event)
 
@@ -425,18 +433,36 @@ class Assembly:
             part.done = True
             self._listener.part_done(part, event)
 
-    def _pay(self, room: int) -> None:
-        """Charge the budget some way ahead, so that a token need not."""
+    def _reserve(self, room: int) -> None:
+        """Check the limit, and reserve memory some way ahead so that most tokens skip this."""
         if room < 0:
             raise self._limits.exceeded(self._limit)
-        paid_to = max(0, room - SMALL)
-        if self._hold:  # In the end a text is there as bytes, as a string and as JSON.
-            self._hold.resize(self._hold.size + 3 * (self._paid_to - paid_to))
-        self._paid_to = paid_to
+        reserved_to = max(0, room - SMALL)
+        # A text ends up in memory three times: as bytes, as a string and as JSON.
+        if self._hold:
+            self._hold.resize(self._hold.size + 3 * (self._reserved_to - reserved_to))
+        self._reserved_to = reserved_to
+
+
+def ending_of(event: JSONObject) -> str | None:
+    """Return the status in which `event` ends its response, or None if the response goes on."""
+    kind = event.get("type")
+    if not (kind and isinstance(kind, str)):
+        return "failed" if event.get("error") else None
+    if kind in _ENDINGS:
+        return status_of(member(event, "response", dict), _ENDINGS[kind])
+    return "failed" if kind in ("error", "response.error") else None
+
+
+def status_of(response: JSONObject, claimed: str) -> str:
+    """Return how a response has really ended. Some servers claim `completed` whatever happened."""
+    if claimed == "completed" and response.get("status") in ("incomplete", "failed", "cancelled"):
+        claimed = response["status"]
+    return "failed" if response.get("error") and claimed != "cancelled" else claimed
 
 
 def as_streamed(item: Item, status: str) -> JSONObject:
-    """An item that has not ended, with the text that has come for it."""
+    """Return the JSON of an item that has not ended, with the text that has come for it."""
     data = item.data | {"status": status}
     if item.type == "message":
         data.setdefault("role", "assistant")
@@ -459,16 +485,16 @@ def as_streamed(item: Item, status: str) -> JSONObject:
     return data
 
 
-def _text_of(part: Part) -> str:
-    return mended(part.text.decode("utf-8", "surrogatepass"))
-
-
 def output_index(event: JSONObject) -> int | None:
-    """The position that an event gives for its item, if it gives one."""
+    """Return the position that an event gives for its item, if it gives one."""
     index = event.get("output_index")
     if index is None or (type(index) is int and 0 <= index < 2**63):
         return index
     return whole_number(event, "output_index")
+
+
+def _text_of(part: Part) -> str:
+    return mended(part.text.decode("utf-8", "surrogatepass"))
 
 
 def _ids(data: Any) -> tuple[str, str]:
@@ -477,7 +503,11 @@ def _ids(data: Any) -> tuple[str, str]:
 
 
 def _matches(finals: list[JSONObject], streamed: list[Item]) -> list[Item | None]:
-    """The streamed item, if any, that each final one repeats. Some servers give new ids."""
+    """Return, for each final item, the streamed item that it repeats, or None.
+
+    Items are matched by id. Some servers give new ids at the end, so those that are left are
+    matched by their type and order.
+    """
     by_id = {(item.type, member(item.data, "id", str) or item): item for item in streamed}
     matches = [by_id.pop((final["type"], member(final, "id", str)), None) for final in finals]
     if None in matches:

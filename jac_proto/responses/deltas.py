@@ -1,4 +1,9 @@
-"""Nearly every event of a stream is a delta, so deltas have a short path of their own."""
+"""The fast path for deltas, which are nearly all the events of a stream.
+
+A delta in the usual form is decoded straight into a small struct. It nearly always goes to the same
+part as the one before, so the `Assembly` is asked for the part only when that changes. Any other
+delta takes the slow path, which gives the same events and the same text.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -29,6 +34,7 @@ _CLASSES: dict[str, type[_AnyDelta]] = {
     "response.function_call_arguments.delta": ArgumentsDelta,
 }
 
+# Decoding into a Literal rejects every other type of event, but mypy cannot read a computed one.
 if TYPE_CHECKING:
     _Type: TypeAlias = str
 else:
@@ -36,7 +42,7 @@ else:
 
 
 class _Usual(msgspec.Struct, gc=False):
-    """A Struct decodes in half the time of a dict."""
+    """The fields that we need of a delta. msgspec decodes this in half the time of a dict."""
 
     type: _Type
     delta: str
@@ -46,7 +52,7 @@ class _Usual(msgspec.Struct, gc=False):
 
 
 class _Named(msgspec.Struct, gc=False):
-    """What places a delta that has no index. Other deltas are spared the decoding of their id."""
+    """The id of a delta's item, which is decoded only for a delta that has no index."""
 
     item_id: str = ""
 
@@ -57,7 +63,7 @@ _decode_id = msgspec.json.Decoder(_Named).decode
 
 
 def is_delta(kind: str, data: JSONObject) -> bool:
-    """Whether a parsed event of the type `kind` is for `read_unusual`."""
+    """Return True if a parsed event of the type `kind` is a delta, and so for `read_unusual`."""
     return kind in _CLASSES and isinstance(data.get("delta"), str)
 
 
@@ -70,16 +76,18 @@ class DeltaReader:
         """The JSON of the last event that `read_usual` was given."""
         self._assembly = assembly
         self.seen: set[type[_AnyDelta]] = set()
+        """The kinds of delta that have come."""
         self._mender = Mender()
-        # The part that the last delta was for. `_said` is its item's index or id, as given.
-        self._said: int | str | None = None
+        # These say where the last delta went. `_item_key` is the index or id by which the server
+        # named the item, and `_place` is the delta's class, type, output index and part index.
+        self._item_key: int | str | None = None
         self._place: tuple[type[_AnyDelta], str, int, int] = TextDelta, "", 0, 0
         self._part: Part | None = None
 
     def read_usual(self, texts: Iterator[bytes]) -> bytes | None:
         """Read events up to the first that is not a delta in the usual form, and return that."""
         make, kind, index, part = self._place
-        said, events, raw = self._said, self.events, self.last
+        item_key, events, raw = self._item_key, self.events, self.last
         run: list[str] = []  # Deltas for one part are added to it together.
         try:
             for raw in texts:
@@ -87,17 +95,17 @@ class DeltaReader:
                     wire = _decode(raw)
                     item = wire.output_index if wire.output_index >= 0 else _decode_id(raw).item_id
                 except (ValueError, RecursionError):
-                    self._said = None
+                    self._item_key = None
                     return raw
                 number = wire.content_index or wire.summary_index
-                if item != said or wire.type != kind or number != part:
+                if item != item_key or wire.type != kind or number != part:
                     self._append("".join(run))
                     run = []
-                    self.release_half()
+                    self.flush_surrogate()
                     self._enter(wire.type, item, number)
                     make, kind, index, part = self._place
-                    said = self._said = item
-                # Filling the slots here takes half the time of `__init__`.
+                    item_key = self._item_key = item
+                # Setting the attributes here takes half as long as calling `__init__`.
                 event = _new(make)
                 event.delta = delta = wire.delta
                 event.output_index = index
@@ -112,9 +120,10 @@ class DeltaReader:
             self._append("".join(run))
 
     def read_unusual(self, data: JSONObject, raw: bytes) -> None:
-        """Read a delta with odd numbers or, as JavaScript servers send, half an emoji.
+        """Read a delta whose indexes are not integers, or whose text has a lone surrogate.
 
-        A first half waits for its second, so that each delta can be printed.
+        JavaScript servers may cut an emoji between two deltas. The first half then waits for the
+        second, so that each delta can be printed.
         """
         item = output_index(data)
         part = whole_number(data, "content_index") or whole_number(data, "summary_index")
@@ -123,27 +132,28 @@ class DeltaReader:
         self._append(delta)
         self._give(delta, raw)
 
-    def release_half(self) -> None:
-        """Give U+FFFD for half an emoji whose other half has not come."""
+    def flush_surrogate(self) -> None:
+        """Give U+FFFD as a delta, if half an emoji is still waiting for its other half."""
         if self._mender.held:
             with suppress(LimitExceeded):  # The response may be failing for its size already.
                 self._append(rest := self._mender.rest())
             self._give(rest, b"")
 
-    def catch_up(self, response: Response) -> None:
-        """Give text that came with no deltas as one, so that a loop over deltas misses nothing."""
+    def add_missing_deltas(self, response: Response) -> None:
+        """Give text that was never streamed as one delta, so a loop over deltas misses nothing."""
         if ReasoningDelta not in self.seen and (text := response.reasoning):
             self.events.append(ReasoningDelta(text, 0, 0, "response.reasoning_text.delta", b""))
         if TextDelta not in self.seen and (text := response.text):
             self.events.append(TextDelta(text, 0, 0, "response.output_text.delta", b""))
 
     def _enter(self, kind: str, item: int | str, number: int) -> None:
+        """Make part `number` of `item`, which is an index or an id, the one that deltas go to."""
         index, item_id = (None, item) if isinstance(item, str) else (item, "")
         part = self._assembly.part_for(
             BY_EVENT[kind.removesuffix(".delta")], index, item_id, number
         )
         if part is not self._part:
-            self.release_half()
+            self.flush_surrogate()
         self._part = part
         self._place = _CLASSES[kind], kind, part.item.position if index is None else index, number
         self.seen.add(_CLASSES[kind])

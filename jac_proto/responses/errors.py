@@ -1,7 +1,4 @@
-"""What a Responses server's error says: its status, its code, and whether to ask again.
-
-The ways in which a request can end without an answer.
-"""
+"""The errors of a Responses request, and how to read the one that a server reports."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -9,60 +6,6 @@ from contextlib import suppress
 from jac_proto._support import jsontext
 from jac_proto.errors import ConnectionLost, JacError, ModelError
 from jac_proto.responses.response import JSONObject, Response, member
-
-
-class ResponseError(JacError):
-    """A request failed. Its text is one printable line that holds no key or header."""
-
-    def __init__(
-        self,
-        message: str,
-        status: int | None = None,
-        partial: Response | None = None,
-        code: str | None = None,
-        param: str | None = None,
-        headers: Mapping[str, str] | None = None,
-        data: JSONObject | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.message = message
-        self.status = status
-        """The HTTP status, or None if no reply began."""
-        self.partial = partial or Response()
-        """The output that arrived before the failure."""
-        self.code = code
-        """The server's error code, or the name of the limit that was exceeded."""
-        self.param = param
-        """The request field that the server objects to."""
-        self.headers = headers or {}
-        """The reply's headers, with names in lower case."""
-        self.data = data or {}
-        """The server's JSON that ended the request, if any: an error's body, or an event."""
-
-
-class StatusError(ResponseError):
-    """The HTTP status is not a success. Redirects count, as none is followed."""
-
-
-class ResponseFailed(ResponseError):
-    """The server reported an error after a successful HTTP status."""
-
-
-class ResponseRefused(ResponseError):
-    """The model declined to answer, or a content filter stopped it."""
-
-
-class ResponseCut(ResponseError, ConnectionLost):
-    """The reply ended, or went silent, before the response was finished."""
-
-
-class BadResponse(ResponseError):
-    """The reply is not the Responses API, or went past one of our limits."""
-
-
-class ResponseTimedOut(ResponseError, TimeoutError):
-    """The call's own `timeout` has passed."""
-
 
 # An error in a stream has no status of its own. These are the codes and types that imply one.
 _STATUSES = {
@@ -93,10 +36,87 @@ _STATUSES = {
 }
 
 
+class ResponseError(JacError):
+    """A request ended without an answer. This is the base class of the client's other errors.
+
+    Its text is one printable line, which does not show the key or your headers. Each argument
+    becomes the attribute of the same name.
+
+    Args:
+        message: The error's text.
+        status: The HTTP status.
+        partial: The output that arrived before the failure.
+        code: The server's error code, or the name of a limit.
+        param: The request field that the server objects to.
+        headers: The reply's headers.
+        data: The server's JSON.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        partial: Response | None = None,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        data: JSONObject | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        """The error's text."""
+        self.status = status
+        """The HTTP status, or None if no reply began."""
+        self.partial = partial or Response()
+        """The output that arrived before the failure."""
+        self.code = code
+        """The server's error code, or the name of the limit that was exceeded."""
+        self.param = param
+        """The request field that the server objects to."""
+        self.headers = headers or {}
+        """The reply's headers, with names in lower case."""
+        self.data = data or {}
+        """The server's JSON that ended the request, if any: an error's body, or an event."""
+
+
+class StatusError(ResponseError):
+    """The HTTP status is outside 2xx. That includes redirects, since none is followed.
+
+    A 404 often means that the server has only Chat Completions.
+    """
+
+
+class ResponseFailed(ResponseError):
+    """The server reported an error after a successful HTTP status."""
+
+
+class ResponseRefused(ResponseError):
+    """The model declined to answer, or a content filter stopped it."""
+
+
+class ResponseCut(ResponseError, ConnectionLost):
+    """The reply ended, or went silent, before the response was finished."""
+
+
+class BadResponse(ResponseError):
+    """The reply is not the Responses API, or it passed the limit that `code` names.
+
+    A proxy's HTML page is an example of the first.
+    """
+
+
+class ResponseTimedOut(ResponseError, TimeoutError):
+    """The call's own `timeout` has passed. This is also a `TimeoutError`."""
+
+
 def reported_error(
     data: JSONObject, status: int | None, headers: Mapping[str, str], otherwise: str = ""
 ) -> ModelError:
-    """The error in `data`, which is a body or an event. `otherwise` stands in for its message."""
+    """Return the error that a server reports in `data`, which is a body or an event.
+
+    If `status` is None, the error's code or type may imply one. `otherwise` is the message to use
+    if the server gave none.
+    """
     holder = member(data, "response", dict) or data
     detail = member(holder, "error", dict) or {**holder, "type": None}
     code, kind = detail.get("code"), member(detail, "type", str)
@@ -107,13 +127,13 @@ def reported_error(
         code=str(code) if isinstance(code, str | int) else None,
         param=member(detail, "param", str) or None,
         type=kind or None,
-        retry_after=retry_after(headers),
+        retry_after=_retry_after(headers),
         should_retry={"true": True, "false": False}.get(headers.get("x-should-retry", "")),
     )
 
 
 def event_headers(event: JSONObject) -> dict[str, str]:
-    """The headers, such as Retry-After, that an `error` event carries in place of HTTP's.
+    """Return the headers, such as Retry-After, that an `error` event carries in its JSON.
 
     OpenAI puts them inside `error`, and some servers beside it.
     """
@@ -121,16 +141,17 @@ def event_headers(event: JSONObject) -> dict[str, str]:
     return {name.lower(): jsontext.as_text(value) for name, value in headers.items()}
 
 
-def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds for which a reply's headers ask us to wait."""
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    """Return the seconds for which a reply's headers ask us to wait, if they do."""
     for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
         with suppress(KeyError, ValueError):
             if (value := float(headers[name])) >= 0:
                 return value / per_second
     if "retry-after" in headers and "date" in headers:
-        from email.utils import parsedate_to_datetime as parse  # Slow to import, and rare.
+        # This module is slow to import, and few servers send a date.
+        from email.utils import parsedate_to_datetime as parse
 
-        # A date is measured against the server's own clock, so ours may be wrong.
+        # The date is measured against the server's own clock, because ours may differ.
         with suppress(ValueError, OverflowError):
             then, now = (parse(headers[n]).replace(tzinfo=None) for n in ("retry-after", "date"))
             return max(0.0, (then - now).total_seconds())

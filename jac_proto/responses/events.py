@@ -1,4 +1,4 @@
-"""What a reply is read as. Each event has the `type` that it had on the wire."""
+"""The events that a reply is read as. Each has the `type` that it had on the wire."""
 
 import json
 from typing import ClassVar, TypeAlias
@@ -15,23 +15,28 @@ from jac_proto.responses.response import (
     with_echo_decoded,
 )
 
+# An event of an unknown type is taken for output if it has one of these fields.
+_OUTPUT_FIELDS = frozenset({"output_index", "item_id", "delta"})
+
 
 @attrs.define(weakref_slot=False)
 class Delta:
-    """A piece of part `part_index` of the item at `output_index`.
-
-    `raw` is the event's JSON as it came. It is empty for text that had no delta of its own.
-    """
+    """A piece of an item's text. This is the base class of the four kinds of delta."""
 
     delta: str
+    """The new text."""
     output_index: int
+    """The item's position in the response's output."""
     part_index: int
+    """The position of the part, in the item's `content` or `summary`, that the text belongs to."""
     type: str
+    """The event's type on the wire, such as `response.output_text.delta`."""
     raw: bytes = attrs.field(repr=False)
+    """The event's JSON as it came. It is empty for text that the server sent with no delta."""
 
     @property
     def data(self) -> JSONObject:
-        """Every field of the event, such as `item_id` and `logprobs`, parsed at each use."""
+        """Every field of the event, such as `item_id` and `logprobs`. Each use parses `raw`."""
         if not self.raw:
             return {"type": self.type, "delta": self.delta}
         data: JSONObject = json.loads(self.raw.decode("utf-8", "replace"))
@@ -39,7 +44,7 @@ class Delta:
 
 
 class TextDelta(Delta):
-    """A piece of the answer."""
+    """A piece of the answer, or of commentary. The item's `ItemAdded` has its `phase`."""
 
     __slots__ = ()
 
@@ -64,13 +69,18 @@ class ArgumentsDelta(Delta):
 
 @attrs.define
 class ItemEvent:
-    """News of one whole output item."""
+    """The start or the end of an output item."""
 
     item: JSONObject
+    """The item's JSON."""
     output_index: int
+    """The item's position in the response's output."""
     type: str
+    """The event's type on the wire."""
     data: JSONObject = attrs.field(repr=False)
+    """Every field of the event."""
     raw: bytes = attrs.field(default=b"", repr=False, eq=False)
+    """The event's JSON as it came."""
 
 
 class ItemAdded(ItemEvent):
@@ -97,9 +107,11 @@ class OtherEvent:
     __match_args__ = ("type", "data", "raw")
 
     type: str
+    """The event's type on the wire."""
     undecoded: JSONObject = attrs.field(repr=False, eq=_decoded, alias="data")
     """`data`, except that its response's `instructions` and `tools` may still be `msgspec.Raw`."""
     raw: bytes = attrs.field(default=b"", repr=False, eq=False)
+    """The event's JSON as it came."""
 
     @property
     def data(self) -> JSONObject:
@@ -109,39 +121,42 @@ class OtherEvent:
 
 @attrs.define(match_args=False)
 class Finished:
-    """The last event of a reply that gave an answer, `completed` or `incomplete`.
-
-    `data` and `raw` are the server's own last event, and are empty if the reply was not streamed.
-    """
+    """The last event of a reply that gave an answer, whether `completed` or `incomplete`."""
 
     __match_args__ = ("response", "type", "data", "raw")
 
     response: Response
+    """The whole response."""
     type: str
+    """`response.` followed by the response's status."""
     undecoded: JSONObject = attrs.field(factory=dict, repr=False, eq=False, alias="data")
     """`data`, except that its response's `instructions` and `tools` may still be `msgspec.Raw`."""
     raw: bytes = attrs.field(default=b"", repr=False, eq=False)
+    """The JSON of the server's own last event. It is empty if the reply was not streamed."""
 
     @property
     def data(self) -> JSONObject:
-        """Every field of the event."""
+        """Every field of the server's own last event. It is empty if the reply was not streamed."""
         return _decoded(self.undecoded)
 
 
 @attrs.define
 class Failed:
-    """The last event of any other reply. The bindings raise `error` in its place."""
+    """The last event of a reply that gave no answer. The bindings raise `error` in its place."""
 
     error: ResponseError
+    """What went wrong, with the output so far in its `partial`."""
     type: ClassVar[str] = "error"
 
 
 @attrs.define
 class ToolRan:
-    """A tool loop has answered `call`. This event is ours, not the server's."""
+    """A tool loop has answered a call. This event is made by the client, not the server."""
 
     call: FunctionCall
+    """The call as the model made it."""
     result: ToolResult
+    """What the model is told."""
     type: ClassVar[str] = "jac.tool_ran"
 
 
@@ -157,13 +172,9 @@ Event: TypeAlias = (
     | Failed
     | ToolRan
 )
-"""Anything that a reply, or a tool loop, gives."""
-
-
-# An event of an unknown type is taken for output if it has one of these fields.
-_OUTPUT_FIELDS = frozenset({"output_index", "item_id", "delta"})
+"""Any event of a reply or of a tool loop."""
 
 
 def is_output(event: Event) -> bool:
-    """Whether `event` carries some of the model's output, as `response.created` does not."""
+    """Return True if `event` has some of the model's output. `response.created` has none."""
     return not isinstance(event, OtherEvent) or not _OUTPUT_FIELDS.isdisjoint(event.undecoded)

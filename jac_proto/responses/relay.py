@@ -35,17 +35,21 @@ class Relay:
         self.ending: JSONObject = {}
         """The last event of the latest response, once that has ended."""
         self.cut_by_response = False
-        """The reply is cut short because its latest response was. A later one may undo that."""
+        """Whether the latest response was `incomplete`. A later one may still finish the reply."""
         self._assembly = assembly
         self._limits = limits
         self._progress = progress
-        self._counted = False  # The model has yielded a `Usage` for the response in hand.
-        self._held: list[JSONObject] = []
+        # Set once the model has yielded a `Usage` itself, so the response's is not counted too.
+        self._counted = False
+        self._waiting_calls: list[JSONObject] = []
         self._place: tuple[str, int, int] | None = None
-        self._part: Part | None = None  # Where the last output went, if that was a delta.
+        self._part: Part | None = None  # The last output's part, if that output was a delta.
 
     def continued(self, delta: Delta) -> Part | None:
-        """The short path: if `delta` goes where the last one did, add its text there."""
+        """Add `delta` to the part that the last one went to, if it belongs there, and return that.
+
+        This is the fast path, which parses nothing. If it returns None, give the delta to `add`.
+        """
         part = self._part
         if part and self._place == (delta.type, delta.output_index, delta.part_index) and delta.raw:
             self._assembly.add_text(part, delta.delta)
@@ -59,10 +63,14 @@ class Relay:
         self.cut_by_response &= not isinstance(output, Finish)
 
     def add(self, output: Relayed) -> Response | None:
-        """Take an event or an item. Returns the response that it ends, or raises its ModelError."""
+        """Take an event or an item, and return the response that it ends, if any.
+
+        Raises ModelError if the event says that the response has failed.
+        """
         self._part, raw = None, b""
         if isinstance(output, Delta):
-            if output.raw:  # Otherwise the client made it up, from text that an item will bring.
+            # A delta with no JSON is our client's copy of text that also comes in an item.
+            if output.raw:
                 self._add_delta(output)
             return None
         if isinstance(output, dict):
@@ -84,7 +92,7 @@ class Relay:
         return None
 
     def summary(self, response: Response) -> list[Usage | Finish]:
-        """The plain outputs that a response which has just ended stands for."""
+        """Return the `Usage` and `Finish` that a response which has just ended stands for."""
         outputs: list[Usage | Finish] = []
         if not self._counted and (usage := response.usage):
             outputs.append(usage)
@@ -97,7 +105,7 @@ class Relay:
         return outputs
 
     def finish(self, whole: bool) -> Response:
-        """End the items that no response has ended, and return them as one.
+        """End the items that belong to no finished response, and return them as a response.
 
         The calls that have waited are added only if the model's reply is `whole`.
         """
@@ -122,16 +130,16 @@ class Relay:
         if data["type"].endswith("_output"):
             self._release_calls()  # The model has run its calls itself, and they must come first.
         elif data["type"] == "function_call" or data.get("call_id"):
-            if len(self._held) >= self._limits.max_tools:
+            if len(self._waiting_calls) >= self._limits.max_tools:
                 raise self._limits.exceeded("max_tools")
             self._assembly.spend(weigh(data))
-            self._held.append(data)
+            self._waiting_calls.append(data)
             return
         self._assembly.read_whole(data)
 
     def _release_calls(self) -> None:
-        held, self._held = self._held, []
-        for call in held:
+        calls, self._waiting_calls = self._waiting_calls, []
+        for call in calls:
             self._assembly.spend(-weigh(call))
             self._assembly.read_whole(call)
 
@@ -139,10 +147,12 @@ class Relay:
         if status in ("failed", "cancelled"):
             raise reported_error(event, None, {})
         data = member(event, "response", dict)
-        if self._held:
-            # A held call that the response lists is sent as part of it, and must not be sent twice.
+        if self._waiting_calls:
+            # A waiting call that the response lists is sent with it, and must not be sent twice.
             listed = set(map(_call_id, member(data, "output", list)))
-            self._held = [call for call in self._held if _call_id(call) not in listed]
+            self._waiting_calls = [
+                call for call in self._waiting_calls if _call_id(call) not in listed
+            ]
         self.ending = event
         return Response(status, self._assembly.end(status, data), data)
 

@@ -1,6 +1,7 @@
-"""A response's items in a form that its server will take back as input.
+"""Builds the JSON of a request, from Python values and from the output of earlier responses.
 
-Building a request and the items of its input.
+A server does not take back everything that it gives out. `Resender` leaves out or repairs the items
+that it would refuse, so that a conversation can go on without anything being stored.
 """
 
 from binascii import b2a_base64
@@ -18,7 +19,17 @@ from jac_proto.responses.response import FunctionCall, JSONObject, Response
 Part: TypeAlias = str | Image | StoredFile
 InputItem: TypeAlias = Mapping[str, Any] | ToolCall | ToolResult | Part
 Input: TypeAlias = str | Iterable[InputItem]
-"""A string, or items. Strings, images and files that stand together make one user's message."""
+"""A request's input: a string, or a list of items.
+
+Strings, images and files that stand together become one message from the user. A mapping goes
+unchanged, and a `ToolCall` or `ToolResult` becomes the API's item for it.
+"""
+
+SEALED = "reasoning.encrypted_content"
+"""The `include` value that asks for reasoning in a form that a later request can carry."""
+_LONGEST_QUOTE = 1000
+_SHORT = 256  # JSON this short is within any usual limit, so only its syntax needs checking.
+_skip_object = msgspec.json.Decoder(msgspec.defstruct("AnyObject", ())).decode
 
 
 def build_request(
@@ -28,7 +39,17 @@ def build_request(
     tools: Iterable[ToolSpec | Mapping[str, Any]] = (),
     **fields: Any,
 ) -> JSONObject:
-    """A request. Other `fields` go to the server as they are; those that are None are left out."""
+    """Return the JSON of a request.
+
+    Args:
+        model: The model's name.
+        input: A string, or a list of items.
+        tools: The tools to offer, each as a `ToolSpec` or as the API's own JSON.
+        **fields: Other fields, which go as they are. Any argument that is None is left out.
+
+    Raises:
+        LocalProtocolError: An item or a tool is of a type that cannot be sent.
+    """
     request = {
         "model": model,
         "input": input if input is None or isinstance(input, str) else input_items(input),
@@ -39,7 +60,11 @@ def build_request(
 
 
 def encode_request(request: JSONObject) -> bytes:
-    """The body for `POST /v1/responses`."""
+    """Return the JSON `request` as the body for `POST /v1/responses`.
+
+    Raises:
+        LocalProtocolError: The request holds a value that JSON cannot represent.
+    """
     try:
         return jsontext.dumps_exact(request)
     except ValueError as error:
@@ -47,7 +72,7 @@ def encode_request(request: JSONObject) -> bytes:
 
 
 def input_items(input: Input) -> list[JSONObject]:
-    """`input` as a list of JSON items."""
+    """Return `input` as a list of JSON items."""
     items: list[JSONObject] = []
     parts: list[Part] = []
     several = isinstance(input, Iterable) and not isinstance(input, str | bytes | Mapping)
@@ -63,14 +88,22 @@ def input_items(input: Input) -> list[JSONObject]:
 
 
 def message(role: str, *parts: Part | Mapping[str, Any]) -> JSONObject:
-    """A message from `user`, `assistant`, `system` or `developer`. A mapping is a part's JSON."""
+    """Return a message as an input item.
+
+    Args:
+        role: `user`, `assistant`, `system` or `developer`.
+        *parts: Strings, images, files in memory, or the API's own JSON for a part.
+
+    Raises:
+        LocalProtocolError: A part is of another type, or is a file that is not in memory.
+    """
     if len(parts) == 1 and isinstance(parts[0], str):
         return {"type": "message", "role": role, "content": parts[0]}
     return {"type": "message", "role": role, "content": [_part(role, part) for part in parts]}
 
 
 def image_type(data: bytes) -> str | None:
-    """The media type of a PNG, JPEG, GIF or WebP image, from its first twelve bytes."""
+    """Return the media type of a PNG, JPEG, GIF or WebP image, from its first twelve bytes."""
     if data.startswith(b"\x89PNG\r\n\x1a\n"):
         return "image/png"
     if data.startswith(b"\xff\xd8\xff"):
@@ -81,15 +114,112 @@ def image_type(data: bytes) -> str | None:
 
 
 def image_bytes(data: bytes, mime: str | None = None, detail: str | None = None) -> Image:
-    """An image that travels in the request. `mime` is needed only for an unusual format."""
+    """Return an image that travels in the request, as a base64 URL.
+
+    Args:
+        data: The image file's bytes.
+        mime: Its media type. PNG, JPEG, GIF and WebP are recognised without it.
+        detail: How closely the model should look, such as `low` or `high`. The default is `auto`.
+
+    Raises:
+        LocalProtocolError: The format is not recognised, and `mime` is not given.
+    """
     if not (mime := mime or image_type(data)):
         raise LocalProtocolError("not a PNG, JPEG, GIF or WebP image")
     return Image(_data_url(data, mime), detail)
 
 
 def json_format(schema: Mapping[str, Any], name: str = "answer", strict: bool = True) -> JSONObject:
-    """The value of a request's `text` field that asks for an answer in this JSON Schema."""
+    """Return the value for a request's `text` field that asks for an answer in JSON.
+
+    Args:
+        schema: The JSON Schema of the answer.
+        name: A name for the schema, which the API requires.
+        strict: Have the server enforce the schema, which must then keep to strict mode's rules.
+    """
     return {"format": {"type": "json_schema", "name": name, "schema": schema, "strict": strict}}
+
+
+def is_stored(request: JSONObject, response: Response | None = None) -> bool:
+    """Return True if the server stores the response, as it does unless either side says not."""
+    return request.get("store") is not False and not (
+        response and response.undecoded.get("store") is False
+    )
+
+
+def with_sealed_reasoning(request: JSONObject, last: Response | None = None) -> JSONObject:
+    """Return `request`, asking for encrypted reasoning if the response will not be stored.
+
+    The server could not look the reasoning up by its id, so the next request has to carry it.
+    """
+    include = request.get("include", [])
+    if is_stored(request, last) or not isinstance(include, list | tuple) or SEALED in include:
+        return request
+    return {**request, "include": [*include, SEALED]}
+
+
+def blames_sealing(param: str | None, message: str) -> bool:
+    """Return True if a 400 may be objecting to the field that `with_sealed_reasoning` adds."""
+    return (param or "").startswith("include") or "ncrypted" in message
+
+
+class Resender:
+    """Makes a response's items fit to send back as input. `kept` says that they are stored."""
+
+    def __init__(self, kept: bool, limits: Limits) -> None:
+        self.dropped = False
+        """Whether the last reasoning item was left out. The items after it then lose their ids."""
+        self._kept = kept
+        self._limits = limits
+
+    def item(self, item: JSONObject) -> JSONObject | None:
+        """Return the next item in a form that can be sent, or None if it must be left out."""
+        kind = item.get("type")
+        if kind == "reasoning":
+            # Reasoning with no content is only an id, which means nothing unless it is stored.
+            self.dropped = not (self._kept or item.get("encrypted_content") or item.get("content"))
+            return None if self.dropped else item
+        if self.dropped and kind in ("message", "function_call", "custom_tool_call"):
+            # A server that knows this item by its id would refuse it without its reasoning.
+            item = {name: value for name, value in item.items() if name != "id"}
+        if kind == "function_call":
+            # A server that fills a chat template parses past calls, and refuses broken arguments.
+            arguments = jsontext.as_text(item.get("arguments"))
+            arguments = arguments if is_object(arguments, self._limits) else "{}"
+            if arguments != item.get("arguments"):
+                item = item | {"arguments": arguments}
+        return item
+
+
+def resendable(
+    output: Iterable[JSONObject], kept: bool, limits: Limits = DEFAULT_LIMITS
+) -> list[JSONObject]:
+    """Return `output` without what a server would refuse. `kept` says that it is stored."""
+    return [item for item in map(Resender(kept, limits).item, output) if item is not None]
+
+
+def is_object(text: str, limits: Limits) -> bool:
+    """Return True if `text` is a JSON object, as a call's arguments must be."""
+    try:
+        if len(text) <= _SHORT:
+            return _skip_object(text) is not None
+    except ValueError:
+        pass  # msgspec refuses a lone surrogate, which the ordinary parser below accepts.
+    try:
+        return isinstance(jsontext.loads(text, limits), dict)
+    except (ValueError, LimitExceeded, RecursionError):
+        return False
+
+
+def bad_arguments(call: FunctionCall, error: ValueError) -> ToolResult:
+    """Return the error result for a call whose arguments cannot be parsed.
+
+    The result quotes them, because the call itself goes back to the model with `{}`.
+    """
+    quoted = call.arguments[:_LONGEST_QUOTE]
+    return ToolResult(
+        call.call_id, f"the arguments are not valid: {error}. They were: {quoted}", True
+    )
 
 
 def _item(item: object) -> JSONObject:
@@ -151,85 +281,3 @@ def _tool(tool: object) -> JSONObject:
         "parameters": tool.parameters,
         "strict": False,  # Strict mode would make every optional parameter required.
     }
-
-
-SEALED = "reasoning.encrypted_content"
-_LONGEST_QUOTE = 1000
-_SHORT = 256  # A text no longer than this is within any usual limit on JSON.
-_skip_object = msgspec.json.Decoder(msgspec.defstruct("AnyObject", ())).decode
-
-
-def is_kept(request: JSONObject, response: Response | None = None) -> bool:
-    """Whether the server stores the response. It does unless either side says otherwise."""
-    return request.get("store") is not False and not (
-        response and response.undecoded.get("store") is False
-    )
-
-
-def with_sealed_reasoning(request: JSONObject, last: Response | None = None) -> JSONObject:
-    """`request`, asking for reasoning in a form that can be sent back if none will be stored."""
-    include = request.get("include", [])
-    if is_kept(request, last) or not isinstance(include, list | tuple) or SEALED in include:
-        return request
-    return {**request, "include": [*include, SEALED]}
-
-
-def blames_sealing(param: str | None, message: str) -> bool:
-    """Whether a 400 with this `param` and message may object to `with_sealed_reasoning`."""
-    return (param or "").startswith("include") or "ncrypted" in message
-
-
-class Resender:
-    """Takes out of a run of items what a server would refuse. `kept` says that it stores them."""
-
-    def __init__(self, kept: bool, limits: Limits) -> None:
-        self.dropped = False
-        """The last reasoning item was left out, so the items that it led to lose their ids."""
-        self._kept = kept
-        self._limits = limits
-
-    def item(self, item: JSONObject) -> JSONObject | None:
-        """The next item as it can be sent, or None if it cannot."""
-        kind = item.get("type")
-        if kind == "reasoning":
-            # With neither of these, the item only names what the server no longer has.
-            self.dropped = not (self._kept or item.get("encrypted_content") or item.get("content"))
-            return None if self.dropped else item
-        if self.dropped and kind in ("message", "function_call", "custom_tool_call"):
-            # By its id, a server would see that the item's reasoning is missing.
-            item = {name: value for name, value in item.items() if name != "id"}
-        if kind == "function_call":
-            # A server that fills a chat template parses past calls, and refuses broken arguments.
-            arguments = jsontext.as_text(item.get("arguments"))
-            arguments = arguments if is_object(arguments, self._limits) else "{}"
-            if arguments != item.get("arguments"):
-                item = item | {"arguments": arguments}
-        return item
-
-
-def resendable(
-    output: Iterable[JSONObject], kept: bool, limits: Limits = DEFAULT_LIMITS
-) -> list[JSONObject]:
-    """`output` without what a server would refuse. `kept` says that it has stored the items."""
-    return [item for item in map(Resender(kept, limits).item, output) if item is not None]
-
-
-def is_object(text: str, limits: Limits) -> bool:
-    """Whether `text` is a JSON object, as a call's arguments must be."""
-    try:
-        if len(text) <= _SHORT:
-            return _skip_object(text) is not None
-    except ValueError:
-        pass  # It may only have a lone surrogate, which the ordinary parser takes.
-    try:
-        return isinstance(jsontext.loads(text, limits), dict)
-    except (ValueError, LimitExceeded, RecursionError):
-        return False
-
-
-def bad_arguments(call: FunctionCall, error: ValueError) -> ToolResult:
-    """The answer to a call that cannot be parsed. It quotes what `resendable` takes out."""
-    quoted = call.arguments[:_LONGEST_QUOTE]
-    return ToolResult(
-        call.call_id, f"the arguments are not valid: {error}. They were: {quoted}", True
-    )

@@ -1,4 +1,7 @@
-"""A response, whole or partial. Items stay plain JSON, so that they can be sent back unchanged."""
+"""A response, whole or partial, and the lenient readers of a server's JSON.
+
+Items stay plain JSON, so that they can be sent back unchanged.
+"""
 
 from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
@@ -16,24 +19,10 @@ JSONObject: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
 ECHOED = ("instructions", "tools")
-"""The long fields of a request that a stream repeats three times, and that hardly anyone reads."""
+"""A stream repeats these long fields of the request three times, and few programs read them.
 
-
-def member(value: Any, name: str, kind: type[T]) -> T:
-    """A field of a server's JSON object. One that is missing or of another type reads as empty."""
-    found = value.get(name) if isinstance(value, dict) else None
-    return found if isinstance(found, kind) else kind()
-
-
-def filled(value: JSONObject, defaults: JSONObject) -> JSONObject:
-    """`value`, with a default for each field that is absent or null."""
-    return value | {name: each for name, each in defaults.items() if value.get(name) is None}
-
-
-def whole_number(value: JSONObject, name: str) -> int:
-    """A count or an index, whichever way the number is written. Anything else reads as 0."""
-    found = value.get(name)
-    return int(found) if isinstance(found, int | float) and 0 <= found < 2**63 else 0
+They are therefore left as `msgspec.Raw` until someone asks for a response's `data`.
+"""
 
 
 def with_echo_decoded(response: JSONObject) -> JSONObject:
@@ -47,26 +36,28 @@ def with_echo_decoded(response: JSONObject) -> JSONObject:
     return response
 
 
-def joined_name(namespace: str | None, name: str) -> str:
-    """One name for a tool of a namespace, for code that knows tools by name alone."""
-    return f"{namespace}__{name}" if namespace else name
-
-
 @attrs.frozen
 class FunctionCall:
-    """A `function_call` item. `arguments` is JSON text, which may be cut if not `complete`."""
+    """A `function_call` item of a response."""
 
     call_id: str
+    """The id that the call's result must have."""
     name: str
+    """The tool's name. Check `namespace` before you act on it."""
     arguments: str
+    """The arguments as JSON text."""
     complete: bool = True
+    """Whether the model finished the call. If not, `arguments` may be cut short."""
     namespace: str | None = None
-    """The namespace that holds the tool. `name` alone may be that of another tool."""
+    """The namespace that holds the tool, if any. A tool outside it may have the same `name`."""
 
     def parse(self, limits: Limits = DEFAULT_LIMITS) -> ToolCall:
-        """The call with its arguments decoded. Raises ValueError unless they are an object.
+        """Return the call with its arguments decoded, within `limits`.
 
         A `ToolCall` has no namespace, so `delete` in the namespace `crm` is named `crm__delete`.
+
+        Raises:
+            ValueError: The arguments are not a JSON object, or pass a limit.
         """
         try:
             arguments = jsontext.loads(self.arguments.strip() or "{}", limits)
@@ -79,10 +70,16 @@ class FunctionCall:
 
 @attrs.frozen
 class Response:
-    """What the model produced."""
+    """What the model produced for one request."""
 
     status: str = "in_progress"
+    """`completed` or `incomplete` for an answer.
+
+    A response that is retrieved, runs in the background or is an error's `partial` may also be
+    `queued`, `in_progress`, `failed` or `cancelled`.
+    """
     output: list[JSONObject] = attrs.Factory(list)
+    """The output items as JSON."""
     undecoded: JSONObject = attrs.field(
         factory=dict, repr=False, eq=with_echo_decoded, alias="data"
     )
@@ -90,7 +87,7 @@ class Response:
     headers: Mapping[str, str] = attrs.field(factory=dict, repr=False, eq=False)
     """The reply's headers, with names in lower case."""
     out_of_tokens: bool = attrs.field(default=False, repr=False)
-    """It used all of `max_output_tokens`, and so is `incomplete`, though `data` says otherwise."""
+    """Whether it is `incomplete` for using all of `max_output_tokens`, though `data` denies it."""
 
     @property
     def data(self) -> JSONObject:
@@ -99,7 +96,7 @@ class Response:
 
     @property
     def id(self) -> str | None:
-        """What a later request gives as `previous_response_id`."""
+        """The server's id for it, which a later request may give as `previous_response_id`."""
         return member(self.undecoded, "id", str) or None
 
     @property
@@ -179,11 +176,33 @@ class Response:
         ]
 
 
+def member(value: Any, name: str, kind: type[T]) -> T:
+    """Return a field of a server's JSON object, or an empty `kind` if it is absent or wrong."""
+    found = value.get(name) if isinstance(value, dict) else None
+    return found if isinstance(found, kind) else kind()
+
+
+def filled(value: JSONObject, defaults: JSONObject) -> JSONObject:
+    """Return `value`, with a default for each field that is absent or null."""
+    return value | {name: each for name, each in defaults.items() if value.get(name) is None}
+
+
+def whole_number(value: JSONObject, name: str) -> int:
+    """Return a count or an index, written as an integer or a float. Anything else reads as 0."""
+    found = value.get(name)
+    return int(found) if isinstance(found, int | float) and 0 <= found < 2**63 else 0
+
+
+def joined_name(namespace: str | None, name: str) -> str:
+    """Return one name for a tool of a namespace, for code that knows tools by name alone."""
+    return f"{namespace}__{name}" if namespace else name
+
+
 def _joined(items: list[JSONObject], parts: str, field: str, between: str = "") -> str:
     texts = [member(part, field, str) for item in items for part in member(item, parts, list)]
     return mended(between.join(filter(None, texts)))
 
 
 def _arguments(value: Any) -> str:
-    # An object in place of the string must not read as "no arguments".
+    # Some servers send an object in place of JSON text, which must not read as no arguments.
     return "" if value is None else jsontext.as_text(value)

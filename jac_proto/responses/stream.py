@@ -1,4 +1,10 @@
-"""One response, from the JSON of its events to typed events, whatever carried them."""
+"""Reads one response, from the JSON of its events to typed events, whatever carried them.
+
+Deltas go through `DeltaReader`'s fast path. Every other event is parsed here and given to an
+`Assembly`, which builds the output. The invariant is that the events end in exactly one `Finished`
+or `Failed`, whatever the server sends, and that later input changes nothing. Only `start` undoes a
+failure, so that a background stream can go on from where it was cut.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Mapping
@@ -44,16 +50,24 @@ from jac_proto.responses.response import (
 MAX_ERROR_BODY = 64 * 1024
 NOT_FOUND = "previous_response_not_found"
 TOO_OLD = "websocket_connection_limit_reached"
-# A smaller event is quicker to parse whole. A larger one needs its values counted first.
+# An event of these sizes is skimmed, which leaves the request that it echoes unparsed. A smaller
+# one is quicker to parse whole. A larger one must first have its values counted against the limits.
 _SIZES_TO_SKIM = range(4 * KIB, MIB)
 _skim = msgspec.json.Decoder(dict[str, dict[str, msgspec.Raw] | str | int | float | None]).decode
 
 
 class EventReader:
-    """Gives events that end in exactly one `Finished` or `Failed`. The peer cannot make it raise.
+    """Turns the JSON of a response's events into typed events, for use with any transport.
 
-    `max_output_tokens` is the request's, by which a reply that was cut short can be told.
-    `partway` says that the caller has had the stream's start, so no text is given again.
+    The events end in exactly one `Finished` or `Failed`. Nothing that the server sends makes a
+    method raise, apart from `result`.
+
+    Args:
+        limits: The sizes that the events and the output must keep to.
+        max_output_tokens: The request's limit, if it has one. Some servers call a response
+            `completed` when they have stopped it at this limit.
+        partway: The stream starts after events that the caller has had, so text that comes only in
+            the final response is not given as a delta.
     """
 
     def __init__(
@@ -62,29 +76,30 @@ class EventReader:
         self.outcome: Finished | Failed | None = None
         """The last event, once it has come. Later input is ignored."""
         self.terminated = False
-        """The server has sent the response's terminal event. An `error` event is not one."""
+        """Whether the server has sent the response's terminal event. `error` is not one."""
         self.status: int | None = None
-        """The HTTP status, for errors to carry. The transport sets it, and `headers`."""
+        """The reply's HTTP status, for errors to carry. The transport sets it."""
         self.headers: dict[str, str] = {}
+        """The reply's headers, for the response or the error to carry. The transport sets them."""
         self.secrets = Redactor()
-        """What is kept out of errors."""
+        """The keys and headers that errors must not show."""
         self._limits = limits
         self._max_output_tokens = max_output_tokens
         self._events: deque[Event] = deque()
         self._assembly = Assembly(limits)
         self._deltas = DeltaReader(self._assembly, self._events)
-        self._latest: JSONObject = {}
+        self._latest: JSONObject = {}  # The response object as the server last sent it.
         self._bookmark: tuple[str, int] | None = None
         self._seen_up_to = -1
         self._partway = partway
-        self._had_other = False
+        self._had_other_event = False
         self._had_output = False
-        self._untaken: Event | None = None
+        self._unread_outcome: Event | None = None
 
     @property
     def began(self) -> bool:
-        """Whether it has given any event before its last."""
-        return self._had_other or bool(self._deltas.seen)
+        """Whether the reply has had any event apart from its last."""
+        return self._had_other_event or bool(self._deltas.seen)
 
     @property
     def had_output(self) -> bool:
@@ -92,20 +107,25 @@ class EventReader:
         return self._had_output or bool(self._deltas.seen)
 
     def start(self, events: deque[Event], secrets: Redactor) -> None:
-        """Put all but the last event in `events`. After a failure, go on from `bookmark`."""
+        """Begin a reply, or after a failure go on from `bookmark`.
+
+        Args:
+            events: The queue in which to put every event but the last.
+            secrets: The keys and headers that errors must not show.
+        """
         self._seen_up_to = bookmark[1] if (bookmark := self.bookmark()) else -1
         self.outcome, self.status, self.headers, self.secrets = None, None, {}, secrets
         self._events = self._deltas.events = events
 
     def bookmark(self) -> tuple[str, int] | None:
-        """The response's id and its last `sequence_number`, if the server has given both."""
+        """Return the response's id and last `sequence_number`, if the server has given both."""
         number = self._sequence_number(last) if (last := self._deltas.last) else -1
         if number >= 0 and (response_id := member(self._latest, "id", str)):
             self._bookmark = response_id, number
         return self._bookmark
 
     def read(self, texts: Iterable[bytes]) -> None:
-        """Take the JSON of the next events."""
+        """Take `texts`, each of which is the JSON of one event or the closing `[DONE]`."""
         if self._seen_up_to >= 0:
             texts = self._unseen(texts)
         rest = iter(texts)
@@ -119,7 +139,13 @@ class EventReader:
             self.fail(BadResponse, str(error), error.limit)
 
     def read_whole(self, data: JSONObject, status: str, judged: bool = True) -> None:
-        """Take a response that was not streamed. Unless `judged`, even a failed one is given."""
+        """Take a response that was not streamed.
+
+        Args:
+            data: The server's response object.
+            status: The status that it claims.
+            judged: If False, the reply ends in `Finished` even if the response has failed.
+        """
         if judged:
             self._finish(data, status_of(data, status), {}, b"")
         else:
@@ -127,7 +153,13 @@ class EventReader:
             self._end(Finished(self._response(status, data), f"response.{status}"))
 
     def read_refusal(self, status: int, body: bytes, advice: str = "") -> None:
-        """Take an HTTP error's body, or its like. `advice` is added if the body blames nothing."""
+        """End the reply with a `StatusError`.
+
+        Args:
+            status: The HTTP status.
+            body: The error's body, or over a WebSocket its `error` event.
+            advice: A hint to add to the message, unless the body already says what is wrong.
+        """
         self.status, body = status, body[:MAX_ERROR_BODY]
         data = self.parse(body) or {}
         detail, message = member(data, "error", dict), error_message(status, body, self.secrets)
@@ -136,25 +168,36 @@ class EventReader:
         self._end_in_error(StatusError, message, detail, data, advice=advice)
 
     def end(self) -> None:
-        """There will be no more events."""
+        """Note that the stream has ended. A response that has not finished fails as cut."""
         self.fail(ResponseCut, "the stream ended before the response was finished")
 
     def fail(self, kind: type[ResponseError], message: str, code: str | None = None) -> None:
-        """End the reply, unless it has ended, because the transport failed."""
+        """End the reply because its transport has failed. This does nothing if it has ended.
+
+        Args:
+            kind: The class of the error, such as `ResponseCut`.
+            message: The error's text.
+            code: The error's `code`.
+        """
         if not self.outcome:
             self._end_in_error(kind, message, {"code": code}, {})
 
     def events(self) -> list[Event]:
-        """The events since the last call."""
+        """Return the events since the last call."""
         events = list(self._events)
         self._events.clear()
-        if self._untaken:
-            events.append(self._untaken)
-            self._untaken = None
+        if self._unread_outcome:
+            events.append(self._unread_outcome)
+            self._unread_outcome = None
         return events
 
     def result(self) -> Response:
-        """The response of a reply that has ended. Raises its ResponseError if it failed."""
+        """Return the response of a reply that has ended.
+
+        Raises:
+            ResponseError: The reply failed.
+            LocalProtocolError: The reply has not ended.
+        """
         if self.outcome is None:
             raise LocalProtocolError("the reply has not ended")
         if isinstance(self.outcome, Failed):
@@ -162,7 +205,7 @@ class EventReader:
         return self.outcome.response
 
     def parse(self, raw: bytes) -> JSONObject | None:
-        """`raw` as a JSON object, if it is one within the limits."""
+        """Return `raw` as a JSON object, or None if it is not one or passes a limit."""
         try:
             return parse_object(raw, self._limits)
         except LimitExceeded:
@@ -173,7 +216,7 @@ class EventReader:
         return number if type(number) is int else -1
 
     def _unseen(self, texts: Iterable[bytes]) -> Iterable[bytes]:
-        """A server that ignored `starting_after` must not double the text."""
+        """Drop the events that were read before the cut, in case the server sends them again."""
         for raw in texts:
             if not 0 <= self._sequence_number(raw) <= self._seen_up_to:
                 yield raw
@@ -187,7 +230,7 @@ class EventReader:
         if is_delta(kind, data):
             return self._deltas.read_unusual(data, raw)
         if kind.endswith(".done"):
-            self._deltas.release_half()
+            self._deltas.flush_surrogate()
         if status := ending_of(data):
             if kind.startswith("response.") and kind != "response.error":
                 self._finish(member(data, "response", dict), status, data, raw)
@@ -206,28 +249,30 @@ class EventReader:
             if "response" in data:
                 self._latest = member(data, "response", dict) or self._latest
             event = OtherEvent(kind, data, raw)
-        self._had_other, self._had_output = True, self._had_output or is_output(event)
+        self._had_other_event, self._had_output = True, self._had_output or is_output(event)
         self._events.append(event)
 
     def _finish(self, data: JSONObject, status: str, event: JSONObject, raw: bytes) -> None:
         self._latest = {**self._latest, **data}
-        response, said = self._response(status, data), event or data
+        response, source = self._response(status, data), event or data
         if status in ("failed", "cancelled"):
             error = {"error": data.get("error") or f"status {status}"}
-            return self._end_in_server_error(error, said, response)
+            return self._end_in_server_error(error, source, response)
         if not self._partway:
-            self._deltas.catch_up(response)
+            self._deltas.add_missing_deltas(response)
         if response.refusal:
             message = f"the model refused: {response.refusal}"
-            self._end_in_error(ResponseRefused, message, {}, said, response)
+            self._end_in_error(ResponseRefused, message, {}, source, response)
         elif response.incomplete_reason == "content_filter":
             message = "a content filter stopped the response"
-            self._end_in_error(ResponseRefused, message, {"code": "content_filter"}, said, response)
+            self._end_in_error(
+                ResponseRefused, message, {"code": "content_filter"}, source, response
+            )
         else:
             self._end(Finished(response, f"response.{response.status}", event, raw))
 
     def _response(self, status: str, data: JSONObject) -> Response:
-        self._deltas.release_half()
+        self._deltas.flush_surrogate()
         output = self._assembly.end(status, data)
         response = Response(status, output, self._latest, self.headers)
         allowed = self._max_output_tokens or whole_number(self._latest, "max_output_tokens")
@@ -236,42 +281,62 @@ class EventReader:
         return response
 
     def _end_in_server_error(
-        self, error: JSONObject, said: JSONObject, partial: Response | None = None
+        self, error: JSONObject, source: JSONObject, partial: Response | None = None
     ) -> None:
         self.headers = self.headers | event_headers(error)
         detail = member(error, "error", dict) or error
         why = member(detail, "message", str) or member(error, "error", str) or "no reason given"
         kind = ResponseCut if detail.get("code") == TOO_OLD else ResponseFailed
-        self._end_in_error(kind, f"the response failed: {why}", detail, said, partial)
+        self._end_in_error(kind, f"the response failed: {why}", detail, source, partial)
 
     def _end_in_error(
         self,
         kind: type[ResponseError],
         message: str,
         detail: JSONObject,
-        said: JSONObject,
+        source: JSONObject,
         partial: Response | None = None,
         advice: str = "",
     ) -> None:
+        """Fail the reply. `detail` has the code and param, and `source` becomes the `data`."""
         # Secrets are hidden first, since `one_line` could cut one in two and leave its start.
         secrets = self.secrets
-        self._deltas.release_half()
+        self._deltas.flush_surrogate()
         code, param = (
             one_line(secrets.hide_in_code(str(value))) if isinstance(value, str | int) else None
             for value in (detail.get("code"), detail.get("param"))
         )
         # A cut stream may be resumed, so its items are left open.
         partial = partial or Response("failed", self._assembly.so_far(), self._latest, self.headers)
-        with_echo_decoded(member(said, "response", dict))
-        message, said = one_line(secrets.hide(message)) + advice, secrets.hide_in_error(said)
-        self._end(Failed(kind(message, self.status, partial, code, param, self.headers, said)))
+        with_echo_decoded(member(source, "response", dict))
+        message, source = one_line(secrets.hide(message)) + advice, secrets.hide_in_error(source)
+        self._end(Failed(kind(message, self.status, partial, code, param, self.headers, source)))
 
     def _end(self, outcome: Finished | Failed) -> None:
-        self.outcome = self._untaken = outcome
+        self.outcome = self._unread_outcome = outcome
+
+
+def parse_object(raw: bytes, limits: Limits) -> JSONObject | None:
+    """Return a server's JSON object, or None for anything else. Raises LimitExceeded."""
+    try:
+        try:
+            data = jsontext.loads(raw, limits)
+        except UnicodeError:
+            data = jsontext.loads(raw.decode("utf-8", "replace"), limits)
+    except ValueError:
+        return None
+    return data if isinstance(data, dict) else None
+
+
+def header_dict(headers: Mapping[str, str] | Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
+    """Return headers as a dict, with their names in lower case."""
+    if isinstance(headers, Mapping):
+        return {name.lower(): value for name, value in headers.items()}
+    return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in headers}
 
 
 def _stopped_at(limit: int, usage: Usage | None) -> bool:
-    """Whether a response that is said to be `completed` was really cut at `max_output_tokens`.
+    """Return True if a response that claims `completed` was really cut at `max_output_tokens`.
 
     llama.cpp and Ollama stop exactly at the limit, say `completed`, and report no reasoning tokens.
     xAI counts reasoning in `output_tokens` but not against the limit, so its total can pass the
@@ -283,7 +348,10 @@ def _stopped_at(limit: int, usage: Usage | None) -> bool:
 
 
 def _skimmed(raw: bytes, limits: Limits) -> JSONObject | None:
-    """A long event that holds a response, parsed but for the fields that repeat the request."""
+    """Parse a long event that holds a response, leaving the fields in `ECHOED` as `Raw`.
+
+    Return None for any other event, which must then be parsed whole.
+    """
     if raw.find(b'"response":', 0, 200) < 0:
         return None
     try:
@@ -296,22 +364,3 @@ def _skimmed(raw: bytes, limits: Limits) -> JSONObject | None:
     data = parse_object(jsontext.dumps(event), limits)
     member(data, "response", dict).update(echo)
     return data
-
-
-def parse_object(raw: bytes, limits: Limits) -> JSONObject | None:
-    """A server's JSON object, or None for anything else. Raises LimitExceeded."""
-    try:
-        try:
-            data = jsontext.loads(raw, limits)
-        except UnicodeError:
-            data = jsontext.loads(raw.decode("utf-8", "replace"), limits)
-    except ValueError:
-        return None
-    return data if isinstance(data, dict) else None
-
-
-def header_dict(headers: Mapping[str, str] | Iterable[tuple[bytes, bytes]]) -> dict[str, str]:
-    """Headers by their names in lower case."""
-    if isinstance(headers, Mapping):
-        return {name.lower(): value for name, value in headers.items()}
-    return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in headers}

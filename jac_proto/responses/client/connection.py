@@ -80,12 +80,18 @@ class BaseConnection(Machine, ABC):
         return self.reader.events()
 
     def run_jobs(self, now: float) -> None:
-        """Do nothing, since no files move. It is here so that one loop drives either protocol."""
+        """Do nothing, since no files move on this connection.
+
+        The method is here so that a loop which calls `run_jobs(now)` can drive either protocol.
+        """
 
     def hold(self, held: bool, now: float) -> None:
-        """Say that you have stopped reading from the socket, or have started again.
+        """Say whether you have stopped reading from the socket.
 
-        The time in between does not count as the server's silence.
+        Args:
+            held: True when you stop, and False when you start again. The time in between does not
+                count as the server's silence.
+            now: The current time.
         """
         if self.held and not held:
             self._heard_at = now
@@ -95,6 +101,9 @@ class BaseConnection(Machine, ABC):
         """Hold the connection while `event_queue_size` bytes of events are unread.
 
         Call this after giving input, and after taking events while `held` is set.
+
+        Args:
+            now: The current time.
 
         Returns:
             True if you should not read from the socket for now.

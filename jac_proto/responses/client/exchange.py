@@ -54,7 +54,9 @@ class ExchangeMachine:
         self._tool_loop = loop if runs_tools else None
         # A WebSocket holds the last response, so the next round need send only the tools' outputs.
         self._continues_on_websocket = runs_tools and operation.websocket
-        self._with_calls = Response()
+        self._reader: EventReader | None = None
+        self._error: JacError | None = None
+        self._with_calls = Response()  # In the state `calling`, this is the response to answer.
         self._timed_out: ResponseTimedOut | None = None
         self._begin(operation)
 
@@ -140,8 +142,7 @@ class ExchangeMachine:
     def _begin(self, operation: Operation) -> None:
         self.state, self.response = "sending", None
         self._attempts = Attempts(operation, self._policy)
-        self._reader: EventReader | None = None
-        self._error: JacError | None = None
+        self._reader = self._error = None
 
     def _finish(self, response: Response) -> None:
         if self._tool_loop and response.calls:

@@ -91,7 +91,7 @@ class ResponsesConnection(BaseConnection):
         return not operation.websocket
 
     def suits(self, operation: Operation) -> bool:
-        """Return True, since a server ties nothing to one HTTP connection."""
+        """Return True for any `operation`, since a server ties nothing to one HTTP connection."""
         return True
 
     def send_request(self, request: Operation | bytes, now: float) -> None:
@@ -120,7 +120,9 @@ class ResponsesConnection(BaseConnection):
         self._used = True
 
     def receive_data(self, data: bytes | memoryview, now: float) -> bool:
-        """Take bytes from the server. This never raises because of them, and keeps no reference.
+        """Take `data` from the server at the time `now`.
+
+        This never raises because of the bytes, and keeps no reference to them.
 
         Returns:
             True if they brought nothing but events for the queue. There is then no new output,
@@ -145,7 +147,7 @@ class ResponsesConnection(BaseConnection):
         return False
 
     def receive_eof(self, now: float) -> None:
-        """Note that the socket has ended. A reply that is not whole fails with `ResponseCut`."""
+        """Note that the socket has ended at `now`. An unfinished reply fails with `ResponseCut`."""
         if self.state in AWAITING_REPLY:
             self._end(self._http.receive_eof())
         self._move("close")
@@ -161,7 +163,7 @@ class ResponsesConnection(BaseConnection):
         return self._silence_deadline()
 
     def handle_timer(self, now: float) -> None:
-        """Close if the deadline has passed, and fail any request. An early call is harmless."""
+        """Close if `now` is past the deadline, and fail any request. An early call is harmless."""
         deadline = self.next_deadline()
         if deadline is not None and now >= deadline:
             self._close_for_silence()
@@ -275,7 +277,7 @@ class ResponseReader:
         return self._reader.outcome
 
     def receive_data(self, data: bytes | memoryview) -> None:
-        """Take the next bytes of the body."""
+        """Take `data`, the next bytes of the body."""
         if self._reader.outcome:
             return
         try:

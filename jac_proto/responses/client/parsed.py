@@ -1,4 +1,4 @@
-"""A response whose text is read as a value of a given type."""
+"""Asks for an answer of a given type, and reads the response's text as a value of that type."""
 
 import contextlib
 from typing import Any, Generic, TypeVar
@@ -16,18 +16,20 @@ from jac_proto.tools.annotations import AnswerType
 
 T = TypeVar("T")
 
-_MOST_TRIES = 16  # Each try at finding where the answer starts reads its text again.
+# Each guess at where the answer starts parses its text again, so the guesses are bounded.
+_MOST_TRIES = 16
 
 
 @attrs.frozen
 class ParsedResponse(Response, Generic[T]):
-    """A `Response` whose last answer stands for `parsed`. Its `text` has every answer."""
+    """What `parse` returns: a `Response` that also has its answer as a typed value."""
 
     parsed: T = attrs.field(kw_only=True)
+    """The answer as a value. If the model answered twice, this is the last, and `text` has both."""
 
 
 class BadAnswer(ResponseError):
-    """The model's answer is not of the type that was asked for."""
+    """The model's answer is not of the type that `parse` asked for, or was cut short."""
 
     @property
     def text(self) -> str:
@@ -36,7 +38,7 @@ class BadAnswer(ResponseError):
 
 
 def with_answer_format(answer: AnswerType, fields: JSONObject) -> JSONObject:
-    """A request's `fields`, with the format that asks for `answer`."""
+    """Return a request's `fields`, with the `text.format` that asks for the type `answer`."""
     text = fields.get("text") or {}
     if not isinstance(text, dict) or "format" in text:
         raise LocalProtocolError("parse() sets `text.format` itself")
@@ -44,10 +46,11 @@ def with_answer_format(answer: AnswerType, fields: JSONObject) -> JSONObject:
 
 
 def parse_answer(answer: AnswerType, response: Response, limits: Limits) -> ParsedResponse[Any]:
-    """`response` with its value. Raises BadAnswer."""
+    """Return `response` with its answer read as the type `answer`. Raises BadAnswer."""
     text = _last_answer(response, limits)
     try:
-        if response.status != "completed":  # The start of a number is a number too.
+        # An answer that was cut short may still parse, as the first digits of a number do.
+        if response.status != "completed":
             raise ValueError(f"the response is {response.status}: {response.incomplete_reason}")
         value = answer.read(text, limits)
     except ValueError as error:
@@ -59,7 +62,7 @@ def parse_answer(answer: AnswerType, response: Response, limits: Limits) -> Pars
 
 
 def _last_answer(response: Response, limits: Limits) -> str:
-    """The text of the fewest messages at the end that make whole JSON, or else of them all.
+    """Return the text of the fewest final messages that make whole JSON, or else of them all.
 
     A model may give its answer twice, and a server may split one answer over several messages.
     The type plays no part here, so an earlier answer never stands in for a wrong last one.

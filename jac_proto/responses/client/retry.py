@@ -1,4 +1,8 @@
-"""Whether to send a failed request again, and when."""
+"""Whether to send a failed request again, and when.
+
+`RetryPolicy` judges an error by itself. `Attempts` adds what depends on the call: what the user has
+already been given, and whether the stream can be resumed instead of started again.
+"""
 
 import os
 from collections.abc import Callable
@@ -19,29 +23,37 @@ from jac_proto.responses.errors import (
 from jac_proto.responses.stream import NOT_FOUND, EventReader
 
 Shown: TypeAlias = Literal["events", "text", "nothing"]
-"""What the caller has seen of a reply that it must not be given twice."""
+"""Which part of a reply reaches the user as it comes, and so must not be given twice."""
 _SILENCE = ("silence_timeout", "reply_timeout")
 
 
 @attrs.frozen(kw_only=True)
 class RetryPolicy:
-    """Retries a lost connection and the statuses 408, 409, 429 and 5xx. Times are in seconds.
+    """When to send a failed request again. Times are in seconds.
 
-    An error inside a response is judged by the status that it implies, if no output came before it.
+    A lost connection and the statuses 408, 409, 429 and 5xx are retried. An error inside a response
+    is judged by the status that it implies, if no output came before it. Silence is never retried,
+    since the model may still be at work.
     """
 
     retries: int = 2
+    """How many tries may follow the first."""
     first_wait: float = 0.5
+    """The wait before the first retry. It doubles each time, less up to a quarter at random."""
     longest_wait: float = 8.0
+    """The wait stops doubling here."""
     longest_retry_after: float = 120.0
-    """If the server asks for a longer wait than this, the request fails at once."""
+    """A server's `Retry-After` replaces our wait. If it is longer than this, the request fails."""
     random: Callable[[int], bytes] = attrs.field(default=os.urandom, repr=False)
+    """Gives the random bytes that vary the waits."""
 
     def wait(self, error: Exception, attempt: int, delivered: bool = False) -> float | None:
-        """The wait before the next try, or None to give up.
+        """Return the seconds to wait before the next try, or None to give up.
 
-        `attempt` counts the retries so far. `delivered` says that the caller has had something
-        that another try would repeat.
+        Args:
+            error: Why the last try failed.
+            attempt: How many retries there have been so far.
+            delivered: Whether the user has had something that another try would repeat.
         """
         if delivered or attempt >= self.retries:
             return None
@@ -59,12 +71,16 @@ class RetryPolicy:
                 return asked if asked <= self.longest_retry_after else None
         elif not isinstance(error, ConnectionLost):
             return None
-        # Up to a quarter less, so that clients which failed together do not return together.
+        # Take up to a quarter off, so that clients which failed together do not return together.
         jitter = 1 - self.random(1)[0] / 1024
         return backoff(attempt, self.first_wait, self.longest_wait) * jitter
 
     def poll_wait(self, polls: int) -> float:
-        """The wait before asking again about a background response that is still running."""
+        """Return the seconds to wait before asking again about a background response.
+
+        Args:
+            polls: How many such waits there have been so far.
+        """
         return backoff(polls, self.first_wait, self.longest_wait / 4)
 
 
@@ -78,7 +94,10 @@ class Attempts:
         self._count = 0
 
     def wait(self, error: JacError, reader: EventReader | None, shown: Shown) -> float | None:
-        """The wait before the next try, or None to give up. `reader` read the failed one."""
+        """Return the seconds to wait before sending `operation`, or None to give up.
+
+        `reader` is the one that read the failed try, or None if that was never sent.
+        """
         operation = self.operation
         if isinstance(error, ResponseCut) and error.code == NOT_FOUND and operation.short_body:
             # The server has forgotten what the short form continues. The whole request has not
@@ -92,7 +111,7 @@ class Attempts:
         if reader and self.operation.background and (bookmark := reader.bookmark()):
             resumed = self.operation.resumed(*bookmark, reader)
             if resumed.query != self.operation.query:
-                self._count = 0  # Only tries that bring nothing are counted.
+                self._count = 0  # This try brought new events, so the retries start afresh.
             self.operation = resumed
         delivered = shown == "events" and bool(reader and reader.began)
         if isinstance(error, StatusError | ResponseFailed):
@@ -101,7 +120,8 @@ class Attempts:
             delivered = bool(error.partial.text or error.partial.commentary)
         if self.operation.reader:
             delivered = False
-            if isinstance(error, ResponseCut):  # Reading on is safe even after silence.
+            # Resuming does not run the model again, so even silence counts as a lost connection.
+            if isinstance(error, ResponseCut):
                 error = ConnectionLost()
         self._count += 1
         return self._policy.wait(error, self._count - 1, delivered)
@@ -109,7 +129,7 @@ class Attempts:
 
 def _worth_retrying(reported: ModelError) -> bool:
     if "insufficient_quota" in (reported.code, reported.type):
-        return False  # It has the status of a rate limit, but waiting does not end it.
+        return False  # A spent quota has the status of a rate limit, but waiting does not end it.
     if reported.should_retry is not None:
         return reported.should_retry
     status = reported.status or 0

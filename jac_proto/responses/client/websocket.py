@@ -37,7 +37,7 @@ from jac_proto.responses.errors import (
     event_headers,
 )
 from jac_proto.responses.events import Finished
-from jac_proto.responses.request import is_kept
+from jac_proto.responses.request import is_stored
 from jac_proto.responses.response import member, whole_number
 from jac_proto.responses.stream import NOT_FOUND, TOO_OLD, header_dict
 
@@ -140,6 +140,10 @@ class ResponsesWebSocket(BaseConnection):
         If this connection holds the response that the operation continues, only the new items are
         sent.
 
+        Args:
+            request: An operation that was made with `websocket=True`.
+            now: The current time.
+
         Raises:
             LocalProtocolError: The connection is not `idle`, the operation is for HTTP or has other
                 headers than the upgrade, or it is larger than `max_message_size`.
@@ -158,7 +162,9 @@ class ResponsesWebSocket(BaseConnection):
         self._follow_socket()
 
     def receive_data(self, data: bytes | memoryview, now: float) -> bool:
-        """Take bytes from the server. This never raises because of them, and keeps no reference.
+        """Take `data` from the server at the time `now`.
+
+        This never raises because of the bytes, and keeps no reference to them.
 
         Returns:
             True if they brought nothing but events for the queue. There is then no new output,
@@ -184,14 +190,17 @@ class ResponsesWebSocket(BaseConnection):
         return False
 
     def receive_eof(self, now: float) -> None:
-        """Note that the socket has ended. A reply that is not whole fails with `ResponseCut`."""
+        """Note that the socket has ended at `now`. An unfinished reply fails with `ResponseCut`."""
         self._socket.receive_eof(now)
         self._follow_socket()
 
     def hold(self, held: bool, now: float) -> None:
-        """Say that you have stopped reading from the socket, or have started again.
+        """Say whether you have stopped reading from the socket.
 
-        The time in between does not count as the server's silence, and pings go on.
+        Args:
+            held: True when you stop, and False when you start again. The time in between does not
+                count as the server's silence. Pings go on.
+            now: The current time.
         """
         super().hold(held, now)
         self._socket.hold(held, now)
@@ -201,7 +210,7 @@ class ResponsesWebSocket(BaseConnection):
         return None if self.finished else earliest(self._socket.next_deadline(), self._due())
 
     def handle_timer(self, now: float) -> None:
-        """Act on the deadlines that have passed. An early or repeated call is harmless."""
+        """Act on the deadlines that have passed by `now`. An early or repeated call is harmless."""
         if (due := self._due()) is not None and now >= due:
             self._close_for_silence()
         else:
@@ -282,7 +291,7 @@ class ResponsesWebSocket(BaseConnection):
         self._latest = response.id
         if response.id:
             self._earlier.append(hash(response.id))
-        stored = is_kept({"store": self._operation.stored}, response)
+        stored = is_stored({"store": self._operation.stored}, response)
         self.holds_conversation = bool(self._latest) and not stored
         self._move("last event")
 

@@ -1,6 +1,9 @@
+import inspect
+
 import h11
 import pytest
 
+from jac_proto import ClientConnection
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.responses import (
@@ -8,6 +11,7 @@ from jac_proto.responses import (
     Operation,
     ResponseCut,
     ResponsesConnection,
+    ResponsesWebSocket,
     RetryPolicy,
     StatusError,
 )
@@ -175,3 +179,32 @@ def test_an_operations_own_headers_go_with_that_request_alone():
         assert (b"session-id: s1" in connection.data_to_send()) == bool(headers)
         connection.receive_data(answer("ok"), 0)
         connection.events()
+
+
+@pytest.mark.parametrize("kind", [ResponsesConnection, ResponsesWebSocket])
+def test_a_connection_is_built_and_driven_as_a_jac_connection_is(kind):
+    def parameters(function):
+        return [(p.name, p.kind) for p in inspect.signature(function).parameters.values()]
+
+    assert parameters(kind)[:5] == parameters(ClientConnection)[:5]
+    ours, jac = (each("http://127.0.0.1:81", 0) for each in (kind, ClientConnection))
+    assert (ours.url, ours.finished, ours.run_jobs(0)) == (jac.url, False, None)
+    names = "receive_data receive_eof handle_timer run_jobs events data_to_send next_deadline"
+    for name in [*names.split(), "hold", "end"]:
+        assert parameters(getattr(ours, name)) == parameters(getattr(jac, name)), name
+
+
+def test_end_lets_the_reply_finish_first():
+    connection = asking(SSE_HEAD, chunk(delta("a")))
+    connection.end(0)
+    assert not connection.finished
+    connection.receive_data(chunk(completed()) + LAST_CHUNK, 0)
+    assert connection.finished and connection.events()[-1].response.text == "a"
+
+
+def test_end_without_waiting_fails_the_request_with_the_reason():
+    connection = asking(SSE_HEAD, chunk(delta("a")))
+    connection.end(0, "the user left", wait=False)
+    error = connection.events()[-1].error
+    assert (type(error), str(error), error.partial.text) == (ResponseCut, "the user left", "a")
+    assert connection.finished

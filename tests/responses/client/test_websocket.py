@@ -330,3 +330,14 @@ def test_a_first_message_that_is_no_event_ends_the_connection():
     pair = Pair()
     pair.say("hello", piece("hi"))
     assert type(pair.last.error) is BadResponse and pair.client.finished
+
+
+def test_end_lets_the_reply_finish_and_then_closes_the_websocket():
+    pair = Pair()
+    pair.heard()
+    pair.client.end(0)
+    pair.say(started("r1"), piece("hi"))
+    assert not pair.client.finished
+    pair.say(ended("r1"))
+    assert (pair.last.response.text, pair.heard()) == ("hi", [Opcode.CLOSE])
+    assert pair.client.finished and not pair.client.holds_conversation
