@@ -19,7 +19,6 @@ from jac_proto.session.base import EventT, MessageSession
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession
 from jac_proto.wire.codes import PATH, SUBPROTOCOL
-from jac_proto.wire.messages import SessionReady
 
 _ALL = 64 * MIB
 
@@ -224,11 +223,6 @@ class ClientConnection(Connection[ClientEvent]):
             limits=session.limits,
         )
         super().__init__(session, socket, lambda now: session.open(now, secrets))
-
-    @property
-    def ready(self) -> SessionReady | None:
-        """The server's `session.ready`, once it has come."""
-        return self.session.ready
 
     @property
     def history(self) -> dict[str, Any]:
