@@ -38,14 +38,28 @@ from jac_proto.model import (
 )
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession, TurnEvent
-from jac_proto.session.client_turn import Mailbox, TurnError, TurnResult
+from jac_proto.session.client_turn import TurnError, TurnResult
 from jac_proto.session.connection import ClientConnection
 from jac_proto.session.extensions import Peer
+from jac_proto.session.mailbox import Mailbox
 from jac_proto.session.recorder import Recorder
 from jac_proto.session.server import ServerConnection, ServerEvent, ServerOptions, ServerSession
 from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.session.trace import TraceError, TraceReader
-from jac_proto.tools import Approve, Tool, ToolContext, ToolError, ToolLike
+from jac_proto.tools import (
+    AbandonCall,
+    Approve,
+    ApproveCall,
+    StartCall,
+    Tool,
+    ToolAction,
+    Toolbox,
+    ToolContext,
+    ToolError,
+    ToolLike,
+    ToolOutcome,
+    ToolRunner,
+)
 from jac_proto.transfer.jobs import Hash, Job
 from jac_proto.transfer.storage import Inbox, MemoryInbox, MemorySource, Offer, Sink, Source
 from jac_proto.transfer.transfer import (
@@ -75,9 +89,11 @@ from jac_proto.wire.messages import (
 )
 
 __all__ = [
+    "AbandonCall",
     "AccessRecord",
     "AdaptiveWindow",
     "Approve",
+    "ApproveCall",
     "AssistantChunk",
     "AssistantDone",
     "Budget",
@@ -138,18 +154,23 @@ __all__ = [
     "SessionUsage",
     "Sink",
     "Source",
+    "StartCall",
     "State",
     "StoredFile",
     "Thinking",
     "Tool",
+    "ToolAction",
     "ToolCall",
     "ToolCallDelta",
     "ToolContext",
     "ToolEntry",
     "ToolError",
     "ToolLike",
+    "ToolOutcome",
     "ToolResult",
+    "ToolRunner",
     "ToolSpec",
+    "Toolbox",
     "TraceError",
     "TraceReader",
     "Transfer",

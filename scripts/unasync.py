@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 CLIENT = ROOT / "bindings/jac_bindings/_driver/client"
 PAIRS = [
+    (CLIENT / "jac_async.py", CLIENT / "jac_blocking.py"),
     (CLIENT / "responses_async.py", CLIENT / "responses_blocking.py"),
 ]
 # These apply to docstrings and comments too.

@@ -1,8 +1,11 @@
-"""JAC and the Responses API on asyncio or trio, whichever is running."""
+"""JAC and the Responses API on asyncio or trio, whichever is running.
+
+This module does not need the anyio package.
+"""
 
 from typing import cast
 
-from jac_bindings._driver.client.jac_session import AsyncSession
+from jac_bindings._driver.client.jac_async import AsyncSession
 from jac_bindings._driver.client.jac_session import AsyncTurn as Turn
 from jac_bindings._driver.client.responses_async import AsyncResponses
 from jac_bindings._driver.client.responses_async import AsyncResponseStream as ResponseStream
@@ -22,8 +25,11 @@ __all__ = [
 ]
 
 
-class _Whichever:
-    """Stands for a runtime's class. It chooses late, so objects can be made outside any loop."""
+class _CurrentRuntime:
+    """Stands in for a runtime's class, and makes the runtime of the loop that is running.
+
+    The choice waits until a runtime is needed, so a client or server can be made outside any loop.
+    """
 
     blocking = False
 
@@ -31,11 +37,11 @@ class _Whichever:
         return current_loop()[1]()
 
 
-_RUNNING = cast(type[Runtime], _Whichever())
+_RUNNING = cast(type[Runtime], _CurrentRuntime())
 
 
 class Session(AsyncSession):
-    """A JAC client session on the running loop."""
+    """A JAC client session on the running loop. It belongs to the loop in which it was opened."""
 
     runtime = _RUNNING
 
@@ -53,5 +59,8 @@ class Responses(AsyncResponses):
 
 
 connect = Session
+"""Make a JAC client session. This is another name for `Session`."""
 serve = Server
+"""Make a server for both protocols. This is another name for `Server`."""
 upload = Session.upload
+"""Upload files, and resume them after a lost connection. This is `Session.upload`."""

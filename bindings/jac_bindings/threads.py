@@ -1,6 +1,6 @@
 """JAC and the Responses API on plain threads."""
 
-from jac_bindings._driver.client.jac_session import SyncSession
+from jac_bindings._driver.client.jac_blocking import SyncSession
 from jac_bindings._driver.client.jac_session import SyncTurn as Turn
 from jac_bindings._driver.client.responses_blocking import SyncResponses
 from jac_bindings._driver.client.responses_blocking import SyncResponseStream as ResponseStream
@@ -20,7 +20,7 @@ __all__ = [
 
 
 class Session(SyncSession):
-    """A JAC client session on plain threads."""
+    """A JAC client session on plain threads. Threads may share it."""
 
     runtime = ThreadsRuntime
 
@@ -38,5 +38,8 @@ class Responses(SyncResponses):
 
 
 connect = Session
+"""Make a JAC client session. This is another name for `Session`."""
 serve = Server
+"""Make a server for both protocols. This is another name for `Server`."""
 upload = Session.upload
+"""Upload files, and resume them after a lost connection. This is `Session.upload`."""

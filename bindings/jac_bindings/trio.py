@@ -1,6 +1,6 @@
 """JAC and the Responses API on trio."""
 
-from jac_bindings._driver.client.jac_session import AsyncSession
+from jac_bindings._driver.client.jac_async import AsyncSession
 from jac_bindings._driver.client.jac_session import AsyncTurn as Turn
 from jac_bindings._driver.client.responses_async import AsyncResponses
 from jac_bindings._driver.client.responses_async import AsyncResponseStream as ResponseStream
@@ -20,7 +20,7 @@ __all__ = [
 
 
 class Session(AsyncSession):
-    """A JAC client session on trio."""
+    """A JAC client session on trio. It belongs to the event loop in which it was opened."""
 
     runtime = TrioRuntime
 
@@ -38,5 +38,8 @@ class Responses(AsyncResponses):
 
 
 connect = Session
+"""Make a JAC client session. This is another name for `Session`."""
 serve = Server
+"""Make a server for both protocols. This is another name for `Server`."""
 upload = Session.upload
+"""Upload files, and resume them after a lost connection. This is `Session.upload`."""

@@ -1,10 +1,9 @@
-"""One turn on the client: its events land here, and add up to its result.
+"""One turn on the client: the events that the server sends for it, and the result that they make.
 
-A turn, as a client's application sees it.
+`ClientTurn` is what the session fills, and `TurnResult` is what the application sees of it. However
+a turn ends, its `ToolRunner` is cancelled in the same step, so no tool starts after its turn.
 """
 
-from collections import deque
-from collections.abc import Callable
 from io import StringIO
 from typing import Any
 
@@ -12,61 +11,38 @@ from jac_proto._support.surrogates import Mender
 from jac_proto.errors import CodedError, JacError
 from jac_proto.model import StoredFile, ToolCall, Usage
 from jac_proto.session.channel import Channel
+from jac_proto.session.mailbox import EVENT_SIZE, Mailbox
+from jac_proto.tools import Toolbox, ToolRunner
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import PASSING_REASONS, RESTARTING_REASONS
 from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage, UserMessage
 
-EVENT_SIZE = 256
-"""Roughly what an event takes beyond its JSON."""
-
-
-def event_size(event: object) -> int:
-    """Roughly the memory of an unread event."""
-    raw = getattr(event, "raw", None)
-    return len(raw) + EVENT_SIZE if raw else 4 * EVENT_SIZE  # A file event holds its transfer.
-
-
-class Mailbox:
-    """Takes one turn's events, in place of the session's `events()`. Pop them from the left."""
-
-    __slots__ = ("events", "on_call", "on_timeout", "size", "wanted")
-
-    def __init__(self) -> None:
-        self.events: deque[Any] = deque()
-        self.size = 0
-        """What has come since it was last empty, so no less than what is unread."""
-        self.wanted = True
-        """Set it to False when nobody will read on. The turn's result still fills."""
-        self.on_call: Callable[[ToolCall], None] | None = None
-        """Called with each tool call before it becomes an event, which a reader could change."""
-        self.on_timeout: Callable[[], None] | None = None
-        """Called if the turn runs out of time, which it can do while it waits behind others."""
-
-    def put(self, event: object) -> None:
-        """Add an event."""
-        if self.wanted:
-            self.size = (self.size if self.events else 0) + event_size(event)
-            self.events.append(event)
-
-    def recount(self) -> int:
-        """Make `size` that of the unread events alone, and return it."""
-        self.size = sum(map(event_size, self.events.copy()))
-        return self.size
+_RECORD_SIZE = 512  # Roughly the bytes that a result keeps for a call or a file, besides its text.
 
 
 class TurnResult:
-    """What has come of a turn so far."""
+    """What has come of a turn so far. The session makes it, and fills it as events arrive.
+
+    Args:
+        text: The buffer to which the session writes the answer.
+        thinking: The buffer to which the session writes the thinking.
+    """
 
     def __init__(self, text: StringIO, thinking: StringIO) -> None:
         self.tool_calls: list[ToolCall] = []
+        """Each call of the turn as the model wrote it, whether or not its tool ran."""
         self.transfers: list[Transfer] = []
-        """Every file of the turn, arrived or not. Their data may come after its end."""
+        """A `Transfer` for each file that the model sent, with its `error` if it failed. A file's
+        data may arrive after the turn has ended."""
         self.usage = Usage()
+        """The tokens that the turn used, once it has ended."""
         self.done: AssistantDone | None = None
+        """The server's last message for the turn, if the turn reached its end."""
         self.error: JacError | None = None
-        """Why the turn failed. One that is `done` can still fail, if one of its files does."""
+        """Why the turn failed, or None. The bindings raise it. A turn that is `done` can still
+        fail, if one of its files does."""
         self.cancelled = False
-        """It was given up here, so its tool calls need no answer."""
+        """Whether this client has cancelled the turn, so that its tool calls need no answer."""
         self._text = text
         self._thinking = thinking
 
@@ -80,12 +56,12 @@ class TurnResult:
 
     @property
     def text(self) -> str:
-        """The answer."""
+        """The model's answer so far."""
         return self._text.getvalue()
 
     @property
     def thinking(self) -> str:
-        """As much of the reasoning as the server exposed."""
+        """As much of the model's thinking as the option `expose` let through."""
         return self._thinking.getvalue()
 
     @property
@@ -100,9 +76,14 @@ class TurnResult:
 
 
 class TurnError(CodedError):
-    """A turn, or one of its files, has failed. The session goes on; `partial` is what came.
+    """A turn, or one of its files, has failed. The session goes on.
 
-    `model_code` is the model's or the upstream's own code, if it gave one.
+    Args:
+        code: The server's error code, or a word for a failure that the client found, such as
+            `"timeout"`.
+        message: What went wrong.
+        partial: The turn's result up to the failure.
+        model_code: The model's or the upstream's own code, if it gave one.
     """
 
     def __init__(
@@ -110,14 +91,13 @@ class TurnError(CodedError):
     ) -> None:
         super().__init__(code, message)
         self.partial = partial
+        """The turn's result up to the failure."""
         self.model_code = model_code
-
-
-_RECORD_SIZE = 512  # Roughly what a result keeps for a call or a file, beyond its text.
+        """The model's or the upstream's own code, if it gave one."""
 
 
 class ClientTurn:
-    """It waits behind earlier turns, is sent, and fills until the server ends it."""
+    """A turn from `send_message` to its end. `ClientTurns` decides when it is sent and ended."""
 
     def __init__(
         self,
@@ -126,26 +106,29 @@ class ClientTurn:
         text: bytes,
         files: tuple[StoredFile, ...],
         mailbox: Mailbox | None,
+        runner: ToolRunner | None,
     ) -> None:
-        # A string for each piece would take up to thirty times `max_output_size`.
+        # A list of short strings would take up to thirty times the memory of their text.
         self._text, self._thinking = StringIO(), StringIO()
         self.result = TurnResult(self._text, self._thinking)
         self.message, self.json = message, text
         self.files = files
+        self.runner = runner
         self.abandoned = False
+        """Whether a later turn may cancel this one instead of waiting for it."""
         self.has_mailbox = mailbox is not None
         self.whole = True
-        """No half of an emoji is waiting, so chunks may go straight to `add_chunks`."""
+        """False while half of a surrogate pair waits for the next chunk. `add_chunk` joins them."""
         self._channel = channel
         self._mailbox = mailbox
         self._menders = Mender(), Mender()
-        self._room = channel.limits.max_output_size
-        self._taken = 0
+        self._output_left = channel.limits.max_output_size
+        self._text_taken = 0
         self._by_name: dict[str, list[Transfer]] = {}
 
     @property
     def settled(self) -> bool:
-        """Whether it has failed, or is done and none of its files is still on the way."""
+        """Whether the turn has failed, or is done and none of its files is still on the way."""
         result = self.result
         return bool(result.error or (result.done and all(t.ended for t in result.transfers)))
 
@@ -157,7 +140,11 @@ class ClientTurn:
             self._channel.events.append(event)
 
     def add_chunks(self, chunks: list[AssistantChunk], now: float) -> bool:
-        """The short path, for printable chunks. True if that is all there is to do about them."""
+        """Add chunks that hold no lone surrogate. Every token passes through here.
+
+        Return False if a limit has been reached, so that the driver must do more than wake the
+        reader. This repeats `put` and `_count`, to save two calls for each token.
+        """
         channel, mailbox = self._channel, self._mailbox
         said, size = 0, EVENT_SIZE * len(chunks)
         channel.waiting_since = now
@@ -166,38 +153,43 @@ class ClientTurn:
             if chunk.thinking:
                 said += self._thinking.write(chunk.thinking)
             size += len(chunk.raw or "")
-        self._room -= said
+        self._output_left -= said
         if mailbox is None:
             channel.events += chunks
         elif mailbox.wanted:
             mailbox.size = size = size + mailbox.size if mailbox.events else size
             mailbox.events.extend(chunks)
-        if self._room < 0:
+        if self._output_left < 0:
             channel.exceed("max_output_size", now)
             return False
         return size < channel.limits.event_queue_size
 
     def add_chunk(self, chunk: AssistantChunk, now: float) -> None:
-        """Add a chunk that may hold half an emoji."""
+        """Add a chunk whose text may begin or end in the middle of a surrogate pair."""
         content, thinking = self._menders
         chunk.content, chunk.thinking = content.mend(chunk.content), thinking.mend(chunk.thinking)
         self.whole = not (content.held or thinking.held)
         self.add_chunks([chunk], now)
 
     def take_text(self) -> str:
-        """The text that is new since the last time. Taking it in bulk adds nothing to a token."""
-        start, self._taken = self._taken, self._text.tell()
-        if start == self._taken:
+        """Return the text that has come since the last call.
+
+        The history copies the answer in this way, so that it costs nothing for each token.
+        """
+        start, self._text_taken = self._text_taken, self._text.tell()
+        if start == self._text_taken:
             return ""
         self._text.seek(start)
         return self._text.read()
 
-    def add_call(self, call: ToolCall, now: float) -> None:
-        """Add a tool call."""
+    def add_call(self, call: ToolCall, toolbox: Toolbox | None, now: float) -> None:
+        """Add a call that the model has made after being shown `toolbox`."""
         self._release_halves(now)  # The text of a reply comes before its calls.
-        if self._mailbox and self._mailbox.on_call:
-            self._mailbox.on_call(call)
-        self.put(call)
+        # The runner copies the call first, because a reader could change the event.
+        if self.runner and toolbox and not self.runner.add(call, toolbox) and self._mailbox:
+            self._mailbox.put_own_call(call)
+        else:
+            self.put(call)
         self.result.tool_calls.append(call)
         self._count(len(call.raw or ""), now)
 
@@ -215,31 +207,41 @@ class ClientTurn:
         transfers.append(transfer)
         self._count(0, now)
 
+    def cancel(self) -> None:
+        """Mark the turn as cancelled. It stays open until the server ends it."""
+        self.result.cancelled = True
+        self._stop_tools()
+
     def finish(self, done: AssistantDone, now: float) -> None:
-        """End well, unless a file has failed."""
+        """End the turn as a success, unless one of its files has failed."""
+        self._stop_tools()
         self._release_halves(now)
         self.put(done)
         self.result.done, self.result.usage = done, done.usage
         for transfer in self.result.transfers:
             if transfer.ended:
-                self.judge(transfer)
+                self.check_file(transfer)
 
     def fail(self, error: JacError, now: float, message: object = None) -> None:
-        """End with `error`. Its `message` is an event only where no mailbox stands in."""
+        """End the turn with `error`.
+
+        `message` becomes an event, unless there is a mailbox, whose reader looks at the result.
+        """
+        self._stop_tools()
         self._release_halves(now)
         self.result.error = error
         if message and not self._mailbox:
             self.put(message)
 
     def time_out(self, now: float) -> None:
-        """End because the caller's time for it has run out."""
+        """End the turn because the `timeout` of `send_message` has run out."""
         error = ErrorMessage("timeout", "the turn did not end within its timeout", "turn")
         self.fail(TurnError(error.code, error.message, self.result), now, error)
         if self._mailbox and self._mailbox.on_timeout:
             self._mailbox.on_timeout()
 
-    def judge(self, transfer: Transfer) -> None:
-        """Fail a turn that is done, if this file of it has ended badly and not by our choice."""
+    def check_file(self, transfer: Transfer) -> None:
+        """Fail a finished turn if this file has failed, unless we refused or cancelled the file."""
         result, error = self.result, transfer.error
         if not result.done or result.error or transfer.file or transfer.declined or not error:
             return
@@ -249,18 +251,25 @@ class ClientTurn:
             result.error = TurnError(code, text, result)
             result.error.__cause__ = error
 
+    def _stop_tools(self) -> None:
+        if self.runner:
+            self.runner.cancel()
+
     def _release_halves(self, now: float) -> None:
+        """Stop waiting for the other half of a surrogate pair, and add a replacement character."""
         if not self.whole:
             self.whole = True
             content, thinking = self._menders
             self.add_chunks([AssistantChunk(content.rest(), thinking.rest())], now)
 
     def _count(self, size: int, now: float) -> None:
-        self._room -= size + _RECORD_SIZE
-        if self._room < 0:
+        """Count a call or a file against `max_output_size`."""
+        self._output_left -= size + _RECORD_SIZE
+        if self._output_left < 0:
             self._channel.exceed("max_output_size", now)
 
 
 def _will_be_retried(transfer: Transfer) -> bool:
+    """Return True if the transfer has failed in a way after which its sender offers it again."""
     reason = transfer.error and transfer.error.reason
     return reason in PASSING_REASONS or bool(transfer.resumed_at and reason in RESTARTING_REASONS)

@@ -1,6 +1,10 @@
-"""The client's part in the conversation: the queue of turns, their tool calls and their timers.
+"""The client's queue of turns: it sends each in order, and routes the server's messages to it.
 
-The turns that have a time limit, soonest first.
+JAC's messages do not say which turn they belong to. So only one turn is on the wire at a time, and
+only the server ends it there, with `assistant.done` or an error. The application may be done with a
+turn earlier, after a timeout for example. `open` is then None although the channel is still in a
+turn, and what the server still sends goes only to the history. The next turn is not sent until the
+server has ended the last, so one turn's answer can never be taken for another's.
 """
 
 import heapq
@@ -24,6 +28,7 @@ from jac_proto.session.client_turn import ClientTurn, TurnError, TurnResult
 from jac_proto.session.files import Files
 from jac_proto.session.history import ClientHistory
 from jac_proto.session.tool_messages import has_more
+from jac_proto.tools import Toolbox
 from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.codec import Malformed
 from jac_proto.wire.codes import CAP_CANCEL, CAP_FILES, Code
@@ -44,56 +49,46 @@ from jac_proto.wire.messages import (
 )
 
 
-class Timeouts:
-    """Thousands of turns may queue, and the deadline is asked for after every step."""
-
-    def __init__(self) -> None:
-        self._heap: list[tuple[float, int, ClientTurn]] = []
-        self._order = count()
-
-    def add(self, turn: ClientTurn, deadline: float) -> None:
-        """Give `turn` until `deadline`."""
-        heapq.heappush(self._heap, (deadline, next(self._order), turn))
-
-    def deadline(self) -> float | None:
-        """When the next turn that has not yet settled runs out of time."""
-        heap = self._heap
-        while heap and heap[0][2].settled:
-            heapq.heappop(heap)
-        return heap[0][0] if heap else None
-
-    def pop_late(self, now: float) -> ClientTurn | None:
-        """A turn whose time has run out."""
-        deadline = self.deadline()
-        return None if deadline is None or now < deadline else heapq.heappop(self._heap)[2]
-
-
 class ClientTurns:
-    """One turn is on the wire at a time, and only the server ends it there."""
+    """The client's role in a session: its turns, their tool calls and their timers.
+
+    `offered` names the tools in the client's declare. `needs` lists the capabilities without which
+    a server would silently ignore part of that declare.
+    """
 
     busy = False
     """A client's graceful end waits for its files, but not for its turn."""
 
-    def __init__(self, channel: Channel, files: Files) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        files: Files,
+        *,
+        offered: tuple[str, ...],
+        needs: tuple[str, ...],
+        toolbox: Toolbox | None,
+        past: ClientHistory | None,
+    ) -> None:
         self.ready: SessionReady | None = None
         self.open: ClientTurn | None = None
-        """The turn that events land in. One that we have failed may still be on the wire."""
-        self.held = False
-        self.update_unseen = False
-        """A `tool.update` has gone out since the model was last asked."""
-        self.offered: tuple[str, ...] = ()
-        """The names of the tools in our declare, until it is answered."""
-        self.needs: tuple[str, ...] = ()
-        """The capabilities without which a server would drop part of our declare in silence."""
+        """The turn to which the server's messages go."""
+        self.paused = False
+        """Whether the application has stopped reading, which pauses the silence timer."""
+        self.toolbox = toolbox
+        """The tools after every update so far, if the session was given a `Toolbox`."""
+        self._shown_toolbox = toolbox  # The tools from which the model is making its current calls.
+        self._offered = offered
+        self._needs = needs
         self._channel = channel
-        self._past: ClientHistory | None = None  # An idle session should be small.
-        self._timeouts: Timeouts | None = None
         self._files = files
+        # These two are made on first use, to keep an idle session small.
+        self._past = past
+        self._timeouts: _Timeouts | None = None
         self._queued: OrderedDict[TurnResult, ClientTurn] = OrderedDict()
         self._owners: dict[Transfer, ClientTurn] = {}
-        self._calls: set[str] = set()
-        self._expired: dict[str, None] = {}
-        self._given_up = False
+        self._calls: set[str] = set()  # The ids of the calls that wait for an output.
+        self._expired: dict[str, None] = {}  # The latest ids whose turn ended first, in order.
+        self._given_up = False  # We have cancelled the turn that is on the wire.
 
     @property
     def past(self) -> ClientHistory:
@@ -102,7 +97,7 @@ class ClientTurns:
         return self._past
 
     def history(self) -> dict[str, Any]:
-        """The conversation up to this moment. Raises LimitExceeded."""
+        """Return the conversation up to this moment. Raises LimitExceeded."""
         if self.open:
             self.past.say(self.open.take_text())
         return self.past.value(self.ready.owner if self.ready else None)
@@ -112,7 +107,7 @@ class ClientTurns:
     def add(self, turn: ClientTurn, now: float, timeout: float | None) -> None:
         """Send a turn's message now, or when the turns before it have ended."""
         if timeout is not None:
-            self._timeouts = self._timeouts or Timeouts()
+            self._timeouts = self._timeouts or _Timeouts()
             self._timeouts.add(turn, now + timeout)
         if not (self.open or self._queued):
             self._channel.waiting_since = now
@@ -120,7 +115,7 @@ class ClientTurns:
         self.settle(now)
 
     def cancel(self, result: TurnResult | None, now: float) -> bool:
-        """Give up a queued turn, or the open one. False if that will run its course."""
+        """Cancel a queued turn or the open one. Return False if nothing could be stopped."""
         if result and result in self._queued:
             result.cancelled = True
             error = LocalProtocolError("the turn was cancelled before it was sent")
@@ -141,28 +136,34 @@ class ClientTurns:
             self.settle(now)
 
     def awaits(self, call_id: str) -> bool:
-        """Whether a call wants its output. False if its turn is over. Raises LocalProtocolError."""
+        """Return True if a call waits for its output, or False if its turn is over.
+
+        Raises LocalProtocolError for a call that is unknown or has been answered.
+        """
         if call_id not in self._calls and call_id not in self._expired:
             raise LocalProtocolError(f"no tool call {call_id!r} waits for an output")
         return call_id in self._calls
 
     def answered(self, output: ToolOutput, text: bytes, now: float) -> None:
-        """A call's output has been sent, as the JSON `text`."""
+        """Note that a call's output has been sent, as the JSON `text`."""
         assert self.open
         self.past.add_output(text)
         self._calls.remove(output.call_id)
-        if self.update_unseen and not self._calls:
-            # The server asks the model again on a round's last output, and reads in order.
-            self.update_unseen = has_more(self.open.result.tool_calls[-1])
+        # The server reads our messages in order, and asks the model again after a round's last
+        # output. The model's next reply therefore uses every update that we have sent so far.
+        updated = self._shown_toolbox is not self.toolbox
+        if updated and not self._calls and not has_more(self.open.result.tool_calls[-1]):
+            self._shown_toolbox = self.toolbox
         self._channel.waiting_since = now
 
     def settle(self, now: float) -> None:
-        """Cancel an abandoned turn that is in another's way, and send the next when it may go."""
+        """Send the next turn if the wire is free, or cancel an abandoned turn that blocks it."""
         channel = self._channel
         while self._queued and not channel.ending:
             if channel.state is IDLE:
                 self.open = turn = self._queued.popitem(last=False)[1]
-                self._given_up, self.update_unseen, channel.waiting_since = False, False, now
+                self._given_up, channel.waiting_since = False, now
+                self._shown_toolbox = self.toolbox
                 self.past.ask(turn.message.content, turn.files)
                 channel.note("send", now, turn.json)
                 channel.send(turn.message, turn.json)
@@ -191,20 +192,21 @@ class ClientTurns:
                 self._on_notice(message, now)
 
     def _on_ready(self, ready: SessionReady, now: float) -> None:
-        """The session may begin, unless the server has not understood our declare."""
-        if lacking := [cap for cap in self.needs if not has_cap(ready.server_caps, cap)]:
+        """Begin the session, unless the server lacks a capability that our declare needs."""
+        if lacking := [cap for cap in self._needs if not has_cap(ready.server_caps, cap)]:
             what = " or ".join([cap.removeprefix("session.") for cap in lacking])
             text = f"the server cannot take the {what}: it does not list {' or '.join(lacking)}"
             return self._channel.end(SessionEnd(text), LocalProtocolError(text), now)
-        if not ready.accepted_tools and 0 < len(self.offered) == ready.accepted_count:
-            raw, ready = ready.raw, attrs.evolve(ready, accepted_tools=self.offered)
+        # Some servers only count the tools that they accept. A full count tells us their names.
+        if not ready.accepted_tools and 0 < len(self._offered) == ready.accepted_count:
+            raw, ready = ready.raw, attrs.evolve(ready, accepted_tools=self._offered)
             object.__setattr__(ready, "_raw", raw)
-        self.ready, self.offered = ready, ()
+        self.ready, self._offered = ready, ()
         self._files.peer_takes_files = has_cap(ready.server_caps, CAP_FILES)
         self._channel.events.append(ready)
 
     def _on_chunk(self, chunk: AssistantChunk, now: float) -> None:
-        """A chunk that the short path has left alone."""
+        """Take a chunk that the fast path in `ClientSession.receive_messages` did not."""
         if self.open:
             self.open.add_chunk(chunk, now)
         elif self._channel.state is IDLE:
@@ -212,10 +214,10 @@ class ClientTurns:
             self._channel.events.append(chunk)
         else:
             self.past.say(chunk.content)
-            self.past.check_size()  # No turn is left to bound what comes.
+            self.past.check_size()  # With no open turn, `max_output_size` does not apply.
 
     def _on_call(self, call: ToolCall, now: float) -> None:
-        """The model calls a tool."""
+        """Take a tool call, and expect its output unless its turn has been cancelled."""
         channel = self._channel
         if channel.state is IDLE:
             return channel.events.append(call)
@@ -225,7 +227,7 @@ class ClientTurns:
             raise channel.limits.exceeded("max_tools")
         self._calls.add(call.call_id)
         if turn := self.open:
-            turn.add_call(call, now)
+            turn.add_call(call, self._shown_toolbox, now)
             self.past.say(turn.take_text())
         self.past.add_call(call)
         if not self.open:
@@ -234,7 +236,7 @@ class ClientTurns:
             self._decline_calls(now)
 
     def _on_done(self, done: AssistantDone, now: float) -> None:
-        """The turn is over."""
+        """End the turn that is on the wire."""
         if self.open:
             self.open.finish(done, now)
         elif not self._given_up:
@@ -242,7 +244,7 @@ class ClientTurns:
         self._forget_turn()
 
     def _on_error(self, error: ErrorMessage, now: float) -> None:
-        """An error that ends the open turn."""
+        """Fail the turn that is on the wire."""
         if self._channel.state is DECLARED:  # With no turn to end, it answers our declare.
             return self._channel.on_error(error, now)
         if turn := self.open:
@@ -254,20 +256,22 @@ class ClientTurns:
         self._forget_turn(error)
 
     def _on_notice(self, notice: ErrorMessage | Unknown, now: float) -> None:
-        """A message that ends nothing. An error may stand for a file that will not come."""
+        """Take a message that ends nothing. An error may report a file that will not come."""
         if not (turn := self.open):
             return self._channel.events.append(notice)
         turn.put(notice)
         if turn.has_mailbox and not getattr(notice, "file", None):
-            self._channel.events.append(notice)  # It may answer an extension, sent by anyone.
+            # It may answer an extension, whose sender need not be this turn's reader.
+            self._channel.events.append(notice)
         if isinstance(notice, ErrorMessage) and (file := notice.file) and self._files.has_inbox:
+            # A file that was offered has its transfer already, among the most recent ones.
             last = turn.result.transfers[-4 * self._channel.limits.max_transfers :]
             if file.transfer_id is None or all(t.transfer_id != file.transfer_id for t in last):
                 error = TransferError(file.reason[:100], "the server could not send it")
                 turn.add_file(self._files.transfers.missed(file.name, error, now), now)
 
     def on_limit(self, error: LimitExceeded, name: str | None, now: float) -> None:
-        """A client cannot refuse a message, so the session ends."""
+        """End the session, since a client has no way to refuse a single message."""
         self._channel.fail(Code.LIMIT, str(error), now)
 
     def on_offer(self, transfer: Transfer, now: float) -> None:
@@ -281,7 +285,7 @@ class ClientTurns:
         transfer = event.transfer
         turn = self._owners.pop(transfer, None) if transfer.ended else None
         if turn and turn.result.done and transfer.error and transfer in turn.result.transfers:
-            turn.judge(transfer)
+            turn.check_file(transfer)
 
     def on_close(self, closed: Closed, now: float) -> None:
         """Fail the open turn and those that are queued, since the session has closed."""
@@ -297,20 +301,20 @@ class ClientTurns:
     # Waiting and giving up
 
     def deadline(self) -> float | None:
-        """When a turn's own time, or the wait for the server, runs out."""
+        """Return when a turn's `timeout`, or the wait for the server, next runs out."""
         if self._timeouts:
-            return earliest(self._timeouts.deadline(), self._patience())
-        return self._patience()
+            return earliest(self._timeouts.deadline(), self._silence_deadline())
+        return self._silence_deadline()
 
     def on_deadline(self, now: float) -> None:
         """Act on `deadline`."""
         while self._timeouts and (turn := self._timeouts.pop_late(now)):
             self._time_out(turn, now)
-        if (deadline := self._patience()) is not None and now >= deadline:
+        if (deadline := self._silence_deadline()) is not None and now >= deadline:
             self._on_silence(now)
 
     def _time_out(self, turn: ClientTurn, now: float) -> None:
-        """It fails at once, since the server may be slow to confirm a cancel, or unable to."""
+        """Fail a turn at once, since the server may be slow to confirm a cancel, or unable to."""
         result = turn.result
         if turn is self.open:
             self.cancel(None, now)
@@ -322,23 +326,27 @@ class ClientTurns:
         for transfer in result.transfers:
             self._files.cancel(transfer, now, keep=True)
 
-    def _patience(self) -> float | None:
-        """When the wait for the server runs out. It pauses for our own tools and reader."""
+    def _silence_deadline(self) -> float | None:
+        """Return when the server has been silent too long, or None if it is waiting for us."""
         channel = self._channel
         if channel.state is DECLARED:
             return channel.waiting_since + channel.limits.ready_timeout
-        if channel.state is TURN and (self.open or self._queued) and not (self._calls or self.held):
+        if (
+            channel.state is TURN
+            and (self.open or self._queued)
+            and not (self._calls or self.paused)
+        ):
             return channel.waiting_since + channel.limits.silence_timeout
         return None
 
     def _on_silence(self, now: float) -> None:
-        """A silent turn fails alone, since the WebSocket's pings tell whether the server lives."""
+        """Fail only the turn, since the WebSocket's pings will show whether the server is gone."""
         channel = self._channel
         limit = "ready_timeout" if channel.state is DECLARED else "silence_timeout"
         text = f"the server is silent: {channel.limits.exceeded(limit)}"
         if channel.state is DECLARED:
             return channel.end(SessionEnd(text), ConnectionLost(text), now)
-        # With none open, the next turn has waited in vain for the end of one that we gave up.
+        # If no turn is open, the next one has been waiting for the server to end a cancelled one.
         turn = self.open or self._queued.popitem(last=False)[1]
         if not self._given_up:
             self._give_up(turn, now)
@@ -351,13 +359,14 @@ class ClientTurns:
         return bool(self.ready and has_cap(self.ready.server_caps, CAP_CANCEL))
 
     def _give_up(self, turn: ClientTurn, now: float) -> None:
-        self._given_up = turn.result.cancelled = True
+        self._given_up = True
+        turn.cancel()
         if self._may_cancel():
             self._channel.send(TurnCancel())
         self._decline_calls(now)
 
     def _decline_calls(self, now: float) -> None:
-        """A server that cannot cancel would wait for these outputs, so it gets errors."""
+        """Expire the open calls. A server that cannot cancel still waits, so it is sent errors."""
         if not self._may_cancel():
             for call_id in sorted(self._calls):
                 self._channel.send(ToolOutput(call_id, "the user has cancelled this turn", True))
@@ -365,11 +374,13 @@ class ClientTurns:
         self._channel.waiting_since = now
 
     def _leave_turn(self) -> None:
+        """Stop giving messages to the open turn, though it may still be on the wire."""
         if turn := self.open:
             self.open = None
             self.past.say(turn.take_text())
 
     def _forget_turn(self, error: ErrorMessage | None = None) -> None:
+        """Clear the state of the turn that has just ended on the wire."""
         if self.open or self._given_up:
             self._leave_turn()
             self.past.end_turn(error)
@@ -377,7 +388,32 @@ class ClientTurns:
         self._expire_calls()
 
     def _expire_calls(self) -> None:
+        """Remember the unanswered calls, so that a late output is dropped and is not an error."""
         self._expired.update(dict.fromkeys(self._calls))
         self._calls.clear()
         while len(self._expired) > self._channel.limits.max_tools:
             del self._expired[next(iter(self._expired))]
+
+
+class _Timeouts:
+    """The turns that have a `timeout`, in a heap, since thousands of them may be queued."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[float, int, ClientTurn]] = []
+        self._order = count()
+
+    def add(self, turn: ClientTurn, deadline: float) -> None:
+        """Give `turn` until `deadline`."""
+        heapq.heappush(self._heap, (deadline, next(self._order), turn))
+
+    def deadline(self) -> float | None:
+        """Return the earliest deadline of a turn that has not settled."""
+        heap = self._heap
+        while heap and heap[0][2].settled:
+            heapq.heappop(heap)
+        return heap[0][0] if heap else None
+
+    def pop_late(self, now: float) -> ClientTurn | None:
+        """Remove and return a turn whose time has run out, if there is one."""
+        deadline = self.deadline()
+        return None if deadline is None or now < deadline else heapq.heappop(self._heap)[2]

@@ -1,10 +1,9 @@
-"""An answer of a given type: the schema that asks for it, and the reading of its text.
+"""Turns a type annotation into a JSON Schema, and reads a model's JSON back as that type.
 
-Arguments as small models write them: `"4"` or `4.0` for an integer, `"[1,2]"` for an array.
-
-From one annotation to its schema and its check.
-
-msgspec does the work, unless the annotation or its default holds something of pydantic's.
+`describe` makes both halves, as a `Field`. msgspec does the work, unless the annotation or its
+default holds something of pydantic's. Before a value is read, `fitted` mends the JSON types that
+small models often get wrong, such as `"4"` for an integer. `Tool` uses these for each parameter,
+and `AnswerType` uses them for a whole answer.
 """
 
 import contextlib
@@ -34,11 +33,86 @@ from jac_proto.tools.schema import (
     target,
 )
 
-_EXACT = 2**53  # Past this, a float may not be the integer that was written.
+_EXACT = 2**53  # Above this, a float may differ from the integer that was written.
+NO_DEFAULT: Any = inspect.Parameter.empty
+_PYDANTIC = ("pydantic", "pydantic_core", "annotated_types")
+# Each annotation is described as the one field of a class with these names. The class must not
+# clash with a user's type in `$defs`, and pydantic forbids some names that a parameter may have.
+_HOLDER = "_Holder"
+_HELD = "held_value"
+_KEY = "value"  # An answer that is not an object is asked for as an object with this one key.
+
+
+@attrs.frozen
+class Field:
+    """One member of a JSON object, and how it becomes a Python value."""
+
+    key: str
+    schema: Schema
+    read: Callable[[Any], Any]
+    """Checks and builds the value. Raises ValueError."""
+    required: bool = True
+    make_default: Callable[[], Any] | None = None
+    """Makes the default if that is a `pydantic.Field`, which the function must not be left with."""
+
+
+class AnswerType:
+    """The schema and the reader for an answer of any type that a tool's parameter may have."""
+
+    def __init__(self, hint: Any) -> None:
+        self._definitions: Schema = {}
+        try:
+            self._field = describe(_KEY, hint, NO_DEFAULT, self._definitions)
+        except (TypeError, ValueError, NameError) as error:
+            raise LocalProtocolError(f"cannot describe {hint!r}: {error}") from None
+        name = hint.__name__ if isinstance(hint, type) else "value"
+        self.name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+        root = self._field.schema
+        if "$ref" in root:
+            root = self._definitions[target(root)]
+        # Servers require the root of an answer's schema to be an object.
+        self._wrapped = root.get("type") != "object"
+        if self._wrapped:
+            root = {"type": "object", "properties": {_KEY: root}, "required": [_KEY]}
+        self.schema = root | {"$defs": self._definitions} if self._definitions else root
+        self.strict = False
+        """Whether `schema` suits strict mode, which has no way to say `dict` or `Any`."""
+        with contextlib.suppress(ValueError):
+            self.schema, self.strict = strict(self.schema), True
+
+    def read(self, text: str, limits: Limits) -> Any:
+        """Return the value that `text` stands for. Raises ValueError."""
+        try:
+            value = loads(text, limits)
+        except LimitExceeded as error:
+            raise ValueError(str(error)) from None
+        if self._wrapped and isinstance(value, dict) and value.keys() == {_KEY}:
+            value = value[_KEY]
+        return self._field.read(fitted(value, self._field.schema, self._definitions, f"$.{_KEY}"))
+
+
+def describe(name: str, hint: Any, default: Any, definitions: Schema) -> Field:
+    """Make the field for a parameter, adding recursive types to `definitions`. Raises TypeError."""
+    parts = [*_parts(hint, {}), default]
+    if not any(map(_is_pydantic, parts)):
+        field = _by_msgspec(name, hint, definitions)
+    elif any(isinstance(part, msgspec.Meta) for part in parts):
+        raise TypeError("pydantic would ignore its msgspec.Meta; use pydantic.Field")
+    else:
+        field = _by_pydantic(name, hint, default, definitions)
+    for note in getattr(hint, "__metadata__", ()):
+        if isinstance(note, str):
+            field.schema.setdefault("description", note)
+    if default is NO_DEFAULT or _is_field_info(default):
+        return field
+    if isinstance(default, str | int | float | None):
+        with contextlib.suppress(ValueError):  # JSON cannot carry a default such as infinity.
+            field.schema["default"] = json.loads(dumps_exact(default))
+    return attrs.evolve(field, required=False, make_default=None)
 
 
 def fitted(value: Any, schema: Schema, definitions: Schema, path: str = "$") -> Any:
-    """`value` in the JSON types that `schema` asks for. Raises ValueError if one cannot be had.
+    """Return `value` in the JSON types that `schema` asks for, or raise ValueError.
 
     A value that already has a fitting type is never changed, so a string stays a string wherever
     one is allowed. Bounds and the like are left to the type's own check.
@@ -60,104 +134,8 @@ def fitted(value: Any, schema: Schema, definitions: Schema, path: str = "$") -> 
     return _fit_members(reading, fitting[0], definitions, path) if len(fitting) == 1 else reading
 
 
-def _fit_members(value: Any, schema: Schema, definitions: Schema, path: str) -> Any:
-    if isinstance(value, dict):
-        known, rest = schema.get("properties", {}), schema.get("additionalProperties")
-        return {
-            key: fitted(member, inner, definitions, f"{path}.{key}")
-            if (inner := known.get(key, rest)) and inner is not True
-            else member
-            for key, member in value.items()
-        }
-    if isinstance(value, list) and (rest := schema.get("items")):
-        first = schema.get("prefixItems", ())
-        return [
-            fitted(item, first[at] if at < len(first) else rest, definitions, f"{path}[{at}]")
-            for at, item in enumerate(value)
-        ]
-    return value
-
-
-def _options(schema: Schema, definitions: Schema) -> Iterator[Schema]:
-    """The alternatives of a schema, each with at most one type."""
-    if "$ref" in schema:
-        yield from _options(definitions[target(schema)], definitions)
-    elif "anyOf" in schema:
-        for option in schema["anyOf"]:
-            yield from _options(option, definitions)
-    elif isinstance(kinds := schema.get("type"), list):
-        yield from (schema | {"type": kind} for kind in kinds)
-    else:
-        yield schema
-
-
-def _readings(value: Any) -> Iterator[Any]:
-    """What the model may have meant, the most literal first."""
-    yield value
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, LimitExceeded):
-            value = loads(value.lower() if value in ("True", "False") else value, DEFAULT_LIMITS)
-            yield value
-    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT:
-        yield int(value)
-
-
-def _has_type(value: Any, schema: Schema) -> bool:
-    kind = KINDS.get(type(value))
-    wanted = schema.get("type", kind)
-    return bool(wanted == kind or (wanted, kind) == ("number", "integer"))
-
-
-def _has_tags(value: dict[str, Any], schema: Schema) -> bool:
-    """Whether an object has the keys and the constants of this member of a union."""
-    return all(key in value for key in schema.get("required", ())) and all(
-        value[key] in inner.get("enum", [inner.get("const", value[key])])
-        for key, inner in schema.get("properties", {}).items()
-        if key in value
-    )
-
-
-NO_DEFAULT: Any = inspect.Parameter.empty
-_PYDANTIC = ("pydantic", "pydantic_core", "annotated_types")
-_HOLDER = "_Holder"  # It shares `$defs` with the names of users' types.
-_HELD = "held_value"  # Pydantic forbids some names that a parameter may have.
-
-
-@attrs.frozen
-class Field:
-    """One member of a JSON object, and how it becomes a Python value."""
-
-    key: str
-    schema: Schema
-    read: Callable[[Any], Any]
-    """Checks and builds the value. Raises ValueError."""
-    required: bool = True
-    make_default: Callable[[], Any] | None = None
-    """Set where the default is pydantic's, and so not the function's own."""
-
-
-def describe(name: str, hint: Any, default: Any, definitions: Schema) -> Field:
-    """The field for a parameter. Recursive types go in `definitions`. Raises TypeError."""
-    parts = [*_parts(hint, {}), default]
-    if not any(map(_is_pydantic, parts)):
-        field = _by_msgspec(name, hint, definitions)
-    elif any(isinstance(part, msgspec.Meta) for part in parts):
-        raise TypeError("pydantic would ignore its msgspec.Meta; use pydantic.Field")
-    else:
-        field = _by_pydantic(name, hint, default, definitions)
-    for note in getattr(hint, "__metadata__", ()):
-        if isinstance(note, str):
-            field.schema.setdefault("description", note)
-    if default is NO_DEFAULT or _is_field_info(default):
-        return field
-    if isinstance(default, str | int | float | None):
-        with contextlib.suppress(ValueError):  # Infinity is a common default.
-            field.schema["default"] = json.loads(dumps_exact(default))
-    return attrs.evolve(field, required=False, make_default=None)
-
-
 def union_members(hint: Any) -> tuple[Any, ...]:
-    """The types that a union joins, or else only `hint`. `Annotated` is taken off."""
+    """Return the types that a union joins, or else only `hint`, without any `Annotated`."""
     hint = typing.get_args(hint)[0] if typing.get_origin(hint) is Annotated else hint
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     return typing.get_args(hint) if is_union else (hint,)
@@ -200,7 +178,7 @@ def _first_of(fields: list[Field]) -> Field:
 
 def _path_schema(kind: type) -> Schema:
     if kind is object:
-        return {"title": "Any"}  # msgspec takes an empty schema for none.
+        return {"title": "Any"}  # msgspec would treat an empty schema as a missing one.
     if isinstance(kind, type) and issubclass(kind, os.PathLike) and not inspect.isabstract(kind):
         return {"type": "string"}
     raise TypeError(f"JSON has no form for {getattr(kind, '__name__', kind)}")
@@ -217,13 +195,13 @@ def _by_pydantic(name: str, hint: Any, default: Any, definitions: Schema) -> Fie
         given: Any = {_HELD: (hint, default if _is_field_info(default) else pydantic.Field())}
         holder = pydantic.create_model(_HOLDER, **given)
         whole = holder.model_json_schema(schema_generator=pydantic_generator())
-    except Exception as error:  # Its errors share no base, and it may be missing or too old.
+    except Exception as error:  # Pydantic's errors share no base, and it may be missing or old.
         raise TypeError(f"pydantic 2 cannot describe it: {error}".splitlines()[0]) from None
     [(key, schema)] = whole["properties"].items()
     shown = name if key == _HELD else key
 
     def build(members: dict[str, Any]) -> Any:
-        try:  # As JSON, since a strict model takes a date's text only from there.
+        try:  # A strict model accepts a date as text only when it is validating JSON.
             return getattr(holder.model_validate_json(dumps(members)), _HELD)
         except pydantic.ValidationError as error:
             problems = [
@@ -238,15 +216,16 @@ def _by_pydantic(name: str, hint: Any, default: Any, definitions: Schema) -> Fie
 
 
 def _parts(hint: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """Everything that an annotation is made of, down to but not inside pydantic's own types."""
+    """Yield everything that an annotation is made of, without looking inside pydantic's types."""
     if id(hint) in seen:
         return
     seen[id(hint)] = hint
     yield hint
     inner = [typing.get_origin(hint), *typing.get_args(hint)]
-    inner += [getattr(hint, name, None) for name in ("__value__", "__supertype__")]  # Aliases.
+    # A `type` alias and a `NewType` keep the type that they stand for under these names.
+    inner += [getattr(hint, name, None) for name in ("__value__", "__supertype__")]
     if isinstance(hint, type) and not _is_pydantic(hint):
-        with contextlib.suppress(NameError):  # Describing it will say so.
+        with contextlib.suppress(NameError):  # msgspec or pydantic reports the name later.
             inner += typing.get_type_hints(hint, include_extras=True).values()
         if dataclasses.is_dataclass(hint):
             inner += [field.default for field in dataclasses.fields(hint)]
@@ -269,39 +248,58 @@ def _is_field_info(default: Any) -> bool:
     return any(base.__module__ == "pydantic.fields" for base in type(default).__mro__)
 
 
-_KEY = "value"
+def _fit_members(value: Any, schema: Schema, definitions: Schema, path: str) -> Any:
+    if isinstance(value, dict):
+        known, rest = schema.get("properties", {}), schema.get("additionalProperties")
+        return {
+            key: fitted(member, inner, definitions, f"{path}.{key}")
+            if (inner := known.get(key, rest)) and inner is not True
+            else member
+            for key, member in value.items()
+        }
+    if isinstance(value, list) and (rest := schema.get("items")):
+        first = schema.get("prefixItems", ())
+        return [
+            fitted(item, first[at] if at < len(first) else rest, definitions, f"{path}[{at}]")
+            for at, item in enumerate(value)
+        ]
+    return value
 
 
-class AnswerType:
-    """Takes any type that a tool's parameter may have."""
+def _options(schema: Schema, definitions: Schema) -> Iterator[Schema]:
+    """Yield the alternatives of a schema, each with at most one type."""
+    if "$ref" in schema:
+        yield from _options(definitions[target(schema)], definitions)
+    elif "anyOf" in schema:
+        for option in schema["anyOf"]:
+            yield from _options(option, definitions)
+    elif isinstance(kinds := schema.get("type"), list):
+        yield from (schema | {"type": kind} for kind in kinds)
+    else:
+        yield schema
 
-    def __init__(self, hint: Any) -> None:
-        self._definitions: Schema = {}
-        try:
-            self._field = describe(_KEY, hint, NO_DEFAULT, self._definitions)
-        except (TypeError, ValueError, NameError) as error:
-            raise LocalProtocolError(f"cannot describe {hint!r}: {error}") from None
-        name = hint.__name__ if isinstance(hint, type) else "value"
-        self.name = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
-        root = self._field.schema
-        if "$ref" in root:
-            root = self._definitions[target(root)]
-        # Servers want an object at the top.
-        self._wrapped = root.get("type") != "object"
-        if self._wrapped:
-            root = {"type": "object", "properties": {_KEY: root}, "required": [_KEY]}
-        self.schema = root | {"$defs": self._definitions} if self._definitions else root
-        self.strict = False
-        """Whether `schema` suits strict mode, which has no way to say `dict` or `Any`."""
-        with contextlib.suppress(ValueError):
-            self.schema, self.strict = strict(self.schema), True
 
-    def read(self, text: str, limits: Limits) -> Any:
-        """The value that `text` stands for. Raises ValueError."""
-        try:
-            value = loads(text, limits)
-        except LimitExceeded as error:
-            raise ValueError(str(error)) from None
-        if self._wrapped and isinstance(value, dict) and value.keys() == {_KEY}:
-            value = value[_KEY]
-        return self._field.read(fitted(value, self._field.schema, self._definitions, f"$.{_KEY}"))
+def _readings(value: Any) -> Iterator[Any]:
+    """Yield what the model may have meant, the most literal first."""
+    yield value
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, LimitExceeded):
+            value = loads(value.lower() if value in ("True", "False") else value, DEFAULT_LIMITS)
+            yield value
+    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT:
+        yield int(value)
+
+
+def _has_type(value: Any, schema: Schema) -> bool:
+    kind = KINDS.get(type(value))
+    wanted = schema.get("type", kind)
+    return bool(wanted == kind or (wanted, kind) == ("number", "integer"))
+
+
+def _has_tags(value: dict[str, Any], schema: Schema) -> bool:
+    """Return True if an object has the keys and the constants of this member of a union."""
+    return all(key in value for key in schema.get("required", ())) and all(
+        value[key] in inner.get("enum", [inner.get("const", value[key])])
+        for key, inner in schema.get("properties", {}).items()
+        if key in value
+    )

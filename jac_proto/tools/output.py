@@ -1,4 +1,9 @@
-"""What a tool returns, as JSON and the images and files beside it."""
+"""Turns what a tool returns into what a model gets: JSON, with images and files beside it.
+
+This takes two steps, because a tool may name a file on disk and the core cannot read one.
+`take_apart` separates the media from the rest, a driver loads any files, and `tool_result` or a JAC
+session then encodes the whole.
+"""
 
 import dataclasses
 import hashlib
@@ -12,18 +17,19 @@ from jac_proto._support.jsontext import dumps_exact
 from jac_proto.model import Image, SendFile, StoredFile, ToolResult
 
 SCALARS = {str, int, float, bool, type(None)}
+"""The types of output that cannot hold media, and so need no taking apart."""
 _IMAGE_URLS = ("data:", "http://", "https://")
 
 
 @attrs.frozen
 class Returned:
-    """A return value, taken apart. A file that is not in memory has yet to be read."""
+    """A tool's return value, with its images and files set apart in `media`."""
 
     value: Any
     media: tuple[Image | StoredFile | SendFile, ...] = ()
 
     def attachments(self) -> tuple[Image | StoredFile, ...]:
-        """The media as a model gets them. Raises ValueError."""
+        """Return the media as a model gets them. Raises ValueError for a file not in memory."""
         return tuple(map(_attachment, self.media))
 
 
@@ -47,7 +53,7 @@ def take_apart(output: Any) -> Returned:
 
 
 def tool_result(call_id: str, output: Any, is_error: bool = False) -> ToolResult:
-    """What a model sees of a tool's return value."""
+    """Return what a model sees of a tool's output, or an error if it cannot be sent."""
     try:
         value = (returned := take_apart(output)).value
         text = value if isinstance(value, str) else dumps_exact(value).decode()
@@ -57,17 +63,23 @@ def tool_result(call_id: str, output: Any, is_error: bool = False) -> ToolResult
 
 
 def unsendable(error: Exception) -> str:
-    """What a model is told in place of an output that cannot reach it."""
+    """Return what a model is told in place of an output that cannot reach it."""
     return f"the output cannot be sent: {error}"
 
 
 def file_bytes(data: bytes, name: str, mime: str | None = None) -> StoredFile:
-    """A file, such as a PDF, that travels in a request or in a tool's output."""
+    """Make a file, such as a PDF, that travels inside a request or a tool's output.
+
+    Args:
+        data: The file's content.
+        name: The name that the model sees.
+        mime: The file's media type, if you know it.
+    """
     return StoredFile(name, len(data), hashlib.sha256(data).hexdigest(), mime, data=data)
 
 
 def is_image_url(url: object) -> bool:
-    """Whether an `Image` may have this URL. Any other could name a file on the model's machine."""
+    """Return True if an `Image` may have this URL. Others could name the server's own files."""
     return isinstance(url, str) and url[:8].lower().startswith(_IMAGE_URLS)
 
 
@@ -78,7 +90,7 @@ def _is_media(value: Any) -> bool:
 
 
 def _plain(value: Any, media: list[Any]) -> Any:
-    """`value` without what msgspec cannot write, or would write as text."""
+    """Return `value` as plain data for msgspec, moving its images and files into `media`."""
     if type(value) in SCALARS:
         return value
     if _is_media(value):
@@ -94,7 +106,8 @@ def _plain(value: Any, media: list[Any]) -> Any:
         return value.model_dump(mode="json")
     if dataclasses.is_dataclass(type(value)):
         names = [field.name for field in dataclasses.fields(value)]
-    elif attrs.has(type(value)):  # msgspec leaves private fields out here, but not above.
+    elif attrs.has(type(value)):
+        # Like msgspec, leave out the private fields of an attrs class but not of a dataclass.
         names = [name for name in attrs.fields_dict(type(value)) if not name.startswith("_")]
     else:
         return value

@@ -1,10 +1,10 @@
-"""What a schema says about values that JSON carries as text, such as times and decimals.
+"""Rewrites the JSON Schemas of msgspec and pydantic into forms that model servers accept.
 
-A strict server lets the model write anything that the schema allows, so the schema must allow
-only text that we can read. msgspec and pydantic each leave some of that unsaid, and this module
-fills it in. The patterns keep to the plainest syntax, since servers turn them into grammars.
-
-JSON Schemas in the forms that model servers accept.
+`portable` writes references out and drops what servers refuse, and `strict` narrows the result for
+strict mode. A strict server lets the model write anything that the schema allows, so for values
+that JSON carries as text, such as times and decimals, the schema must allow only text that we can
+read. `complete_msgspec` and `pydantic_generator` add what each library leaves unsaid about that.
+The patterns keep to the plainest syntax, since servers turn them into grammars.
 """
 
 import re
@@ -35,14 +35,25 @@ _STRICT_WORDS |= {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 _LOOKAROUND = re.compile(r"\(\?<?[=!]")
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[(\\.|[^\]\\])*\]")
 
+_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?"
+# The formats `date-time` and `time` demand an offset, so a value without one needs a pattern.
+_NAIVE_DATETIME = f"^{_DATE}T{_TIME}$"
+_NAIVE_TIME = f"^{_TIME}$"
+# The format `duration` also allows years, months and weeks, which msgspec refuses.
+_CLOCK = "T([0-9]+H([0-9]+M)?([0-9]+S)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DURATION = f"^P([0-9]+D|([0-9]+D)?{_CLOCK})$"
+_BASE64 = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
+_INTEGER = "^(0|-?[1-9][0-9]*)$"
+
 
 def target(schema: Schema) -> str:
-    """The name of the definition that a `$ref` points to."""
+    """Return the name of the definition that a `$ref` points to."""
     return str(schema["$ref"]).removeprefix("#/$defs/")
 
 
 def portable(schema: Schema, definitions: Schema, kept: Schema) -> Schema:
-    """`schema` with its references written out. Recursive definitions are added to `kept`."""
+    """Return `schema` with its references written out. Recursive definitions go into `kept`."""
     recursive = {name for name in definitions if _reaches(name, definitions)}
     used: list[str] = []
 
@@ -54,14 +65,14 @@ def portable(schema: Schema, definitions: Schema, kept: Schema) -> Schema:
         return _plain(_mapped(node, rewrite))
 
     schema = rewrite(schema)
-    for name in used:  # It grows meanwhile.
+    for name in used:  # `rewrite` appends to this list as it finds more references.
         if kept.setdefault(name, found := rewrite(definitions[name])) != found:
             raise TypeError(f"two different recursive types are named {name}")
     return schema
 
 
 def strict(schema: Schema) -> Schema:
-    """A portable schema for strict mode. Raises ValueError if it holds a free-form value.
+    """Narrow a portable schema for strict mode. Raises ValueError if it allows free-form values.
 
     Every property becomes required, and keywords that strict mode refuses are left out.
     """
@@ -84,83 +95,10 @@ def strict(schema: Schema) -> Schema:
     return kept
 
 
-def _plain(node: Schema) -> Schema:
-    """Leave out what only costs tokens, and spell out what servers insist on."""
-    node.pop("title", None)
-    if _LOOKAROUND.search(_ESCAPE_OR_CLASS.sub("_", node.get("pattern", ""))):
-        _move_to_description(node, "pattern")  # OpenAI refuses it, even outside strict mode.
-    if node.pop("discriminator", None) and "oneOf" in node:  # Tags keep the options apart.
-        node["anyOf"] = node.pop("oneOf")
-    if "type" not in node and len(kinds := {KINDS[type(v)] for v in node.get("enum", ())}) == 1:
-        node["type"] = kinds.pop()
-    if node.get("type") == "array" and not node.get("items"):
-        # After a tuple's `prefixItems` this allows nothing more, since `maxItems` ends it.
-        places = node.get("prefixItems", [{}])
-        options = [place for index, place in enumerate(places) if place not in places[:index]]
-        node["items"] = options[0] if len(options) == 1 else {"anyOf": options}
-    return node
-
-
-def _move_to_description(node: Schema, word: str) -> None:
-    """Tell the model in words of a keyword that servers refuse. The type still checks it."""
-    note = f"({word}: {node.pop(word)})"
-    node["description"] = f"{node.get('description', '')} {note}".lstrip()
-
-
-def _mapped(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
-    """A copy of `node` with `change` applied to the schemas in it, but not to data."""
-
-    def each(value: Any) -> Any:
-        return change(value) if isinstance(value, dict) else value
-
-    copy = dict(node)
-    for word, value in node.items():
-        if word in ("properties", "patternProperties", "$defs"):
-            copy[word] = {name: each(schema) for name, schema in value.items()}
-        elif word in ("anyOf", "oneOf", "allOf", "prefixItems"):
-            copy[word] = list(map(each, value))
-        elif word in ("items", "additionalProperties", "propertyNames", "contentSchema", "not"):
-            copy[word] = each(value)
-    return copy
-
-
-def _references(node: Schema) -> Iterator[str]:
-    nodes = [node]
-
-    def note(child: Schema) -> Schema:
-        nodes.append(child)
-        return child
-
-    for each in nodes:
-        _mapped(each, note)
-        if "$ref" in each:
-            yield target(each)
-
-
-def _reaches(name: str, definitions: Schema) -> bool:
-    """Whether a definition leads back to itself."""
-    found = list(_references(definitions[name]))
-    for each in found:
-        found += set(_references(definitions[each])).difference(found)
-    return name in found
-
-
-_DATE = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]+)?"
-# The formats `date-time` and `time` demand an offset, so a value without one needs a pattern.
-_NAIVE_DATETIME = f"^{_DATE}T{_TIME}$"
-_NAIVE_TIME = f"^{_TIME}$"
-# The format `duration` also allows years, months and weeks, which msgspec refuses.
-_CLOCK = "T([0-9]+H([0-9]+M)?([0-9]+S)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
-_DURATION = f"^P([0-9]+D|([0-9]+D)?{_CLOCK})$"
-_BASE64 = "^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
-_INTEGER = "^(0|-?[1-9][0-9]*)$"
-
-
 def complete_msgspec(hint: Any, schema: Schema, definitions: Schema) -> None:
     """Add formats and patterns, in place, to what msgspec has written for `hint`."""
     pairs, seen = [(types.type_info(hint), schema)], set()
-    for kind, node in pairs:  # It grows meanwhile.
+    for kind, node in pairs:  # The loop appends each type's members to this list.
         kind = _bare(kind)
         if "$ref" in node:
             if (name := target(node)) in seen:
@@ -175,7 +113,7 @@ def complete_msgspec(hint: Any, schema: Schema, definitions: Schema) -> None:
 
 
 def pydantic_generator() -> Any:
-    """A class for the `schema_generator` of pydantic, which is imported only now."""
+    """Return a class for pydantic's `schema_generator`. Pydantic is optional, so it loads here."""
     from pydantic.json_schema import GenerateJsonSchema
 
     class Generator(GenerateJsonSchema):
@@ -210,8 +148,70 @@ def pydantic_generator() -> Any:
     return Generator
 
 
+def _plain(node: Schema) -> Schema:
+    """Leave out what only costs tokens, and spell out what servers insist on."""
+    node.pop("title", None)
+    if _LOOKAROUND.search(_ESCAPE_OR_CLASS.sub("_", node.get("pattern", ""))):
+        _move_to_description(node, "pattern")  # OpenAI refuses it, even outside strict mode.
+    if node.pop("discriminator", None) and "oneOf" in node:
+        # Servers know `anyOf` better, and it means the same when tags keep the options apart.
+        node["anyOf"] = node.pop("oneOf")
+    if "type" not in node and len(kinds := {KINDS[type(v)] for v in node.get("enum", ())}) == 1:
+        node["type"] = kinds.pop()
+    if node.get("type") == "array" and not node.get("items"):
+        # After a tuple's `prefixItems` this allows nothing more, since `maxItems` ends it.
+        places = node.get("prefixItems", [{}])
+        options = [place for index, place in enumerate(places) if place not in places[:index]]
+        node["items"] = options[0] if len(options) == 1 else {"anyOf": options}
+    return node
+
+
+def _move_to_description(node: Schema, word: str) -> None:
+    """Tell the model in words of a keyword that servers refuse. The type still checks it."""
+    note = f"({word}: {node.pop(word)})"
+    node["description"] = f"{node.get('description', '')} {note}".lstrip()
+
+
+def _mapped(node: Schema, change: Callable[[Schema], Schema]) -> Schema:
+    """Return a copy of `node` with `change` applied to the schemas in it, but not to data."""
+
+    def each(value: Any) -> Any:
+        return change(value) if isinstance(value, dict) else value
+
+    copy = dict(node)
+    for word, value in node.items():
+        if word in ("properties", "patternProperties", "$defs"):
+            copy[word] = {name: each(schema) for name, schema in value.items()}
+        elif word in ("anyOf", "oneOf", "allOf", "prefixItems"):
+            copy[word] = list(map(each, value))
+        elif word in ("items", "additionalProperties", "propertyNames", "contentSchema", "not"):
+            copy[word] = each(value)
+    return copy
+
+
+def _references(node: Schema) -> Iterator[str]:
+    nodes = [node]
+
+    def note(child: Schema) -> Schema:
+        nodes.append(child)
+        return child
+
+    for each in nodes:
+        _mapped(each, note)
+        if "$ref" in each:
+            yield target(each)
+
+
+def _reaches(name: str, definitions: Schema) -> bool:
+    """Return True if a definition leads back to itself."""
+    found = list(_references(definitions[name]))
+    for each in found:
+        found += set(_references(definitions[each])).difference(found)
+    return name in found
+
+
 def _decimal(digits: int | None = None, places: int | None = None) -> str:
-    """The pattern of a decimal. A limit on `digits` alone is left to the type's own check."""
+    """Return the pattern of a decimal. A limit on `digits` alone is left to the type's check."""
     whole = "[0-9]+"
     if digits is not None and places is not None:
         whole = f"[0-9]{{1,{digits - places}}}" if digits > places else "0"
@@ -226,7 +226,7 @@ def _bare(kind: types.Type) -> types.Type:
 
 
 def _text_form(kind: types.Type) -> Schema:
-    """The keywords that describe the text of a type that msgspec reads from a string."""
+    """Return the keywords that describe the text of a type that msgspec reads from a string."""
     match kind:
         case types.DateTimeType(tz=tz):
             return {"pattern": _NAIVE_DATETIME} if tz is False else {"format": "date-time"}
@@ -250,7 +250,7 @@ def _key_form(kind: types.Type) -> Schema:
 
 
 def _members(kind: types.Type, node: Schema) -> Iterator[tuple[types.Type, Any]]:
-    """Each type that is directly inside `kind`, with its part of the schema `node`."""
+    """Yield each type that is directly inside `kind`, with its part of the schema `node`."""
     places = node.get("prefixItems", [])
     if isinstance(kind, types.CollectionType):
         yield kind.item_type, node.get("items")

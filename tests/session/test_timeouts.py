@@ -5,7 +5,7 @@ import math
 import pytest
 
 from jac_proto import LocalProtocolError, Recorder, SendFile, TurnError
-from jac_proto.session.client_turn import Mailbox
+from jac_proto.session.mailbox import Mailbox
 from jac_proto.testing import Link, Pair, Pause, replay, script
 from tests.session.peers import summary
 

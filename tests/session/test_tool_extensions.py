@@ -4,7 +4,14 @@ import hashlib
 
 import pytest
 
-from jac_proto import Image, LocalProtocolError, SendFile, StoredFile, ToolCall, ToolSpec
+from jac_proto import (
+    Image,
+    LocalProtocolError,
+    SendFile,
+    StoredFile,
+    ToolCall,
+    ToolOutcome,
+)
 from tests.session.peers import CAPS
 
 IMAGE = {"type": "image", "url": "data:image/gif;base64,R0lGODlh"}
@@ -26,17 +33,6 @@ def test_each_call_but_a_rounds_last_says_that_more_follow(client):
     assert [call.get("more") for call in calls] == [True, True, None]
 
 
-def test_an_update_is_unseen_until_the_last_output_of_the_round_that_it_crossed(server):
-    peer = asked(server)
-    peer.session.update_tools(0, [ToolSpec("dig")])
-    unseen = []
-    for call_id, fields in [("a", {"more": True}), ("b", {}), ("c", {})]:
-        peer.send("tool.call", call_id=call_id, name="dig", **fields)
-        unseen.append(peer.session.update_unseen)
-        peer.session.send_tool_output(call_id, "", 0)
-    assert unseen == [True, True, False]
-
-
 def test_images_and_files_go_beside_the_output(server):
     peer = asked(server)
     peer.send("tool.call", call_id="a", name="dig")
@@ -51,7 +47,7 @@ def test_a_server_without_the_capability_gets_an_error_in_their_place(server):
     peer.send("tool.call", call_id="a", name="dig")
     with pytest.raises(LocalProtocolError, match="must be in memory"):
         peer.session.send_tool_output("a", SendFile("a.txt"), 0)
-    peer.session.send_tool_outcome("a", Image(IMAGE["url"]), False, 0)
+    peer.session.answer_call(ToolOutcome(ToolCall("dig", {}, "a"), Image(IMAGE["url"])), 0)
     [output] = peer.read()
     assert output["is_error"] and "attachments" not in output
     assert "the server does not list tool.attachments" in output["output"]

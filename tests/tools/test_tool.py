@@ -10,9 +10,8 @@ import jsonschema
 import msgspec
 import pytest
 
-from jac_proto import LocalProtocolError, Tool, ToolCall, ToolContext, ToolError, ToolSpec
+from jac_proto import LocalProtocolError, Tool, ToolContext, ToolError, ToolSpec
 from jac_proto.tools import Toolbox
-from jac_proto.tools.round import ToolRound
 from tests.tools.support import run
 
 
@@ -123,7 +122,7 @@ def unresolved(a: "Missing"):  # noqa: F821
     pass
 
 
-def opaque(a: ToolRound):
+def opaque(a: Toolbox):
     pass
 
 
@@ -140,19 +139,6 @@ def test_a_toolbox_finds_tools_by_their_one_name():
         Toolbox([search, search])
     with pytest.raises(LocalProtocolError, match="`approve` must be a function"):
         Toolbox([search], approve=True)
-
-
-def test_calls_run_in_order_and_only_concurrent_neighbours_together():
-    toolbox = Toolbox([Tool(search, name="r", concurrent=True), Tool(search, name="w")])
-    queue = ToolRound(print)
-    for name in "rrww?r":
-        queue.add(ToolCall(name), toolbox)
-    groups = []
-    while group := list(iter(queue.take, None)):
-        groups.append("".join(run.call.name for run in group))
-        for each in group:
-            queue.finish(each)
-    assert groups == ["rr", "w", "w", "?", "r"]
 
 
 def test_only_the_annotations_that_a_model_fills_need_to_resolve():

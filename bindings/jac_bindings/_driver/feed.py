@@ -1,4 +1,13 @@
-"""Events on their way from a connection to the user's loop."""
+"""Brings events from a connection to the application's loop, for both protocols.
+
+A `Feed` is a queue that a connection fills, and a reader is the iterator that one loop uses. Every
+token passes through here, so a reader pops events without the lock. When the queue is empty and
+the feed is on its fast path, the reader only waits for the bell. Anything else, such as the end of
+the stream or a paused socket, takes the feed off that path, and the reader calls `refill`.
+
+Python does not tell an iterator that its loop has been left. The loop holds the only reference to
+its reader, however, so the reader's finaliser reports it.
+"""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -13,28 +22,29 @@ EventT = TypeVar("EventT")
 class Feed(ABC, Generic[EventT]):
     """A queue that a reader pops without the lock. Its owner rings `bell` after any change."""
 
-    def __init__(self, events: deque[EventT], bell: Bell) -> None:
+    def __init__(self, events: deque[EventT], bell: Bell, reported: type | None = None) -> None:
         self.events = events
         self.bell = bell
         self.calm = False
-        """A reader that has run out of events need only wait for the bell."""
+        """Whether a reader that has run out of events need only wait for the bell."""
         self.readers: set[int] = set()
-        self.reported: type | None = None
+        """The identities of the live readers. A finaliser can change a set without a lock."""
+        self.reported = reported
         """A reader reports each event of this type to `taken`."""
 
     @abstractmethod
     async def refill(self) -> bool:
-        """A reader has run out while not `calm`. Return True to look again, or False at the end."""
+        """Wait for more events. Return True for the reader to look again, or False at the end."""
 
     @abstractmethod
     def left(self) -> None:
-        """A reader has gone. This may run in a finaliser, so it takes no lock."""
+        """Note that a reader has gone. This may run in a finaliser, so it must take no lock."""
 
     def interrupted(self) -> None:
-        """A reader's step has been cancelled. This may run in a finaliser too."""
+        """Note that a reader's wait has been cancelled. This may run in a finaliser too."""
 
     def taken(self, event: EventT) -> None:
-        """A reader has taken an event of the type `reported`."""
+        """Note that a reader has taken an event of the type `reported`."""
 
 
 class FeedReader(Generic[EventT]):
@@ -42,9 +52,10 @@ class FeedReader(Generic[EventT]):
 
     def __init__(self, feed: Feed[EventT], owner: object = None) -> None:
         self._feed = feed
-        self._owner = owner  # Kept alive for as long as the loop runs.
+        self._owner = owner  # Dropping the owner would cancel it, so the loop keeps it alive.
         feed.readers.add(id(self))
-        feed.calm = False  # The bell wakes only one reader, so the feed has to count them again.
+        # The bell wakes only one reader, so the feed must check whether there are now several.
+        feed.calm = False
 
     def __del__(self) -> None:
         if hasattr(self, "_feed"):  # Ctrl-C may have come before `__init__` began.
@@ -100,7 +111,7 @@ class SyncReader(FeedReader[EventT]):
         except BaseException as error:
             if not isinstance(error, StopIteration | JacError):
                 feed.interrupted()
-            del self  # As in `AsyncReader`.
+            del self  # The traceback would keep the reader, after its loop has been left.
             raise
 
 

@@ -1,4 +1,9 @@
-"""An open JAC client, written once for every runtime."""
+"""An open JAC client, written once for every runtime.
+
+`Client` joins the core's `ClientConnection` to a socket and to the application's calls. Each call
+gives the core a command under the link's lock. After every change the link calls `react`, which
+starts file jobs and tools, pauses or resumes reading, and wakes whoever is waiting.
+"""
 
 import contextlib
 from collections import deque
@@ -8,26 +13,26 @@ from time import monotonic
 from typing import Any
 
 from jac_bindings._driver.callbacks import OnTransfer, delivered
-from jac_bindings._driver.client.jac_turns import SessionFeed, SessionTools, TurnFeed, Waits
+from jac_bindings._driver.client.jac_turns import SessionFeed, TurnFeed, Waits
+from jac_bindings._driver.client.tools import ToolExecutor
 from jac_bindings._driver.file_jobs import FileJobs
 from jac_bindings._driver.link import SocketLink
 from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError, TransferError
 from jac_proto.session.channel import Closed
 from jac_proto.session.connection import ClientConnection
-from jac_proto.tools import Toolbox
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.messages import SessionReady
 
 
 class Client:
-    """Joins a `ClientConnection` on a link to the user's calls."""
+    """The state of one open session, which the async and blocking `Session` classes share."""
 
     def __init__(
         self,
         link: SocketLink,
         connection: ClientConnection,
-        toolbox: Toolbox,
+        needs_approval: bool,
         as_source: Callable[[Any, str | None], Source],
         on_transfer: OnTransfer | None,
     ) -> None:
@@ -36,21 +41,28 @@ class Client:
         self.connection = connection
         self.session = connection.session
         self.limits = connection.limits
-        self.tools = SessionTools(link, self.session, toolbox, self.send_file)
+        self._needs_approval = needs_approval
         self._as_source = as_source
-        self._waits = Waits(link, self.limits)
+        self._waits = Waits(link, self.session)
         self.feed = SessionFeed(self._waits)
         self._files = FileJobs(link, self.session, on_transfer)
-        self._turns: deque[TurnFeed] = deque()
+        self._turns: deque[TurnFeed] = deque()  # The turns that have not ended, oldest first.
+        self._tools: ToolExecutor | None = None  # The oldest turn's, which alone can have calls.
         self._paused = False
-
-    # Commands
 
     def ask(self, content: str, attachments: Sequence[Transfer], timeout: float | None) -> TurnFeed:
         """Start a turn, after any earlier ones."""
         with self.link.lock:
             self.check_open()
-            turn = TurnFeed(self._waits, self.session, self.tools, content, attachments, timeout)
+            turn = TurnFeed(
+                self._waits,
+                content,
+                attachments,
+                timeout,
+                needs_approval=self._needs_approval,
+                send_file=self.send_file,
+                in_tool=self._in_tool,
+            )
             self._turns.append(turn)
             self.link.advance(monotonic())
         return turn
@@ -70,7 +82,7 @@ class Client:
         return check_sent(await self.send_files([self._as_source(source, name)]))[0]
 
     async def send_files(self, sources: Sequence[Source]) -> list[Transfer]:
-        """Upload files until each has ended, well or not. Cancellation interrupts them."""
+        """Upload files, and wait until each has succeeded or failed. Cancelling interrupts them."""
         return await self.rt.protect(partial(self._send_files, sources))
 
     async def _send_files(self, sources: Sequence[Source]) -> list[Transfer]:
@@ -94,7 +106,7 @@ class Client:
     async def close(self, graceful: bool) -> None:
         """End the session. If `graceful`, running transfers finish first."""
         link = self.link
-        if not self.rt.blocking and self.tools.encloses_caller():
+        if not self.rt.blocking and self._in_tool():
             # Closing cancels the tool's task and waits for it, so the tool cannot wait in turn.
             return self.end(wait=graceful)
         try:
@@ -117,10 +129,11 @@ class Client:
             await self._waits.until(lambda: self.session.closed)
 
     def end(self, wait: bool) -> None:
-        """Begin to close."""
+        """Begin to close. With `wait`, cancel the turns but let running transfers finish."""
         with self.link.lock:
             now = monotonic()
             if wait:
+                # The newest goes first, so that no queued turn is sent as an earlier one ends.
                 for turn in reversed(self._turns):
                     turn.stop(now)
             self.session.end(now, wait=wait)
@@ -137,10 +150,8 @@ class Client:
         why = f": {closed.reason}" if closed.reason else ""
         raise ConnectionLost(f"the server has ended the session{why}")
 
-    # Under the lock
-
     def react(self, now: float) -> None:
-        """Act on whatever the connection has for us."""
+        """Act on every change in the connection. The link calls this under its lock."""
         session, turns, waits = self.session, self._turns, self._waits
         if session.transferring:
             self._files.start(now)
@@ -150,18 +161,17 @@ class Client:
             waits.wake(turns[0].result)
             turns.popleft().follow(self._paused, now)
         turn = turns[0] if turns else None
-        waits.mailboxes = [self.feed.mailbox] if self.feed.readers else []
-        waits.current = turn.result if turn else None
-        if turn:
-            waits.mailboxes.append(turn.mailbox)
-            waits.wake(turn.result)
-        if (paused := waits.should_pause() and not session.closed) != self._paused:
+        self._tools = turn.tools if turn else None
+        mailbox, has_reader = turn.mailbox if turn else None, bool(self.feed.readers)
+        paused = waits.backpressure.should_pause(mailbox, has_reader) and not session.closed
+        waits.update(turn.result if turn else None)
+        if paused != self._paused:
             self._paused = paused
             self.link.pause(paused)
             self.connection.hold(paused, now)
         if turn:
             turn.follow(paused, now)
-        self.link.on_events = turn.bell.ring if turn and turn.calm else None
+        self.link.set_fast_path(turn.bell.ring if turn and turn.calm else None)
         if self.connection.finished:
             self.link.close(now)
 
@@ -173,11 +183,16 @@ class Client:
         if isinstance(event, Closed):
             self.feed.closed = event
         elif not isinstance(event, SessionReady):
-            self.feed.put(event)
+            self._waits.backpressure.put(event, bool(self.feed.readers))
+
+    def _in_tool(self) -> bool:
+        """Return True if the session is waiting for the calling code. This needs no lock."""
+        tools = self._tools
+        return tools is not None and tools.encloses_caller()
 
 
 def check_sent(transfers: list[Transfer]) -> list[Transfer]:
-    """Raise the first failure among ended transfers, with its file's name."""
+    """Return these ended transfers, or raise the first one's failure with its file's name."""
     for transfer in transfers:
         if (error := transfer.error) and not transfer.file:
             named = getattr(error.__cause__, "filename", None)

@@ -1,4 +1,7 @@
-"""A client session's settings, and opening it."""
+"""Opens JAC client sessions: it checks the options, connects, and waits for `session.ready`.
+
+`upload` is here too, because it opens as many sessions as its files need.
+"""
 
 from __future__ import annotations
 
@@ -41,41 +44,30 @@ FileLike: TypeAlias = str | os.PathLike[str] | bytes | BinaryIO | Source | SendF
 """A path, bytes, a seekable binary file or a `Source`. `SendFile` gives one of those a name."""
 
 
+# These options go to the core unchanged.
+_PASSED_ON = Context.__optional_keys__ | {"caps", "window", "frames", "text_data", "limits"}
+
+
 class ConnectOptions(Context, total=False):
-    """The settings of `connect`, beside the context that it declares."""
+    """The keyword options of `connect` and `upload`, whose documentation describes each one."""
 
     api_key: ApiKey
-    """A function is called for each connection. On an event loop it may be async."""
     headers: Mapping[str, str] | None
-    """Sent with the upgrade, and guarded as the key is."""
     allow_cleartext: bool
-    """Send the key without TLS to a host that is not loopback."""
     ssl: SSLContext | None
     tools: Iterable[ToolLike | ToolSpec]
-    """The session runs functions. Answer a `ToolSpec`'s calls with `send_tool_output`."""
     approve: Approve | None
-    """Asked before each tool runs. Only `True` lets it."""
     files: str | os.PathLike[str] | Inbox | AsyncInbox | None
-    """The folder for incoming files, or your own inbox. Without it, none is taken."""
     accept_file: AcceptFile | None
-    """Decides on each offer, and only True accepts. A plain function runs in a worker thread."""
     on_transfer: OnTransfer | None
-    """Called on the runtime with each file event, progress included."""
     tokens: str | os.PathLike[str] | None
-    """A folder for resume tokens, so that a new process resumes. By default they are in memory."""
     trace: str | os.PathLike[str] | None
-    """A new file in which to record the session."""
     trace_files: bool
-    """Record the bytes of files too."""
     caps: Iterable[str]
-    """Capabilities of your own, to declare beside the built-in ones."""
     window: Window | None
     frames: FrameCodec
     text_data: bool
     limits: Limits
-
-
-_PASSED_ON = Context.__optional_keys__ | {"caps", "window", "frames", "text_data", "limits"}
 
 
 class Connector:
@@ -98,7 +90,7 @@ class Connector:
         self._trace: TraceFile | None = None
 
     async def upload(self, files: Iterable[FileLike]) -> list[StoredFile]:
-        """Send files over as many sessions as it takes."""
+        """Send files, and resume them in a new session for as long as `Reconnects` allows."""
         sources = self.sources(files)
         latest: dict[int, Transfer] = {}
         waiting, reconnects = list(range(len(sources))), Reconnects(self.limits)
@@ -127,9 +119,9 @@ class Connector:
         """Connect, declare, and wait until the server is ready."""
         rt, options = self._runtime(), self._options
         passed = cast(ClientOptions, {k: v for k, v in options.items() if k in _PASSED_ON})
-        passed |= {"tools": self._toolbox.specs, "inbox": self._inbox(), "new_hash": ThreadedHash}
-        if trace := self._trace_file(rt):
-            passed["trace"] = trace.recorder
+        passed |= {"tools": self._toolbox, "inbox": self._inbox(), "new_hash": ThreadedHash}
+        if trace := self._trace_file():
+            passed["trace"] = trace.recorder_on(rt)
         try:
             key = await current_key(rt, options.get("api_key"))
             link = await dial(rt, self.url, options.get("ssl"), self.limits)
@@ -143,10 +135,11 @@ class Connector:
                     **passed,
                 )
                 on_transfer = options.get("on_transfer")
-                client = Client(link, connection, self._toolbox, self._source, on_transfer)
+                needs_approval = self._toolbox.approve is not None
+                client = Client(link, connection, needs_approval, self._source, on_transfer)
                 link.start(connection, client.react)
-                await link.wait(lambda: connection.ready or connection.closed)
-                if not connection.ready:
+                await link.wait(lambda: connection.session.ready or connection.closed)
+                if not connection.session.ready:
                     client.check_open()
             except BaseException:
                 link.drop()
@@ -158,16 +151,21 @@ class Connector:
             raise
         return client
 
-    # Traces and the store load on first need, since chat alone should not pay for their imports.
+    def sources(self, files: Iterable[FileLike]) -> list[Source]:
+        """Return a source for each of these files."""
+        if isinstance(files, str | bytes | os.PathLike) or hasattr(files, "read"):
+            raise LocalProtocolError("give a list of files, not one file")
+        return [self._source(file, None) for file in files]
 
-    def _trace_file(self, rt: Runtime) -> TraceFile | None:
+    # The methods below import on first use, so that a program which only chats starts sooner.
+
+    def _trace_file(self) -> TraceFile | None:
         options = self._options
         if (path := options.get("trace")) is not None:
             from jac_bindings._driver.tracing import TraceFile
 
             files = options.get("trace_files", False)
             self._trace = self._trace or TraceFile(path, files)
-            self._trace.rt = rt
             self._trace.create()
         return self._trace
 
@@ -178,12 +176,6 @@ class Connector:
 
             files = Folder(files, self.limits)
         return None if files is None else guarded(files, self._options.get("accept_file"))
-
-    def sources(self, files: Iterable[FileLike]) -> list[Source]:
-        """A source for each of these files."""
-        if isinstance(files, str | bytes | os.PathLike) or hasattr(files, "read"):
-            raise LocalProtocolError("give a list of files, not one file")
-        return [self._source(file, None) for file in files]
 
     def _source(self, file: FileLike, name: str | None) -> Source:
         from jac_bindings.store import Tokens, as_source

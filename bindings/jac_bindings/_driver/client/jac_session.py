@@ -1,59 +1,89 @@
-"""The client session as users see it: once async, once blocking.
+"""A JAC client session and its turns, as applications see them.
 
-The calls of a client session and its turns that are the same whether they block or not.
+`BaseSession` has the options and the calls that never wait. `jac_async.py` adds those that do.
 """
 
+import re
 import warnings
-from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
 from functools import partial
 from time import monotonic
 from typing import Any, ClassVar, Self, TypeVar, Unpack, cast
 
-from jac_bindings._driver.client.jac_client import Client, check_sent
-from jac_bindings._driver.client.jac_connect import ConnectOptions, Connector, FileLike
-from jac_bindings._driver.client.jac_turns import SessionEvent, TurnFeed
+from jac_bindings._driver.client.jac_client import Client
+from jac_bindings._driver.client.jac_connect import ConnectOptions, Connector
+from jac_bindings._driver.client.jac_turns import TurnFeed
 from jac_bindings._driver.client.tools import check_tools
 from jac_bindings._driver.feed import AsyncReader, SyncReader
 from jac_bindings._driver.runtime.base import Runtime, run_sync
 from jac_proto.errors import LocalProtocolError
-from jac_proto.model import StoredFile, ToolSpec
+from jac_proto.model import ToolSpec
 from jac_proto.session.client import TurnEvent
 from jac_proto.session.client_turn import TurnResult
 from jac_proto.tools import Toolbox, ToolLike
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.messages import SessionReady
 
-
-class BaseTurn:
-    """What a turn has on every runtime."""
-
-    def __init__(self, feed: TurnFeed, session: "BaseSession") -> None:
-        self._feed = feed
-        self._session = session  # Dropping the session would close it.
-
-    def cancel(self) -> None:
-        """Stop the model and this turn's tools. The turn then ends with what has come so far.
-
-        Once this returns, no further tool or `approve` of the turn starts.
-        """
-        self._feed.cancel()
-
-    def __del__(self) -> None:
-        self._feed.drop()
-
-
-TurnT = TypeVar("TurnT", bound=BaseTurn)
+TurnT = TypeVar("TurnT", bound="BaseTurn")
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 
 class BaseSession:
-    """A JAC session with the server at `url`. A subclass names its `runtime`."""
+    """The part of a session that is the same on every runtime. A subclass names its `runtime`."""
 
     runtime: ClassVar[type[Runtime]]
     _opened: Client | None = None
 
     def __init__(self, url: str, **options: Unpack[ConnectOptions]) -> None:
+        """Make a session with a JAC server. It is open inside `with`, or from `open` to `close`.
+
+        Args:
+            url: The server's URL. It may have a prefix, and works with or without `/v1`,
+                `/jac/v1/session` or a final slash.
+
+        Keyword Args:
+            api_key: The bearer key, or a function that gives one for each connection. On an event
+                loop the function may be async.
+            headers: Sent with the WebSocket upgrade. Their values are hidden in errors and traces,
+                as the key is.
+            allow_cleartext: The key and headers are sent only over TLS or to loopback. True sends
+                them over `ws://` to any host.
+            ssl: An `SSLContext`. The default verifies against the system's certificates.
+            model: The name of the model to use.
+            instructions: The model's system prompt.
+            history: An earlier session's `history`, to carry on from.
+            environment: Any JSON object, as more context for the model.
+            modules: Source code as `Module` values, as more context for the model.
+            effort: How hard the model thinks: `minimal`, `low`, `medium` (the default) or `high`.
+            depth: The effort as a number from 0 to 8. It wins over `effort`.
+            expose: When you are sent the thinking: `always` as it comes, `on_done` after the
+                answer, or `never` (the default).
+            caps: Capabilities of your own, to declare beside the built-in ones.
+            tools: Functions and `Tool` values, which the session runs, and `ToolSpec` values, whose
+                calls you answer with `send_tool_output`.
+            approve: A function of a `ToolCall` that is asked before each tool runs. Only True lets
+                the tool run.
+            files: The folder for the files that the server sends, or an inbox of your own. Without
+                it, each file is refused.
+            accept_file: A function that decides on each `Offer`. Only True accepts. A plain
+                function runs in a worker thread.
+            on_transfer: A function that is called with each file event, progress included.
+            tokens: A folder for resume tokens, so that a new process can resume an upload. By
+                default they are kept in memory.
+            window: The window policy for downloads.
+            frames: A `FrameCodec` with another layout for binary file data.
+            text_data: Whether to send file data as base64 text.
+            trace: The path of a new file in which to record the session.
+            trace_files: Whether the trace holds the bytes of files too.
+            limits: The sizes and timeouts, as a `Limits` value.
+
+        Raises:
+            LocalProtocolError: The URL, a tool or another option cannot be used.
+            TypeError: An option is unknown.
+        """
         self._connector = Connector(self.runtime, url, options)
         self.limits = self._connector.limits
+        """The sizes and timeouts of this session."""
 
     def __del__(self) -> None:
         if (client := self._opened) and not (client.session.closed or client.rt.inherited):
@@ -66,7 +96,7 @@ class BaseSession:
     @property
     def ready(self) -> SessionReady:
         """The server's answer to our declare: accepted tools, reasoning and capabilities."""
-        return cast(SessionReady, self._client.connection.ready)
+        return cast(SessionReady, self._client.session.ready)
 
     @property
     def closed(self) -> bool:
@@ -75,7 +105,7 @@ class BaseSession:
 
     @property
     def history(self) -> dict[str, Any]:
-        """The conversation as plain JSON, for `connect(history=...)`; also once closed."""
+        """The conversation as plain JSON, for `connect(history=...)`. It outlives the session."""
         client = self._client
         with client.link.lock:
             return client.session.history
@@ -83,7 +113,16 @@ class BaseSession:
     def update_tools(
         self, add: Iterable[ToolLike | ToolSpec] = (), remove: Iterable[str] = ()
     ) -> None:
-        """Change the tools from the next round on. Adding a known name replaces it."""
+        """Change the tools, from the model's next reply on.
+
+        Args:
+            add: Tools to add, or to put in the place of others with their names.
+            remove: The names of tools to take away.
+
+        Raises:
+            LocalProtocolError: The session is not open, a tool cannot be used, or a name to remove
+                is unknown.
+        """
         if isinstance(remove, str):
             raise LocalProtocolError("`remove` takes a list of names, not one name")
         added, removed = check_tools(Toolbox(add), self.runtime.blocking), list(remove)
@@ -91,17 +130,37 @@ class BaseSession:
 
         def update() -> None:
             client.check_open()
-            client.tools.update(added, removed)
+            client.session.update_tools(monotonic(), added, removed)
 
         client.command(update)
 
     def send_tool_output(self, call_id: str, output: Any, *, is_error: bool = False) -> None:
-        """Answer a call to a `ToolSpec`. An answer that comes after its turn's end is dropped."""
+        """Answer a call to a `ToolSpec`. An answer that comes after its turn's end is dropped.
+
+        Args:
+            call_id: The call's id.
+            output: Anything that a tool may return. A file must be given as bytes with a name.
+            is_error: Whether to tell the model that the call failed.
+
+        Raises:
+            LocalProtocolError: No such call is waiting, the session runs that tool itself, or the
+                output cannot be sent.
+        """
         client = self._client
-        client.command(partial(client.tools.answer, call_id, output, is_error))
+        client.command(
+            lambda: client.session.send_tool_output(call_id, output, monotonic(), is_error=is_error)
+        )
 
     def send_extension(self, type: str, fields: Mapping[str, Any]) -> None:
-        """Send a message of your own. The server's extensions come in `events()` as `Unknown`."""
+        """Send a message of your own. The server's extensions come in `events()` as `Unknown`.
+
+        Args:
+            type: The message's type, which must not be one of JAC's own.
+            fields: Its other fields, as JSON values.
+
+        Raises:
+            LocalProtocolError: The session is not open, or the message cannot be sent.
+        """
         client = self._client
 
         def send() -> None:
@@ -111,7 +170,11 @@ class BaseSession:
         client.command(send)
 
     def cancel_transfer(self, transfer: Transfer) -> None:
-        """End a transfer for good, and have its partial deleted."""
+        """End a transfer for good, and have the part that has arrived deleted.
+
+        Args:
+            transfer: An upload or a download, as a file event gives it.
+        """
         client = self._client
         client.command(lambda: client.connection.cancel_transfer(transfer, monotonic()))
 
@@ -138,7 +201,7 @@ class BaseSession:
         if isinstance(attachments, str | bytes) or not isinstance(attachments, Iterable):
             raise LocalProtocolError("`attachments` takes a list of what send_file has returned")
         client, uploads = self._client, list(attachments)
-        started: list[TurnT] = []
+        started: list[TurnT] = []  # A return value would be lost if Ctrl-C came at that moment.
         try:
             client.rt.protected(
                 lambda: started.append(kind(client.ask(content, uploads, timeout), self))
@@ -149,22 +212,30 @@ class BaseSession:
                 turn.cancel()
             raise
 
-    async def _open(self) -> Self:
-        if self._opened:
-            raise LocalProtocolError("a session can be opened only once")
-        self._opened = await self._connector.connect()
-        return self
 
-    async def _close(self, graceful: bool) -> None:
-        if self._opened and not self._opened.rt.inherited:  # A forked child's is its parent's.
-            await self._opened.close(graceful)
+class BaseTurn:
+    """The part of a turn that is the same on every runtime."""
 
-    async def _send_files(self, files: Iterable[FileLike]) -> list[Transfer]:
-        return check_sent(await self._client.send_files(self._connector.sources(files)))
+    def __init__(self, feed: TurnFeed, session: BaseSession) -> None:
+        self._feed = feed
+        self._session = session  # Dropping the session would close it.
+
+    def cancel(self) -> None:
+        """Stop the model and this turn's tools. The turn then ends with what has come so far.
+
+        Once this returns, no further tool or `approve` of the turn starts.
+        """
+        self._feed.cancel()
+
+    def __del__(self) -> None:
+        self._feed.drop()
 
 
 class AsyncTurn(BaseTurn):
-    """One turn. Cancelling a task that waits for it or loops over it cancels the turn.
+    """One turn, as `ask` returns it. Iterate over it for its events, or wait for its `result`.
+
+    A loop raises the turn's error after its last event. Use one loop at a time. Cancelling a task
+    that waits for the turn or loops over it cancels the turn.
 
     So does leaving its `async with` block, dropping it, or asking again after leaving its loop.
     """
@@ -174,9 +245,15 @@ class AsyncTurn(BaseTurn):
         return AsyncReader(self._feed, self)
 
     def result(self) -> Coroutine[Any, Any, TurnResult]:
-        """Skip the remaining events, and wait for the turn and its files. Raises TurnError.
+        """Skip the remaining events, and wait for the turn and its files.
 
         Cancelling this wait cancels the turn.
+
+        Raises:
+            TurnError: The turn or one of its files has failed. The session goes on.
+            LocalProtocolError: The turn has a call that only you can answer, it was cancelled
+                before it was sent, or the caller is a tool of the same session.
+            JacError: The session has failed.
         """
         return self._feed.rt.if_never_started(self._result(), self._feed.cancel)
 
@@ -191,7 +268,10 @@ class AsyncTurn(BaseTurn):
 
 
 class SyncTurn(BaseTurn):
-    """One turn. Ctrl-C while you wait for its result or its next event cancels the turn.
+    """One turn, as `ask` returns it. Iterate over it for its events, or wait for its `result`.
+
+    A loop raises the turn's error after its last event. Use one loop at a time. Ctrl-C while you
+    wait for the result or the next event cancels the turn.
 
     So does leaving its `with` block, dropping it, or asking again after leaving its loop.
     """
@@ -201,9 +281,15 @@ class SyncTurn(BaseTurn):
         return SyncReader(self._feed, self)
 
     def result(self) -> TurnResult:
-        """Skip the remaining events, and wait for the turn and its files. Raises TurnError.
+        """Skip the remaining events, and wait for the turn and its files.
 
         Ctrl-C during this wait cancels the turn.
+
+        Raises:
+            TurnError: The turn or one of its files has failed. The session goes on.
+            LocalProtocolError: The turn has a call that only you can answer, it was cancelled
+                before it was sent, or the caller is a tool of the same session.
+            JacError: The session has failed.
         """
         return run_sync(self._feed.finish())
 
@@ -214,91 +300,10 @@ class SyncTurn(BaseTurn):
         self._feed.cancel()
 
 
-class AsyncSession(BaseSession):
-    """A JAC session. It is open inside `async with`, or from `open` to `close`."""
-
-    async def open(self) -> Self:
-        """Connect, declare, and wait until the server is ready."""
-        return await self._open()
-
-    def ask(
-        self, content: str, attachments: Iterable[Transfer] = (), *, timeout: float | None = None
-    ) -> AsyncTurn:
-        """Start a turn, after any earlier ones. `attachments` come from `send_file`.
-
-        If it has not ended after `timeout` seconds, it is cancelled and raises TurnError.
-        """
-        return self._ask(AsyncTurn, content, attachments, timeout)
-
-    async def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
-        """Upload a file, or resume its upload. Raises TransferError."""
-        return await self._client.send_file(file, name)
-
-    async def send_files(self, files: Iterable[FileLike]) -> list[Transfer]:
-        """Upload any number of files. When all have ended, the first failure is raised."""
-        return await self._send_files(files)
-
-    def events(self) -> AsyncIterator[SessionEvent]:
-        """File events, and messages outside turns, until the session ends."""
-        return AsyncReader(self._client.feed, self)
-
-    async def close(self) -> None:
-        """Cancel the open turn, let running transfers finish, and end the session."""
-        await self._close(graceful=True)
-
-    __aenter__ = open
-
-    async def __aexit__(self, kind: object, *error: object) -> None:
-        await self._close(graceful=kind is None)
-
-    @classmethod
-    async def upload(
-        cls, url: str, sources: Iterable[FileLike], **options: Unpack[ConnectOptions]
-    ) -> list[StoredFile]:
-        """Upload files in a session of their own, which reconnects and resumes by itself."""
-        return await Connector(cls.runtime, url, options).upload(sources)
-
-
-class SyncSession(BaseSession):
-    """A JAC session. It is open inside `with`, or from `open` to `close`. Threads may share it."""
-
-    def open(self) -> Self:
-        """Connect, declare, and wait until the server is ready."""
-        return run_sync(self._open())
-
-    def ask(
-        self, content: str, attachments: Iterable[Transfer] = (), *, timeout: float | None = None
-    ) -> SyncTurn:
-        """Start a turn, after any earlier ones. `attachments` come from `send_file`.
-
-        If it has not ended after `timeout` seconds, it is cancelled and raises TurnError.
-        """
-        return self._ask(SyncTurn, content, attachments, timeout)
-
-    def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
-        """Upload a file, or resume its upload. Raises TransferError."""
-        return run_sync(self._client.send_file(file, name))
-
-    def send_files(self, files: Iterable[FileLike]) -> list[Transfer]:
-        """Upload any number of files. When all have ended, the first failure is raised."""
-        return run_sync(self._send_files(files))
-
-    def events(self) -> Iterator[SessionEvent]:
-        """File events, and messages outside turns, until the session ends."""
-        return SyncReader(self._client.feed, self)
-
-    def close(self) -> None:
-        """Cancel the open turn, let running transfers finish, and end the session."""
-        run_sync(self._close(graceful=True))
-
-    __enter__ = open
-
-    def __exit__(self, kind: object, *error: object) -> None:
-        run_sync(self._close(graceful=kind is None))
-
-    @classmethod
-    def upload(
-        cls, url: str, sources: Iterable[FileLike], **options: Unpack[ConnectOptions]
-    ) -> list[StoredFile]:
-        """Upload files in a session of their own, which reconnects and resumes by itself."""
-        return run_sync(Connector(cls.runtime, url, options).upload(sources))
+def lists_connect_options(function: FunctionT) -> FunctionT:
+    """Add the list of `connect`'s options to a method's docstring, so that `help` shows it."""
+    # There are no docstrings under `python -OO`.
+    if options := re.search(r" *Keyword Args:.*?\n\n", BaseSession.__init__.__doc__ or "", re.S):
+        start, returns, rest = re.split(r"( *Returns:)", function.__doc__ or "")
+        function.__doc__ = start + options[0] + returns + rest
+    return function

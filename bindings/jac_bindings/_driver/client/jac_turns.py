@@ -1,15 +1,12 @@
-"""The two feeds of a client session: a turn, and what happens outside turns.
+"""How an application waits on a JAC session: for a turn, or for the events outside turns.
 
 Cancelling any wait on a turn cancels the turn. `TurnFeed.cancel` does that in two steps, because it
-may be called on any thread or from a finaliser, where it cannot take the lock. It first sets the
-flag that keeps tools from starting, and then has the runtime tell the server.
+may be called on any thread or from a finaliser, where it cannot take the lock. It first cancels the
+turn's `ToolRunner`, which only sets flags, and then has the runtime tell the server.
 
-A cancellation that lands in the body of a loop does not pass through us. So the loop's task is
-watched, and is looked at when the loop is left and just before each tool or `approve` starts.
-
-The calls that wait for a client's peer, and the unread events that may stand in their way.
-
-A JAC session's tools, which may change while a model is replying.
+A cancellation that lands in the body of the application's loop does not pass through our code. So
+the loop's task is watched, and is checked when the loop is left and just before each tool or
+`approve` starts.
 """
 
 import weakref
@@ -20,62 +17,70 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias, cast
 
-from jac_bindings._driver.client.tools import ToolRunner, Upload
+from jac_bindings._driver.client.tools import ToolExecutor
 from jac_bindings._driver.feed import Feed, FeedReader
 from jac_bindings._driver.link import SocketLink
 from jac_bindings._driver.runtime.base import Event, TaskWatch
 from jac_proto.errors import JacError, LocalProtocolError
-from jac_proto.limits import Limits
 from jac_proto.model import ToolCall
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientSession, TurnEvent
-from jac_proto.session.client_turn import Mailbox, TurnResult, event_size
-from jac_proto.tools import Toolbox
-from jac_proto.transfer.transfer import FileEvent, FileProgress, Transfer
+from jac_proto.session.client_turn import TurnResult
+from jac_proto.session.mailbox import Backpressure, Mailbox
+from jac_proto.tools import ToolOutcome
+from jac_proto.transfer.transfer import FileEvent, Transfer
 
 Subject: TypeAlias = TurnResult | Transfer
+SessionEvent: TypeAlias = FileEvent | TurnEvent
+
+_SETTLE_TIME = 1.0  # Seconds in which the body of a loop must show that it has handled a cancel.
+_SETTLE_POLL = 0.01
+
+_last_loop: ContextVar["weakref.ref[TurnFeed] | None"] = ContextVar("last_loop", default=None)
+"""The turn with an `approve` over which the current task or thread last began a loop."""
 
 
 class Waits:
-    """Unread events stop the reading, unless a call is waiting. Then they have a higher limit."""
+    """The callers that are waiting for something from the server.
 
-    def __init__(self, link: SocketLink, limits: Limits) -> None:
+    Thousands of turns or uploads may be queued, each with a waiting caller. To avoid checking them
+    all after every read, a caller sleeps until its own turn or transfer starts or ends.
+    """
+
+    def __init__(self, link: SocketLink, session: ClientSession) -> None:
         self.link = link
-        self.limits = limits
-        self.mailboxes: list[Mailbox] = []
-        """Those whose unread events count."""
-        self.current: TurnResult | None = None
-        """The oldest turn that has not ended."""
-        self._count = 0
-        self._parked: dict[Subject, list[Event]] = {}
+        self.session = session
+        self.backpressure = Backpressure(session.limits)
+        self._current: TurnResult | None = None
+        self._sleeping: dict[Subject, list[Event]] = {}
 
     async def until(self, ready: Callable[[], object], subject: Subject | None = None) -> None:
-        """Wait for the peer. Raises LimitExceeded if too much goes unread meanwhile.
+        """Wait until `ready()`, which cannot become true before `subject` starts or ends.
 
-        Thousands of calls may queue, so `ready` is not polled before `subject` starts or ends.
+        Raises LimitExceeded if too many events go unread meanwhile.
         """
-        link, woken = self.link, None
+        link, backpressure, woken = self.link, self.backpressure, None
         link.rt.check_process()
         try:
             with link.lock:
-                self._count += 1
-                if subject and not (ready() or subject.ended or subject is self.current):
-                    self._parked.setdefault(subject, []).append(woken := link.rt.event())
+                backpressure.waiters += 1
+                if subject and not (ready() or subject.ended or subject is self._current):
+                    self._sleeping.setdefault(subject, []).append(woken := link.rt.event())
                 link.advance(monotonic())
             if woken:
                 await woken.wait()
-            while True:  # Before we run, a reader may undo what has woken us.
-                await link.wait(lambda: ready() or self._overflowing())
+            while True:  # Another reader may take the events before this task runs again.
+                await link.wait(lambda: ready() or backpressure.overflowing())
                 with link.lock:
                     if ready():
                         return
-                    if self._overflowing():
-                        raise self.limits.exceeded("max_event_queue_size")
+                    if backpressure.overflowing():
+                        raise self.session.limits.exceeded("max_event_queue_size")
         finally:
             with link.lock:
-                self._count -= 1
-                if subject and woken in (parked := self._parked.get(subject, [])):
-                    parked.remove(woken)
+                backpressure.waiters -= 1
+                if subject and woken in (sleeping := self._sleeping.get(subject, [])):
+                    sleeping.remove(woken)
 
     async def for_transfers(self, transfers: Sequence[Transfer]) -> None:
         """Wait until all of these have ended."""
@@ -89,189 +94,104 @@ class Waits:
         while running:
             await self.until(ended, running[0])
 
-    # Under the lock
-
     def wake(self, subject: Subject) -> None:
-        """Have the calls that wait for `subject` look again."""
-        for event in self._parked.pop(subject, ()):
+        """Wake the callers that wait for `subject`. Call this under the lock."""
+        for event in self._sleeping.pop(subject, ()):
             event.set()
 
-    def should_pause(self) -> bool:
-        """Whether to stop reading. Calls that can wait no longer are woken."""
-        if not self._count:
-            return self._unread() >= self.limits.event_queue_size
-        if self._parked and self._overflowing():
-            for subject in list(self._parked):
+    def update(self, current: TurnResult | None) -> None:
+        """Note which turn is now the oldest, and wake the callers that may go on or must fail."""
+        self._current = current
+        if current:
+            self.wake(current)
+        if self._sleeping and self.backpressure.overflowing():
+            for subject in list(self._sleeping):
                 self.wake(subject)
-        return False
-
-    def _unread(self) -> int:
-        return sum([mailbox.size for mailbox in self.mailboxes if mailbox.events])
-
-    def _overflowing(self) -> bool:
-        most = self.limits.max_event_queue_size
-        return self._unread() > most and sum(map(Mailbox.recount, self.mailboxes)) > most
-
-
-class SessionTools:
-    """Runs the open turn's calls, or keeps them for the caller. Use it under the link's lock."""
-
-    def __init__(
-        self, link: SocketLink, session: ClientSession, toolbox: Toolbox, upload: Upload
-    ) -> None:
-        self.needs_approval = toolbox.approver is not None
-        self._link = link
-        self._session = session
-        self._upload = upload
-        self._latest = self._shown = toolbox
-        self._runner: ToolRunner | None = None
-        self._running: dict[str, ToolCall] = {}
-
-    def update(self, add: Toolbox, remove: list[str]) -> None:
-        """Change the tools from the model's next reply on."""
-        self._catch_up()
-        changed = self._latest.updated(add, remove)
-        self._session.update_tools(monotonic(), add.specs, remove)
-        self._latest = changed
-
-    def new_runner(self) -> ToolRunner:
-        """Make the runner for one turn. Its tools get the caller's context variables."""
-        rt, limits = self._link.rt, self._session.limits
-        return ToolRunner(rt, limits, self._deliver, copy_context(), self._upload)
-
-    def add(self, call: ToolCall, runner: ToolRunner) -> bool:
-        """Queue a call with its turn's runner. Return False if the caller has to answer it."""
-        self._catch_up()
-        if self._shown.is_callers(call.name):
-            return False
-        self._runner = runner
-        self._running[call.call_id] = call
-        runner.add(call, self._shown)
-        return True
-
-    def encloses_caller(self) -> bool:
-        """Return True if the session is waiting for the caller, as a tool or `approve`.
-
-        This needs no lock.
-        """
-        runner = self._runner
-        return runner is not None and runner.encloses_caller()
-
-    def answer(self, call_id: str, output: Any, is_error: bool) -> None:
-        """Send the caller's answer."""
-        if call := self._running.get(call_id):
-            raise LocalProtocolError(f"the session answers calls to {call.name} itself")
-        self._session.send_tool_output(call_id, output, monotonic(), is_error=is_error)
-
-    def stop(self, runner: ToolRunner) -> None:
-        """Stop the tools of a turn that has ended or been cancelled."""
-        runner.close()
-        if runner is self._runner:
-            self._runner = None
-            self._running.clear()
-
-    def _catch_up(self) -> None:
-        if not self._session.update_unseen:
-            self._shown = self._latest
-
-    def _deliver(self, call: ToolCall, output: Any, is_error: bool) -> None:
-        link, session = self._link, self._session
-        with link.lock:
-            if self._running.get(call.call_id) is not call:  # Its id may mean a later call by now.
-                return
-            del self._running[call.call_id]
-            session.send_tool_outcome(call.call_id, output, is_error, now := monotonic())
-            if session.transferring:
-                return link.advance(now)
-            link.send_token(now)  # Nothing needs a reaction, but the wait for the server resumes.
-            if (deadline := session.next_deadline()) is not None:
-                link.advance_by(deadline)
-
-
-SessionEvent: TypeAlias = FileEvent | TurnEvent
-
-_SETTLE_TIME = 1.0  # How long the body of a loop may take to show that it has handled a cancel.
-_SETTLE_POLL = 0.01
-
-_last_loop: ContextVar["weakref.ref[TurnFeed] | None"] = ContextVar("last_loop", default=None)
-"""The turn with an `approve` over which the current task or thread last began a loop."""
 
 
 class TurnFeed(Feed[TurnEvent]):
-    """One `ask`. The core queues the turn and fills its mailbox; this runs its tools and waits."""
+    """One call of `ask`. The core fills its mailbox and its runner, and this class waits on them.
+
+    `in_tool` says whether the calling code is part of a tool that the session is waiting for.
+    """
 
     def __init__(
         self,
         waits: Waits,
-        session: ClientSession,
-        tools: SessionTools,
         content: str,
         attachments: Sequence[Transfer],
         timeout: float | None,
+        *,
+        needs_approval: bool,
+        send_file: Callable[..., Any],
+        in_tool: Callable[[], bool],
     ) -> None:
+        link, session = waits.link, waits.session
+        self.rt = link.rt
         self.mailbox = Mailbox()
-        self.rt = waits.link.rt
-        super().__init__(self.mailbox.events, self.rt.bell())
-        self.result = session.send_message(
-            content, monotonic(), attachments, mailbox=self.mailbox, timeout=timeout
+        super().__init__(self.mailbox.events, link.rt.bell(), ToolCall if needs_approval else None)
+        # The context is copied here, so that tools see the variables of the call to `ask`.
+        deliver, context = partial(_send_answer, link, session), copy_context()
+        self.tools = ToolExecutor(
+            link.rt, session.limits, link.lock, deliver, context, send_file, caller=self
         )
-        self.mailbox.on_call = self._on_call
+        self._runner = runner = self.tools.runner
+        self.result = session.send_message(
+            content, monotonic(), attachments, mailbox=self.mailbox, timeout=timeout, runner=runner
+        )
         if timeout is not None:
             self.mailbox.on_timeout = partial(waits.wake, self.result)
-        if tools.needs_approval:
-            self.reported = ToolCall
         self._waits = waits
-        self._link = waits.link
+        self._link = link
         self._session = session
-        self._tools = tools
-        self._runner = tools.new_runner()
-        self._asked_by_tool = tools.encloses_caller()
-        self._seen: deque[ToolCall] = deque()  # A loop has taken these; the runner does not know.
-        self._loop_is_blocked = False
+        self._in_tool = in_tool
+        self._asked_by_tool = in_tool()
+        self._loop_is_blocked = False  # The body of the loop is waiting for another turn.
         self._loop_tasks: list[TaskWatch] = []
-        self._for_caller: list[ToolCall] = []
         self._misuse: LocalProtocolError | None = None
+        # A finaliser sets the first flag, and `follow` passes it on to the core under the lock.
         self._abandoned = self._was_abandoned = False
-        self._in_slow_wait = 0
+        self._slow_waits = 0  # While there are any, every read must go through `follow`.
 
-    # Under the lock
+    # These are called under the lock.
 
     def follow(self, paused: bool, now: float) -> None:
-        """Act on what has changed in the oldest turn."""
-        result = self.result
+        """Act on what has changed in this turn, which is the oldest one or has just ended."""
+        result, runner = self.result, self._runner
         if self._abandoned or self._was_abandoned:
             self._was_abandoned = self._abandoned
             self._session.abandon_turn(result, now, self._abandoned)
         if result.tool_calls and any(task.ended() for task in self._loop_tasks):
-            self._runner.cancel()  # Otherwise `approve` would wait for that loop for ever.
-        if self._runner.cancelled and not (result.ended or result.cancelled):
+            runner.cancel()  # Otherwise `approve` would wait for that loop for ever.
+        self._check_missed_call()
+        if runner.cancelled and not (result.ended or result.cancelled):
             self.stop(now)  # Ctrl-C may have come between the two steps of `cancel`.
-        if result.ended or result.cancelled:
-            self._tools.stop(self._runner)
-            self.mailbox.on_call = None
-        elif result.tool_calls:
-            being_read = bool(self.readers) and self.mailbox.wanted and not self._loop_is_blocked
-            self._runner.start(being_read, [self._seen.popleft() for _ in range(len(self._seen))])
-        self.calm = not (result.ended or paused or self._in_slow_wait or len(self.readers) > 1)
+        if result.tool_calls or runner.cancelled:
+            runner.being_read = (
+                bool(self.readers) and self.mailbox.wanted and not self._loop_is_blocked
+            )
+            self.tools.advance()
+        self.calm = not (result.ended or paused or self._slow_waits or len(self.readers) > 1)
         if self.events or not self.calm:
             self.bell.ring()
 
     def stop(self, now: float) -> None:
-        """Cancel the turn."""
+        """Cancel the turn, and tell the server."""
         self._runner.cancel()
         self._session.cancel_turn(now, self.result)
         self._waits.wake(self.result)
 
-    def _on_call(self, call: ToolCall) -> None:
-        if not self._tools.add(call, self._runner):
-            self._for_caller.append(call)
-            if not self.mailbox.wanted:
-                self._skipped(call)
+    def _check_missed_call(self) -> None:
+        """Cancel the turn if it waits for an answer to a call that the application never saw."""
+        if (call := self.mailbox.missed_call) and not self._runner.cancelled:
+            text = f"result() skipped a call to {call.name}; read the turn's events and answer it"
+            self._misuse = LocalProtocolError(text)
+            self._runner.cancel()
 
-    # For the runner
+    # These two make this class the executor's `Caller`.
 
     def may_be_cancelled(self) -> bool:
-        """Whether the task of a loop over this turn has a cancellation that stands."""
+        """Return True if the task of a loop over this turn has a pending cancellation."""
         return any(task.cancelled() for task in self._loop_tasks)
 
     async def settle(self) -> None:
@@ -282,8 +202,8 @@ class TurnFeed(Feed[TurnEvent]):
         """
         deadline = monotonic() + _SETTLE_TIME
         with self._link.lock:
-            self._in_slow_wait += 1
-            self._link.advance(monotonic())  # A loop that goes on now comes to `refill`.
+            self._slow_waits += 1
+            self._link.advance(monotonic())  # Leave the fast path, so the loop calls `refill`.
         try:
             while self.may_be_cancelled():
                 if monotonic() >= deadline or any(task.ended() for task in self._loop_tasks):
@@ -291,9 +211,9 @@ class TurnFeed(Feed[TurnEvent]):
                 await self.rt.sleep_until(monotonic() + _SETTLE_POLL)
         finally:
             with self._link.lock:
-                self._in_slow_wait -= 1
+                self._slow_waits -= 1
 
-    # For the user
+    # The application's own tasks and threads call the rest.
 
     def cancel(self, discard: bool = False) -> None:
         """Cancel from any thread. Once this returns, no tool or `approve` of the turn starts."""
@@ -302,22 +222,20 @@ class TurnFeed(Feed[TurnEvent]):
             self.rt.call_soon(partial(self._cancel, discard))
 
     def drop(self) -> None:
-        """The user has let go of the turn. This runs in a finaliser."""
+        """Cancel the turn, because the application has dropped it. This runs in a finaliser."""
         self._abandoned = True
         self.cancel(discard=True)
 
     def begin_loop(self) -> None:
-        """The caller is about to iterate. Raises LocalProtocolError if that could never end."""
+        """Prepare for a loop over the turn. Raises LocalProtocolError if it could never end."""
         self._begin_wait()
         self._loop_is_blocked = False
         self._loop_tasks.append(self.rt.watch_task())
-        if not self._runner.cancelled:
-            self._runner.caller = self
         if self.reported:
             _last_loop.set(weakref.ref(self))
 
     def taken(self, event: TurnEvent) -> None:
-        self._seen.append(cast(ToolCall, event))
+        self._runner.mark_seen(cast(ToolCall, event))
         self.rt.call_soon(self._link.poke)
 
     def interrupted(self) -> None:
@@ -340,7 +258,7 @@ class TurnFeed(Feed[TurnEvent]):
 
     async def refill(self) -> bool:
         for task in self._loop_tasks:
-            task.renew()
+            task.renew()  # A loop that asks for more has handled any earlier cancellation.
         return await self.rt.protect(self._refill)
 
     async def finish(self) -> TurnResult:
@@ -356,10 +274,15 @@ class TurnFeed(Feed[TurnEvent]):
         return self.result
 
     def _begin_wait(self) -> None:
-        """Deal with the two ways in which a wait for this turn could be waiting for itself."""
+        """Prevent the two deadlocks that a wait for this turn could cause.
+
+        A tool may wait for a turn that is queued behind its own, which is an error. Or the body of
+        a loop over an earlier turn may wait for this one, while that turn's `approve` waits for the
+        loop. Then `approve` is asked without the loop.
+        """
         if self.result.ended:
             return
-        if self._tools.encloses_caller():
+        if self._in_tool():
             if self._asked_by_tool:  # The tool wanted this turn only for its answer.
                 self.cancel()
             raise LocalProtocolError(
@@ -374,17 +297,17 @@ class TurnFeed(Feed[TurnEvent]):
         self.rt.check_process()
         with self._link.lock:
             self._abandoned = False
-            self._link.advance(monotonic())  # This resumes reading, if we were in its way.
+            self._link.advance(monotonic())  # Reading resumes if our unread events had paused it.
             if self.events or self.calm:
                 return True
             self.bell.ring()  # Threads that share one iterator may all be waiting for it.
-            self._in_slow_wait += 1
+            self._slow_waits += 1
         try:
             await self._waits.until(lambda: self.events or self.result.ended, self.result)
         finally:
             with self._link.lock:
-                self._in_slow_wait -= 1
-        if not self.result.ended or self.events:  # Another thread may have taken them.
+                self._slow_waits -= 1
+        if not self.result.ended or self.events:  # Another thread may have taken the events.
             return True
         await self._conclude()
         return False
@@ -393,11 +316,9 @@ class TurnFeed(Feed[TurnEvent]):
         self.rt.check_process()
         with self._link.lock:
             self._abandoned = False
-            for call in self._for_caller:
-                if call in self.events:
-                    self._skipped(call)
-            self._discard_events()
-            reader = FeedReader(self)  # While we wait, the turn has not been left.
+            self.mailbox.discard()
+            self._check_missed_call()
+            reader = FeedReader(self)  # This wait counts as a reader, so the turn is not abandoned.
         try:
             await self._waits.until(lambda: self.result.ended, self.result)
         finally:
@@ -405,57 +326,31 @@ class TurnFeed(Feed[TurnEvent]):
         await self._conclude()
 
     async def _conclude(self) -> None:
+        """Wait for the files of a turn that has ended, and raise its error if it has one."""
         if self.result.done:
             await self._waits.for_transfers(self.result.transfers)
         if error := self._misuse or self.result.error:
             raise error
 
-    def _skipped(self, call: ToolCall) -> None:
-        """Nobody has seen this call or ever will, so the turn would wait for it in vain."""
-        if not (self.result.ended or self.result.cancelled or self._runner.cancelled):
-            text = f"result() skipped a call to {call.name}; read the turn's events and answer it"
-            self._misuse = LocalProtocolError(text)
-            self.cancel()
-
-    def _discard_events(self) -> None:
-        self.mailbox.wanted = False
-        self.events.clear()
-
     def _cancel(self, discard: bool) -> None:
         with self._link.lock:
             if discard:
-                self._discard_events()
+                self.mailbox.discard()
             self.stop(now := monotonic())
             self._link.advance(now)
 
 
 class SessionFeed(Feed[SessionEvent]):
-    """Files, and messages that belong to no turn. While nobody reads, it keeps the newest."""
+    """The events that belong to no turn: those of files, and messages between turns."""
 
     def __init__(self, waits: Waits) -> None:
-        self.mailbox = Mailbox()
-        super().__init__(self.mailbox.events, waits.link.rt.bell())
+        super().__init__(waits.backpressure.session_mailbox.events, waits.link.rt.bell())
         self.closed: Closed | None = None
         """Set once the session is over and its files are cleaned up."""
         self._waits = waits
-        self._was_read = False
-
-    def put(self, event: SessionEvent) -> None:
-        """Add an event, under the lock."""
-        mailbox, most = self.mailbox, self._waits.limits.event_queue_size
-        if self.readers:
-            self._was_read = True
-            mailbox.put(event)
-        elif not isinstance(event, FileProgress):
-            mailbox.put(event)
-            if self._was_read:
-                self._was_read = False
-                mailbox.recount()
-            while mailbox.size > most and len(mailbox.events) > 1:
-                mailbox.size -= event_size(mailbox.events.popleft())
 
     def left(self) -> None:
-        self._was_read = True
+        self._waits.backpressure.reader_left()
         if not self.closed:
             self._waits.link.rt.call_soon(self._waits.link.poke)
 
@@ -467,3 +362,14 @@ class SessionFeed(Feed[SessionEvent]):
         if self.closed.cause:
             raise self.closed.cause
         return False
+
+
+def _send_answer(link: SocketLink, session: ClientSession, outcome: ToolOutcome) -> None:
+    """Send the answer to a tool call. This runs under the link's lock."""
+    session.answer_call(outcome, now := monotonic())
+    if session.transferring:
+        return link.advance(now)
+    # An answer makes no event, so a write is enough. It does restart the timer for the server.
+    link.send_token(now)
+    if (deadline := session.next_deadline()) is not None:
+        link.advance_by(deadline)

@@ -1,13 +1,18 @@
-"""Runs tool calls, for either protocol."""
+"""Calls tools and `approve` on tasks and threads, as the core's `ToolRunner` directs.
+
+The runner decides what runs, in which order, and what the model is told. This module only gives
+each of its actions a place to run, for both protocols. On an event loop an action is a task, which
+hands a plain function on to a worker thread. On the threads runtime the action runs on the worker.
+"""
 
 import inspect
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context, ContextVar
 from functools import partial
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from jac_bindings._driver.runtime.base import (
     Cancel,
@@ -22,39 +27,220 @@ from jac_bindings._driver.runtime.workers import Worker, run_from_thread
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.model import Image, SendFile, StoredFile, ToolCall, ToolResult
-from jac_proto.tools import Toolbox, ToolError
-from jac_proto.tools.output import (
-    SCALARS,
-    Returned,
-    file_bytes,
-    take_apart,
-    tool_result,
-    unsendable,
+from jac_proto.tools import (
+    AbandonCall,
+    ApproveCall,
+    StartCall,
+    Toolbox,
+    ToolError,
+    ToolOutcome,
+    ToolRunner,
 )
-from jac_proto.tools.round import ToolRound, ToolRun, failure_text, turn_ended
+from jac_proto.tools.output import SCALARS, Returned, file_bytes, take_apart, unsendable
+from jac_proto.tools.runner import TURN_ENDED, refuse_files
 
 T = TypeVar("T")
-Upload: TypeAlias = Callable[..., Coroutine[Any, Any, Any]]
 
-_enclosing: ContextVar[tuple[weakref.ref[ToolRun], ...]] = ContextVar("enclosing", default=())
+_POSTPONED = object()  # Stands for the result of a function that has not been started yet.
+
+_enclosing: ContextVar[tuple[tuple[weakref.ref[ToolRunner], ToolCall], ...]] = ContextVar(
+    "enclosing", default=()
+)
 """The tool calls from which the current code was started, directly or through other turns."""
-
-
-_HELD = object()
 
 
 class Caller(Protocol):
     """Whoever waits for a turn's tools, and may have been cancelled without telling the runner."""
 
     def may_be_cancelled(self) -> bool:
-        """Whether nothing should start for now. For any thread."""
+        """Return True if no function should start for now. Any thread may call this."""
 
     async def settle(self) -> None:
         """Wait until the caller turns out to go on, or else cancel the runner."""
 
 
+class ToolExecutor:
+    """Performs the actions of one `ToolRunner`, and gives each answer to `deliver`.
+
+    `lock` guards the runner, and `deliver` runs under it. Each tool and each `approve` runs in its
+    own copy of `context`. `caller` is consulted just before each of them starts.
+    """
+
+    def __init__(
+        self,
+        rt: Runtime,
+        limits: Limits,
+        lock: threading.Lock,
+        deliver: Callable[[ToolOutcome], None],
+        context: Context,
+        send_file: Callable[..., Any] = refuse_files,
+        caller: Caller | None = None,
+    ) -> None:
+        self.runner = ToolRunner(send_file)
+        self._rt = rt
+        self._limits = limits
+        self._lock = lock
+        self._deliver = deliver
+        self._context = context
+        self._send_file = send_file
+        self._caller = caller
+        self._cancels: dict[ApproveCall | StartCall, Cancel] = {}
+        self._idle: list[Worker] = []  # Reusing a thread costs less than starting one.
+
+    def advance(self) -> None:
+        """Start or abandon whatever the runner asks for. Call this under the lock after any change.
+
+        That includes cancelling the runner, after which this also lets the idle threads end.
+        """
+        while action := self.runner.next_action():
+            if isinstance(action, AbandonCall):
+                if cancel := self._cancels.pop(action.action, None):
+                    cancel()
+            else:
+                self._cancels[action] = self._start(action)
+        if self.runner.cancelled:
+            self._caller = None  # The caller refers to this object, which would make a cycle.
+            while self._idle:
+                self._idle.pop().close()
+
+    def encloses_caller(self) -> bool:
+        """Return True if the calling code is part of a tool or `approve` that the runner waits for.
+
+        This needs no lock.
+        """
+        runner = self.runner
+        ours = [call for each, call in _enclosing.get() if each() is runner]
+        return not runner.cancelled and any(a is b for a in ours for b in runner.pending)
+
+    def _start(self, action: ApproveCall | StartCall) -> Cancel:
+        worker = self._idle.pop() if self._idle else Worker(self._rt)
+        perform = partial(self._perform, action, worker)
+        if self._rt.blocking:
+            worker.submit(lambda: run_sync(perform()))
+            return worker.abandon
+        cancel_task = self._rt.spawn(perform)
+
+        def cancel() -> None:
+            cancel_task()
+            worker.close()
+
+        return cancel
+
+    async def _perform(self, action: ApproveCall | StartCall, worker: Worker) -> None:
+        value, error = None, None
+        try:
+            value = await self._call(action, worker)
+            if isinstance(action, StartCall) and type(value) not in SCALARS:
+                value = await self._load_files(value, worker)
+        except BaseException as failure:
+            if not (self._rt.blocking or self._rt.is_failure(failure)):
+                raise
+            _log_failure(action, error := failure)
+        if isinstance(action, ApproveCall) and error is None and value is not True:
+            log.info("the tool %r was not approved", action.call.name)
+        with self._lock:
+            if self._cancels.pop(action, None):  # Otherwise the action has been abandoned.
+                self._idle.append(worker)
+                if outcome := self.runner.finish(action, value, error):
+                    self._deliver(outcome)
+                self.advance()
+            else:
+                worker.close()
+        del error  # Its traceback refers to this frame, which would make a cycle.
+
+    async def _call(self, action: ApproveCall | StartCall, worker: Worker) -> Any:
+        """Call a tool or `approve` in a new copy of the context, and await what it returns."""
+        function, runner, context = action.bind(), self.runner, self._context.copy()
+        outer = [each for each in context.get(_enclosing, ()) if _is_live(each[0]())]
+        context.run(_enclosing.set, (*outer, (weakref.ref(runner), action.call)))
+
+        def start() -> Any:
+            if (caller := self._caller) and not runner.cancelled and caller.may_be_cancelled():
+                return _POSTPONED
+            return context.run(function)
+
+        is_async = action.is_async
+        action.context.send_file = self._send_file if is_async else self._send_from_thread
+        while (value := start() if is_async else await self._block(worker, start)) is _POSTPONED:
+            if caller := self._caller:
+                await caller.settle()
+        # A lambda or a decorator can hide an async function, so a plain one may need this too.
+        while inspect.isawaitable(value):
+            if self._rt.blocking or runner.cancelled:
+                if inspect.iscoroutine(value):
+                    value.close()
+                if runner.cancelled:
+                    raise ToolError(TURN_ENDED)
+                what = f"tool {action.call.name}" if isinstance(action, StartCall) else "`approve`"
+                log.error("%s", error := needs_a_loop(f"the async {what}"))
+                raise ToolError(error)
+            action.context.send_file = self._send_file
+            value = await in_context(context, awaited(self._rt, value))
+        return value
+
+    async def _load_files(self, output: Any, worker: Worker) -> Returned:
+        """Read the files that a tool's output names, since the core cannot touch the disk."""
+        try:
+            if not (returned := take_apart(output)).media:
+                return returned
+            read = partial(_read, limits=self._limits)
+            media = await self._block(worker, lambda: tuple(map(read, returned.media)))
+            return Returned(returned.value, media)
+        except (ValueError, LocalProtocolError, LimitExceeded) as error:
+            raise ToolError(unsendable(error)) from error
+
+    async def _block(self, worker: Worker, function: Callable[[], T]) -> T:
+        """Call a function that may block. On the threads runtime we are on the worker already."""
+        return function() if self._rt.blocking else await worker.run(function)
+
+    def _send_from_thread(self, *args: Any, **kwargs: Any) -> Any:
+        if self.runner.cancelled:  # The runtime may be gone too, and would never answer.
+            raise ToolError(TURN_ENDED)
+        return run_from_thread(self._rt, partial(self._send_file, *args, **kwargs))
+
+
+class AwaitedRound:
+    """Runs the calls of one response, whose results are all sent in the next request."""
+
+    def __init__(self, rt: Runtime, toolbox: Toolbox, limits: Limits, context: Context) -> None:
+        self._toolbox = toolbox
+        self._results: dict[int, ToolResult] = {}  # The key is the identity of the call.
+        self._done = rt.event()
+        self._lock = threading.Lock()
+        self._executor = ToolExecutor(rt, limits, self._lock, self._deliver, context)
+        self._calls: Sequence[ToolCall] = ()
+
+    async def run(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
+        """Return the results in the order of the calls. Raises LocalProtocolError after `close`."""
+        self._calls = calls
+        try:
+            with self._lock:
+                for call in calls:
+                    self._executor.runner.add(call, self._toolbox)
+                self._executor.advance()
+            if calls:
+                await self._done.wait()
+        finally:
+            self.close()
+        if len(self._results) < len(calls):
+            raise LocalProtocolError("the stream is closed")
+        return [self._results[id(call)] for call in calls]
+
+    def close(self) -> None:
+        """Stop the tools, before or during `run`."""
+        self._executor.runner.cancel()
+        with self._lock:
+            self._executor.advance()
+        self._done.set()
+
+    def _deliver(self, outcome: ToolOutcome) -> None:
+        self._results[id(outcome.call)] = outcome.result()
+        if len(self._results) == len(self._calls):
+            self._done.set()
+
+
 def check_tools(toolbox: Toolbox, blocking: bool) -> Toolbox:
-    """Refuse at set-up the tools that this runtime cannot run."""
+    """Return `toolbox`, or raise LocalProtocolError if it needs an event loop and there is none."""
     for name, tool in toolbox.tools.items():
         if blocking and tool.is_async:
             raise needs_a_loop(f"the async tool {name}")
@@ -63,8 +249,22 @@ def check_tools(toolbox: Toolbox, blocking: bool) -> Toolbox:
     return toolbox
 
 
+def _is_live(runner: ToolRunner | None) -> bool:
+    return runner is not None and not runner.cancelled
+
+
+def _log_failure(action: ApproveCall | StartCall, error: BaseException) -> None:
+    """Log what the model is not told. A ToolError is meant for the model, so it is routine."""
+    name = action.call.name
+    if isinstance(action, ApproveCall) and not isinstance(error, ToolError):
+        log.error("`approve` failed, so the tool %r was not run", name, exc_info=error)
+    else:
+        level = logging.INFO if isinstance(error, ToolError) else logging.WARNING
+        log.log(level, "the tool %r failed", name, exc_info=error)
+
+
 def _read(part: Image | StoredFile | SendFile, limits: Limits) -> Image | StoredFile:
-    """A tool's image or file, in memory. This blocks."""
+    """Return a tool's image or file with its content in memory. This blocks."""
     from jac_bindings.store import Tokens, as_source
 
     if isinstance(part, StoredFile) and part.path and part.data is None:
@@ -81,236 +281,3 @@ def _read(part: Image | StoredFile | SendFile, limits: Limits) -> Image | Stored
     finally:
         source.close()
     return file_bytes(data, source.name, source.mime)
-
-
-async def _no_files(*args: Any, **kwargs: Any) -> None:
-    raise ToolError("files can be sent only in a JAC session")
-
-
-class _Lane:
-    """A task that runs one call after another, since waking one costs less than starting one."""
-
-    def __init__(self, rt: Runtime, run: ToolRun) -> None:
-        self.run: ToolRun | None = run
-        self.bell = rt.bell()
-        self.cancel: Cancel = lambda: None
-        self.worker = None if rt.blocking else Worker(rt)
-
-    async def call(self, function: Callable[[], T]) -> T:
-        """Call a function that may block. On the threads runtime the lane is a thread itself."""
-        return await self.worker.run(function) if self.worker else function()
-
-
-class ToolRunner:
-    """Runs one turn's calls as they come, and gives each outcome to `deliver`.
-
-    `deliver(call, output, is_error)` runs on the runtime, with no lock held. Each tool and
-    each `approve` runs in its own copy of `context`.
-    """
-
-    def __init__(
-        self,
-        rt: Runtime,
-        limits: Limits,
-        deliver: Callable[[ToolCall, Any, bool], None],
-        context: Context,
-        send_file: Upload = _no_files,
-    ) -> None:
-        self.caller: Caller | None = None
-        """If set, it is consulted just before each tool or `approve` starts."""
-        self._rt = rt
-        self._limits = limits
-        self._deliver = deliver
-        self._context = context
-        self._send_file = send_file
-        self._lock = threading.Lock()
-        self._round = ToolRound(send_file)
-        self._lanes: list[_Lane] = []
-        self._idle: list[_Lane] = []
-
-    @property
-    def cancelled(self) -> bool:
-        """Whether `cancel` or `close` has been called."""
-        return self._round.cancelled
-
-    def add(self, call: ToolCall, toolbox: Toolbox) -> None:
-        """Queue a call to one of these tools. Call `start` next."""
-        with self._lock:
-            self._round.add(call, toolbox)
-
-    def start(self, being_read: bool = False, seen: Iterable[ToolCall] = ()) -> None:
-        """Start what may start. If a loop is reading the events, say which calls it has `seen`."""
-        with self._lock:
-            self._round.being_read = being_read
-            for call in seen:
-                self._round.mark_seen(call)
-            self._dispatch()
-
-    def encloses_caller(self) -> bool:
-        """Return True if the caller is part of a tool or `approve` that this runner waits for."""
-        return not self.cancelled and any(run() in self._round.running for run in _enclosing.get())
-
-    def cancel(self) -> None:
-        """Let nothing more start. This is safe on any thread and in a finaliser. `close` it too."""
-        self._round.cancel()
-
-    def close(self) -> None:
-        """Cancel what runs and drop what waits. A plain tool is flagged and abandoned."""
-        with self._lock:
-            self._round.cancel()
-            self.caller = None
-            for lane in self._lanes:
-                lane.bell.ring()
-                if lane.run:
-                    lane.cancel()
-
-    def _dispatch(self) -> None:
-        rt = self._rt
-        while run := self._round.take():
-            if self._idle:
-                lane = self._idle.pop()
-                lane.run = run
-                lane.bell.ring()
-            else:
-                self._lanes.append(lane := _Lane(rt, run))
-                if rt.blocking:  # Unlike a task, a thread can be abandoned.
-                    lane.cancel = rt.start_thread(partial(run_sync, self._serve(lane)))
-                else:
-                    lane.cancel = rt.spawn(partial(self._serve, lane))
-
-    async def _serve(self, lane: _Lane) -> None:
-        rt, round = self._rt, self._round
-        try:
-            while (run := lane.run) and not round.cancelled:
-                try:
-                    output, is_error = await self._run(run, lane), False
-                except BaseException as error:
-                    if not (rt.blocking or rt.is_failure(error)):
-                        raise
-                    level = logging.INFO if isinstance(error, ToolError) else logging.WARNING
-                    log.log(level, "the tool %r failed", run.call.name, exc_info=True)
-                    output, is_error = failure_text(error), True
-                lane.run = None
-                if not round.cancelled:
-                    self._deliver(run.call, output, is_error)
-                with self._lock:
-                    if round.cancelled:
-                        return
-                    round.finish(run)
-                    self._idle.append(lane)
-                    self._dispatch()
-                while not (lane.run or round.cancelled):
-                    await lane.bell.wait()
-        finally:
-            if lane.worker:
-                lane.worker.close()
-
-    async def _run(self, run: ToolRun, lane: _Lane) -> Any:
-        if run.approver:
-            await self._approve(run, run.approver.is_async, lane)
-        function = run.bind()
-        assert run.tool
-        output = await self._call(function, run.tool.is_async, run, lane, f"tool {run.call.name}")
-        if type(output) in SCALARS:
-            return output
-        try:
-            if (returned := take_apart(output)).media:
-                media = await lane.call(lambda: [_read(m, self._limits) for m in returned.media])
-                return Returned(returned.value, tuple(media))
-        except (ValueError, LocalProtocolError, LimitExceeded) as error:
-            raise ToolError(unsendable(error)) from error
-        return returned
-
-    async def _approve(self, run: ToolRun, is_async: bool, lane: _Lane) -> None:
-        question = run.question()
-
-        def ask() -> object:
-            # Decide at once, before code on another thread has time to change the call.
-            if not inspect.isawaitable(verdict := question()):
-                run.decide(verdict)
-            return verdict
-
-        try:
-            verdict = await self._call(ask, is_async, run, lane, "`approve`")
-            if not run.approved:
-                run.decide(verdict)
-        except ToolError:
-            raise
-        except Exception as error:
-            log.exception("`approve` failed, so the tool %r was not run", run.call.name)
-            run.decide(error)
-        with self._lock:
-            self._round.started(run)
-            self._dispatch()
-
-    async def _call(
-        self, function: Callable[[], Any], is_async: bool, run: ToolRun, lane: _Lane, what: str
-    ) -> Any:
-        """Call a tool or `approve` in a new copy of the context, and await what it returns."""
-        context = self._context.copy()
-        outer = [each for each in context.get(_enclosing, ()) if each()]
-        context.run(_enclosing.set, (*outer, weakref.ref(run)))
-
-        def start() -> Any:
-            held = (caller := self.caller) and not self.cancelled and caller.may_be_cancelled()
-            return _HELD if held else context.run(function)
-
-        if not is_async:
-            run.context.send_file = self._send_from_thread
-        while (value := start() if is_async else await lane.call(start)) is _HELD:
-            if caller := self.caller:
-                await caller.settle()
-        # A lambda or a decorator can hide an async function, so a plain one may need this too.
-        while inspect.isawaitable(value):
-            if self._rt.blocking or self.cancelled:
-                if inspect.iscoroutine(value):
-                    value.close()
-                if self.cancelled:
-                    raise turn_ended()
-                log.error("%s", error := needs_a_loop(f"the async {what}"))
-                raise ToolError(error)
-            run.context.send_file = self._send_file
-            value = await in_context(context, awaited(self._rt, value))
-        return value
-
-    def _send_from_thread(self, *args: Any, **kwargs: Any) -> Any:
-        if self._round.cancelled:  # The runtime may be gone too, and would never answer.
-            raise turn_ended()
-        return run_from_thread(self._rt, partial(self._send_file, *args, **kwargs))
-
-
-class AwaitedRound:
-    """One round whose calls are all known, and whose results are wanted together."""
-
-    def __init__(self, rt: Runtime, toolbox: Toolbox, limits: Limits, context: Context) -> None:
-        """Each tool gets a copy of `context`."""
-        self._runner = ToolRunner(rt, limits, self._deliver, context)
-        self._toolbox = toolbox
-        self._results: dict[int, ToolResult] = {}
-        self._calls: Sequence[ToolCall] = ()
-        self._done = rt.event()
-
-    async def run(self, calls: Sequence[ToolCall]) -> list[ToolResult]:
-        """The results, in the order of the calls. Raises LocalProtocolError once closed."""
-        self._calls = calls
-        try:
-            for call in calls:
-                self._runner.add(call, self._toolbox)
-            self._runner.start()
-            if calls:
-                await self._done.wait()
-        finally:
-            self._runner.close()
-        if len(self._results) < len(calls):
-            raise LocalProtocolError("the stream is closed")
-        return [self._results[id(call)] for call in calls]
-
-    def close(self) -> None:
-        """Stop the tools, before or during `run`."""
-        self._runner.close()
-        self._done.set()
-
-    def _deliver(self, call: ToolCall, output: Any, is_error: bool) -> None:
-        self._results[id(call)] = tool_result(call.call_id, output, is_error)
-        if len(self._results) == len(self._calls):
-            self._done.set()

@@ -9,7 +9,6 @@ import time
 
 import pytest
 
-from jac_bindings._driver.client.jac_turns import Waits
 from jac_bindings._driver.runtime.base import run_sync
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
 from jac_bindings.models import echo
@@ -24,6 +23,7 @@ from jac_proto import (
     ToolError,
     TurnError,
 )
+from jac_proto.session.mailbox import Backpressure
 from tests.bindings.support import KEY, Endless, answer, talk
 
 on_threads = pytest.mark.parametrize("rt", ["threads"], indirect=True)
@@ -183,8 +183,8 @@ async def test_two_readers_of_a_turn_share_its_events_and_lose_none(rt):
 @on_loops
 @pytest.mark.parametrize("call", [answer, lambda session, name: session.send_file(b"", name)])
 async def test_queued_calls_are_not_polled_while_they_wait(rt, call, monkeypatch):
-    polls, unread = [], Waits._unread
-    monkeypatch.setattr(Waits, "_unread", lambda client: polls.append(0) or unread(client))
+    polls, unread = [], Backpressure._unread
+    monkeypatch.setattr(Backpressure, "_unread", lambda client: polls.append(0) or unread(client))
     async with talk(rt, echo, {"files": MemoryInbox()}) as session:
         await rt.gather(*[lambda n=n: call(session, str(n)) for n in range(300)])
     assert len(polls) < 300 * 100
