@@ -192,13 +192,21 @@ class HttpServer(Generic[Work]):
                 self._read_plain_body(early, now)
 
     def receive_eof(self, now: float) -> None:
-        """Say that the client has closed its side. An answer that is complete is still sent."""
+        """Say that the client has closed its side. An answer that is complete is still sent.
+
+        Args:
+            now: The current time.
+        """
         self._reusable = False
         if not self._exchange.answer.ended:
             self._close()
 
     def drain(self, now: float) -> None:
-        """Finish the current request, if there is one, and then close."""
+        """Finish the current request, if there is one, and then close.
+
+        Args:
+            now: The current time.
+        """
         self._reusable = False
         if self.state in ("idle", "head"):
             self._close()

@@ -1,14 +1,15 @@
-"""The server's side of the Responses API.
+"""The server's side of the Responses API, without any I/O.
 
-`Site.connection` gives a machine for those who have a socket, and `Site.route` one for those who
-already have an HTTP server. `Site.websocket` and `Site.session` are their like for WebSocket mode.
-All hand out a `ResponseReply` whenever a model should run.
+Make one `Site`, and get a machine from it for each client. `Site.connection` is for a bare socket,
+and `Site.route` for a request that your own HTTP server has parsed. `Site.websocket` and
+`Site.session` are the same two for WebSocket mode. Each machine hands you a `ResponseReply`
+whenever a model should run.
 """
 
 from jac_proto._transport.http.exchange import Exchange
 from jac_proto._transport.http.server import HttpServer, Upgrade
 from jac_proto.responses.server.reply import ResponseReply
-from jac_proto.responses.server.routes import Site
+from jac_proto.responses.server.site import Site
 from jac_proto.responses.server.websocket import SocketServer, SocketSession
 
 __all__ = [

@@ -5,7 +5,7 @@ the usual items and tools are decoded into the Structs below, which keep each lo
 `msgspec.Raw`: a view of the request's own bytes. Anything else becomes ordinary dicts and lists.
 
 The invariant is that a Struct needs no further check. It has only listed keys, with values of the
-right types, so the plain form can read it and the gateway's walls would let it through. Property
+right types, so the plain form can read it and the gateway would let it through. Property
 tests hold the Structs to both. `jsontext.decoded` turns any of these values into plain JSON.
 """
 
@@ -26,14 +26,15 @@ from jac_proto.responses.server.steps import Steps
 
 VALUES_IN_AN_ITEM = 5
 """About how many JSON values a usual item holds."""
+_USUAL_DEPTH = 6  # A request that holds only Structs is nested no deeper than this.
 
-_USUAL_DEPTH = 6
 _QUOTE = ord('"')
 _ABSENT = Raw()
 _EMPTY: tuple[object, ...] = Raw(b'""'), []
-_UTF8_SLICE = 32 * KIB  # Decoding a long text whole takes twice as long, in page faults.
+# A long text is checked in slices. Decoding it whole takes twice as long, because of page faults.
+_UTF8_SLICE = 32 * KIB
 
-_Word: TypeAlias = str | UnsetType | None
+_OptionalString: TypeAlias = str | UnsetType | None
 _Scalar: TypeAlias = str | int | float | bool | UnsetType | None
 
 
@@ -72,14 +73,14 @@ _parts: Callable[[Raw], Any] = msgspec.json.Decoder(Annotated[list[_TextPart], _
 class UsualItem(_Strict, kw_only=True):
     """An input item of one of the types that make up nearly all of an agent's history."""
 
-    id: _Word = UNSET
-    status: _Word = UNSET
+    id: _OptionalString = UNSET
+    status: _OptionalString = UNSET
 
 
 class _UntypedMessage(UsualItem):
     role: Literal["user", "assistant", "system", "developer"]
     content: Raw
-    phase: _Word = UNSET
+    phase: _OptionalString = UNSET
 
     def __post_init__(self) -> None:
         # msgspec has no union of a raw string and a list, so a list takes a second look.
@@ -99,14 +100,14 @@ class FunctionCallItem(UsualItem, tag="function_call"):
     call_id: str
     name: str
     arguments: str
-    namespace: _Word = UNSET
+    namespace: _OptionalString = UNSET
 
 
 class _CustomCallItem(UsualItem, tag="custom_tool_call"):
     call_id: str
     name: str
     input: Raw
-    namespace: _Word = UNSET
+    namespace: _OptionalString = UNSET
 
     def __post_init__(self) -> None:
         _check_string(self.input)
@@ -130,13 +131,14 @@ class ReasoningItem(UsualItem, tag="reasoning"):
 
     summary: Annotated[list[_ReasoningPart], _FEW]
     content: Annotated[list[_ReasoningPart], _FEW] | UnsetType | None = UNSET
-    encrypted_content: _Word = UNSET
+    encrypted_content: _OptionalString = UNSET
 
 
 class UsualTool(_Strict):
     """A function tool with no field but these."""
 
-    type: Literal["function"]  # msgspec would not require a tag, outside a union.
+    # This is a field and not a tag, because outside a union msgspec lets a tag be absent.
+    type: Literal["function"]
     name: Annotated[str, Meta(min_length=1)]
     description: Raw = _ABSENT
     parameters: Raw = _ABSENT
@@ -176,15 +178,16 @@ def _request_decoder(item: Any) -> Any:
     return msgspec.json.Decoder(request).decode
 
 
-# Each pair is tried in order. A request with one unusual item takes a second pass.
+# The decoders in each list are tried in order. So a request with an unusual item takes a second
+# pass, in which its items stay raw.
 _REQUEST_DECODERS = _request_decoder(_TypedItem), _request_decoder(Raw)
 _ITEM_DECODERS = [msgspec.json.Decoder(kind).decode for kind in (_TypedItem, _UntypedMessage)]
 _TOOL_DECODERS = [msgspec.json.Decoder(UsualTool).decode]
 _decode_list = msgspec.json.Decoder(list[Raw]).decode
 
 
-def parse_body(data: bytes, hold: Hold, limits: Limits) -> Steps[JSONObject]:
-    """The JSON object in `data`, with its memory charged to `hold`.
+def parse_body(data: bytes, reservation: Hold, limits: Limits) -> Steps[JSONObject]:
+    """Return the JSON object in `data`, and grow `reservation` to cover its memory.
 
     `instructions` may be a `Raw` string, and `input` and `tools` may hold Structs. Every other
     value is plain JSON. Raises ModelError or LimitExceeded.
@@ -192,9 +195,10 @@ def parse_body(data: bytes, hold: Hold, limits: Limits) -> Steps[JSONObject]:
     data = data.removeprefix(BOM_UTF8)
     # A model that reads the request holds its text, the strings in it, and a copy in the store.
     text_size = len(data) * (3 if data.isascii() else 6)
-    hold.resize(text_size)
+    reservation.resize(text_size)
     try:
-        # Usual items are not counted value by value. They have at least one comma for every two.
+        # Usual items are not counted value by value. They have a comma for at least every second
+        # value, so a request with few commas is within the limit.
         most = limits.max_json_items
         many = len(data) > 2 * most and 2 * data.count(b",") > most
         if many or limits.max_json_depth < _USUAL_DEPTH:
@@ -203,8 +207,8 @@ def parse_body(data: bytes, hold: Hold, limits: Limits) -> Steps[JSONObject]:
         if (request := _first_that_fits(_REQUEST_DECODERS, data)) is not None:
             yield len(data) // 4
             _check_utf8(data)
-            return (yield from _Members(data, hold, limits).read(request))
-        hold.resize(text_size + ITEM_SIZE * jsontext.check_shape(data, limits))
+            return (yield from _Members(data, reservation, limits).read(request))
+        reservation.resize(text_size + ITEM_SIZE * jsontext.check_shape(data, limits))
         yield len(data)
         body = jsontext.parse(data)
         if not isinstance(body, dict):
@@ -216,19 +220,19 @@ def parse_body(data: bytes, hold: Hold, limits: Limits) -> Steps[JSONObject]:
 
 
 def invalid_json(error: ValueError) -> ModelError:
-    """The refusal of a request that cannot be parsed."""
+    """Return the refusal of a request that cannot be parsed."""
     message = f"the request must be a JSON object: {error}"
     return ModelError(message, status=400, code="invalid_json")
 
 
 class _Members:
-    """Finishes the members that the request's Struct has left raw, within the limits on JSON."""
+    """Decodes the members that the request's Struct has left raw, within the limits on JSON."""
 
-    def __init__(self, data: bytes, hold: Hold, limits: Limits) -> None:
+    def __init__(self, data: bytes, reservation: Hold, limits: Limits) -> None:
         self._data = data
-        self._hold = hold
+        self._reservation = reservation
         self._limits = limits
-        self._text_size = hold.size
+        self._text_size = reservation.size
         self._values = 0
         self._checked_whole = False
 
@@ -268,9 +272,10 @@ class _Members:
     def _count(self, values: int) -> None:
         self._values += values
         if self._values > self._limits.max_json_items and not self._checked_whole:
-            jsontext.check_shape(self._data, self._limits)  # Our count is only an estimate.
+            # Our count is only an estimate, so the exact one decides.
+            jsontext.check_shape(self._data, self._limits)
             self._checked_whole = True
-        self._hold.resize(self._text_size + ITEM_SIZE * self._values)
+        self._reservation.resize(self._text_size + ITEM_SIZE * self._values)
 
 
 def _first_that_fits(decoders: Any, data: bytes | Raw) -> Any:

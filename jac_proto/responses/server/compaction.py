@@ -1,9 +1,9 @@
-"""Compaction: a response whose output stands in for the conversation that it was given.
+"""Compaction, which is a response whose output replaces the conversation that it was given.
 
 A client asks for one at `/responses/compact`, or by ending its input with a `compaction_trigger`
-item. Either way the model is asked for a summary, which becomes a `compaction` item. The summary
-is encoded, not sealed. So one that comes back has the standing of the user's own words, and no
-more: whoever can send it can send those too.
+item. Either way the model is asked for a summary, which becomes a `compaction` item. The summary is
+only encoded, and a client could forge one. So a summary that comes back is treated as a message of
+the user's, which the client could have sent anyway.
 """
 
 import binascii
@@ -14,9 +14,8 @@ from jac_proto._support import jsontext
 from jac_proto.errors import ModelError
 from jac_proto.responses.response import JSONObject, Response, member
 from jac_proto.responses.server.fields import BadField, required
-from jac_proto.responses.server.store import ItemList
-from jac_proto.responses.server.stored_routes import as_listed
-from jac_proto.responses.server.writer import WholeResponse
+from jac_proto.responses.server.framing import JsonFramer
+from jac_proto.responses.server.store import ItemList, as_listed
 
 PROMPT = (
     "Write a summary of this conversation for someone who will carry it on and can see nothing"
@@ -31,37 +30,41 @@ class Compaction(NamedTuple):
     """How a compaction was asked for, and what it must keep."""
 
     by_trigger: bool
-    """Such a client keeps its own messages, and wants nothing but the `compaction` item."""
-    standing: list[JSONObject]
-    """The items that a summary cannot replace, since it counts only as the user's words."""
+    """True after a `compaction_trigger`. That client wants only the `compaction` item back."""
+    preserved: list[JSONObject]
+    """The system and developer items. A summary counts as the user's, so cannot replace them."""
 
 
-def standing_items(lists: Iterable[ItemList]) -> list[JSONObject]:
-    """The system's and the developer's items in a conversation."""
+def preserved_items(lists: Iterable[ItemList]) -> list[JSONObject]:
+    """Return the system's and the developer's items in a conversation."""
     items = (item for each in lists for item in each.decoded())
     return [item for item in items if item.get("role") in ("system", "developer")]
 
 
-def compacted(said: Response, compaction: Compaction, response_id: str) -> list[JSONObject]:
-    """The output of a compaction for which the model has `said` this. Raises ModelError."""
-    if theirs := [item for item in said.output if item["type"] == "compaction"]:
+def compaction_output(
+    response: Response, compaction: Compaction, response_id: str
+) -> list[JSONObject]:
+    """Return a compaction's output, given the model's `response`. Raises ModelError."""
+    if theirs := [item for item in response.output if item["type"] == "compaction"]:
         for item in theirs:
             if not member(item, "encrypted_content", str):
                 raise ModelError("the model gave an empty compaction", code="compaction_failed")
-            opened(item)  # It is opened when it is stored, which must not be the first to fail.
-        return theirs[-1:] if compaction.by_trigger else said.output
+            # Storing the response expands the summary, so a damaged one must be refused before
+            # that.
+            expand_summary(item)
+        return theirs[-1:] if compaction.by_trigger else response.output
     # The client is about to drop its history, so half a summary would lose the rest.
-    if said.status != "completed" or not said.text.strip():
+    if response.status != "completed" or not response.text.strip():
         raise ModelError("the model gave no whole summary", code="compaction_failed")
     digits = response_id.removeprefix("resp_")
-    content = _MARK + binascii.b2a_base64(jsontext.utf8(said.text), newline=False).decode()
+    content = _MARK + binascii.b2a_base64(jsontext.utf8(response.text), newline=False).decode()
     summary = {"type": "compaction", "id": f"cmp_{digits}", "encrypted_content": content}
-    kept = [] if compaction.by_trigger else compaction.standing
+    kept = [] if compaction.by_trigger else compaction.preserved
     return [*(as_listed(item, f"item_{digits}_{n}") for n, item in enumerate(kept)), summary]
 
 
-def opened(item: JSONObject) -> JSONObject:
-    """The message that one of our summaries stands for, or else `item`. Raises BadField."""
+def expand_summary(item: JSONObject) -> JSONObject:
+    """Return the message that a summary of ours stands for, or else `item`. Raises BadField."""
     if item.get("type") != "compaction":
         return item
     content = required(item, "encrypted_content", str)
@@ -75,8 +78,8 @@ def opened(item: JSONObject) -> JSONObject:
     return {"type": "message", "role": "user", "content": _INTRODUCTION + summary}
 
 
-class CompactionAnswer(WholeResponse):
-    """The outlet of `/responses/compact`, whose answer has only a few of a response's keys."""
+class CompactionFramer(JsonFramer):
+    """Answers `/responses/compact`, whose body has only a few of a response's keys."""
 
     def end(self, *response: bytes) -> None:
         """Send the compaction."""

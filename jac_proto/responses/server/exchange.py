@@ -1,4 +1,9 @@
-"""One HTTP request that takes work, from the first byte of its body to the last of its answer."""
+"""One HTTP request that has a body to read or a model to run.
+
+The exchange collects the body, parses it in slices, hands out the reply, and gives the answer's
+bytes as the model writes them. The request counts against its user's budget until the last of those
+bytes has been taken, or the client has left.
+"""
 
 from collections.abc import Callable
 from io import BytesIO
@@ -12,25 +17,27 @@ from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.steps import Paced, Steps, over_limit
 
 Handler: TypeAlias = Callable[[bytes, Answer, Hold, float], Steps[ResponseReply | None]]
-"""Given a whole body, it answers, or returns the reply that will."""
+"""Takes a whole body. It writes the answer itself, or returns the reply that will."""
 
 
 class ResponseExchange(Exchange[ResponseReply]):
     """Reads a request whose key has been checked, and has `handler` act on it.
 
-    `hold` pays for the request's memory until it has been answered.
+    `reservation` covers the request's memory until it has been answered. `Exchange` documents the
+    methods.
     """
 
     def __init__(
-        self, handler: Handler, headers: Headers, hold: Hold, limits: Limits, now: float
+        self, handler: Handler, headers: Headers, reservation: Hold, limits: Limits, now: float
     ) -> None:
         super().__init__(now)
         self._handler = handler
-        self._hold = hold
+        self._reservation = reservation
         self._limits = limits
-        self._body: BytesIO | None = BytesIO()  # It becomes bytes without a copy.
-        self._due = now + limits.body_timeout  # the body's end, or the next slice of work
-        self._reading: Paced[ResponseReply | None] | None = None
+        self._body: BytesIO | None = BytesIO()  # A BytesIO becomes bytes without a copy.
+        # This is the deadline for the body, and later the time of the next slice of parsing.
+        self._due = now + limits.body_timeout
+        self._parsing: Paced[ResponseReply | None] | None = None
         self._reply: ResponseReply | None = None
         self._work: ResponseReply | None = None
         fields = dict(headers)
@@ -39,7 +46,7 @@ class ResponseExchange(Exchange[ResponseReply]):
             message = "the body must not be compressed"
             self._refuse(ModelError(message, status=415, code="unsupported_encoding"), now)
         elif length.isdigit():
-            self._make_room(float(length), now)
+            self._reserve_body(float(length), now)
 
     @property
     def pending(self) -> int:
@@ -49,22 +56,20 @@ class ResponseExchange(Exchange[ResponseReply]):
 
     def receive_body(self, data: bytes | bytearray | memoryview, now: float) -> None:
         """Take a piece of the request's body."""
-        if self._body is not None and self._make_room(self._body.tell() + len(data), now):
+        if self._body is not None and self._reserve_body(self._body.tell() + len(data), now):
             self._body.write(data)
 
     def end_body(self, now: float, paced: bool = False) -> ResponseReply | None:
-        """The request is whole. Returns the reply to run a model for, if there is one.
-
-        If `paced`, a large request is read a slice at a time by `handle_timer`, and its reply
-        comes from `take_work`.
-        """
+        """Parse the request, and return the reply to run a model for if it is ready."""
         if self._body is None:
             return None
-        self._reading = Paced(self._handler(self._body.getvalue(), self.answer, self._hold, now))
+        self._parsing = Paced(
+            self._handler(self._body.getvalue(), self.answer, self._reservation, now)
+        )
         self._body = None
-        self._read_on(now)
-        while self._reading and not paced:
-            self._read_on(now)
+        self._parse_more(now)
+        while self._parsing and not paced:
+            self._parse_more(now)
         return self.take_work()
 
     def take_work(self) -> ResponseReply | None:
@@ -74,8 +79,8 @@ class ResponseExchange(Exchange[ResponseReply]):
 
     def abandon(self) -> None:
         """The client has left, so the model should stop."""
-        self._body = self._reading = self._work = None
-        self._hold.release()
+        self._body = self._parsing = self._work = None
+        self._reservation.release()
         if self._reply:
             self._reply.abandon()
 
@@ -87,12 +92,12 @@ class ResponseExchange(Exchange[ResponseReply]):
             self.answer.written_at = reply.written_at
         data = self.answer.take(max_bytes) if self.answer.size else b""
         if self.answer.ended and not self.answer.size:
-            self._hold.release()
+            self._reservation.release()
         return data
 
     def next_deadline(self) -> float | None:
-        """When the body is overdue, there is more to read of it, or a stream needs a heartbeat."""
-        if self._body is not None or self._reading:
+        """Return when the body is overdue, parsing goes on, or a stream needs a heartbeat."""
+        if self._body is not None or self._parsing:
             return self._due
         return self._reply.next_deadline() if self._reply else None
 
@@ -103,31 +108,32 @@ class ResponseExchange(Exchange[ResponseReply]):
             return
         if self._reply:
             self._reply.heartbeat(now, needed=not self.answer.size)
-        elif self._reading:
-            self._read_on(now)
+        elif self._parsing:
+            self._parse_more(now)
         else:
             self._refuse(over_limit(self._limits.exceeded("body_timeout"), 408), now)
 
-    def _make_room(self, size: float, now: float) -> bool:
+    def _reserve_body(self, size: float, now: float) -> bool:
+        """Reserve `size` bytes for the body. If they do not fit, refuse and return False."""
         if size > self._limits.max_body_size:
             self._refuse(over_limit(self._limits.exceeded("max_body_size"), 413), now)
-        elif size > self._hold.size:
+        elif size > self._reservation.size:
             try:
-                self._hold.resize(int(size))
+                self._reservation.resize(int(size))
             except OverBudget as error:
                 self._refuse(over_limit(error), now)
         return self._body is not None
 
-    def _read_on(self, now: float) -> None:
-        reading = self._reading
-        assert reading
-        reading.advance()
+    def _parse_more(self, now: float) -> None:
+        parsing = self._parsing
+        assert parsing
+        parsing.advance()
         self._due = self.answer.written_at = now
-        if reading.refusal:
-            self._refuse(reading.refusal, now)
-        elif reading.done:
-            self._reading = None
-            self._reply = self._work = reading.result
+        if parsing.refusal:
+            self._refuse(parsing.refusal, now)
+        elif parsing.done:
+            self._parsing = None
+            self._reply = self._work = parsing.result
 
     def _refuse(self, error: ModelError, now: float) -> None:
         self.abandon()

@@ -1,6 +1,8 @@
-"""Checks a request's settings, and gives them back as every response must repeat them.
+"""Reads and checks the fields of a request's JSON, and refuses a bad one by its name.
 
-Reads the fields of a request's JSON, and refuses a bad one by its name.
+There are two kinds of refusal. `BadField` means that no model could honour the request, so it is
+refused at once. `Unusable` means that only a model that reads the raw JSON could, such as a
+gateway. It becomes the request's `objection`, and fails only the reply of a plain model.
 """
 
 from collections.abc import Callable, Collection
@@ -11,7 +13,7 @@ from msgspec import Raw
 from jac_proto.errors import ModelError
 from jac_proto.model import DEPTHS
 
-NUMBER = (int, float)
+_NUMBER = (int, float)
 _KINDS: dict[type, str] = {
     str: "a string",
     bool: "true or false",
@@ -20,85 +22,6 @@ _KINDS: dict[type, str] = {
     list: "an array",
     dict: "an object",
 }
-
-
-class BadField(ModelError):
-    """A request that no model could honour, because of the field `param`."""
-
-    def __init__(self, param: str, problem: str, code: str = "invalid_value") -> None:
-        super().__init__(f"{param} {problem}", status=400, code=code, param=param)
-        self._problem = problem
-
-    def inside(self, parent: str) -> Self:
-        """The same refusal, named from one level up. So good requests build no names."""
-        param = f"{parent}.{self.param}" if self.param else parent
-        return type(self)(param, self._problem, self.code or "")
-
-
-class Unusable(BadField):
-    """A field that only `ModelRequest.raw` can carry. A gateway may yet honour it."""
-
-
-def unsupported(param: str) -> Unusable:
-    """The refusal of a feature that a plain model lacks."""
-    return Unusable(param, "is not supported by this model", "unsupported_parameter")
-
-
-def required(fields: Any, name: str, *kinds: type) -> Any:
-    """The value of `name` in the object `fields`, which must be of one of the `kinds`."""
-    if type(fields) is not dict:
-        raise BadField("", "must be an object", "invalid_type")
-    value = fields.get(name)
-    if type(value) in kinds:
-        return value
-    if value is None:
-        raise BadField(name, "is required", "missing_required_parameter")
-    words = "a number" if kinds == NUMBER else " or ".join(_KINDS[kind] for kind in kinds)
-    raise BadField(name, f"must be {words}", "invalid_type")
-
-
-def optional(fields: Any, name: str, *kinds: type) -> Any:
-    """Like `required`, but a field that is absent or null gives None."""
-    if type(fields) is dict and fields.get(name) is None:
-        return None
-    return required(fields, name, *kinds)
-
-
-def choice(fields: Any, name: str, allowed: Collection[str], default: str | None = None) -> Any:
-    """One of the `allowed` words, or `default` if the field is absent or null."""
-    value = optional(fields, name, str)
-    if value is None:
-        return default
-    if value not in allowed:
-        raise none_of(name, allowed)
-    return value
-
-
-def none_of(name: str, allowed: Collection[str]) -> Unusable:
-    """The refusal of a word that is not among those `allowed`."""
-    return Unusable(name, f"must be one of: {', '.join(allowed)}", "unsupported_value")
-
-
-def nested(fields: Any, name: str, read: Callable[[dict[str, Any]], Any]) -> Any:
-    """What `read` makes of the object under `name`, or None if there is none."""
-    value = optional(fields, name, dict)
-    try:
-        return None if value is None else read(value)
-    except BadField as error:
-        raise error.inside(name) from None
-
-
-def each(items: list[Any], name: str, read: Callable[[Any], Any]) -> list[Any]:
-    """What `read` makes of each of the `items`, which stand under `name`."""
-    values: list[Any] = []
-    try:
-        for item in items:
-            values.append(read(item))
-    except BadField as error:
-        raise error.inside(f"{name}[{len(values)}]") from None
-    return values
-
-
 _DEPTHS = {"none": 0, **DEPTHS, "xhigh": DEPTHS["high"], "max": DEPTHS["high"]}
 _UNSUPPORTED = ("context_management", "conversation", "moderation", "prompt", "top_logprobs")
 _TEXTS = ("instructions", "model", "previous_response_id", "prompt_cache_key", "safety_identifier")
@@ -124,27 +47,39 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-def depth_of(effort: str | None) -> int:
-    """The thinking depth for an effort. A word that we do not know counts as medium."""
-    return _DEPTHS.get(effort or "", DEPTHS["medium"])
+class BadField(ModelError):
+    """A request that no model could honour, because of the field `param`."""
+
+    def __init__(self, param: str, problem: str, code: str = "invalid_value") -> None:
+        super().__init__(f"{param} {problem}", status=400, code=code, param=param)
+        self._problem = problem
+
+    def inside(self, parent: str) -> Self:
+        """Return the same refusal with `parent` in front of its `param`.
+
+        The name is built as the error passes outwards, so a good request never pays for building
+        one.
+        """
+        param = f"{parent}.{self.param}" if self.param else parent
+        return type(self)(param, self._problem, self.code or "")
 
 
-def no_background() -> BadField:
-    """The refusal of a response that would outlive its request."""
-    return BadField("background", "is not supported by this server", "unsupported_parameter")
+class Unusable(BadField):
+    """A field that only `ModelRequest.raw` can carry. A gateway may yet honour it."""
 
 
 def read_settings(body: dict[str, Any], object_to: Callable[[Unusable], None]) -> dict[str, Any]:
-    """The keys of a response that come from its request, but for `store` and the tools.
+    """Return the keys that a response repeats from its request, except `store` and the tools.
 
-    Raises BadField, and passes to `object_to` what only a plain model would fail on.
+    Raises BadField. A field that only a plain model would fail on is passed to `object_to`.
     """
     if body.get("background"):
         raise no_background()
     for name in _UNSUPPORTED:
         if body.get(name):
             object_to(unsupported(name))
-    # The others ask for more of items that a plain model never makes.
+    # The other values of `include` ask for details of items that a plain model never makes, so they
+    # can be ignored.
     if "message.output_text.logprobs" in (include := optional(body, "include", list) or []):
         object_to(unsupported(f"include[{include.index('message.output_text.logprobs')}]"))
     settings = dict(_DEFAULTS)
@@ -157,13 +92,84 @@ def read_settings(body: dict[str, Any], object_to: Callable[[Unusable], None]) -
     return settings
 
 
+def unsupported(param: str) -> Unusable:
+    """Return the refusal of a feature that a plain model lacks."""
+    return Unusable(param, "is not supported by this model", "unsupported_parameter")
+
+
+def required(fields: Any, name: str, *kinds: type) -> Any:
+    """Return the value of `name` in the object `fields`, which must be of one of the `kinds`."""
+    if type(fields) is not dict:
+        raise BadField("", "must be an object", "invalid_type")
+    value = fields.get(name)
+    if type(value) in kinds:
+        return value
+    if value is None:
+        raise BadField(name, "is required", "missing_required_parameter")
+    words = "a number" if kinds == _NUMBER else " or ".join(_KINDS[kind] for kind in kinds)
+    raise BadField(name, f"must be {words}", "invalid_type")
+
+
+def optional(fields: Any, name: str, *kinds: type) -> Any:
+    """Like `required`, but a field that is absent or null gives None."""
+    if type(fields) is dict and fields.get(name) is None:
+        return None
+    return required(fields, name, *kinds)
+
+
+def choice(fields: Any, name: str, allowed: Collection[str], default: str | None = None) -> Any:
+    """Return one of the `allowed` words, or `default` if the field is absent or null."""
+    value = optional(fields, name, str)
+    if value is None:
+        return default
+    if value not in allowed:
+        raise none_of(name, allowed)
+    return value
+
+
+def none_of(name: str, allowed: Collection[str]) -> Unusable:
+    """Return the refusal of a word that is not among those `allowed`."""
+    return Unusable(name, f"must be one of: {', '.join(allowed)}", "unsupported_value")
+
+
+def nested(fields: Any, name: str, read: Callable[[dict[str, Any]], Any]) -> Any:
+    """Return what `read` makes of the object under `name`, or None if there is none."""
+    value = optional(fields, name, dict)
+    try:
+        return None if value is None else read(value)
+    except BadField as error:
+        raise error.inside(name) from None
+
+
+def each(items: list[Any], name: str, read: Callable[[Any], Any]) -> list[Any]:
+    """Return what `read` makes of each of the `items`, which stand under `name`."""
+    values: list[Any] = []
+    try:
+        for item in items:
+            values.append(read(item))
+    except BadField as error:
+        raise error.inside(f"{name}[{len(values)}]") from None
+    return values
+
+
+def depth_of(effort: str | None) -> int:
+    """Return the thinking depth for an effort. A word that we do not know counts as medium."""
+    return _DEPTHS.get(effort or "", DEPTHS["medium"])
+
+
+def no_background() -> BadField:
+    """Return the refusal of a response that would outlive its request."""
+    return BadField("background", "is not supported by this server", "unsupported_parameter")
+
+
 def _read_setting(body: dict[str, Any], name: str) -> Any:
-    if name == "instructions" and type(body[name]) is Raw:  # It has been seen to be a string.
+    # `parse_body` leaves it raw only if it is a string.
+    if name == "instructions" and type(body[name]) is Raw:
         return body[name]
     if name in _TEXTS:
         return required(body, name, str)
     if name in _RANGES:
-        value, (least, most) = required(body, name, *NUMBER), _RANGES[name]
+        value, (least, most) = required(body, name, *_NUMBER), _RANGES[name]
         if not least <= value <= most:
             raise BadField(name, f"must be between {least} and {most}")
         return value

@@ -1,4 +1,8 @@
-"""Turns a request's items into the plain conversation that a model sees on either protocol."""
+"""Turns a request's items into the plain conversation that a model sees on either protocol.
+
+An item that the plain form cannot hold is left out. That is harmless if the item only records what
+some model did. If a client wrote it for the model to act on, it becomes the request's objection.
+"""
 
 import binascii
 from typing import Any, TypeAlias
@@ -47,17 +51,18 @@ _LONGEST_MEDIA_TYPE = 255
 class InputReader:
     """Reads items in order, within `max_conversation_size`. Raises BadField or LimitExceeded.
 
-    `hold` is charged for the objects that the `arguments` of calls become.
+    `reservation` grows to cover the objects that the `arguments` of calls are parsed into.
     """
 
-    def __init__(self, hold: Hold, limits: Limits) -> None:
+    def __init__(self, reservation: Hold, limits: Limits) -> None:
         self.conversation: list[Item] = []
-        self._hold = hold
+        self._reservation = reservation
         self._arguments_size = 0
         self._limits = limits
         self._room = limits.max_conversation_size
         self._call_ids: set[str] = set()
-        self._left_out: Unusable | None = None  # of the item in hand
+        # This is the objection to a part of the current item.
+        self._left_out: Unusable | None = None
 
     def reserve(self, size: int) -> None:
         """Count `size` towards the limit."""
@@ -87,7 +92,8 @@ class InputReader:
                 raise none_of("role", _ROLES)
             self.keep(Message(role, self._parts(fields, "content")))
             if role == "assistant" and fields.get("id"):
-                self._left_out = None  # A model has made it, and any strange part of it.
+                # A model made this message, so its strange parts are dropped without objection.
+                self._left_out = None
         elif kind in _CALLS:
             name, arguments = full_name(fields), self._arguments(fields)
             self._call_ids.add(call_id := required(fields, "call_id", str))
@@ -112,20 +118,22 @@ class InputReader:
         if call["type"] == "custom_tool_call":
             return {"input": required(call, "input", str)}
         text = required(call, "arguments", str)
-        # Either count may be far too high: the first for a short text, the second for prose.
+        # Both counts are upper bounds. The first is far too high for a short text, and the second
+        # for prose.
         values = min(jsontext.check_shape(text, self._limits), sum(map(text.count, ",[{")))
         self._arguments_size += ITEM_SIZE * values
-        if self._arguments_size > self._hold.size + SMALL:
-            self._hold.resize(self._arguments_size)
+        if self._arguments_size > self._reservation.size + SMALL:
+            self._reservation.resize(self._arguments_size)
         try:
             arguments = jsontext.parse(text)
-        except ValueError:  # A model once wrote this, and the client can only send it back.
+        # A model wrote these arguments, so the client is not to blame for bad JSON.
+        except ValueError:
             return {}
         return arguments if isinstance(arguments, dict) else {}
 
     def _result(self, fields: JSONObject) -> ToolResult | Message:
         if fields.get("call_id") is None and fields.get("name") is not None:
-            # Codex reports this way what a tool has said unasked, so there is no call to answer.
+            # Codex uses this form for what a tool says unasked, so there is no call to match.
             heading = f"The tool {full_name(fields)} reports:\n"
             return Message("user", (heading, *self._parts(fields, "output")))
         call_id, parts = required(fields, "call_id", str), self._parts(fields, "output")
@@ -174,7 +182,7 @@ def _is_a_record(kind: str, fields: JSONObject) -> bool:
 
 
 def _read_part(part: Any, item_type: object) -> Part:
-    """What a model sees of `part`. Raises BadField."""
+    """Return what a model sees of `part`. Raises BadField."""
     kind = required(part, "type", str)
     # Codex passes a model's own words to a sub-agent like this. A plain model encrypts nothing.
     is_task = kind == "encrypted_content" and item_type == "agent_message"
@@ -207,7 +215,7 @@ def _is_data_url(text: str) -> bool:
 
 
 def _file(part: Any, field: str, text: str) -> StoredFile:
-    """Clients send a data URL (RFC 2397) or bare base64."""
+    """Decode a file that a client sent as a data URL (RFC 2397) or as bare base64."""
     head, payload = ";base64", text
     if _is_data_url(text):
         head, comma, payload = text.partition(",")

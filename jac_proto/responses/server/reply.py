@@ -1,4 +1,12 @@
-"""Takes what a model yields and makes one response of it."""
+"""Turns what a model yields into one response.
+
+A plain model's text and calls go into an `Assembly`, which the `Writer` turns into events. A
+gateway's model yields another server's events, and those go through a `Relay` into the same
+assembly. So both kinds of model produce the same well-formed stream.
+
+The invariant is that a reply ends exactly once, by `finish`, `fail` or `abandon`, and makes one
+access record then. Whatever the model yields after that is dropped.
+"""
 
 from contextlib import suppress
 
@@ -23,52 +31,72 @@ from jac_proto.responses.assembly import ANSWER, SUMMARY, Assembly, Part, TextKi
 from jac_proto.responses.events import Delta
 from jac_proto.responses.relay import RELAYED, Relay, Relayed
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
-from jac_proto.responses.server.compaction import compacted
+from jac_proto.responses.server.compaction import compaction_output
+from jac_proto.responses.server.framing import Framer, error_in_event
 from jac_proto.responses.server.request import ParsedRequest
-from jac_proto.responses.server.writer import OUR_REASONING, Outlet, Writer, error_in_event
+from jac_proto.responses.server.writer import OUR_REASONING, Writer
 
-_EVENT_SIZE = 200  # About what an event adds to its text.
+_EVENT_SIZE = 200  # An event adds about this many bytes to its text.
 _BATCH_SIZE = 128 * KIB
 _CUT_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponseReply:
-    """The `jac_proto.model.Reply` to one request. Run the model on `request` and feed it here.
+    """The `Reply` to one Responses request. Run the model on `request`, and feed it here.
 
-    Nothing is written before the model's first output, so its failure can still set the status.
-    Calls are held until the model has ended, and are sent after its text. Clients run a call as
-    soon as they see it, so a reply that fails or is cut short sends none.
+    Give each output to `add`, and then call `finish` or `fail`. The bytes for the client come from
+    the machine that gave you the reply.
+
+    Nothing is written before the model's first output, so an early failure can still set the HTTP
+    status. Tool calls are sent after the text, when the model has ended. Clients run a call as soon
+    as they see it, so a reply that fails or is cut short sends none.
     """
 
-    def __init__(self, parsed: ParsedRequest, outlet: Outlet, now: float) -> None:
+    def __init__(self, parsed: ParsedRequest, framer: Framer, now: float) -> None:
         self.request: ModelRequest = parsed.request
+        """The request to give to the model."""
         self.active = True
+        """False once the reply has ended or its client has left. Stop the model then."""
         self.usage = Usage()
+        """The sum of the token counts that the model has yielded."""
         self.unwritten = 0
         """About how many bytes `flush` will write."""
         self.written_at = now
+        """When output was last added. The next heartbeat counts from then."""
         self._parsed = parsed
-        self._request_size = parsed.hold.size
+        self._request_size = parsed.reservation.size
         self._started_at = parsed.shared.wall_time()
         self._limits = parsed.shared.limits
-        self._outlet = outlet
+        self._framer = framer
         head = {"id": parsed.id, "object": "response", **parsed.settings}
-        self._writer = Writer(outlet, head, parsed.stream, parsed.store)
-        self._writer.shows_items &= not parsed.compaction  # The summary comes as one item.
+        self._writer = Writer(framer, head, parsed.stream, parsed.store)
+        # A compaction's text is not streamed, because its summary is sent as one item.
+        self._writer.shows_items &= not parsed.compaction
         self._assembly = self._new_assembly()
         self._relay: Relay | None = None
-        self._part: Part | None = None  # Where the model's text is going.
+        self._part: Part | None = None  # This is the part that the model's text is going into.
         self._answering = self._thinking = False
         self._deltas: list[str] = []
         self._mender = Mender()
         self._memos: list[tuple[int, Memo]] = []
-        self._held: list[JSONObject | Memo] = []  # The calls, and each memo that follows one.
+        # The calls wait here for the end of the reply, with each memo that follows one.
+        self._deferred: list[JSONObject | Memo] = []
         self._calls = 0
         self._call_ids: set[str] | None = None
         self._reason = "stop"
 
     def add(self, output: Output, now: float) -> None:
-        """Pass on one thing that the model yielded. Anything else raises LocalProtocolError."""
+        """Pass on one output of the model. It is dropped if the reply is no longer active.
+
+        An output that exceeds a limit fails the reply, and does not raise.
+
+        Args:
+            output: What the model yielded.
+            now: The current time.
+
+        Raises:
+            LocalProtocolError: A model may not yield such a value.
+        """
         if type(output) is str and self._answering:
             self._add_delta(output, now)
         elif type(output) is Thinking and self._thinking and type(output.text) is str:
@@ -94,7 +122,11 @@ class ResponseReply:
                 self.written_at = now
 
     def finish(self, now: float) -> None:
-        """The model has ended."""
+        """End the reply because the model has ended, and store the response if that was asked.
+
+        Args:
+            now: The current time.
+        """
         if not self._relay and (objection := self.request.objection):
             return self.fail(objection, now)
         status = "completed" if self._reason == "stop" else "incomplete"
@@ -123,43 +155,49 @@ class ResponseReply:
         self._stop(status)
 
     def fail(self, error: str | ModelError, now: float) -> None:
-        """The model has failed. The client sees `error`."""
+        """End the reply with an error. It does nothing if the reply has already ended.
+
+        Args:
+            error: What the client is told. The status of a `ModelError` becomes the HTTP status,
+                unless the stream has begun.
+            now: The current time.
+        """
         self.flush()
         if self.active:
             self.written_at = now
             error = checked_error(error)
-            # A plain model may have failed on a conversation from which items were left out.
+            # If items were left out of a plain model's conversation, that is the likely cause of
+            # its failure, so the client is told the objection.
             blameless = error.status or self._relay
             self._fail(error if blameless else self.request.objection or error)
 
     def hold_request(self) -> Hold:
-        """Count `request` against the budget, for a model that has not stopped."""
-        hold = Hold(self._parsed.shared.budget, self.request.user)
-        hold.force(self._request_size)
-        return hold
+        """Reserve the memory of `request`, for a model that runs on after its reply has ended.
+
+        Returns:
+            The reservation. It lasts until it is released or dropped.
+        """
+        reservation = Hold(self._parsed.shared.budget, self.request.user)
+        reservation.force(self._request_size)
+        return reservation
 
     def abandon(self) -> None:
-        """Take no more, as when the client has left."""
+        """End the reply without an answer, as when the client has left."""
         self._stop("cancelled")
 
-    def _stop(self, outcome: str) -> None:
-        if self.active:
-            self._parsed.report(outcome, self.usage, self._started_at)
-            self._parsed.source.release()
-        self.active = self._answering = self._thinking = False
-        self._part = None
-        self._deltas.clear()
-
     def next_deadline(self) -> float | None:
-        """When a silent stream needs a `heartbeat`."""
+        """Return when a silent stream needs a `heartbeat`. The reply's machine calls this."""
         if self.active and self._parsed.stream:
             return self.written_at + self._limits.ping_interval
         return None
 
     def heartbeat(self, now: float, needed: bool = True) -> None:
-        """Show the client, and any proxy, that a silent stream is alive.
+        """Show the client and any proxy that a silent stream is alive. Its machine calls this.
 
-        None is `needed` while output waits for the client, and they would only pile up behind it.
+        Args:
+            now: The current time.
+            needed: False while output waits for the client, since heartbeats would only pile up
+                behind it. The next one is then merely put off.
         """
         self.flush()
         if self.active and needed:
@@ -167,7 +205,10 @@ class ResponseReply:
         self.written_at = now
 
     def flush(self) -> None:
-        """Write the deltas that have gathered. Many at once cost far less than each alone."""
+        """Write the deltas that have gathered. The reply's machine calls this before it sends.
+
+        Encoding many deltas at once costs far less than encoding each alone.
+        """
         deltas, self._deltas, self.unwritten = self._deltas, [], 0
         if not (deltas and self._part):
             return
@@ -192,8 +233,8 @@ class ResponseReply:
                 self.flush()
 
     def _add(self, output: Output, now: float) -> None:
-        # A `ToolCallDelta` gives nothing: clients run the call that they are shown, and a preview
-        # may never come true.
+        # A `ToolCallDelta` is dropped. Clients run any call that they are shown, and a preview may
+        # never become a call.
         match output:
             case Usage():
                 self.usage += output
@@ -204,10 +245,10 @@ class ResponseReply:
             case Thinking() if self._parsed.settings["reasoning"] is not None:
                 self._add_text(SUMMARY, output.text, now)
             case ToolCall():
-                self._hold_call(output)
-            case Memo() if self._held:
+                self._defer_call(output)
+            case Memo() if self._deferred:
                 self._assembly.spend(weigh(output.data))
-                self._held.append(output)
+                self._deferred.append(output)
             case Memo() if self._end_text():
                 self._assembly.spend(weigh(output.data))
                 self._memos.append((len(self._assembly.output), output))
@@ -239,7 +280,7 @@ class ResponseReply:
             self._answering, self._thinking = kind is ANSWER, kind is SUMMARY
         self._add_delta(text, now)
 
-    def _hold_call(self, call: ToolCall) -> None:
+    def _defer_call(self, call: ToolCall) -> None:
         self._calls += 1
         if self._calls > self._limits.max_tools:
             raise self._limits.exceeded("max_tools")
@@ -251,23 +292,23 @@ class ResponseReply:
         self._call_ids.add(call.call_id)
         item = self._parsed.source.toolset.call_item(call) | {"status": "completed"}
         self._assembly.spend(weigh(item))
-        self._held.append(item)
+        self._deferred.append(item)
 
     def _end_output(self, status: str) -> None:
         """End the open items, and send the calls unless the reply was cut short."""
         assembly = self._assembly
         assembly.close_all(assembly.output, status)
-        for held in self._held:
-            if isinstance(held, Memo):  # Each memo keeps its place among the calls.
-                self._memos.append((len(assembly.output), held))
+        for deferred in self._deferred:
+            if isinstance(deferred, Memo):  # Each memo keeps its place among the calls.
+                self._memos.append((len(assembly.output), deferred))
             elif status == "completed":
-                assembly.spend(-weigh(held))
-                assembly.add_whole(held)
+                assembly.spend(-weigh(deferred))
+                assembly.add_whole(deferred)
         if self._relay:
             self._relay.finish(whole=status == "completed")
         if compaction := self._parsed.compaction:
             said = Response(status, [item.data for item in assembly.output])
-            output = compacted(said, compaction, self._parsed.id)
+            output = compaction_output(said, compaction, self._parsed.id)
             self._writer.shows_items, self._memos = self._parsed.stream, []
             self._assembly = self._new_assembly()
             for item in output:
@@ -278,10 +319,10 @@ class ResponseReply:
         # The output becomes part of a conversation, as it does over JAC.
         smaller = limits.max_conversation_size < limits.max_output_size
         limit = "max_conversation_size" if smaller else "max_output_size"
-        return Assembly(limits, self._writer, limit, self._parsed.hold)
+        return Assembly(limits, self._writer, limit, self._parsed.reservation)
 
     def _end_text(self, status: str = "completed") -> bool:
-        """End the open text, and tell whether the reply can go on."""
+        """End the open text, and return whether the reply is still active."""
         self.flush()
         if rest := self._mender.rest():
             self._deltas.append(rest)
@@ -297,6 +338,14 @@ class ResponseReply:
         theirs = member(self._relay and self._relay.ending.get("response"), "usage", dict)
         usage = _usage(self.usage, theirs)
         return {"status": status, "output": output, "usage": usage, "store": False}
+
+    def _stop(self, outcome: str) -> None:
+        if self.active:
+            self._parsed.report(outcome, self.usage, self._started_at)
+            self._parsed.source.release()
+        self.active = self._answering = self._thinking = False
+        self._part = None
+        self._deltas.clear()
 
     def _exceed(self, error: LimitExceeded, now: float) -> None:
         if isinstance(error, OverBudget):
@@ -314,7 +363,7 @@ class ResponseReply:
         ):
             error.should_retry = False
         if not self._writer.sequence and (websocket or error.status or not self._parsed.stream):
-            return self._outlet.refuse(error)
+            return self._framer.refuse(error)
         with suppress(LimitExceeded):
             self._assembly.close_all(self._assembly.output, "incomplete")
         detail = error_in_event(error)
@@ -327,6 +376,7 @@ class ResponseReply:
 
 
 def _is_whole(text: str) -> bool:
+    """Whether `text` holds no half of a surrogate pair."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -335,7 +385,7 @@ def _is_whole(text: str) -> bool:
 
 
 def _usage(usage: Usage, theirs: JSONObject) -> JSONObject:
-    """Our counts, with whatever else a relayed response said of its own."""
+    """Return our token counts, with any other details from a relayed response's usage."""
     total = usage.input_tokens + usage.output_tokens
     said = theirs.get("input_tokens"), theirs.get("output_tokens")
     same = said == (usage.input_tokens, usage.output_tokens)

@@ -1,4 +1,9 @@
-"""Checks a request for a response, over either transport, and prepares what a model is asked."""
+"""Checks a request for a response, over either transport, and prepares what a model is asked.
+
+Every field is checked here, before the model runs, so that a bad request gets a 400 that names the
+field. Building the plain conversation is left to `RequestSource`, because a gateway never needs it.
+The exception is a very large conversation, which is built here in slices.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -14,7 +19,7 @@ from jac_proto.model import ITEM_SIZE, Memo, ModelRequest, Usage, weigh
 from jac_proto.responses.request import SEALED
 from jac_proto.responses.response import JSONObject, member
 from jac_proto.responses.server.body import UsualItem, UsualTool, invalid_json
-from jac_proto.responses.server.compaction import Compaction, opened, standing_items
+from jac_proto.responses.server.compaction import Compaction, expand_summary, preserved_items
 from jac_proto.responses.server.fields import BadField, Unusable, optional, read_settings, required
 from jac_proto.responses.server.source import RequestSource
 from jac_proto.responses.server.steps import Steps
@@ -40,7 +45,7 @@ class Shared(NamedTuple):
     folder: Callable[[str], Any]
 
     def new_id(self, prefix: str) -> str:
-        """An id that nobody can guess."""
+        """Return an id that nobody can guess."""
         return f"{prefix}_{self.random(16).hex()}"
 
 
@@ -50,7 +55,7 @@ class ParsedRequest:
 
     shared: Shared
     id: str
-    hold: Hold
+    reservation: Hold
     """What the request takes of its user's budget, until its answer has been sent."""
     request: ModelRequest
     source: RequestSource
@@ -62,15 +67,15 @@ class ParsedRequest:
     seals_reasoning: bool
     """Whether the client has asked for `encrypted_content` on reasoning items."""
     compaction: Compaction | None
-    websocket: bool = False
+    websocket: bool
     """Whether it came in WebSocket mode, where even an unstored response is remembered."""
     record: StoredResponse | None = None
-    """What is remembered of the response, once that has ended well."""
+    """The response as a later request can continue it, once it has ended without failing."""
     stored: bool = False
     """Whether its user can fetch the response."""
 
     def report(self, outcome: str, usage: Usage, started_at: float) -> None:
-        """Record the response, which began at this wall time."""
+        """Make the access record of the response, which began at the wall time `started_at`."""
         if on_record := self.shared.on_record:
             request, seconds = self.request, max(0.0, self.shared.wall_time() - started_at)
             tokens = usage.input_tokens, usage.output_tokens
@@ -83,23 +88,24 @@ class ParsedRequest:
     def keep(
         self, writer: Writer, outcome: JSONObject, memos: Iterable[tuple[int, Memo]], now: float
     ) -> bool:
-        """Remember a response that did not fail. Tells whether its user can fetch it."""
+        """Remember a response that did not fail, and return whether its user can fetch it."""
         if not (self.store or self.websocket):
             return False
         rest: JSONObject = outcome | {"store": True}
         output = rest.pop("output")
         fields = b"".join(writer.response(rest)) if self.store else b""
         parent, own, summary = self.parent, self.source.own, None
-        if compaction := self.compaction:  # What continues it has the summary, not the history.
-            parent, own = None, [ItemList(compaction.standing, True)]
-            summary = ItemList(list(map(opened, output)), False)
+        # A request that continues a compaction gets the summary in place of the history.
+        if compaction := self.compaction:
+            parent, own = None, [ItemList(compaction.preserved, True)]
+            summary = ItemList(list(map(expand_summary, output)), False)
         self.record = StoredResponse(self.id, parent, own, output, memos, fields, summary)
         self.stored = self.store and self.shared.history.keep(self.request.user, self.record, now)
         return self.stored
 
 
 def find_previous(body: JSONObject, user: str, shared: Shared, now: float) -> StoredResponse | None:
-    """The stored response that `body` continues. Raises BadField."""
+    """Return the stored response that `body` continues, if any. Raises BadField."""
     previous = optional(body, "previous_response_id", str)
     if previous is None:
         return None
@@ -109,9 +115,9 @@ def find_previous(body: JSONObject, user: str, shared: Shared, now: float) -> St
     raise BadField("previous_response_id", problem, "previous_response_not_found")
 
 
-def charge_history(stored: StoredResponse, hold: Hold) -> None:
-    """Pay for parsing a stored conversation. Raises OverBudget."""
-    hold.resize(hold.size + 2 * stored.conversation_size)
+def reserve_history(stored: StoredResponse, reservation: Hold) -> None:
+    """Reserve the memory for parsing a stored conversation. Raises OverBudget."""
+    reservation.resize(reservation.size + 2 * stored.conversation_size)
 
 
 def read_request(
@@ -120,44 +126,61 @@ def read_request(
     user: str,
     headers: Headers,
     shared: Shared,
-    hold: Hold,
+    reservation: Hold,
     now: float,
     *,
     compact: bool = False,
-    may_be_empty: bool = False,
+    websocket: bool = False,
+    generate: bool = True,
 ) -> Steps[ParsedRequest]:
-    """Check every field of `body`, which continues `parent`. Raises BadField or LimitExceeded."""
+    """Check every field of `body`, which continues `parent`.
+
+    `compact` is true at `/responses/compact`. `generate` is false for a WebSocket request that only
+    stores its input, which may then be empty. Raises BadField or LimitExceeded.
+    """
     limits, objections = shared.limits, list[BadField]()
     settings = read_settings(body, objections.append)
     stream, store = optional(body, "stream", bool), optional(body, "store", bool) is not False
-    said = (optional if parent or may_be_empty else required)(body, "input", str, list)
-    items = [{"type": "message", "role": "user", "content": said}] if type(said) is str else said
+    given = (optional if parent or not generate else required)(body, "input", str, list)
+    items = [{"type": "message", "role": "user", "content": given}] if type(given) is str else given
     if by_trigger := member(items and items[-1], "type", str) == "compaction_trigger":
         items = items[:-1]
-    if not (items or parent or may_be_empty):
+    if not (items or parent or not generate):
         raise BadField("input", "must not be empty")
-    values = hold.size // ITEM_SIZE
+    values = reservation.size // ITEM_SIZE
     if parent:
-        charge_history(parent, hold)
+        reserve_history(parent, reservation)
 
     def find(item_id: str) -> bytes | None:
         if text := shared.history.find_item(user, item_id, now):
-            hold.resize(hold.size + 2 * weigh(text))
+            reservation.resize(reservation.size + 2 * weigh(text))
         return text
 
     own = yield from _own_items(items or [], find, limits)
     unwanted = ["previous_response_id", *(("store", "stream") if compact else ())]
-    if parent or type(said) is not str:
+    if parent or type(given) is not str:
         unwanted.append("input")
     fields = {name: value for name, value in body.items() if name not in unwanted}
     history = parent.history() if parent else []
-    source = RequestSource(fields, history, own, headers, user, shared.budget, limits)
-    source.values, source.objections, source.compact = values, objections, compact or by_trigger
+    source = RequestSource(
+        fields,
+        history,
+        own,
+        headers,
+        user,
+        shared.budget,
+        limits,
+        values=values,
+        objections=objections,
+        compact=compact or by_trigger,
+        generate=generate,
+    )
     try:
         yield from _check_unusual(source, body, limits)
         size = sum([each.size for each in own]) + (parent.conversation_size if parent else 0)
         size += len(settings["instructions"] or "") + len(jsontext.dumps(body.get("tools")))
-        # Text may weigh four times its bytes, so only the plain form shows if such a one fits.
+        # Text may take four times its bytes in memory. If that could exceed the limit, only
+        # building the conversation shows whether it does.
         if 4 * size > limits.max_conversation_size or len(items or ()) > _MANY_ITEMS:
             yield from source.read_conversation()
     except ValueError as error:
@@ -180,22 +203,25 @@ def read_request(
     return ParsedRequest(
         shared=shared,
         id=shared.new_id("resp"),
-        hold=hold,
+        reservation=reservation,
         request=request,
         source=source,
         parent=parent,
         settings=settings,
-        stream=stream is True,
+        stream=websocket or stream is True,
+        websocket=websocket,
         store=store,
         seals_reasoning=SEALED in (body.get("include") or ()),
-        compaction=Compaction(by_trigger, standing_items(source.lists)) if source.compact else None,
+        compaction=Compaction(by_trigger, preserved_items(source.lists))
+        if source.compact
+        else None,
     )
 
 
 def _own_items(
     items: list[Any], find: Callable[[str], bytes | None], limits: Limits
 ) -> Steps[list[ItemList]]:
-    """A request's items, with each reference replaced by the stored item that it names.
+    """Return a request's items, with each reference replaced by the stored item that it names.
 
     Our own summaries become messages. `find` gives the JSON of the stored item with an id.
     """
@@ -209,10 +235,11 @@ def _own_items(
             if not isinstance(item, UsualItem):
                 if (item_id := _reference(item)) is not None:
                     text = _stored_item(item_id, find)
-                    # A short id can name a large item many times.
+                    # References are counted as they are resolved, since a short id can name a large
+                    # item many times.
                     room -= weigh(text)
                     item, from_client = jsontext.parse(text), False
-                item = opened(item)
+                item = expand_summary(item)
         except BadField as error:
             raise error.inside(f"input[{index}]") from None
         if room < 0:
@@ -225,7 +252,7 @@ def _own_items(
 
 
 def _reference(item: Any) -> str | None:
-    """The id of the stored item that `item` stands for, if it is a reference."""
+    """Return the id of the stored item that `item` stands for, if it is a reference."""
     kind = optional(item, "type", str)
     if kind == "compaction_trigger":
         raise BadField("type", "may be compaction_trigger only in the last item")
@@ -238,13 +265,14 @@ def _reference(item: Any) -> str | None:
 def _stored_item(item_id: str, find: Callable[[str], bytes | None]) -> bytes:
     if text := find(item_id):
         return text
-    if item_id.startswith("rs_"):  # Clients name reasoning that was never stored.
+    # Clients refer to reasoning that was never stored, so an empty item stands in for it.
+    if item_id.startswith("rs_"):
         return jsontext.dumps({"type": "reasoning", "id": item_id, "summary": []})
     raise BadField("id", "names no item that this server still has", "item_not_found")
 
 
 def _check_unusual(source: RequestSource, body: JSONObject, limits: Limits) -> Steps[None]:
-    """Refuse at once a wrong item, tool or choice. Those that are Structs cannot be wrong."""
+    """Refuse a wrong item, tool or `tool_choice`. Those that parsed as Structs need no check."""
     tools, choice = optional(body, "tools", list) or [], body.get("tool_choice")
     names = {tool.name for tool in tools if type(tool) is UsualTool}
     declared = any([items.declares_tools for items in source.own])

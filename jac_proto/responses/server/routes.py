@@ -1,51 +1,37 @@
-"""What the connections of one server share: its routes, its keys and its stored responses.
+"""The Responses API's HTTP routes: which method and path lead where, and what each answers.
 
-Which path and method lead where, once a request's key has been checked.
+A request gets here only after its key has been checked. A route that has a body to read or much to
+do goes through a `ResponseExchange`, which paces it. Any other is answered from the head alone.
 """
 
-import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Callable
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl, unquote
 
 import attrs
 
 from jac_proto._support import jsontext
-from jac_proto._support.access import OnRecord
-from jac_proto._support.budget import Budget, Hold
-from jac_proto._transport.http.admission import Gate
-from jac_proto._transport.http.credentials import Authenticate
+from jac_proto._support.budget import Hold
 from jac_proto._transport.http.exchange import Answer, Exchange, Headers
-from jac_proto._transport.http.server import HttpServer, Upgrade
-from jac_proto._transport.websocket import ServerWebSocket
 from jac_proto.errors import ModelError
-from jac_proto.limits import DEFAULT_LIMITS, Limits
-from jac_proto.responses.server import stored_routes
+from jac_proto.model import ITEM_SIZE
 from jac_proto.responses.server.body import parse_body
-from jac_proto.responses.server.compaction import CompactionAnswer
+from jac_proto.responses.server.compaction import CompactionFramer
 from jac_proto.responses.server.exchange import ResponseExchange
-from jac_proto.responses.server.fields import no_background, required
+from jac_proto.responses.server.fields import BadField, choice, no_background, required
+from jac_proto.responses.server.framing import JsonFramer, SseFramer
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.request import (
     ParsedRequest,
     Shared,
-    charge_history,
     find_previous,
     read_request,
+    reserve_history,
 )
 from jac_proto.responses.server.steps import Steps
-from jac_proto.responses.server.store import ResponseStore, StoredResponse
-from jac_proto.responses.server.websocket import (
-    SUBPROTOCOL,
-    SocketServer,
-    SocketSession,
-    is_responses_path,
-)
-from jac_proto.responses.server.writer import EventStream, WholeResponse
-from jac_proto.wire.codes import PATH, Code
+from jac_proto.responses.server.store import StoredResponse, as_listed
+from jac_proto.wire.codes import PATH
 
 _READ = ("GET", "HEAD")
 # Only the end of a path counts, so any prefix or mount point works. The first match wins.
@@ -63,6 +49,7 @@ _ROUTES = [
         ("model", "/models/(.+)", _READ),
     ]
 ]
+_PAGE_SIZES = {str(size): size for size in range(1, 101)}
 
 _Steps: TypeAlias = Steps[ResponseReply | None]
 
@@ -70,13 +57,13 @@ _Steps: TypeAlias = Steps[ResponseReply | None]
 def route(
     shared: Shared, method: str, path: str, query: str, user: str, headers: Headers, now: float
 ) -> Exchange[ResponseReply]:
-    """Begin a request of `user`, from its head alone."""
-    name, key, methods = _find(path)
+    """Return the exchange for a request of `user`, from its head alone."""
+    name, resource_id, methods = _find(path)
     if method in methods and method != "DELETE" and name in _HANDLERS:
 
-        def handle(body: bytes, answer: Answer, hold: Hold, now: float) -> _Steps:
+        def handle(body: bytes, answer: Answer, reservation: Hold, now: float) -> _Steps:
             return _HANDLERS[name](
-                _Asked(shared, user, headers, key, query, answer, hold, now), body
+                _Request(shared, user, headers, resource_id, query, answer, reservation, now), body
             )
 
         return ResponseExchange(handle, headers, Hold(shared.budget, user), shared.limits, now)
@@ -84,10 +71,10 @@ def route(
     answer = exchange.answer
     try:
         if method in methods:
-            asked = _Asked(
-                shared, user, headers, key, query, answer, Hold(shared.budget, user), now
+            request = _Request(
+                shared, user, headers, resource_id, query, answer, Hold(shared.budget, user), now
             )
-            asked.answer_at_once(name)
+            request.answer_at_once(name)
         elif methods:
             allowed = ", ".join(methods)
             message = f"this path takes only {allowed}"
@@ -103,51 +90,65 @@ def route(
     return exchange
 
 
-def _find(path: str) -> tuple[str, str, tuple[str, ...]]:
-    """The route's name, the id in the path and the methods that it takes."""
-    path = "/" + path.rstrip("/")
-    for name, pattern, methods in _ROUTES:
-        if found := pattern.search(path):
-            return name, unquote(found[found.lastindex or 0]), methods
-    return "", "", ()
-
-
 @attrs.frozen
-class _Asked:
+class _Request:
     """One request, and what each route does with it. A route refuses by raising ModelError."""
 
     _shared: Shared
     _user: str
     _headers: Headers
-    _key: str
+    _id: str
     _query: str
     _answer: Answer
-    _hold: Hold
+    _reservation: Hold
     _now: float
 
     def create(self, data: bytes) -> _Steps:
-        body = yield from parse_body(data, self._hold, self._shared.limits)
+        body = yield from parse_body(data, self._reservation, self._shared.limits)
         parsed = yield from self._read(body, compact=False)
-        outlet = (EventStream if parsed.stream else WholeResponse)(self._answer)
-        return ResponseReply(parsed, outlet, self._now)
+        framer = (SseFramer if parsed.stream else JsonFramer)(self._answer)
+        return ResponseReply(parsed, framer, self._now)
 
     def compact(self, data: bytes) -> _Steps:
-        body = yield from parse_body(data, self._hold, self._shared.limits)
+        body = yield from parse_body(data, self._reservation, self._shared.limits)
         required(body, "model", str)
         parsed = yield from self._read(body | {"store": False, "stream": False}, compact=True)
-        return ResponseReply(parsed, CompactionAnswer(self._answer), self._now)
+        return ResponseReply(parsed, CompactionFramer(self._answer), self._now)
 
     def retrieve(self, data: bytes) -> _Steps:
         stored = self._stored()
-        self._hold.resize(stored.size)  # For the copy that waits until the client reads it.
-        stored_routes.retrieve(stored, dict(parse_qsl(self._query)), self._answer)
+        self._reservation.resize(stored.size)  # A copy waits in the answer until it is read.
+        if dict(parse_qsl(self._query)).get("stream", "false").lower() != "false":
+            problem = "needs a background response, which this server does not make"
+            raise BadField("stream", problem, "unsupported_parameter")
+        self._answer.json(200, b'{"output":', stored.output.text, b",", stored.fields[1:])
         yield from ()
         return None
 
     def list_input(self, data: bytes) -> _Steps:
-        stored = self._stored()
-        charge_history(stored, self._hold)
-        yield from stored_routes.list_input(stored, dict(parse_qsl(self._query)), self._answer)
+        """Answer with one page of all the items that the model was given."""
+        stored, query = self._stored(), dict(parse_qsl(self._query))
+        reserve_history(stored, self._reservation)
+        size = _PAGE_SIZES.get(query.get("limit", "20"))
+        if size is None:
+            raise BadField("limit", "must be between 1 and 100")
+        newest_first = choice(query, "order", ("asc", "desc"), "desc") == "desc"
+        items = yield from _input_by_id(stored)
+        ids = [*reversed(items)] if newest_first else [*items]
+        start = 0
+        if "after" in query:
+            if query["after"] not in items:
+                raise BadField("after", "names no item in this list", "item_not_found")
+            start = ids.index(query["after"]) + 1
+        page = ids[start : start + size]
+        listing = {
+            "object": "list",
+            "data": [as_listed(items[item_id], item_id) for item_id in page],
+            "first_id": page[0] if page else "",
+            "last_id": page[-1] if page else "",
+            "has_more": start + size < len(ids),
+        }
+        self._send(listing)
         return None
 
     def answer_at_once(self, route: str) -> None:
@@ -157,8 +158,8 @@ class _Asked:
                 self._send({"status": "ok"})
             case "models":
                 self._send({"object": "list", "data": [*map(self._model, names)]})
-            case "model" if self._key in names:
-                self._send(self._model(self._key))
+            case "model" if self._id in names:
+                self._send(self._model(self._id))
             case "model":
                 message = "this server lists no model of that name"
                 raise ModelError(message, status=404, code="model_not_found", param="model")
@@ -167,19 +168,19 @@ class _Asked:
                 raise ModelError(message, status=404, code="unsupported_endpoint")
             case "cancel":
                 raise no_background()
-            case _:
+            case _:  # What remains is DELETE of a stored response.
                 self._shared.history.delete(self._user, self._stored())
-                self._send({"id": self._key, "object": "response", "deleted": True})
+                self._send({"id": self._id, "object": "response", "deleted": True})
 
     def _read(self, body: dict[str, Any], compact: bool) -> Steps[ParsedRequest]:
         shared, user, now = self._shared, self._user, self._now
         parent = find_previous(body, user, shared, now)
         return read_request(
-            body, parent, user, self._headers, shared, self._hold, now, compact=compact
+            body, parent, user, self._headers, shared, self._reservation, now, compact=compact
         )
 
     def _stored(self) -> StoredResponse:
-        if stored := self._shared.history.find(self._user, self._key, self._now):
+        if stored := self._shared.history.find(self._user, self._id, self._now):
             return stored
         raise ModelError("this server has no response of that id", status=404, code="not_found")
 
@@ -191,86 +192,33 @@ class _Asked:
         self._answer.json(200, jsontext.dumps(value))
 
 
-_HANDLERS: dict[str, Callable[[_Asked, bytes], _Steps]] = {
-    "responses": _Asked.create,
-    "compact": _Asked.compact,
-    "response": _Asked.retrieve,
-    "input_items": _Asked.list_input,
+_HANDLERS: dict[str, Callable[[_Request, bytes], _Steps]] = {
+    "responses": _Request.create,
+    "compact": _Request.compact,
+    "response": _Request.retrieve,
+    "input_items": _Request.list_input,
 }
 
 
-class Site:
-    """A Responses server without the I/O.
+def _find(path: str) -> tuple[str, str, tuple[str, ...]]:
+    """Return the route's name, the id in the path and the methods that the route takes."""
+    path = "/" + path.rstrip("/")
+    for name, pattern, methods in _ROUTES:
+        if found := pattern.search(path):
+            return name, unquote(found[found.lastindex or 0]), methods
+    return "", "", ()
 
-    `wall_time` gives seconds since 1970. `model_name` is what `GET /v1/models` lists, and stands
-    in when a request names no model; of several names, the first does. Pass a `lock` if several
-    threads share the site. `origins` and `on_record` are as for `serve`. `folder` gives a
-    user's `ModelRequest.folder`.
-    """
 
-    def __init__(
-        self,
-        authenticate: Authenticate,
-        wall_time: Callable[[], float],
-        *,
-        model_name: str | Sequence[str] = "default",
-        limits: Limits = DEFAULT_LIMITS,
-        lock: AbstractContextManager[object] | None = None,
-        budget: Budget | None = None,
-        origins: Iterable[str] = (),
-        on_record: OnRecord | None = None,
-        folder: Callable[[str], Any] = lambda user: None,
-        random: Callable[[int], bytes] = os.urandom,
-    ) -> None:
-        self.wall_time = wall_time
-        self.limits = limits
-        self.budget = budget or Budget(limits, lock)
-        history = ResponseStore(limits, self.budget, lock or nullcontext())
-        names = (model_name,) if isinstance(model_name, str) else tuple(model_name)
-        self._shared = Shared(
-            limits,
-            history,
-            self.budget,
-            names,
-            int(wall_time()),
-            wall_time,
-            random,
-            on_record,
-            folder,
-        )
-        routes = partial(route, self._shared)
-        self.gate = Gate(authenticate, routes, self.budget, origins, on_record)
-
-    def connection(self, now: float, *, full: bool = False) -> HttpServer[ResponseReply]:
-        """A byte-level machine for one client. Its events are replies to run, and `Upgrade`."""
-        return HttpServer(self.gate, self.limits, self.wall_time, now, full)
-
-    def route(
-        self, method: str, target: str, headers: Headers, now: float
-    ) -> Exchange[ResponseReply]:
-        """Begin one request, from its head alone. Header names must be in lower case."""
-        verdict = self.gate.check(method, target, headers)
-        return self.gate.open(method, target, headers, verdict, now)[0]
-
-    def websocket(self, upgrade: Upgrade, now: float) -> SocketServer | None:
-        """The byte-level machine that takes over a connection, if it asks for WebSocket mode."""
-        if not is_responses_path(upgrade.path):
-            return None
-        socket = ServerWebSocket(
-            now,
-            path=None,
-            subprotocol=SUBPROTOCOL,
-            optional=True,
-            limits=self.limits,
-            budget=self.budget,
-            over_budget_code=Code.LIMIT.value,
-            on_record=self._shared.on_record,
-        )
-        server = SocketServer(socket, self.session(upgrade.user, now, upgrade.headers))
-        socket.accept(upgrade, now)
-        server.receive_data(upgrade.rest, now)
-        return server
-
-    def session(self, user: str, now: float, headers: Headers = ()) -> SocketSession:
-        """WebSocket mode for a connection of `user` that your own server has upgraded."""
-        return SocketSession(self._shared, user, headers, partial(self.gate.refused, user), now)
+def _input_by_id(last: StoredResponse) -> Steps[dict[str, dict[str, Any]]]:
+    """Collect the input of `last` by id. Paging needs ids, so an item without one is given one."""
+    items: dict[str, dict[str, Any]] = {}
+    for stored in reversed([*last.lineage()]):
+        for run in stored.input if stored is last else stored.added:
+            yield len(run.text)
+            for item in run.decoded():
+                item_id = item.get("id")
+                if not isinstance(item_id, str) or not item_id or item_id in items:
+                    item_id = f"item_{stored.id.removeprefix('resp_')}_{len(items)}"
+                items[item_id] = item
+                yield ITEM_SIZE
+    return items

@@ -25,7 +25,7 @@ from jac_proto.responses.server.steps import Steps, over_limit
 from jac_proto.responses.server.store import DECLARATIONS, ItemList
 from jac_proto.responses.server.toolset import Toolset
 
-# The server sees to these itself. Every other field goes to the model, in `options`.
+# The server handles these fields itself. Every other one goes to the model, in `options`.
 _OURS = frozenset(
     {"background", "include", "input", "instructions", "model", "previous_response_id"}
     | {"reasoning", "store", "stream", "stream_options", "tools", "top_logprobs"}
@@ -37,8 +37,11 @@ _PART_SIZE = 3 * ITEM_SIZE  # A decoded part is an object, its type and its text
 class RequestSource:
     """The `jac_proto.model.Source` of one request of `user`.
 
-    `fields` are the request's own, as `parse_body` gave them, less `previous_response_id` and an
-    `input` that is in `lists`. Those hold the `history` and then the request's `own` items.
+    `fields` are the request's own, as `parse_body` gave them, without `previous_response_id` or an
+    `input` that is in `lists`. `lists` holds the `history`, and then the request's `own` items.
+
+    If `generate` is false, no model answers this request, so it has no objection. A model meets any
+    objection later, in the request that continues this one.
     """
 
     def __init__(
@@ -50,20 +53,24 @@ class RequestSource:
         user: str,
         budget: Budget,
         limits: Limits,
+        *,
+        values: int,
+        objections: list[BadField],
+        compact: bool,
+        generate: bool,
     ) -> None:
         self.fields = fields
         self.lists = history + own
         self.own = own
-        self.values = 0
-        """About how much work its JSON is to look through, in values."""
-        self.compact = False
-        """The model is to be asked for a summary, with no tools."""
-        self.objects = True
-        """Clear this for a request that no model will answer, and that can have no objection."""
-        self.objections: list[BadField] = []
+        self.values = values
+        """About how many JSON values the request holds, which measures the work of checking it."""
+        self.compact = compact
+        """True if the model is to be asked for a summary, with no tools."""
+        self.objections = objections
         """The fields other than `input` that a plain model cannot honour."""
         self.tool_choice: Any = "auto"
         """The request's `tool_choice`, in the names that a plain model sees."""
+        self._generate = generate
         self._headers = headers
         self._user = user
         self._budget = budget
@@ -71,21 +78,23 @@ class RequestSource:
         self._toolset: Toolset | None = None
         self._conversation: tuple[Item, ...] | None = None
         self._left_out: BadField | None = None
-        self._holds: list[Hold] = []
-        self._paid_for_parts = False
+        self._reservations: list[Hold] = []
+        self._parts_reserved = False
         self._refusals: dict[str, ModelError] = {}
 
     def __getitem__(self, name: str) -> Any:
-        """The value of a field of `ModelRequest`. Raises ModelError.
+        """Return the value of a field of `ModelRequest`. Raises ModelError.
 
         `raw` and `options` are made anew each time, since a model may change its copy.
         """
-        if name not in self._refusals:  # A second try would be charged again.
+        # A refusal is remembered, because a second try would reserve the memory again.
+        if name not in self._refusals:
             try:
                 return self._read(name)
             except LimitExceeded as error:
                 self._refusals[name] = over_limit(error)
-            except ValueError as error:  # Such as a number in a schema that is too large.
+            # Raw JSON can fail when it is decoded, as with a number that is too large.
+            except ValueError as error:
                 self._refusals[name] = invalid_json(error)
         raise self._refusals[name]
 
@@ -103,12 +112,12 @@ class RequestSource:
         return self._toolset
 
     def new_reader(self) -> InputReader:
-        """A reader of items, whose memory is charged to the user until `release`."""
-        return InputReader(self._new_hold(), self._limits)
+        """Return a reader of items, whose memory counts against the user until `release`."""
+        return InputReader(self._new_reservation(), self._limits)
 
     def read_conversation(self) -> Steps[None]:
         """Work out the plain conversation. Raises BadField or LimitExceeded."""
-        self._pay_for_parts()
+        self._reserve_parts()
         reader, left_out = self.new_reader(), None
         reader.reserve(weigh(self._read("instructions") or ""))
         reader.reserve(sum(map(weigh, self.toolset.specs)))
@@ -119,7 +128,7 @@ class RequestSource:
                 while memos and memos[0][0] <= index:
                     reader.keep(Memo(jsontext.parse(memos.popleft()[1])))
                 if index < items.count and (error := _try_item(reader, item, items)):
-                    left_out = left_out or self._placed(error, items, index)
+                    left_out = left_out or self._with_position(error, items, index)
                 yield 4 * ITEM_SIZE
         if not reader.conversation:
             self.objections.append(Unusable("input", "must hold a message"))
@@ -127,10 +136,10 @@ class RequestSource:
         self._left_out, self._conversation = left_out, (*reader.conversation, *prompt)
 
     def release(self) -> None:
-        """The request has been answered, so its memory no longer counts."""
+        """Stop counting the memory that reading the request has taken."""
         self._refusals.clear()  # Their tracebacks lead back here, and would keep the request.
-        while self._holds:
-            self._holds.pop().release()
+        while self._reservations:
+            self._reservations.pop().release()
 
     def _read(self, name: str) -> Any:
         fields = self.fields
@@ -139,7 +148,7 @@ class RequestSource:
                 if self._conversation is None:
                     deque(self.read_conversation(), maxlen=0)
                 return self._conversation
-            case "objection" if self.objects:
+            case "objection" if self._generate:
                 try:
                     self["conversation"]
                 except ModelError as error:
@@ -158,7 +167,7 @@ class RequestSource:
             case "headers":
                 return headers_for_model(self._headers)
             case "raw":
-                self._pay_for_parts()
+                self._reserve_parts()
                 raw = jsontext.decoded(fields)
                 raw.setdefault("input", [item for each in self.lists for item in each.decoded()])
                 return raw
@@ -181,7 +190,8 @@ class RequestSource:
         if "tool_choice" in options and not self.objections:
             options["tool_choice"] = self.tool_choice
         if self.compact or fields.get("store") is False:
-            options["store"] = False  # It binds the model too, and any server behind it.
+            # The wish to store nothing binds the model too, and any server behind it.
+            options["store"] = False
         copy: JSONObject = jsontext.decoded(options)
         return copy
 
@@ -190,30 +200,32 @@ class RequestSource:
             toolset.declare(required(item, "tools", list))
         except BadField as error:
             if items.from_client:
-                raise self._placed(error, items, index) from None
+                raise self._with_position(error, items, index) from None
 
-    def _placed(self, error: BadField, items: ItemList, index: int) -> BadField:
-        """`error`, named by its place in the request."""
+    def _with_position(self, error: BadField, items: ItemList, index: int) -> BadField:
+        """Return `error` with the item's position in the request added to its `param`."""
         if items in self.own:
             return error.inside(f"input[{items.start + index}]")
         return Unusable("previous_response_id", f"holds an item whose {error}", "unsupported_value")
 
-    def _pay_for_parts(self) -> None:
-        """Charge for decoding the parts of items. The request has paid only for the items."""
-        if not self._paid_for_parts:
-            # Each part has a type. Counting every value would take ten times as long.
+    def _reserve_parts(self) -> None:
+        """Reserve memory for decoding the parts of items. The request covers only the items."""
+        if not self._parts_reserved:
+            # Parts are counted by their `type` keys, since counting every value would take ten
+            # times as long.
             parts = sum([max(0, each.text.count(b'"type":') - each.count) for each in self.lists])
-            self._new_hold().resize(_PART_SIZE * parts)
-            self._paid_for_parts = True
+            self._new_reservation().resize(_PART_SIZE * parts)
+            self._parts_reserved = True
 
-    def _new_hold(self) -> Hold:
-        # A model's thread may read the request while the server uses the request's own hold.
-        self._holds.append(hold := Hold(self._budget, self._user))
-        return hold
+    def _new_reservation(self) -> Hold:
+        # Each use gets a reservation of its own. A model's thread may read the request while the
+        # server changes the request's reservation.
+        self._reservations.append(reservation := Hold(self._budget, self._user))
+        return reservation
 
 
 def _try_item(reader: InputReader, item: Any, items: ItemList) -> BadField | None:
-    """Read an item, and return any objection. There is none to what a model made itself."""
+    """Read an item, and return any objection. An item that a model made is never objected to."""
     try:
         objection: BadField | None = reader.read(item)
     except BadField as error:

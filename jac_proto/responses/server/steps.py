@@ -1,4 +1,8 @@
-"""Long work in short slices, so that one large request does not stall a server's other clients."""
+"""Does long work in short slices, so that one large request does not stall other clients.
+
+The work is a generator that yields after each step. A machine runs one slice of it, and then asks
+for its timer at once, which lets the event loop serve others in between.
+"""
 
 from collections.abc import Generator
 from typing import Generic, TypeAlias, TypeVar
@@ -11,14 +15,7 @@ T = TypeVar("T")
 Steps: TypeAlias = Generator[int, None, T]
 """Work that yields about how many bytes each of its steps handled, and returns its result."""
 
-_SLICE = 256 * KIB  # A few milliseconds' worth.
-
-
-def over_limit(error: LimitExceeded, status: int = 400) -> ModelError:
-    """The refusal that names a limit."""
-    if isinstance(error, OverBudget):
-        return error.refusal()
-    return ModelError(str(error), status=status, code=error.limit)
+_SLICE = 256 * KIB  # Handling this many bytes takes a few milliseconds.
 
 
 class Paced(Generic[T]):
@@ -42,5 +39,13 @@ class Paced(Generic[T]):
         except LimitExceeded as error:
             self.refusal = over_limit(error)
         except ModelError as error:
-            self.refusal = error.with_traceback(None)  # Its frames hold the whole request.
+            # The traceback's frames would keep the whole request in memory.
+            self.refusal = error.with_traceback(None)
         self.done = True
+
+
+def over_limit(error: LimitExceeded, status: int = 400) -> ModelError:
+    """Return the refusal for a request that has exceeded a limit."""
+    if isinstance(error, OverBudget):
+        return error.refusal()
+    return ModelError(str(error), status=status, code=error.limit)

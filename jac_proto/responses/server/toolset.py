@@ -1,7 +1,7 @@
-"""A request's tools as a plain model sees them, and its calls in the form that the client declared.
+"""Presents a request's tools to a plain model, and its calls in the form that the client declared.
 
-A custom tool becomes a function of one string, and a tool in a namespace gets a longer name.
-Any other type is an offer that a plain model cannot take up.
+A plain model knows only functions. So a custom tool becomes a function of one string, and a tool in
+a namespace gets a longer name. A tool of any other type is left out.
 """
 
 from functools import cached_property
@@ -26,22 +26,6 @@ _CALLABLE = ("function", "custom")
 _MODES = ("auto", "none", "required")
 
 
-class _Specs(tuple[ToolSpec, ...]):
-    """A tuple that is never `()` itself, so that a model's `tools=()` shows as a change."""
-
-
-class _Declared(NamedTuple):
-    spec: ToolSpec
-    name: str
-    namespace: str | None
-    custom: bool
-
-
-def full_name(fields: Any) -> str:
-    """The name by which a model knows the tool that a call or a choice names."""
-    return joined_name(optional(fields, "namespace", str), required(fields, "name", str))
-
-
 class Toolset:
     """The tools that one request declares, in `tools` and in its input."""
 
@@ -60,7 +44,7 @@ class Toolset:
         self._declare(tools, None, "", set())
 
     def read_choice(self, body: dict[str, Any]) -> Any:
-        """The request's `tool_choice`, in terms of `specs`. Raises BadField."""
+        """Return the request's `tool_choice`, with the names in `specs`. Raises BadField."""
         if isinstance(optional(body, "tool_choice", str, dict), dict):
             return nested(body, "tool_choice", self._choice)
         mode = choice(body, "tool_choice", _MODES, "auto")
@@ -69,7 +53,7 @@ class Toolset:
         return mode
 
     def call_item(self, call: ToolCall) -> dict[str, Any]:
-        """The output item for a model's call, without its `id` and `status`."""
+        """Return the output item for a model's call, without its `id` and `status`."""
         tool = self._tools.get(call.name)
         item = {"type": "function_call", "call_id": call.call_id, "name": call.name}
         if tool and tool.namespace:
@@ -106,7 +90,9 @@ class Toolset:
         names.add(full)
         description = optional(tool, "description", str) or ""
         if about and not description:
-            description = about[:1000]  # Each of many tools may get a copy.
+            # The namespace's description is cut short, because each of its many tools may get a
+            # copy.
+            description = about[:1000]
         custom = tool["type"] == "custom"
         schema = _text_schema(tool) if custom else optional(tool, "parameters", dict)
         spec = (
@@ -139,8 +125,16 @@ class Toolset:
         return {"type": "function", "name": name}
 
 
+def full_name(fields: Any) -> str:
+    """Return the name by which a model knows the tool that a call or a choice names."""
+    return joined_name(optional(fields, "namespace", str), required(fields, "name", str))
+
+
 def echo_tools(tools: list[Any]) -> list[dict[str, Any]]:
-    """Checked `tools` as a response repeats them. Open Responses has a shape only for functions."""
+    """Return checked `tools` as a response repeats them.
+
+    Only functions are repeated, because Open Responses has no shape for other tools.
+    """
     echoed = []
     for tool in tools:
         if type(tool) is UsualTool:
@@ -149,10 +143,21 @@ def echo_tools(tools: list[Any]) -> list[dict[str, Any]]:
             name, description, parameters = map(tool.get, ("name", "description", "parameters"))
         else:
             continue
-        # Nothing here holds a model to the schema, whatever was asked.
+        # `strict` is always false, since this server does not make a model keep to the schema.
         function = {"type": "function", "name": name, "strict": False, "parameters": parameters}
         echoed.append(function | {"description": description or None})
     return echoed
+
+
+class _Specs(tuple[ToolSpec, ...]):
+    """A tuple that is never the object `()`, so that a model's `tools=()` is seen as a change."""
+
+
+class _Declared(NamedTuple):
+    spec: ToolSpec
+    name: str
+    namespace: str | None
+    custom: bool
 
 
 def _forced(param: str) -> Unusable:

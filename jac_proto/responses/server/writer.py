@@ -1,23 +1,19 @@
 """Writes one response as events, from `response.created` to the last.
 
-Strict clients need more than models and upstreams give: an id on every item, an announcement
-before each item and part, and keys that may not be left out. The writer listens to the response's
-`Assembly`, passes on each event that was given, and makes up each one that was skipped. It numbers
-them all, and keeps an item's id and index the same in every event.
+Strict clients need more than models and upstreams give: an id on every item, an announcement before
+each item and part, and keys that may not be left out. The writer listens to the response's
+`Assembly`, passes on each event that was given, and makes up each one that was skipped.
 
-Where a response's events go. Only an outlet knows how they are framed.
+The invariant is that the events are numbered without a gap, and that an item has the same id and
+index in every event.
 """
 
-import math
 import re
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 
 from jac_proto._support import jsontext
-from jac_proto._support.jsontext import dumps
-from jac_proto._transport.http.exchange import Answer, Headers
-from jac_proto.errors import ModelError
 from jac_proto.responses.assembly import (
     ANSWER,
     BY_PLACE,
@@ -30,108 +26,7 @@ from jac_proto.responses.assembly import (
 )
 from jac_proto.responses.events import Delta
 from jac_proto.responses.response import JSONObject, filled, member, whole_number
-from jac_proto.sse import encode_event
-
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    # Without these, proxies gather or compress the events and so hold them back.
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-)
-_DONE = encode_event("[DONE]")
-
-
-class Outlet(Protocol):
-    """One response's transport. All JSON comes as one line, and long JSON in pieces."""
-
-    def event(self, name: bytes, *pieces: bytes) -> None:
-        """Send one event of the type `name`."""
-
-    def events(self, name: bytes, texts: list[bytes]) -> None:
-        """Send one event for each of `texts`. Tokens come this way."""
-
-    def end(self, *response: bytes) -> None:
-        """The last event has been sent. `response` is the object that it held."""
-
-    def refuse(self, error: ModelError) -> None:
-        """End in an error, before any event has been sent."""
-
-
-class WholeResponse:
-    """Answers an HTTP request with one JSON object. It is given no events."""
-
-    def __init__(self, answer: Answer) -> None:
-        self._answer = answer
-
-    def event(self, name: bytes, *pieces: bytes) -> None:
-        """Drop the event."""
-
-    def events(self, name: bytes, texts: list[bytes]) -> None:
-        """Drop the events."""
-
-    def end(self, *response: bytes) -> None:
-        """Send the response."""
-        self._answer.json(200, *response)
-
-    def refuse(self, error: ModelError) -> None:
-        """Send the error."""
-        body = dumps({"error": error_object(error)})
-        self._answer.json(error.status or 500, body, headers=retry_headers(error))
-
-
-class EventStream:
-    """Answers an HTTP request with server-sent events. The first event starts the answer."""
-
-    def __init__(self, answer: Answer) -> None:
-        self._answer = answer
-
-    def event(self, name: bytes, *pieces: bytes) -> None:
-        """Send one event."""
-        answer = self._answer
-        if answer.status is None:
-            answer.status, answer.headers = 200, _STREAM_HEADERS
-        answer.write(b"event: %b\ndata: " % name, *pieces, b"\n\n")
-
-    def events(self, name: bytes, texts: list[bytes]) -> None:
-        """Send several events, after the first."""
-        head = b"event: %b\ndata: " % name
-        self._answer.write(b"%b%b\n\n" % (head, (b"\n\n" + head).join(texts)))
-
-    def end(self, *response: bytes) -> None:
-        """Close the stream."""
-        self._answer.write(_DONE)
-        self._answer.ended = True
-
-    def refuse(self, error: ModelError) -> None:
-        """Send the error in place of a stream."""
-        WholeResponse(self._answer).refuse(error)
-
-
-def error_object(error: ModelError) -> dict[str, Any]:
-    """What a client is told of `error`, in a body or in an event."""
-    code = error.code or (None if error.type else "model_error")
-    kind = error.type or (
-        "invalid_request_error" if (error.status or 500) < 500 else "server_error"
-    )
-    return {"message": str(error), "type": kind, "param": error.param, "code": code}
-
-
-def error_in_event(error: ModelError) -> dict[str, Any]:
-    """Like `error_object`, with the headers that an HTTP status would have come with."""
-    headers = {name.decode(): value.decode() for name, value in retry_headers(error)}
-    return error_object(error) | ({"headers": headers} if headers else {})
-
-
-def retry_headers(error: ModelError) -> Headers:
-    """The headers that say whether, and when, to ask again."""
-    headers = []
-    if error.retry_after is not None:
-        headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
-        headers.append((b"retry-after-ms", b"%d" % round(error.retry_after * 1000)))
-    if error.should_retry is not None:
-        headers.append((b"x-should-retry", b"true" if error.should_retry else b"false"))
-    return headers
-
+from jac_proto.responses.server.framing import Framer
 
 OUR_REASONING = "jac-reasoning-1"
 """The `encrypted_content` of a plain model's reasoning, which some clients insist on.
@@ -140,55 +35,45 @@ It holds nothing, because a plain model is never shown its past reasoning.
 """
 
 is_our_id = re.compile(r"(msg|rs|fc|item)_[0-9a-f]{32}_\d+").fullmatch
-"""Tells an item id that a server of ours has made up, and that no upstream could know."""
+"""Matches an item id that a server of ours has made up, and that no upstream could know."""
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _LINE_SEPARATORS = [(mark.encode(), b"\\u%04x" % ord(mark)) for mark in "\x85\u2028\u2029"]
 _SHORT_EVENT = 2048  # An event no longer than this is within any usual limit on JSON.
 _UNKNOWN = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"))
-# How the response ends, and what only this server can say of it.
+# These keys are never taken from an upstream's response. They say how ours ends, or are facts that
+# only this server knows.
 _NOT_ADOPTED = {*_UNKNOWN, "status", "output", "id", "object", "store", "previous_response_id"}
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
-def encode(value: Any) -> bytes:
-    """JSON that stays one line even for a reader that splits lines as Unicode does."""
-    text = jsontext.dumps(value)
-    return text if text.isascii() else _one_line(text)
-
-
-def _one_line(text: bytes) -> bytes:
-    for separator, escape in _LINE_SEPARATORS:
-        if separator[-1] in text:  # Looking for one byte is far quicker than `replace`.
-            text = text.replace(separator, escape)
-    return text
-
-
 class Writer(Listener):
-    """Gives `outlet` the events, if the response is a `stream`, and then the whole response.
+    """Gives `framer` the events, if the response is a `stream`, and then the whole response.
 
     `head` holds the keys of the response that do not depend on how it ends.
     """
 
-    def __init__(self, outlet: Outlet, head: JSONObject, stream: bool, store: bool) -> None:
+    def __init__(self, framer: Framer, head: JSONObject, stream: bool, store: bool) -> None:
         self.head = self._own_head = self._first_head = head
         self.sequence = 0
         """The next event's number. While it is 0, the response can still be refused."""
         self.shows_items = stream
         """Whether items get events. Clear it for output that the client is not to see."""
-        self._outlet = outlet
+        self._framer = framer
         self._stream = stream
         self._store = store
-        self._fixed = b""  # `head` can be large, and three events repeat it, so they share this.
+        # `head` can be large and three events repeat it, so it is encoded only once.
+        self._head_json = b""
         self._ids: dict[Item, str] = {}
         self._announced: set[str] = set()
-        # The part that deltas are going to, and what is the same in each of their events.
+        # These cache the part that deltas are going to, and what is the same in each of their
+        # events.
         self._part: Part | None = None
         self._delta_name = self._template = b""
-        self._before: JSONObject = {}
-        self._address: JSONObject = {}
+        self._delta_defaults: JSONObject = {}
+        self._delta_address: JSONObject = {}
 
     # The response
 
@@ -215,10 +100,10 @@ class Writer(Listener):
         self._progress(event, member(response, "status", str) or "in_progress")
 
     def adopt(self, response: JSONObject, created: bool = False) -> None:
-        """Take the keys of another server's response. Ours fill its gaps.
+        """Take the keys of an upstream's response into `head`, with ours for those that it lacks.
 
-        The keys that it had when it was `created` fill them too. No others are kept, since a
-        stream of ever new keys would otherwise grow without a bound.
+        The keys from its `response.created` event are kept for later events too. Keys from other
+        events are not, since a stream of ever new keys would make `head` grow without a bound.
         """
         base = self._own_head if created else self._first_head
         head = base | {
@@ -231,7 +116,7 @@ class Writer(Listener):
         if created:
             self._first_head = head
         if head != self.head:
-            self.head, self._fixed = head, b""
+            self.head, self._head_json = head, b""
 
     def end(self, event: JSONObject, outcome: JSONObject) -> None:
         """Write the last event."""
@@ -239,27 +124,27 @@ class Writer(Listener):
         if self._stream:
             self.start()
             self._with_response(event, response)
-        self._outlet.end(*response)
+        self._framer.end(*response)
 
     def response(self, outcome: JSONObject) -> tuple[bytes, ...]:
-        """The response's JSON in pieces, given the keys that say how it stands."""
-        if not self._fixed:
+        """Return the response's JSON in pieces. `outcome` has its status, output and the like."""
+        if not self._head_json:
             # The head repeats raw JSON of an upstream's, which may span lines or not be UTF-8.
-            text = encode(self.head).replace(b"\n", b" ").replace(b"\r", b" ")
+            text = _one_line_json(self.head).replace(b"\n", b" ").replace(b"\r", b" ")
             try:
                 text.decode()
             except UnicodeDecodeError:
                 text = text.decode(errors="replace").encode()
-            self._fixed = text[:-1] + b","
-        return self._fixed, encode(_UNKNOWN | outcome)[1:]
+            self._head_json = text[:-1] + b","
+        return self._head_json, _one_line_json(_UNKNOWN | outcome)[1:]
 
     def event(self, event: JSONObject) -> None:
-        """Write an event that holds no response. It becomes the writer's to change."""
+        """Write an event that holds no response. The writer adds its number to `event` in place."""
         if not self.sequence:
             self.start()
         if self._stream:
             event["sequence_number"] = self.sequence
-            self._outlet.event(event["type"].encode(), encode(event))
+            self._framer.event(event["type"].encode(), _one_line_json(event))
             self.sequence += 1
 
     def _progress(self, event: JSONObject, status: str) -> None:
@@ -273,14 +158,14 @@ class Writer(Listener):
     def _with_response(self, event: JSONObject, response: tuple[bytes, ...]) -> None:
         event = event | {"sequence_number": self.sequence}
         event.pop("response", None)
-        start = encode(event)[:-1] + b',"response":'
-        self._outlet.event(event["type"].encode(), start, *response, b"}")
+        start = _one_line_json(event)[:-1] + b',"response":'
+        self._framer.event(event["type"].encode(), start, *response, b"}")
         self.sequence += 1
 
     # Items and parts, as the assembly reports them
 
     def item_json(self, item: Item) -> JSONObject:
-        """An item as it now stands, with the id by which the client knows it."""
+        """Return an item as it now stands, with the id by which the client knows it."""
         data = as_streamed(item, item.status) if item.parts and not item.done else item.data
         return _filled_item(data, self._id(item), item.status)
 
@@ -296,8 +181,8 @@ class Writer(Listener):
     def text_added(self, part: Part, text: str, event: JSONObject) -> None:
         """Pass on a delta."""
         if self.shows_items:
-            self._aim_at(part)
-            self.event({**self._before, **event, **self._address, "delta": text})
+            self._select_part(part)
+            self.event({**self._delta_defaults, **event, **self._delta_address, "delta": text})
 
     def text_done(self, part: Part, text: str, event: JSONObject | None) -> None:
         """Give a part's whole text."""
@@ -307,7 +192,7 @@ class Writer(Listener):
                 gaps["logprobs"] = []
             elif kind.item == "function_call":
                 gaps["name"] = part.item.data.get("name")
-            self.event({**gaps, **(event or {}), **self._place(part), kind.field: text})
+            self.event({**gaps, **(event or {}), **self._address_of(part), kind.field: text})
 
     def part_done(self, part: Part, event: JSONObject | None) -> None:
         """End a part."""
@@ -372,7 +257,7 @@ class Writer(Listener):
             )
         return item_id
 
-    def _place(self, part: Part) -> JSONObject:
+    def _address_of(self, part: Part) -> JSONObject:
         address = {"item_id": self._ids[part.item], "output_index": part.item.index}
         if part.list_name:
             address[f"{part.list_name}_index"] = part.index
@@ -386,12 +271,12 @@ class Writer(Listener):
     def _part_event(self, stage: str, part: Part, event: JSONObject | None) -> None:
         if self.shows_items:
             name, data = PART_EVENTS[part.list_name] + stage, _filled_part(part.data)
-            self.event({"type": name, **(event or {}), **self._place(part), "part": data})
+            self.event({"type": name, **(event or {}), **self._address_of(part), "part": data})
 
     # Tokens, which take shorter paths
 
     def pass_on(self, part: Part, delta: Delta) -> None:
-        """Pass on an upstream's delta that goes where its last one did."""
+        """Pass on an upstream's delta that belongs to the same part as its last one."""
         if not self.shows_items:
             return
         try:
@@ -399,10 +284,10 @@ class Writer(Listener):
         except (ValueError, RecursionError):
             fields = delta.data
         if part is not self._part:
-            self._aim_at(part)
-        event = {**self._before, **fields, **self._address}
+            self._select_part(part)
+        event = {**self._delta_defaults, **fields, **self._delta_address}
         event["delta"], event["sequence_number"] = delta.delta, self.sequence
-        self._outlet.events(delta.type.encode(), [encode(event)])
+        self._framer.events(delta.type.encode(), [_one_line_json(event)])
         self.sequence += 1
 
     def deltas(self, part: Part, pieces: list[str]) -> None:
@@ -410,8 +295,10 @@ class Writer(Listener):
         if not self.shows_items:
             return
         if part is not self._part or not self._template:
-            self._aim_at(part)
-            start = encode(self._before | self._address)[:-1].replace(b"%", b"%%")
+            self._select_part(part)
+            start = _one_line_json(self._delta_defaults | self._delta_address)[:-1].replace(
+                b"%", b"%%"
+            )
             self._template = start + b',"sequence_number":%d,"delta":%b}'
         if len(pieces) == 1:  # Usual for a model that waits between tokens.
             text = _encode(pieces[0])
@@ -419,19 +306,35 @@ class Writer(Listener):
         else:
             lines = _one_line(_encode_lines(pieces)).splitlines()
             texts = list(map(self._template.__mod__, enumerate(lines, self.sequence)))
-        self._outlet.events(self._delta_name, texts)
+        self._framer.events(self._delta_name, texts)
         self.sequence += len(texts)
 
-    def _aim_at(self, part: Part) -> None:
+    def _select_part(self, part: Part) -> None:
+        """Work out once what is the same in each delta event of `part`."""
         assert part.kind
         name = part.kind.event + ".delta"
         self._part, self._delta_name, self._template = part, name.encode(), b""
-        self._before = {"type": name, "logprobs": []} if part.kind is ANSWER else {"type": name}
-        self._address = self._place(part)
+        self._delta_defaults = (
+            {"type": name, "logprobs": []} if part.kind is ANSWER else {"type": name}
+        )
+        self._delta_address = self._address_of(part)
+
+
+def _one_line_json(value: Any) -> bytes:
+    """Return JSON that stays one line even for a reader that splits lines as Unicode does."""
+    text = jsontext.dumps(value)
+    return text if text.isascii() else _one_line(text)
+
+
+def _one_line(text: bytes) -> bytes:
+    for separator, escape in _LINE_SEPARATORS:
+        if separator[-1] in text:  # Looking for one byte is far quicker than `replace`.
+            text = text.replace(separator, escape)
+    return text
 
 
 def _filled_item(data: JSONObject, item_id: str, status: str) -> JSONObject:
-    """`data` with its id, and with the fields that strict clients need and some servers omit."""
+    """Return `data` with its id, and the fields that strict clients need and some servers omit."""
     data = data | {"id": item_id}
     match data["type"]:
         case "message":
