@@ -1,4 +1,4 @@
-"""The names that `jac_proto` exports."""
+"""The names that `jac_proto` exports. The package imports this module on their first use."""
 
 from jac_proto._support.access import AccessRecord
 from jac_proto._support.budget import Budget, Hold

@@ -93,23 +93,25 @@ class ClientSession(MessageSession[ClientEvent]):
         opened: Pass False to make the session before the WebSocket opens, and call `open` then.
 
     Keyword Args:
-        tools: A `ToolSpec` for each tool, or a `Toolbox` if a `ToolRunner` is to run them.
-        model: The name of the model to use.
-        instructions: The model's system prompt.
-        history: An earlier session's `history`, to carry on from.
-        environment: Any JSON object, as more context for the model.
-        modules: Source code, as more context for the model.
-        effort: How hard the model thinks: `minimal`, `low`, `medium` (the default) or `high`.
-        depth: The effort as a number from 0 to 8. It wins over `effort`.
-        expose: When the thinking is sent: `always`, `on_done` or `never` (the default).
-        limits: The sizes and timeouts.
-        inbox: A plain function from an `Offer` to a `Sink`. Without it, every offer is refused.
-        window: The policy for incoming files. The default is a new `AdaptiveWindow`.
-        frames: The layout of binary file data.
-        text_data: Whether to send file data as base64 text.
-        new_hash: Makes each transfer's SHA-256.
-        trace: A `Recorder` for the session.
-        caps: Capabilities of your own, to declare beside the built-in ones.
+        tools (Iterable[ToolSpec] | Toolbox): A `ToolSpec` for each tool, or a `Toolbox` if a
+            `ToolRunner` is to run them.
+        model (str): The name of the model to use.
+        instructions (str): The model's system prompt.
+        history (Mapping[str, Any]): An earlier session's `history`, to carry on from.
+        environment (Mapping[str, Any]): Any JSON object, as more context for the model.
+        modules (Iterable[Module]): Source code, as more context for the model.
+        effort (str): How hard the model thinks: `minimal`, `low`, `medium` (the default) or `high`.
+        depth (int): The effort as a number from 0 to 8. It wins over `effort`.
+        expose (str): When the thinking is sent: `always`, `on_done` or `never` (the default).
+        limits (Limits): The sizes and timeouts.
+        inbox (Inbox): A plain function from an `Offer` to a `Sink`. Without it, every offer is
+            refused.
+        window (Window): The policy for incoming files. The default is a new `AdaptiveWindow`.
+        frames (FrameCodec): The layout of binary file data.
+        text_data (bool): Whether to send file data as base64 text.
+        new_hash (Callable[[], Hash]): Makes each transfer's SHA-256.
+        trace (Recorder): A `Recorder` for the session.
+        caps (Iterable[str]): Capabilities of your own, to declare beside the built-in ones.
 
     Raises:
         LocalProtocolError: An option has a value that cannot be declared.

@@ -19,4 +19,4 @@ def test_help_describes_every_option(binding, name):
     options = inspect.signature(entry).parameters.keys() - {"options"}
     options |= TYPED[name].__optional_keys__ if name in TYPED else set()
     text = pydoc.render_doc(entry, renderer=pydoc.plaintext)
-    assert options - set(re.findall(r"^[ |]+(\w+): \S", text, re.M)) == set()
+    assert options - set(re.findall(r"^[ |]+(\w+)(?: \(.*\))?: \S", text, re.M)) == set()

@@ -111,6 +111,14 @@ def test_an_argument_that_approve_leaves_and_that_cannot_be_copied_stops_the_cal
     assert runner.finish(question, True).output.endswith("asking for approval failed")
 
 
+def test_a_tool_cannot_upload_unless_the_runner_was_given_a_way():
+    def export(context: ToolContext):
+        context.send_file(b"", "a.txt")
+
+    [result] = results(runner_of(ToolCall("export"), tools=[export]))
+    assert (result.output, result.is_error) == ("files can be sent only in a JAC session", True)
+
+
 def test_a_call_to_a_bare_spec_is_left_to_the_caller():
     runner = ToolRunner()
     assert not runner.add(ToolCall("ask"), Toolbox([ToolSpec("ask")], bool))

@@ -42,40 +42,44 @@ class BaseSession:
                 `/jac/v1/session` or a final slash.
 
         Keyword Args:
-            api_key: The bearer key, or a function that gives one for each connection. On an event
-                loop the function may be async.
-            headers: Sent with the WebSocket upgrade. Their values are hidden in errors and traces,
-                as the key is.
-            allow_cleartext: The key and headers are sent only over TLS or to loopback. True sends
-                them over `ws://` to any host.
-            ssl: An `SSLContext`. The default verifies against the system's certificates.
-            model: The name of the model to use.
-            instructions: The model's system prompt.
-            history: An earlier session's `history`, to carry on from.
-            environment: Any JSON object, as more context for the model.
-            modules: Source code as `Module` values, as more context for the model.
-            effort: How hard the model thinks: `minimal`, `low`, `medium` (the default) or `high`.
-            depth: The effort as a number from 0 to 8. It wins over `effort`.
-            expose: When you are sent the thinking: `always` as it comes, `on_done` after the
+            api_key (ApiKey): The bearer key, or a function that gives one for each connection. On
+                an event loop the function may be async.
+            headers (Mapping[str, str]): Sent with the WebSocket upgrade. Their values are hidden in
+                errors and traces, as the key is.
+            allow_cleartext (bool): The key and headers are sent only over TLS or to loopback. True
+                sends them over `ws://` to any host.
+            ssl (SSLContext): An `SSLContext`. The default verifies against the system's
+                certificates.
+            model (str): The name of the model to use.
+            instructions (str): The model's system prompt.
+            history (Mapping[str, Any]): An earlier session's `history`, to carry on from.
+            environment (Mapping[str, Any]): Any JSON object, as more context for the model.
+            modules (Iterable[Module]): Source code as `Module` values, as more context for the
+                model.
+            effort (str): How hard the model thinks: `minimal`, `low`, `medium` (the default) or
+                `high`.
+            depth (int): The effort as a number from 0 to 8. It wins over `effort`.
+            expose (str): When you are sent the thinking: `always` as it comes, `on_done` after the
                 answer, or `never` (the default).
-            caps: Capabilities of your own, to declare beside the built-in ones.
-            tools: Functions and `Tool` values, which the session runs, and `ToolSpec` values, whose
-                calls you answer with `send_tool_output`.
-            approve: A function of a `ToolCall` that is asked before each tool runs. Only True lets
-                the tool run.
-            files: The folder for the files that the server sends, or an inbox of your own. Without
-                it, each file is refused.
-            accept_file: A function that decides on each `Offer`. Only True accepts. A plain
-                function runs in a worker thread.
-            on_transfer: A function that is called with each file event, progress included.
-            tokens: A folder for resume tokens, so that a new process can resume an upload. By
-                default they are kept in memory.
-            window: The window policy for downloads.
-            frames: A `FrameCodec` with another layout for binary file data.
-            text_data: Whether to send file data as base64 text.
-            trace: The path of a new file in which to record the session.
-            trace_files: Whether the trace holds the bytes of files too.
-            limits: The sizes and timeouts, as a `Limits` value.
+            caps (Iterable[str]): Capabilities of your own, to declare beside the built-in ones.
+            tools (Iterable[ToolLike | ToolSpec]): Functions and `Tool` values, which the session
+                runs, and `ToolSpec` values, whose calls you answer with `send_tool_output`.
+            approve (Approve): A function of a `ToolCall` that is asked before each tool runs. Only
+                True lets the tool run.
+            files (str | PathLike | Inbox): The folder for the files that the server sends, or an
+                inbox of your own. Without it, each file is refused.
+            accept_file (Callable): A function that decides on each `Offer`. Only True accepts. A
+                plain function runs in a worker thread.
+            on_transfer (Callable): A function that is called with each file event, progress
+                included.
+            tokens (str | PathLike): A folder for resume tokens, so that a new process can resume an
+                upload. By default they are kept in memory.
+            window (Window): The window policy for downloads.
+            frames (FrameCodec): A `FrameCodec` with another layout for binary file data.
+            text_data (bool): Whether to send file data as base64 text.
+            trace (str | PathLike): The path of a new file in which to record the session.
+            trace_files (bool): Whether the trace holds the bytes of files too.
+            limits (Limits): The sizes and timeouts, as a `Limits` value.
 
         Raises:
             LocalProtocolError: The URL, a tool or another option cannot be used.
