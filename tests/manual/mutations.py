@@ -82,7 +82,7 @@ MUTATIONS = [
     (
         "Half a summary is no compaction",
         "responses/server/compaction",
-        'said.status != "completed" or ',
+        'response.status != "completed" or ',
         "",
     ),
     ("A client's item is not dropped", "responses/server/items", "or not from_client", "or True"),

@@ -4,9 +4,9 @@ from contextlib import nullcontext
 
 import pytest
 
-from jac_proto import Budget, Limits, ModelError
+from jac_proto import AccessRecord, Budget, Limits, ModelError
 from jac_proto._support.budget import Hold
-from jac_proto.model.runs import Run, RunLimiter
+from jac_proto.model.runs import Run, RunLimiter, may_queue
 
 
 def make_limiter(waiting_records=0, **limits):
@@ -69,3 +69,10 @@ def test_a_run_that_has_returned_is_not_counted_when_its_reply_ends():
     run.leave()
     run.abandon(lambda: pytest.fail("nothing is left to reserve for"))
     assert limiter.abandoned == {}
+
+
+@pytest.mark.parametrize(("kind", "most"), [("refusal", 10_000), ("upload", 100_000)])
+def test_waiting_records_are_bounded_but_none_with_tokens_is_dropped(kind, most):
+    record = AccessRecord(kind, "ann", "completed")
+    assert may_queue(record, most - 1) and not may_queue(record, most)
+    assert may_queue(AccessRecord("turn", "ann", "completed", output_tokens=1), 10**6)

@@ -74,7 +74,7 @@ class Upgrade:
     """The event of an `HttpServer` whose client has shown a valid key and asks for a WebSocket.
 
     The `HttpServer` does nothing more. Pass the event to `Site.websocket`, and if that returns
-    None, to a JAC `ServerConnection`. The machine that takes it answers the request.
+    None, to a JAC `ServerConnection.accept`. The machine that takes it answers the request.
     """
 
     data: bytes = attrs.field(repr=False)
@@ -83,15 +83,14 @@ class Upgrade:
     """The request's path, without its query."""
     user: str
     """The user whom the key names."""
-    head: RequestHead = attrs.field(repr=False)
-    """The parsed request, so that the next machine need not parse `data` again."""
+    headers: Headers = attrs.field(repr=False)
+    """The request's headers, with names in lower case."""
+    method: str
+    """The request's method. The machine that takes over refuses any but GET."""
+    http_version: bytes
+    """The request's version of HTTP, such as `b"1.1"`."""
     rest: bytes = attrs.field(repr=False)
     """The end of `data` that followed the request's head."""
-
-    @property
-    def headers(self) -> Headers:
-        """The request's headers, with names in lower case."""
-        return self.head.headers
 
 
 class HttpServer(Generic[Work]):
@@ -370,7 +369,7 @@ class HttpServer(Generic[Work]):
 
     def _admit(self, verdict: object, now: float) -> None:
         received, self._unread = self._unread, bytearray()
-        method, target, headers, _ = self._head
+        method, target, headers, version = self._head
         if b"websocket" not in dict(headers).get(b"upgrade", b"").lower():
             self._move("key checked", now)
             self._exchange, client = self._gate.open(method, target, headers, verdict, now)
@@ -380,7 +379,7 @@ class HttpServer(Generic[Work]):
             self._set_client(admitted)
             data, path = bytes(received), path_of(target)
             rest = data[self._head_size :]
-            self._events.append(Upgrade(data, path, admitted.user, self._head, rest))
+            self._events.append(Upgrade(data, path, admitted.user, headers, method, version, rest))
         else:
             self._move("refuse", now)
             self._exchange.answer = admitted

@@ -5,10 +5,12 @@ authenticates it in `receive_data`. One that follows an `HttpServer` is given it
 both done already. The same checks follow in either case.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable
 from sys import getsizeof
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import h11
 from wsproto.utilities import generate_accept_token
@@ -37,12 +39,14 @@ from jac_proto._transport.http.heads import (
     oversize_status,
     write_head,
 )
-from jac_proto._transport.http.server import Upgrade
 from jac_proto._transport.websocket.connection import WebSocket
 from jac_proto._transport.websocket.frames import POLICY_VIOLATION
 from jac_proto._transport.websocket.lane import Payload
 from jac_proto.errors import HandshakeError, JacError, LimitExceeded, RemoteProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
+
+if TYPE_CHECKING:  # A client imports this package too, and has no use for the HTTP server.
+    from jac_proto._transport.http.server import Upgrade
 
 _NONCE = re.compile(rb"[A-Za-z0-9+/]{22}==")  # 16 bytes in base64
 _TOKEN_CHAR = rb"[\w!#$%&'*+.^`|~-]"
@@ -102,7 +106,8 @@ class ServerWebSocket(WebSocket):
     def accept(self, upgrade: Upgrade, now: float) -> None:
         """Answer a request that an `HttpServer` has read. Then pass on `upgrade.rest` as data."""
         self.user = upgrade.user
-        if self._answer_upgrade(upgrade.head):
+        head = RequestHead(upgrade.method, upgrade.path, upgrade.headers, upgrade.http_version)
+        if self._answer_upgrade(head):
             self._open(now)
 
     def receive_data(self, data: bytes | memoryview, now: float) -> list[Payload]:

@@ -293,7 +293,7 @@ def test_an_upgrade_hands_over_the_request_and_the_frames_read_with_it():
     http.receive_data(UPGRADE[7:] + b"\x81\x80", 0)
     [upgrade] = http.events()
     assert (upgrade.data, upgrade.rest) == (UPGRADE + b"\x81\x80", b"\x81\x80")
-    assert (upgrade.path, upgrade.user, upgrade.head.method) == ("/ws", "ann", "GET")
+    assert (upgrade.path, upgrade.user, upgrade.method) == ("/ws", "ann", "GET")
     assert not http.finished
     http.receive_eof(0)
     assert (http.state, sent(http), http.next_deadline()) == ("upgraded", b"", None)
@@ -343,3 +343,10 @@ def test_an_endless_chunk_line_is_not_blamed_on_the_target():
 @pytest.mark.parametrize(("target", "status"), [(b"http://h/health", 200), (b"http://health", 401)])
 def test_only_the_path_of_an_absolute_target_is_routed(target, status):
     assert parse(sent(server(HEALTH.replace(b"/health", target))))[0] == status
+
+
+def test_a_connection_is_finished_only_when_its_last_answer_has_been_taken():
+    http = make_site().connection(0)
+    http.receive_data(b"GET /health HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n", 0)
+    assert not http.finished
+    assert http.data_to_send().endswith(b'{"status":"ok"}') and http.finished

@@ -94,13 +94,6 @@ class ModelRunner:
             cancel()
 
 
-def start_model(monitor: Monitor, model: ServedModel, reply: Reply) -> Cancel:
-    """Run `model` in the background. Call the result once `reply` is no longer active."""
-    runner = ModelRunner(monitor, model)
-    runner.start(reply)
-    return runner.stop_if_ended
-
-
 class _ModelTask:
     """One run of the model, from its admission to the end of its reply. It is also a `Tap`."""
 
@@ -187,7 +180,7 @@ class _ModelTask:
         if not self._monitor.rt.blocking:
             self._write_delay = _WRITE_DELAY
             if isinstance(outputs, Outputs):
-                outputs.offer_tap(self)
+                outputs.tap = self
         try:
             async for output in outputs:
                 if feed(output) and not await self._pause():

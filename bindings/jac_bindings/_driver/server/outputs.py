@@ -40,14 +40,12 @@ class Outputs:
     """
 
     def __init__(self, batches: Batches) -> None:
-        self._tap: Tap | None = None
+        # The model makes this object, so a server that reads it directly can only set its tap
+        # afterwards. What the tap takes is not yielded.
+        self.tap: Tap | None = None
         self._batches = batches
         self._plain: Generator[Output, None, None] | None = None
         self._async: AsyncGenerator[Output, None] | None = None
-
-    def offer_tap(self, tap: Tap) -> None:
-        """Let a server take outputs through `tap`. What it takes that way is not yielded."""
-        self._tap = tap
 
     @property
     def read_plainly(self) -> bool:
@@ -62,7 +60,7 @@ class Outputs:
         if self._async is None:
             scope = current_scope.get()
             if scope and scope.thread == threading.get_ident() and not scope.stopped:
-                self._async = _read_async(self._batches, scope, self._tap)
+                self._async = _read_async(self._batches, scope, self.tap)
                 scope.generators.append(self._async)
             else:
                 self._async = _read_async_outside_server(self._batches)
