@@ -78,7 +78,7 @@ def ours(runtime, url, tls, question):
 def core(url, tls, question, read_size=256 * 1024):
     connection = ClientConnection(url, 0)
     with socket.create_connection((connection.url.host, connection.url.port)) as sock:
-        while not connection.ready:
+        while not connection.session.ready:
             sock.sendall(connection.data_to_send())
             connection.receive_data(sock.recv(4096), 0)
         start, size = time.perf_counter(), 0

@@ -29,15 +29,15 @@ from jac_proto.gateway.walls import Allowed, Walls, tool_family
 from jac_proto.limits import Limits
 from jac_proto.model import Image, ModelRequest
 from jac_proto.responses.request import (
-    SEALED,
+    ENCRYPTED_REASONING,
     Resender,
-    blames_sealing,
+    blames_encrypted_reasoning,
     build_request,
     encode_request,
     is_object,
     message,
     resendable,
-    with_sealed_reasoning,
+    with_encrypted_reasoning,
 )
 from jac_proto.responses.response import JSONObject, joined_name, member
 from jac_proto.responses.server.body import FunctionCallItem, ReasoningItem, UsualItem, UsualTool
@@ -142,7 +142,7 @@ class Policy:
             body["input"] = [*items, message("user", request.message.text)]
         elif draft.keeps_history and "include" not in options and model not in self._cannot_encrypt:
             asking = {"store": False, "include": member(body, "include", list)}
-            body["include"] = with_sealed_reasoning(asking)["include"]
+            body["include"] = with_encrypted_reasoning(asking)["include"]
         wanted = self.allowed.names and (self.allowed.names - {"*"}).intersection(request.headers)
         return Plan(
             body,
@@ -399,8 +399,8 @@ def without_encrypted_reasoning(
         sealed = any(old.get("encrypted_content") for old in items if old not in opened)
         return body | {"input": resendable(opened, False, limits)} if sealed else None
     include = member(body, "include", list)
-    rest = [extra for extra in include if extra != SEALED]
-    if not blames_sealing(error.param, str(error)) or rest == include:
+    rest = [extra for extra in include if extra != ENCRYPTED_REASONING]
+    if not blames_encrypted_reasoning(error.param, str(error)) or rest == include:
         return None
     return {n: v for n, v in (body | {"include": rest}).items() if v or n != "include"}
 

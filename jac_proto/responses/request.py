@@ -25,7 +25,7 @@ Strings, images and files that stand together become one message from the user. 
 unchanged, and a `ToolCall` or `ToolResult` becomes the API's item for it.
 """
 
-SEALED = "reasoning.encrypted_content"
+ENCRYPTED_REASONING = "reasoning.encrypted_content"
 """The `include` value that asks for reasoning in a form that a later request can carry."""
 _LONGEST_QUOTE = 1000
 _SHORT = 256  # JSON this short is within any usual limit, so only its syntax needs checking.
@@ -147,19 +147,23 @@ def is_stored(request: JSONObject, response: Response | None = None) -> bool:
     )
 
 
-def with_sealed_reasoning(request: JSONObject, last: Response | None = None) -> JSONObject:
+def with_encrypted_reasoning(request: JSONObject, last: Response | None = None) -> JSONObject:
     """Return `request`, asking for encrypted reasoning if the response will not be stored.
 
     The server could not look the reasoning up by its id, so the next request has to carry it.
     """
     include = request.get("include", [])
-    if is_stored(request, last) or not isinstance(include, list | tuple) or SEALED in include:
+    if (
+        is_stored(request, last)
+        or not isinstance(include, list | tuple)
+        or ENCRYPTED_REASONING in include
+    ):
         return request
-    return {**request, "include": [*include, SEALED]}
+    return {**request, "include": [*include, ENCRYPTED_REASONING]}
 
 
-def blames_sealing(param: str | None, message: str) -> bool:
-    """Return True if a 400 may be objecting to the field that `with_sealed_reasoning` adds."""
+def blames_encrypted_reasoning(param: str | None, message: str) -> bool:
+    """Return True if a 400 may be objecting to the field that `with_encrypted_reasoning` adds."""
     return (param or "").startswith("include") or "ncrypted" in message
 
 

@@ -14,7 +14,7 @@ from jac_proto.session.channel import Channel
 from jac_proto.session.mailbox import EVENT_SIZE, Mailbox
 from jac_proto.tools import Toolbox, ToolRunner
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.codes import PASSING_REASONS, RESTARTING_REASONS
+from jac_proto.wire.codes import RESTARTING_REASONS, TEMPORARY_REASONS
 from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage, UserMessage
 
 _RECORD_SIZE = 512  # Roughly the bytes that a result keeps for a call or a file, besides its text.
@@ -272,4 +272,4 @@ class ClientTurn:
 def _will_be_retried(transfer: Transfer) -> bool:
     """Return True if the transfer has failed in a way after which its sender offers it again."""
     reason = transfer.error and transfer.error.reason
-    return reason in PASSING_REASONS or bool(transfer.resumed_at and reason in RESTARTING_REASONS)
+    return reason in TEMPORARY_REASONS or bool(transfer.resumed_at and reason in RESTARTING_REASONS)

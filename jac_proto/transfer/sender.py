@@ -26,7 +26,7 @@ from jac_proto.transfer.transfer import (
     TransferState,
     explained,
 )
-from jac_proto.wire.codes import DISCARDING_REASONS, PASSING_REASONS, RESTARTING_REASONS
+from jac_proto.wire.codes import DISCARDING_REASONS, RESTARTING_REASONS, TEMPORARY_REASONS
 from jac_proto.wire.messages import (
     FileAccept,
     FileAck,
@@ -164,7 +164,7 @@ class Outgoing(Side):
         if transfer.error is None or self._last_attempt:
             return False
         reason = transfer.error.reason
-        if reason in PASSING_REASONS and self._retries < self._limits.max_offer_retries:
+        if reason in TEMPORARY_REASONS and self._retries < self._limits.max_offer_retries:
             self._wake_at = self._now + backoff(self._retries, 0.1, 5.0)
             # A `too_many` does not use up a retry while other files move, as room will come.
             moving = any(other.state is not OFFERED for other in self._context.on_wire.values())

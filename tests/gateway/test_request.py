@@ -23,7 +23,7 @@ from tests.gateway.support import THOUGHT, request_for, saying, sent, upload, up
 from tests.responses.support import call, said
 
 PNG = b"\x89PNG\r\n\x1a\n"
-SEALED = "reasoning.encrypted_content"
+ENCRYPTED_REASONING = "reasoning.encrypted_content"
 
 
 def test_a_bare_request_asks_the_upstream_to_store_nothing_and_to_seal_its_reasoning():
@@ -32,7 +32,7 @@ def test_a_bare_request_asks_the_upstream_to_store_nothing_and_to_seal_its_reaso
         "input": [{"type": "message", "role": "user", "content": "hi"}],
         "stream": True,
         "store": False,
-        "include": [SEALED],
+        "include": [ENCRYPTED_REASONING],
     }
 
 
@@ -255,7 +255,11 @@ def test_a_request_that_is_not_in_the_background_does_not_say_so():
 
 def test_reasoning_is_sealed_for_a_history_that_we_keep():
     body = upstream_body(request_for({"input": "hi", "include": ["x"]}))
-    assert (body["input"], body["store"], body["include"]) == ("hi", False, ["x", SEALED])
+    assert (body["input"], body["store"], body["include"]) == (
+        "hi",
+        False,
+        ["x", ENCRYPTED_REASONING],
+    )
 
 
 def test_reasoning_never_goes_back_as_a_bare_id():

@@ -36,7 +36,7 @@ _called_back: ContextVar[Runtime | None] = ContextVar("called_back", default=Non
 
 _lock = threading.Lock()
 # This has each queue with events to deliver, and those who wait for it to become empty.
-_active: "dict[Reports[Any], list[Event]]" = {}
+_active: "dict[CallbackQueue[Any], list[Event]]" = {}
 
 
 def check_callbacks(options: Mapping[str, object], blocking: bool) -> None:
@@ -75,7 +75,7 @@ def _resolved(value: T | Awaitable[T]) -> T:
     return run_from_thread(rt, lambda: awaited(rt, value))
 
 
-class Reports(Generic[T]):
+class CallbackQueue(Generic[T]):
     """Gives events to a user's callback in order, one at a time, with no lock held.
 
     On an event loop the callback runs in a task that lasts while events are queued. On threads it

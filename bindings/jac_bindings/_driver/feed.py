@@ -25,7 +25,7 @@ class Feed(ABC, Generic[EventT]):
     def __init__(self, events: deque[EventT], bell: Bell, reported: type | None = None) -> None:
         self.events = events
         self.bell = bell
-        self.calm = False
+        self.fast_path = False
         """Whether a reader that has run out of events need only wait for the bell."""
         self.readers: set[int] = set()
         """The identities of the live readers. A finaliser can change a set without a lock."""
@@ -55,7 +55,7 @@ class FeedReader(Generic[EventT]):
         self._owner = owner  # Dropping the owner would cancel it, so the loop keeps it alive.
         feed.readers.add(id(self))
         # The bell wakes only one reader, so the feed must check whether there are now several.
-        feed.calm = False
+        feed.fast_path = False
 
     def __del__(self) -> None:
         if hasattr(self, "_feed"):  # Ctrl-C may have come before `__init__` began.
@@ -73,7 +73,7 @@ class AsyncReader(FeedReader[EventT]):
         feed = self._feed
         try:
             while not feed.events:
-                if feed.calm:
+                if feed.fast_path:
                     await feed.bell.wait()
                 elif not await feed.refill():
                     raise StopAsyncIteration
@@ -116,7 +116,7 @@ class SyncReader(FeedReader[EventT]):
 
 
 async def _wait(feed: Feed[EventT]) -> bool:
-    if not feed.calm:
+    if not feed.fast_path:
         return await feed.refill()
     await feed.bell.wait()
     return True

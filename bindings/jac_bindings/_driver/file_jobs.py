@@ -18,7 +18,7 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
-from jac_bindings._driver.callbacks import OnTransfer, Reports, job_runtime
+from jac_bindings._driver.callbacks import CallbackQueue, OnTransfer, job_runtime
 from jac_bindings._driver.monitor import Monitor
 from jac_bindings._driver.runtime.base import LARGE_READ, SMALL_READ, log
 from jac_proto._transport.websocket.masking import load_numpy
@@ -42,7 +42,7 @@ class FileJobs:
     ) -> None:
         self._monitor = monitor
         self._session = session
-        self._reports = Reports(monitor.rt, on_transfer) if on_transfer else None
+        self._reports = CallbackQueue(monitor.rt, on_transfer) if on_transfer else None
         self._changed = threading.Condition(monitor.lock)
         self._jobs: deque[Job] = deque()
         # These count the threads without a job, and those among them that are timing `_small_job`.

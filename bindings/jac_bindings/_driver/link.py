@@ -129,7 +129,7 @@ class SocketLink(Monitor):
         if self._close_by is None and not self.stopped:
             self._close_by = now + self._limits.close_timeout
             self._stream.pause(False)
-            self._set_alarm(self._close_by)
+            self._set_timer(self._close_by)
 
     def abort(self, now: float) -> None:
         """Close at once. The machine gets an EOF, and the owner reacts to it shortly."""
@@ -219,7 +219,7 @@ class SocketLink(Monitor):
             if now >= self._close_by:
                 self.abort(now)
             else:
-                self._set_alarm(self._close_by)
+                self._set_timer(self._close_by)
         super()._on_timer(now)
 
 

@@ -55,7 +55,7 @@ class Monitor(ABC):
         self.read_size = SMALL_READ
         self._waiters: dict[Event, Callable[[], object]] = {}
         self._scheduled = self._postponed = False
-        self._alarm_at = math.inf
+        self._timer_at = math.inf
         self._cancel_timer: Cancel | None = None
 
     @property
@@ -73,9 +73,9 @@ class Monitor(ABC):
         while self._send(now):
             self._on_change(now)
         deadline = self.machine.next_deadline()
-        if deadline is not None and max(deadline, now) < self._alarm_at and not self._postponed:
+        if deadline is not None and max(deadline, now) < self._timer_at and not self._postponed:
             # A deadline long past counts as now, or the timer would seem to fire late.
-            self._set_alarm(max(deadline, now))
+            self._set_timer(max(deadline, now))
         for event, ready in self._waiters.items():
             if ready():
                 event.set()
@@ -98,8 +98,8 @@ class Monitor(ABC):
 
     def advance_by(self, when: float) -> None:
         """Have `advance` called at `when` or sooner. Call it on the runtime, under the lock."""
-        if when < self._alarm_at and not self._scheduled:
-            self._set_alarm(when)
+        if when < self._timer_at and not self._scheduled:
+            self._set_timer(when)
 
     def poke(self) -> None:
         """Take the lock and advance."""
@@ -128,25 +128,25 @@ class Monitor(ABC):
     def stop(self) -> None:
         """Note that the transport is gone, and drop the timer."""
         self.stopped = True
-        self._set_alarm(math.inf)
+        self._set_timer(math.inf)
 
-    def _set_alarm(self, when: float) -> None:
+    def _set_timer(self, when: float) -> None:
         # A deadline usually moves later. The timer is then left to fire early, which is harmless
         # and costs less than setting it again for each message.
         if self._cancel_timer:
             self._cancel_timer()
-        self._alarm_at, self._cancel_timer = when, None
+        self._timer_at, self._cancel_timer = when, None
         if not self.stopped:
             self._cancel_timer = self.rt.call_at(when, self._timer_fired)
 
     def _timer_fired(self) -> None:
         with self.lock:
-            now, due, self._alarm_at = monotonic(), self._alarm_at, math.inf
+            now, due, self._timer_at = monotonic(), self._timer_at, math.inf
             self._postponed = now - due > _TIMER_SLACK and not self._postponed
             if self._postponed:
                 # The process was suspended or starved. Put off the timeouts once, so that what the
                 # peer has sent meanwhile is read before it is blamed for silence.
-                self._set_alarm(now + 2 * _TIMER_SLACK)
+                self._set_timer(now + 2 * _TIMER_SLACK)
                 self.flush(now)
             else:
                 self._on_timer(now)

@@ -12,11 +12,11 @@ from jac_proto.responses.errors import BadResponse, StatusError
 from jac_proto.responses.events import ToolRan
 from jac_proto.responses.request import (
     bad_arguments,
-    blames_sealing,
+    blames_encrypted_reasoning,
     input_items,
     is_stored,
     resendable,
-    with_sealed_reasoning,
+    with_encrypted_reasoning,
 )
 from jac_proto.responses.response import FunctionCall, JSONObject, Response, joined_name, member
 
@@ -34,7 +34,7 @@ class ToolLoop:
     """
 
     def __init__(self, request: JSONObject, limits: Limits = DEFAULT_LIMITS) -> None:
-        self.request = with_sealed_reasoning(request)
+        self.request = with_encrypted_reasoning(request)
         """The request to send next."""
         self.continuation: JSONObject | None = None
         """`request` with only its new items, for a server that still has the last response."""
@@ -129,7 +129,7 @@ class ToolLoop:
         items = outputs if "conversation" in self.request else list(self.history)
         self.request = {**self.request, "input": items}
         if self._asks_for_encrypted:
-            self.request = with_sealed_reasoning(self.request, self._last)
+            self.request = with_encrypted_reasoning(self.request, self._last)
         # A choice that forces a call would never let the loop end.
         choice = self.request.get("tool_choice")
         if choice == "required" or member(choice, "type", str) == "function":
@@ -151,7 +151,9 @@ class ToolLoop:
         some servers refuse. In that case `request` no longer asks for it.
         """
         ours = self.request.get("include") != self._include
-        if not (ours and error.status == 400 and blames_sealing(error.param, str(error))):
+        if not (
+            ours and error.status == 400 and blames_encrypted_reasoning(error.param, str(error))
+        ):
             return False
         self._asks_for_encrypted, self.continuation = False, None
         self.request = {name: value for name, value in self.request.items() if name != "include"}

@@ -16,7 +16,7 @@ from jac_proto._support.budget import Budget, Hold
 from jac_proto._transport.http.exchange import Headers
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Memo, ModelRequest, Usage, weigh
-from jac_proto.responses.request import SEALED
+from jac_proto.responses.request import ENCRYPTED_REASONING
 from jac_proto.responses.response import JSONObject, member
 from jac_proto.responses.server.body import UsualItem, UsualTool, invalid_json
 from jac_proto.responses.server.compaction import Compaction, expand_summary, preserved_items
@@ -211,7 +211,7 @@ def read_request(
         stream=websocket or stream is True,
         websocket=websocket,
         store=store,
-        seals_reasoning=SEALED in (body.get("include") or ()),
+        seals_reasoning=ENCRYPTED_REASONING in (body.get("include") or ()),
         compaction=Compaction(by_trigger, preserved_items(source.lists))
         if source.compact
         else None,

@@ -7,7 +7,7 @@ from tests.responses.server.support import Call, fetch, make_site, validate
 from tests.responses.support import call, said
 
 QUESTION = {"role": "user", "content": "and?"}
-SEALED = {"reasoning": {}, "include": ["reasoning.encrypted_content"]}
+ENCRYPTED = {"reasoning": {}, "include": ["reasoning.encrypted_content"]}
 
 
 def text(words):
@@ -127,7 +127,7 @@ def test_an_output_with_both_answers_its_call_and_one_with_neither_is_refused():
 
 
 def test_reasoning_has_encrypted_content_in_every_event_if_the_client_asks(shared_data):
-    events = Call({"input": "hi", "stream": True, **SEALED}).answer(Thinking("hm")).events
+    events = Call({"input": "hi", "stream": True, **ENCRYPTED}).answer(Thinking("hm")).events
     items = [event["item"] for event in events if "item" in event]
     items += events[-1]["response"]["output"]
     assert [item["encrypted_content"] for item in items] == ["jac-reasoning-1"] * 3
@@ -139,7 +139,7 @@ def test_reasoning_has_encrypted_content_in_every_event_if_the_client_asks(share
 def test_reasoning_has_none_otherwise_and_nor_has_a_message():
     unasked = Call({"input": "hi", "reasoning": {}}).answer(Thinking("hm"))
     assert b"encrypted_content" not in unasked.body
-    assert b"encrypted_content" not in Call({"input": "hi", **SEALED}).answer("a").body
+    assert b"encrypted_content" not in Call({"input": "hi", **ENCRYPTED}).answer("a").body
 
 
 def test_the_input_list_shows_a_models_odd_message_as_it_was():

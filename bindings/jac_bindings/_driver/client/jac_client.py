@@ -171,7 +171,7 @@ class Client:
             self.connection.hold(paused, now)
         if turn:
             turn.follow(paused, now)
-        self.link.set_fast_path(turn.bell.ring if turn and turn.calm else None)
+        self.link.set_fast_path(turn.bell.ring if turn and turn.fast_path else None)
         if self.connection.finished:
             self.link.close(now)
 

@@ -171,8 +171,8 @@ class TurnFeed(Feed[TurnEvent]):
                 bool(self.readers) and self.mailbox.wanted and not self._loop_is_blocked
             )
             self.tools.advance()
-        self.calm = not (result.ended or paused or self._slow_waits or len(self.readers) > 1)
-        if self.events or not self.calm:
+        self.fast_path = not (result.ended or paused or self._slow_waits or len(self.readers) > 1)
+        if self.events or not self.fast_path:
             self.bell.ring()
 
     def stop(self, now: float) -> None:
@@ -298,7 +298,7 @@ class TurnFeed(Feed[TurnEvent]):
         with self._link.lock:
             self._abandoned = False
             self._link.advance(monotonic())  # Reading resumes if our unread events had paused it.
-            if self.events or self.calm:
+            if self.events or self.fast_path:
                 return True
             self.bell.ring()  # Threads that share one iterator may all be waiting for it.
             self._slow_waits += 1

@@ -166,7 +166,7 @@ class PooledConnection:
             if self.machine.reader.outcome:
                 return False
             self._feed, feed.events, feed.bell = feed, self.machine.queue, self._bell
-            feed.calm = True
+            feed.fast_path = True
             if self.machine.held:
                 self.link.advance(monotonic())
             return True
@@ -193,7 +193,7 @@ class PooledConnection:
         elif machine.apply_backpressure(now) != was_held:
             self.link.pause(machine.held)
         if self._feed and (machine.reader.outcome or machine.held):
-            self._feed.calm, self._feed = False, None
+            self._feed.fast_path, self._feed = False, None
         self._bell.ring()
 
 

@@ -143,7 +143,7 @@ class ResponseFeed(Feed[Event]):
 
     def close(self) -> None:
         """Stop the request or the tools, whichever is running."""
-        self.events, self.calm = deque(), False
+        self.events, self.fast_path = deque(), False
         if not self._response:
             self._error = self._error or LocalProtocolError("the stream is closed")
         if self._exchange:
@@ -161,7 +161,7 @@ class ResponseFeed(Feed[Event]):
         """Replace `events` with the next ones. Any failure or cancellation ends the call."""
         if self._error:
             raise self._error
-        self.calm = False
+        self.fast_path = False
         try:
             self.events = deque(await self._next_events())
         except BaseException as error:

@@ -196,8 +196,8 @@ class _Call(Monitor):
     def _set_stall_timer(self) -> None:
         # If an earlier timer is set, `_on_timer` comes back here when that one fires.
         self._stall_timer_set = True
-        if self._stall.deadline < self._alarm_at:
-            self._set_alarm(self._stall.deadline)
+        if self._stall.deadline < self._timer_at:
+            self._set_timer(self._stall.deadline)
 
     def _leave(self, now: float) -> None:
         if not self.stopped:

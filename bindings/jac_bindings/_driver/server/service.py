@@ -22,8 +22,8 @@ import attrs
 from jac_bindings._driver.callbacks import (
     AcceptFile,
     AsyncInbox,
+    CallbackQueue,
     OnTransfer,
-    Reports,
     check_callbacks,
     guarded,
 )
@@ -225,13 +225,13 @@ class Records:
 
     def __init__(self, callback: OnRecord | None) -> None:
         self._callback = callback
-        self._reports: Reports[AccessRecord] | None = None
+        self._reports: CallbackQueue[AccessRecord] | None = None
         self._behind = False
 
     def run_on(self, rt: Runtime) -> None:
         """Call the callback on `rt` from now on."""
         if self._callback and not (self._reports and self._reports.rt is rt):
-            self._reports = Reports(rt, self._callback, "on_record")
+            self._reports = CallbackQueue(rt, self._callback, "on_record")
 
     def waiting(self) -> int:
         """Return how many records the callback has yet to get."""
