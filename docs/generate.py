@@ -86,14 +86,14 @@ def tables():
 
 
 def rules():
-    """The rows of the dispatch table, by the names that the manual gives them."""
+    """The rows of the message table, by the names that the manual gives them."""
     found = {rule.name: rule for cls, rule in MESSAGES.items() if cls is not ErrorMessage}
     found |= {f"error of scope {scope}": rule for scope, rule in ERRORS.items()}
     return found | {UNKNOWN.name: UNKNOWN}
 
 
 def dispatch():
-    """The dispatch table."""
+    """The message table."""
     lines = [
         "",
         "A session can close in any state. A message from the wrong sender, or in a state that is"

@@ -97,6 +97,7 @@ def source():
 def test_the_reference_has_every_public_name_and_no_other():
     pages = "".join(page.read_text("utf-8") for page in (DOCS / "reference").glob("*.md"))
     listed = set(re.findall(r"^::: (\S+)", pages, re.M))
+    listed.add("jac_proto.Limits")  # It is shown with the rest of jac_proto.limits.
     # One page stands for the three async bindings.
     names = {re.sub(r"\.(trio|anyio)\.", ".asyncio.", name) for name in PUBLIC}
     assert {name for name in names if not {name, name.rpartition(".")[0]} & listed} == set()
@@ -128,8 +129,11 @@ def documented_calls(source):
 def parameters(function):
     """The names that a caller can pass, with the keys of any `**options: Unpack[...]`."""
     for name, parameter in inspect.signature(function).parameters.items():
-        if options := re.search(r"Unpack\[(?:\w+\.)*(\w+)", str(parameter.annotation)):
-            yield from (SHORT_NAMES | function.__globals__)[options[1]].__annotations__
+        hint = parameter.annotation
+        if isinstance(hint, str) and hint.startswith("Unpack["):
+            hint = eval(hint, SHORT_NAMES | function.__globals__)
+        if typing.get_origin(hint) is typing.Unpack:
+            yield from typing.get_args(hint)[0].__annotations__
         elif name != "self":
             yield name
 

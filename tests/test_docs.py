@@ -1,5 +1,6 @@
-"""Every Python block in the README and the manual runs, and every link between them holds."""
+"""Every Python block in the README and the manual runs, and its links and names hold."""
 
+import ast
 import re
 import subprocess
 import sys
@@ -50,3 +51,29 @@ def test_links_lead_somewhere(page):
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             slugs = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
             assert anchor in slugs, f"{path}#{anchor}"
+
+
+def definitions(body, prefix=""):
+    """The dotted name of each class, function and constant in a module's statements."""
+    for node in body:
+        if isinstance(node, ast.ClassDef):
+            yield from definitions(node.body, f"{prefix}{node.name}.")
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            yield prefix + node.name
+        elif isinstance(node, ast.Assign):
+            yield prefix + ast.unparse(node.targets[0])
+        elif isinstance(node, ast.AnnAssign):
+            yield prefix + ast.unparse(node.target)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_that_a_page_names_exists(page):
+    text = page.read_text("utf-8")
+    # The walkthrough's tables repeat the file's name in the next cell.
+    links = re.findall(r"\[`([\w./]+)`\]\(([^)]+\.py)\)(?: \| `(\S+\.py)`)?", text)
+    for name, path, repeated in links:
+        source = ast.parse((page.parent / path).read_text("utf-8"))
+        assert path.endswith(name) or name in definitions(source.body), f"{name} in {path}"
+        assert path.endswith(repeated)
+    for path in re.findall(r"`((?:jac_proto|bindings|docs|scripts|tests)/[\w./]*)`", text):
+        assert (ROOT / path).exists() or (page.parent / path).exists(), path
