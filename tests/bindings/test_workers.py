@@ -9,6 +9,8 @@ import pytest
 from jac_bindings._driver.runtime.base import run_sync
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
 from jac_bindings._driver.runtime.workers import TaskCall, Worker, run_blocking
+from jac_bindings.models import echo
+from jac_bindings.threads import connect, serve
 from jac_proto import LocalProtocolError
 
 
@@ -60,3 +62,16 @@ def test_the_result_of_an_interrupted_task_is_discarded(runtime):
     with pytest.raises(LocalProtocolError, match="interrupted"):
         run_sync(call.run())
     assert discarded.get(timeout=5) == "unwanted"
+
+
+def test_the_plain_tools_of_a_turn_share_a_thread_however_long_the_model_takes(monkeypatch):
+    monkeypatch.setattr("jac_bindings._driver.runtime.workers._IDLE_TIMEOUT", 0.0)
+    threads = set()
+
+    def note():
+        """Note the thread."""
+        threads.add(threading.current_thread())
+
+    with serve(echo) as server, connect(server.url, api_key=server.key, tools=[note]) as session:
+        session.ask("/loop 3 note").result()
+    assert len(threads) == 1

@@ -113,7 +113,7 @@ class ToolExecutor:
         return not runner.cancelled and any(a is b for a in ours for b in runner.pending)
 
     def _start(self, action: ApproveCall | StartCall) -> Cancel:
-        worker = self._idle.pop() if self._idle else Worker(self._rt)
+        worker = self._idle.pop() if self._idle else Worker(self._rt, keep_thread=True)
         perform = partial(self._perform, action, worker)
         if self._rt.blocking:
             worker.submit(lambda: run_sync(perform()))

@@ -29,15 +29,16 @@ _IDLE_TIMEOUT = 1.0  # Seconds for which a worker's thread waits for another cal
 class Worker:
     """Runs calls one at a time, in order, on a thread that starts when needed and ends when idle.
 
-    Call `close` when no more calls will come, or `Runtime.join` waits for the idle thread.
+    Call `close` when no more calls will come, or `Runtime.join` waits for the idle thread. With
+    `keep_thread`, the thread lasts until then, so that calls can share state that is tied to it.
     """
 
-    def __init__(self, rt: Runtime) -> None:
+    def __init__(self, rt: Runtime, keep_thread: bool = False) -> None:
         self._rt = rt
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._serving = threading.Lock()  # The thread that has this lock is the one that serves.
         self._thread: threading.Thread | None = None
-        self._idle_timeout = _IDLE_TIMEOUT
+        self._idle_timeout = None if keep_thread else _IDLE_TIMEOUT
         self._abandoned = False
 
     def submit(self, function: Callable[[], object]) -> None:
