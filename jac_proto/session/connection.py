@@ -195,6 +195,7 @@ class ClientConnection(Connection[ClientEvent]):
     """
 
     session: ClientSession
+    """The session that this connection carries."""
 
     def __init__(
         self,

@@ -224,6 +224,7 @@ class ServerConnection(Connection[ServerEvent]):
     """
 
     session: ServerSession
+    """The session that this connection carries."""
     _socket: ServerWebSocket
 
     def __init__(

@@ -74,7 +74,9 @@ class ScriptedServer(ServerConnection):
         now: The time at which the connection opens.
         job_time: The seconds that each read or write of a file takes.
         on_extension: A plain function that takes each extension message and its `Peer`.
-        **options: The keys of `ServerOptions`, such as `limits`, `inbox`, `window` and `trace`.
+        **options: As for `ServerConnection`: `limits`, `caps`, `inbox`, `window`, `frames`,
+            `text_data`, `new_hash`, `trace`, `folder`, `make_source`, `find_upload`, `budget`,
+            `on_record` and `random`.
 
     Raises:
         LocalProtocolError: `model` or `on_extension` is async.

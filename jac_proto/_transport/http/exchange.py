@@ -20,6 +20,9 @@ class Exchange(Generic[Work]):
     `Site.route` makes it from the request's head. Feed it the body until `answer.status` is set.
     Then send that status, `answer.headers`, and whatever `take` gives, until `done`. Call
     `handle_timer` at `next_deadline()`, and `abandon` if the client leaves.
+
+    Args:
+        now: The time at which the request's head arrived.
     """
 
     def __init__(self, now: float) -> None:
