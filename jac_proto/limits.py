@@ -45,7 +45,7 @@ class Limits:
     max_control_rate: int = 1000
     """The most pings and pongs that a peer may send in a second.
 
-    The same rate applies separately to tool updates and refused requests.
+    The same rate applies separately to tool updates, cancels and refused requests.
     """
     max_unread_replies: int = 10_000
     """The most answers that may wait for a peer which does not read them."""

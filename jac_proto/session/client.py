@@ -378,6 +378,7 @@ class ClientSession(MessageSession[ClientEvent]):
         return returned.value, parts or None
 
     def _command(self, message: WireMessage, value: Any, now: float) -> bytes:
+        """Check, trace and send `message`. `value` is what the application has put into it."""
         text = self._checked(message, value)
         self._channel.note("send", now, text)
         self._channel.send(message, text)
@@ -396,8 +397,9 @@ class ClientSession(MessageSession[ClientEvent]):
             if len(text) > self.limits.max_message_size:
                 raise self.limits.exceeded("max_message_size")
             check_shape(text, self.limits)
-            if type(message) in (SessionDeclare, ToolUpdate):
-                # A server ends the session over a field of the wrong type in these messages.
+            # A server ends the session over a field of the wrong type, so read the message as it
+            # would. The two that every turn sends are spared, since their methods check them.
+            if type(message) not in (UserMessage, ToolOutput):
                 decode(text.decode(), self.limits)
         except (TypeError, ValueError, LimitExceeded, Malformed) as error:
             raise LocalProtocolError(str(error)) from None

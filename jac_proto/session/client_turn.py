@@ -185,9 +185,12 @@ class ClientTurn:
     def add_call(self, call: ToolCall, toolbox: Toolbox | None, now: float) -> None:
         """Add a call that the model has made after being shown `toolbox`."""
         self._release_halves(now)  # The text of a reply comes before its calls.
-        # The runner copies the call first, because a reader could change the event.
-        if self.runner and toolbox and not self.runner.add(call, toolbox) and self._mailbox:
-            self._mailbox.put_own_call(call)
+        # The runner queues and copies the call first, because a reader could change the event. It
+        # declines a call to a bare `ToolSpec`, which the application must answer.
+        runner = self.runner
+        for_application = runner and toolbox and not runner.add(call, toolbox)
+        if for_application and self._mailbox:
+            self._mailbox.put_call_to_answer(call)
         else:
             self.put(call)
         self.result.tool_calls.append(call)

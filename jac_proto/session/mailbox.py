@@ -21,7 +21,7 @@ EVENT_SIZE = 256  # Roughly the bytes that an event takes in addition to its JSO
 class Mailbox:
     """Takes one turn's events, in place of the session's `events()`. Give it to `send_message`."""
 
-    __slots__ = ("_own_calls", "events", "missed_call", "on_timeout", "size", "wanted")
+    __slots__ = ("_calls_to_answer", "events", "missed_call", "on_timeout", "size", "wanted")
 
     def __init__(self) -> None:
         self.events: deque[Any] = deque()
@@ -34,7 +34,7 @@ class Mailbox:
         """A call that the turn's runner had left to the reader, and that was dropped unread."""
         self.on_timeout: Callable[[], None] | None = None
         """Called if the turn runs out of time, which it can do while it waits behind others."""
-        self._own_calls: list[ToolCall] = []
+        self._calls_to_answer: list[ToolCall] = []
 
     def put(self, event: object) -> None:
         """Add an event, unless events are not `wanted`.
@@ -46,20 +46,20 @@ class Mailbox:
             self.size = (self.size if self.events else 0) + event_size(event)
             self.events.append(event)
 
-    def put_own_call(self, call: ToolCall) -> None:
+    def put_call_to_answer(self, call: ToolCall) -> None:
         """Add a call that only the reader can answer, so that dropping it sets `missed_call`.
 
         Args:
             call: The call to add.
         """
-        self._own_calls.append(call)
+        self._calls_to_answer.append(call)
         self.put(call)
         if not self.wanted:
             self.missed_call = self.missed_call or call
 
     def discard(self) -> None:
         """Drop the unread events and all later ones, because nobody will read on."""
-        unread = (call for call in self._own_calls if call in self.events)
+        unread = (call for call in self._calls_to_answer if call in self.events)
         self.missed_call = self.missed_call or next(unread, None)
         self.wanted = False
         self.events.clear()

@@ -6,9 +6,7 @@ further code. A field is required only if the message is useless without it.
 The client and the server follow the same table, `MESSAGES`, both when they send and when they
 receive. Their states therefore agree whenever no message is on its way.
 
-To add a message, write its class, add it to `FromClient` or `FromServer`, and give it a rule in
-`MESSAGES`. Then add a case to the `receive` method of the role that gets it: `ServerTurns` in
-`session.server`, or `ClientTurns` in `session.turn_queue`. mypy fails until that case exists.
+docs/contributing.md lists the steps that a new message takes, of which the first is here.
 """
 
 from collections.abc import Mapping

@@ -19,7 +19,7 @@ from typing import Protocol
 from jac_bindings._driver.runtime.base import SMALL_READ, Cancel, Event, Runtime
 
 _TIMER_SLACK = 0.05  # A timer that fires more seconds late than this shows that we were stalled.
-_TOKEN_SIZE = 4096  # A write of up to this many bytes has taken all of a machine's output.
+_SMALL_WRITE = 4096  # After a write this small, we assume that nothing is left to send.
 
 
 class Timed(Protocol):
@@ -85,9 +85,9 @@ class Monitor(ABC):
         while self._send(now):
             pass
 
-    def send_token(self, now: float) -> None:
+    def flush_small(self, now: float) -> None:
         """Flush one small piece of output, without asking the machine again whether it has more."""
-        if self._send(now) > _TOKEN_SIZE:
+        if self._send(now) > _SMALL_WRITE:
             self.flush(now)
 
     def soon(self) -> None:

@@ -370,6 +370,6 @@ def _send_answer(link: SocketLink, session: ClientSession, outcome: ToolOutcome)
     if session.transferring:
         return link.advance(now)
     # An answer makes no event, so a write is enough. It does restart the timer for the server.
-    link.send_token(now)
+    link.flush_small(now)
     if (deadline := session.next_deadline()) is not None:
         link.advance_by(deadline)

@@ -216,7 +216,7 @@ class _ModelTask:
                 if self._one_by_one and kind in _TOKENS:
                     # The last output came alone, so this one probably does too. Waiting for more
                     # would only delay it.
-                    monitor.send_token(now)
+                    monitor.flush_small(now)
                 else:
                     monitor.soon()
                     self._one_by_one = bool(self._write_delay)
