@@ -30,6 +30,7 @@ def server(tmp_path_factory):
 
 
 @pytest.mark.parametrize("code, output", BLOCKS)
+@pytest.mark.usefixtures("uncovered")
 def test_block_runs(code, output, server, tmp_path):
     (script := tmp_path / "block.py").write_text(code.replace("8765", str(server.port)), "utf-8")
     env = environment(PYTHONIOENCODING="utf-8")  # As on a console; a Windows pipe is narrower.

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 STUDY = Path(__file__).parents[2] / "docs" / "examples" / "window_study.py"
 
 # For each scene: the fewest Mbit/s, and the most that chat may wait at first and later.
@@ -17,6 +19,7 @@ GOOD = {
 }
 
 
+@pytest.mark.usefixtures("uncovered")
 def test_only_the_adaptive_window_is_good_on_every_link(tmp_path):
     done = subprocess.run(
         [sys.executable, STUDY, tmp_path / "plot.png", "8"], capture_output=True, text=True

@@ -102,6 +102,7 @@ def test_the_rate_follows_a_schedule_even_for_bytes_that_are_queued():
 @pytest.mark.parametrize("round_trip", [0.02, 0.2])
 @pytest.mark.parametrize("loss", [0.001, 0.02])
 @pytest.mark.parametrize("policy", [FixedWindow, AdaptiveWindow])
+@pytest.mark.usefixtures("uncovered")
 def test_throughput_under_loss_follows_the_mathis_formula(loss, round_trip, policy):
     pair = uploading(Link(rate=12.5 * MB, delay=round_trip / 2, loss=loss), policy())
     sawtooth = round_trip / math.sqrt(loss)

@@ -64,6 +64,7 @@ def test_opening_it_costs_a_short_file_under_three_round_trips(round_trip, fewes
 
 
 @pytest.mark.parametrize(("rate", "round_trip", "gap"), [(2 * MB, 0.05, 0), (2 * MB, 0.1, 2)])
+@pytest.mark.usefixtures("uncovered")
 def test_four_sessions_share_a_link_equally(rate, round_trip, gap):
     link, transfers = Link(rate=rate, delay=round_trip / 2), []
     for _ in range(4):
@@ -102,6 +103,7 @@ def test_a_slow_disk_does_not_blow_it_up():
 
 
 @pytest.mark.parametrize("round_trip", [0, 0.02])
+@pytest.mark.usefixtures("uncovered")
 def test_four_files_share_a_slow_link_and_leave_chat_quick(round_trip):
     pair, transfers, _ = busy(4 * 2**20, round_trip, files=4)
     share, added = measure(pair, transfers, 3)
@@ -120,6 +122,7 @@ def test_four_files_share_a_slow_link_and_leave_chat_quick(round_trip):
     ],
     ids=["longer", "shorter", "slower", "faster"],
 )
+@pytest.mark.usefixtures("uncovered")
 def test_it_recovers_when_the_link_changes(before, after):
     pair, transfers, _ = busy(*before)
     pair.run(2.5)

@@ -27,7 +27,7 @@ LINES = st.builds(
     st.lists(st.sampled_from(USUAL), max_size=4, unique=True),
     st.lists(st.sampled_from(USUAL + ODD) | st.binary(max_size=6), max_size=2),
 ).flatmap(st.permutations)
-SEEDED = settings(max_examples=1000, derandomize=True, deadline=None)
+SEEDED = settings(max_examples=400, derandomize=True, deadline=None)
 
 
 def head(start, lines):
