@@ -27,13 +27,13 @@ class Account:
     Without a `budget` everything fits, and without `on_record` nothing is recorded.
     """
 
-    __slots__ = ("_budget", "_ledger", "_on_record", "user")
+    __slots__ = ("_activity", "_budget", "_on_record", "user")
 
     def __init__(self, budget: Budget | None, on_record: OnRecord | None) -> None:
         self.user = ""
         self._budget = budget
         self._on_record = on_record
-        self._ledger: _Ledger | None = None  # It is dropped when idle, to save memory.
+        self._activity: _Activity | None = None  # It is dropped when idle, to save memory.
 
     def new_reservation(self) -> Hold | None:
         """Return an empty reservation in the user's name, or None if there is no budget."""
@@ -54,47 +54,47 @@ class Account:
 
     def make_room(self, started: Collection[Transfer], sending: bool) -> None:
         """Reserve memory for one more transfer beside those `started`. Raises OverBudget."""
-        ledger = self._open_ledger()
-        if ledger.reservation:
+        activity = self._open_activity()
+        if activity.reservation:
             size = _DOWNLOAD_SIZE if sending else _UPLOAD_SIZE
-            ledger.reservation.resize(ledger.items_size + _cost(started) + size)
+            activity.reservation.resize(activity.items_size + _cost(started) + size)
 
     def credit(self, wanted: int) -> int:
         """Reserve up to `wanted` bytes for the uploads' window, and return how many fit.
 
         A shortage makes uploads slower, and never fails them.
         """
-        window = self._open_ledger().window
+        window = self._open_activity().window
         return window.stretch(wanted, window=True) if window else wanted
 
-    def settle(self, started: Collection[Transfer], small_items: int, now: float) -> None:
+    def update(self, started: Collection[Transfer], small_items: int, now: float) -> None:
         """Bring the reservations up to date, and record the transfers that have ended.
 
         `started` are the running transfers, and `small_items` is how many the session keeps.
         """
-        if not (self._ledger or started or small_items > _FREE_ITEMS):
+        if not (self._activity or started or small_items > _FREE_ITEMS):
             return
-        ledger = self._open_ledger()
+        activity = self._open_activity()
         for transfer in started:
-            ledger.started_at.setdefault(transfer, now)
-        ended, ledger.ended = ledger.ended, []
+            activity.started_at.setdefault(transfer, now)
+        ended, activity.ended = activity.ended, []
         for transfer in ended:
-            self._record_transfer(transfer, now - ledger.started_at.pop(transfer, now))
-        if ledger.reservation and ledger.window:
-            ledger.items_size = SMALL_ITEM_SIZE * max(0, small_items - _FREE_ITEMS)
-            ledger.reservation.force(ledger.items_size + _cost(started))
+            self._record_transfer(transfer, now - activity.started_at.pop(transfer, now))
+        if activity.reservation and activity.window:
+            activity.items_size = SMALL_ITEM_SIZE * max(0, small_items - _FREE_ITEMS)
+            activity.reservation.force(activity.items_size + _cost(started))
             if not started:
-                ledger.window.release()
+                activity.window.release()
         if not started and small_items <= _FREE_ITEMS:
-            self._ledger = None
+            self._activity = None
 
     def on_end(self, transfer: Transfer) -> None:
         """Remember that a transfer has ended, so that `settle`, which has the time, records it."""
-        self._open_ledger().ended.append(transfer)
+        self._open_activity().ended.append(transfer)
 
-    def _open_ledger(self) -> "_Ledger":
-        self._ledger = self._ledger or _Ledger(self.new_reservation(), self.new_reservation())
-        return self._ledger
+    def _open_activity(self) -> "_Activity":
+        self._activity = self._activity or _Activity(self.new_reservation(), self.new_reservation())
+        return self._activity
 
     def _record_transfer(self, transfer: Transfer, seconds: float) -> None:
         if self._on_record:
@@ -121,7 +121,7 @@ def outcome_of(code: Code, why: object) -> str:
     return code.name.lower()
 
 
-class _Ledger:
+class _Activity:
     """What an account needs only while it has transfers or many small items."""
 
     def __init__(self, reservation: Hold | None, window: Hold | None) -> None:

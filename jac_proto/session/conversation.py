@@ -12,7 +12,8 @@ A turn is the user's message, and then replies with a round of tool results betw
 
 A reply's text stands before its calls, because that is the order on the wire. The latest reply
 and round stay out of `items` until it is known how they end. `items` is therefore always a
-conversation that a model accepts, apart from the open round's results, and nothing points into it.
+conversation that a model accepts, apart from the open round's results. One other object edits
+it: on a server, `UploadLookups` in `session.history` fills in the files that a history names.
 
 `room` is the one size counter. It is `max_conversation_size` less the weight of all that is kept.
 """
@@ -62,7 +63,7 @@ class Conversation:
         self._limits = limits
         self._account = account
         self._reservation: Hold | None = None
-        # The budget has been charged in advance for `room` to fall this far.
+        # `room` may fall to this value before the budget is charged again.
         self._reserved_to = max(0, self.room - SMALL) if account else -math.inf
         # The open reply consists of these three parts, in this order.
         self._reply: list[Item] = []
@@ -247,7 +248,7 @@ class Conversation:
                 self.call_ids[self.new_call_id(item.call_id)] = True
         self.items = list(items)
 
-    def clear(self) -> None:
+    def release(self) -> None:
         """Free everything now. A closed session is a reference cycle, and is collected late."""
         self.items, self.round, self.tools, self.call_ids = [], {}, {}, {}
         self._reply, self._text, self._after_text, self.calls = [], None, [], ()

@@ -152,7 +152,7 @@ class ClientHistory:
         """Drop the whole conversation if it is too large, since one with a gap would mislead."""
         if self._lost or self._conversation.room < 0:
             self._lost = True
-            self._conversation.clear()
+            self._conversation.release()
 
 
 class UploadLookups:

@@ -471,7 +471,7 @@ class ServerTurns:
         self._settle_turn(now)
         channel = self._channel
         kept = len(self._uploads) + len(channel.outbox) + len(self._headers) // SMALL_ITEM_SIZE
-        channel.account.settle(self._files.transfers.started, 0 if channel.closed else kept, now)
+        channel.account.update(self._files.transfers.started, 0 if channel.closed else kept, now)
 
     def _settle_turn(self, now: float) -> None:
         # A history's files can take long to hash. So `session.ready` goes out without them, and
@@ -510,8 +510,8 @@ class ServerTurns:
         """Stop the open turn, and free the session's memory at once."""
         if self._turn:
             self._turn.stop("cancelled", now)
-        self._conversation.clear()
+        self._conversation.release()
         self._uploads.clear()
-        self._channel.account.settle(self._files.transfers.started, 0, now)
+        self._channel.account.update(self._files.transfers.started, 0, now)
         self._context = self._latest = None
         self._headers = ""

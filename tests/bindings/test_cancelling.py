@@ -175,7 +175,7 @@ async def test_no_tool_starts_once_the_task_of_a_held_loop_is_cancelled(
     async def pay(context: ToolContext):
         await asyncio.to_thread(payments.pay, context)
 
-    monkeypatch.setattr("jac_bindings._driver.client.jac_turns._SETTLE_TIME", 0.05, raising=False)
+    monkeypatch.setattr("jac_bindings._driver.client.jac_turns._CANCEL_GRACE", 0.05)
     async with talk(rt, tools=[pay if is_async else payments.pay]) as session:
         turn, held = session.ask("/loop 8 pay"), []
         task = asyncio.create_task(dawdle())

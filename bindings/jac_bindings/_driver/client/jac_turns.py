@@ -33,8 +33,8 @@ from jac_proto.transfer.transfer import FileEvent, Transfer
 Subject: TypeAlias = TurnResult | Transfer
 SessionEvent: TypeAlias = FileEvent | TurnEvent
 
-_SETTLE_TIME = 1.0  # Seconds in which the body of a loop must show that it has handled a cancel.
-_SETTLE_POLL = 0.01
+_CANCEL_GRACE = 1.0  # Seconds in which the body of a loop must show that it has handled a cancel.
+_CANCEL_POLL = 0.01
 
 _last_loop: ContextVar["weakref.ref[TurnFeed] | None"] = ContextVar("last_loop", default=None)
 """The turn with an `approve` over which the current task or thread last began a loop."""
@@ -194,13 +194,13 @@ class TurnFeed(Feed[TurnEvent]):
         """Return True if the task of a loop over this turn has a pending cancellation."""
         return any(task.cancelled() for task in self._loop_tasks)
 
-    async def settle(self) -> None:
+    async def confirm_cancel(self) -> None:
         """Cancel the turn, unless the loop's body handles its cancellation in a moment.
 
         To asyncio, a timeout inside the body is a cancellation of the task too. It differs only
         in what follows: the cancellation is withdrawn, or the loop asks for its next event.
         """
-        deadline = monotonic() + _SETTLE_TIME
+        deadline = monotonic() + _CANCEL_GRACE
         with self._link.lock:
             self._slow_waits += 1
             self._link.advance(monotonic())  # Leave the fast path, so the loop calls `refill`.
@@ -208,7 +208,7 @@ class TurnFeed(Feed[TurnEvent]):
             while self.may_be_cancelled():
                 if monotonic() >= deadline or any(task.ended() for task in self._loop_tasks):
                     return self.cancel()
-                await self.rt.sleep_until(monotonic() + _SETTLE_POLL)
+                await self.rt.sleep_until(monotonic() + _CANCEL_POLL)
         finally:
             with self._link.lock:
                 self._slow_waits -= 1

@@ -55,7 +55,7 @@ class Caller(Protocol):
     def may_be_cancelled(self) -> bool:
         """Return True if no function should start for now. Any thread may call this."""
 
-    async def settle(self) -> None:
+    async def confirm_cancel(self) -> None:
         """Wait until the caller turns out to go on, or else cancel the runner."""
 
 
@@ -163,7 +163,7 @@ class ToolExecutor:
         action.context.send_file = self._send_file if is_async else self._send_from_thread
         while (value := start() if is_async else await self._block(worker, start)) is _POSTPONED:
             if caller := self._caller:
-                await caller.settle()
+                await caller.confirm_cancel()
         # A lambda or a decorator can hide an async function, so a plain one may need this too.
         while inspect.isawaitable(value):
             if self._rt.blocking or runner.cancelled:
