@@ -26,6 +26,7 @@ from jac_proto.wire.codec import Malformed, decode
 from jac_proto.wire.messages import Attachment, Count, ErrorMessage, ToolOutput
 
 VERSION = 1
+_MOST_DEFERRED = 32
 _LONGEST_MIME = 255  # A file offer has the same limit.
 
 FindUpload: TypeAlias = Callable[[str, str], Iterable[StoredFile]]
@@ -79,6 +80,8 @@ class ClientHistory:
         # Another server may reuse a call's id, so this maps the round's ids to unique ones.
         self._ids: dict[str, str] = {}
         self._last_call: ToolCall | None = None
+        # Calls and outputs wait here until something needs them, to keep a round trip short.
+        self._deferred: list[ToolCall | bytes] = []
         self._lost = False
 
     def restore(self, value: object) -> dict[str, Any]:
@@ -104,6 +107,7 @@ class ClientHistory:
 
     def value(self, owner: str | None) -> dict[str, Any]:
         """Return the history as if an open turn were cut off now. Raises LimitExceeded."""
+        self._catch_up()
         if self._lost or self._conversation.room < 0:
             raise self._limits.exceeded("max_conversation_size")
         items, owner = self._conversation.so_far(), owner or self._owner
@@ -117,10 +121,32 @@ class ClientHistory:
     def say(self, text: str) -> None:
         """Add a piece of the answer."""
         if text:
+            if self._deferred:
+                self._catch_up()
             self._conversation.say(text)
 
     def add_call(self, call: ToolCall) -> None:
         """Add a `tool.call` that has arrived."""
+        self._defer(call)
+
+    def add_output(self, text: bytes) -> None:
+        """Add a `tool.output` that has been sent as the JSON `text`."""
+        self._defer(text)
+
+    def _defer(self, message: ToolCall | bytes) -> None:
+        self._deferred.append(message)
+        if len(self._deferred) >= _MOST_DEFERRED:
+            self._catch_up()
+
+    def _catch_up(self) -> None:
+        deferred, self._deferred = self._deferred, []
+        for message in deferred:
+            if isinstance(message, bytes):
+                self._read_output(message)
+            else:
+                self._read_call(message)
+
+    def _read_call(self, call: ToolCall) -> None:
         conversation, ids, last = self._conversation, self._ids, self._last_call
         # A call starts a new round if the last round was complete, or if it cannot join that one.
         if (
@@ -136,20 +162,23 @@ class ClientHistory:
         conversation.add_call(ToolCall(call.name[:1000], copy.arguments, call_id))
         conversation.start_round()
 
-    def add_output(self, text: bytes) -> None:
-        """Add a `tool.output` that has been sent as the JSON `text`."""
+    def _read_output(self, text: bytes) -> None:
         result = result_of(cast(ToolOutput, decode(text.decode(), self._limits)))
         if call_id := self._ids.get(result.call_id):
-            self._conversation.answer(attrs.evolve(result, call_id=call_id))
+            if call_id != result.call_id:
+                result = attrs.evolve(result, call_id=call_id)
+            self._conversation.answer(result)
 
     def end_turn(self, error: ErrorMessage | None) -> None:
         """End the turn, which the server has ended with `error` or without one."""
+        self._catch_up()
         self._conversation.end_turn(error)
         self._ids, self._last_call = {}, None
         self.check_size()
 
     def check_size(self) -> None:
         """Drop the whole conversation if it is too large, since one with a gap would mislead."""
+        self._catch_up()
         if self._lost or self._conversation.room < 0:
             self._lost = True
             self._conversation.release()

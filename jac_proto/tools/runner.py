@@ -25,7 +25,7 @@ import attrs
 
 from jac_proto.errors import LocalProtocolError
 from jac_proto.model import ToolCall, ToolResult
-from jac_proto.tools.output import tool_result
+from jac_proto.tools.output import SCALARS, tool_result
 from jac_proto.tools.tool import Toolbox, ToolContext, ToolError
 
 TURN_ENDED = "the tool's turn has ended"
@@ -247,7 +247,7 @@ class _Call:
         self.concurrent = self._tool is not None and self._tool.concurrent
         self._approver = toolbox.approver
         self._runner = runner
-        self._arguments = deepcopy(call.arguments)
+        self._arguments = _copy(call.arguments)
         self._asked = False
         self._approved = self._approver is None
 
@@ -285,7 +285,7 @@ class _Call:
     def _approve(self) -> None:
         """Copy the arguments again, since `approve` may keep the call and change it later."""
         if not self._approved:
-            self._arguments = deepcopy(self._arguments)
+            self._arguments = _copy(self._arguments)
             self._approved = True
 
     def _bind_approve(self) -> Callable[[], Any]:
@@ -318,3 +318,9 @@ class _Call:
             return function()
 
         return start
+
+
+def _copy(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Copy a call's arguments. Most are flat, and `deepcopy` is slow."""
+    flat = all([type(value) in SCALARS for value in arguments.values()])
+    return dict(arguments) if flat else deepcopy(arguments)

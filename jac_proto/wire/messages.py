@@ -202,7 +202,7 @@ class ToolOutput(FromJson):
 
 @attrs.frozen
 class ToolUpdate(FromJson):
-    """Changes the tools from the next round on. Adding a known name replaces it."""
+    """Changes the tools from the model's next reply on. Adding a known name replaces it."""
 
     add: tuple[ToolEntry, ...] = ()
     remove: tuple[str, ...] = ()
