@@ -10,7 +10,7 @@ of a `ModelRequest` are read only where a wrapping model has changed them, and f
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import attrs
 from msgspec import Raw
@@ -42,7 +42,7 @@ from jac_proto.responses.request import (
 from jac_proto.responses.response import JSONObject, joined_name, member
 from jac_proto.responses.server.body import FunctionCallItem, ReasoningItem, UsualItem, UsualTool
 from jac_proto.responses.server.source import RequestSource
-from jac_proto.responses.server.store import DECLARATIONS, ItemList
+from jac_proto.responses.server.store import DECLARATIONS, Forwarded, ItemList
 from jac_proto.responses.server.writer import OUR_REASONING, is_our_id
 
 _RESERVED_OPTIONS = ("input", "model", "previous_response_id")
@@ -231,9 +231,7 @@ class _Draft:
         elif isinstance(said, str):
             fields["input"] = said
         else:
-            fields["input"] = Raw(
-                _join_arrays([self._encode_items(items) for items in self._lists])
-            )
+            fields["input"] = Raw(self._encode_input())
         return fields
 
     def _changed(self, name: str) -> bool:
@@ -293,29 +291,37 @@ class _Draft:
 
     # Items
 
-    def _encode_items(self, items: ItemList) -> bytes:
-        """Return the JSON array of `items` as they go upstream.
+    def _encode_input(self) -> bytes:
+        """Return the JSON array of all the items as they go upstream.
 
-        The result is cached on the list, since a stored conversation is sent with each request.
+        A stored conversation is sent with each request, so each of its lists keeps its result.
         """
-        # The result can be cached if it depends only on the operator's settings, which is so unless
-        # a wrapping model has changed something.
+        # A result can be kept if it depends only on the operator's settings, which is so unless a
+        # wrapping model has changed something.
         unchanged = not (self._wrapped or self._request.compact or self._changed("tools"))
-        cacheable = unchanged and self.fixed == self._policy.fixed
-        resender = self._resender
-        settings = self._policy, resender.dropped
-        if cacheable and items.forwarded and items.forwarded[0] == settings:
-            _, text, resender.dropped = items.forwarded
-            return text
-        fetches, given = len(self.walls.url_refusals), items.read()
+        policy = self._policy if unchanged and self.fixed == self._policy.fixed else None
+        resender, pieces = self._resender, []
+        for items in self._lists:
+            kept = items.forwarded
+            if kept and kept.settings is policy and kept.dropped_before is resender.dropped:
+                resender.dropped = kept.dropped_after
+                pieces.append(kept.text)
+            else:
+                pieces.append(self._encode_list(items, policy))
+        return _as_array(list(filter(None, pieces)))
+
+    def _encode_list(self, items: ItemList, policy: Policy | None) -> memoryview:
+        """Return one list's items without brackets, and keep them if there is a `policy`."""
+        dropped, fetches, given = self._resender.dropped, len(self.walls.url_refusals), items.read()
         passed = self._upstream_items(given, items.start if items.from_client else None)
         text = items.text if passed == given else jsontext.dumps(passed)
+        inner = memoryview(text)[1:-1]
         # The store has not counted a second copy against the budget, so a client must not be able
         # to leave one there.
         affordable = text is items.text or not items.from_client
-        if cacheable and affordable and len(self.walls.url_refusals) == fetches:
-            items.forwarded = settings, text, resender.dropped
-        return text
+        if policy and affordable and len(self.walls.url_refusals) == fetches:
+            items.forwarded = Forwarded(policy, dropped, inner, self._resender.dropped)
+        return inner
 
     def _upstream_items(self, items: Iterable[Any], start: int | None) -> list[Any]:
         """Return `items` as they go upstream.
@@ -426,11 +432,13 @@ def _read_raw(request: ModelRequest) -> tuple[JSONObject, list[ItemList]]:
     return fields, lists
 
 
-def _join_arrays(arrays: list[bytes]) -> bytes:
-    """Return one JSON array with the items of all these arrays."""
-    if len(arrays) == 1:
-        return arrays[0]
-    return b"[%b]" % b",".join([memoryview(text)[1:-1] for text in arrays if text != b"[]"])
+def _as_array(pieces: list[memoryview]) -> bytes:
+    """Join the insides of JSON arrays into one array. They may be large, so copy at most once."""
+    if len(pieces) == 1:
+        return cast(bytes, pieces[0].obj)
+    parts: list[bytes | memoryview] = [b","] * (2 * len(pieces) - 1)
+    parts[::2] = pieces
+    return b"".join([b"[", *parts, b"]"])
 
 
 def _needs_no_change(item: Any, limits: Limits) -> bool:

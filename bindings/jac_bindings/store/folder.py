@@ -143,9 +143,9 @@ class Folder:
         """Return a sink that goes on with the transfer of `token`, or None to start a new one."""
         slot = Slot(self._ledger, hashed(token))
         if open_sink := _open_sinks.get(slot.partial):
-            # The old connection may be dead without our knowing, so the new one takes over. A
-            # client is the exception: a server gives the same token to all of a user's sessions, so
-            # a download that is still running is left alone and the new one gets a copy.
+            # The old connection may be dead without our knowing, so the new one takes over.
+            # A client's download folder, which has no `_user`, differs. A server gives the same
+            # token to all of a user's sessions, so a running download is left alone there.
             if not self._user and open_sink.is_in_use():
                 return None
             open_sink.revoke()

@@ -11,9 +11,9 @@ least recently used response has no children, and evicting it really frees its m
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from jac_proto._support import jsontext
 from jac_proto._support.budget import Budget
@@ -149,16 +149,32 @@ class StoredResponse:
         self.expires = 0.0
         self.children = 0
 
-    def lineage(self) -> Iterator[StoredResponse]:
-        """Yield this response and those before it, latest first."""
-        stored: StoredResponse | None = self
-        while stored:
-            yield stored
+    def lineage(self) -> list[StoredResponse]:
+        """Return this response and those before it, latest first."""
+        lineage, stored = [self], self.parent
+        while stored is not None:
+            lineage.append(stored)
             stored = stored.parent
+        return lineage
 
     def history(self) -> list[ItemList]:
         """Return the whole conversation, oldest first. Nothing is parsed or copied for this."""
-        return [items for stored in [*self.lineage()][::-1] for items in stored.added]
+        lists: list[ItemList] = []
+        for stored in reversed(self.lineage()):
+            lists += stored.added
+        return lists
+
+
+class Forwarded(NamedTuple):
+    """The JSON that a gateway made of some items, with commas and without brackets.
+
+    It holds for the same `settings`, and the same state of the gateway's `Resender`.
+    """
+
+    settings: object
+    dropped_before: bool
+    text: memoryview
+    dropped_after: bool
 
 
 class ItemList:
@@ -197,8 +213,8 @@ class ItemList:
         self.declares_tools = any([item.get("type") in DECLARATIONS for item in unusual])
         self.memos: Sequence[tuple[int, bytes]] = ()
         """The JSON of each of a model's memos, and how many items come before it."""
-        self.forwarded: tuple[object, bytes, bool] | None = None
-        """The gateway's cache: its settings, the JSON sent for these items, and its state after."""
+        self.forwarded: Forwarded | None = None
+        """What a gateway has sent upstream for these items, if it can send the same again."""
         self._items: list[Any] | None = items
         self._text = text
 
