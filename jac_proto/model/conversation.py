@@ -15,6 +15,7 @@ from jac_proto._support.jsontext import FromJson, count_values, dumps
 if TYPE_CHECKING:
     from pathlib import Path
 
+_SLICE = 65_536
 ITEM_SIZE = 128
 """Roughly the bytes that one Python object takes beyond its text."""
 
@@ -161,10 +162,8 @@ def weigh(value: object) -> int:
     if isinstance(value, str):
         if value.isascii():
             return len(value)
-        # One emoji makes every character of a Python string four bytes wide. It also takes two
-        # units of UTF-16, and encoding finds that many times faster than a search does.
-        narrow = len(value.encode("utf-16-le", "surrogatepass")) == 2 * len(value)
-        return len(value) * (2 if narrow else 4)
+        # One emoji makes every character of a Python string four bytes wide.
+        return len(value) * (4 if _has_wide(value) else 2)
     match value:
         case bytes():
             return len(value) + ITEM_SIZE // 2 * count_values(value)
@@ -178,3 +177,12 @@ def weigh(value: object) -> int:
             return ITEM_SIZE + weigh(value.name) + len(value.data or b"")
     text = dumps(value)
     return weigh(text.decode()) + ITEM_SIZE // 2 * count_values(text)
+
+
+def _has_wide(text: str) -> bool:
+    """Whether a character takes two units of UTF-16. Encoding finds one faster than a search."""
+    for start in range(0, len(text), _SLICE):  # A long text is not copied whole.
+        part = text[start : start + _SLICE]
+        if len(part.encode("utf-16-le", "surrogatepass")) > 2 * len(part):
+            return True
+    return False

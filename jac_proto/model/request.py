@@ -7,7 +7,7 @@ first read. A model cannot tell the difference.
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 import attrs
@@ -91,7 +91,7 @@ class ModelRequest:
 
     `attrs.evolve` keeps this, which lets `changed` compare a copy with the original.
     """
-    unread: set[str] = attrs.field(factory=set, init=False, repr=False, eq=False)
+    unread: Collection[str] = attrs.field(default=(), init=False, repr=False, eq=False)
     """The names of the fields that have not been decoded yet, for the library's own use."""
 
     @as_read.default

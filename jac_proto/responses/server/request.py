@@ -142,6 +142,8 @@ def read_request(
     settings = read_settings(body, objections.append)
     stream, store = optional(body, "stream", bool), optional(body, "store", bool) is not False
     given = (optional if parent or not generate else required)(body, "input", str, list)
+    if type(given) is str and weigh(given) > limits.max_conversation_size:
+        raise limits.exceeded("max_conversation_size")  # This comes before the text is copied.
     items = [{"type": "message", "role": "user", "content": given}] if type(given) is str else given
     if by_trigger := member(items and items[-1], "type", str) == "compaction_trigger":
         items = items[:-1]

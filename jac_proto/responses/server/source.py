@@ -124,7 +124,7 @@ class RequestSource:
         for items in self.lists:
             memos = deque(items.memos)
             yield len(items.text)
-            for index, item in enumerate([*items.decoded(), None]):
+            for index, item in enumerate([*items.read_plain(), None]):
                 while memos and memos[0][0] <= index:
                     reader.keep(Memo(jsontext.parse(memos.popleft()[1])))
                 if index < items.count and (error := _try_item(reader, item, items)):

@@ -234,6 +234,11 @@ class ItemList:
         items = self._items
         return self.decoded() if items is None else items
 
+    def read_plain(self) -> list[JSONObject]:
+        """Return the items as plain JSON, copied only if need be. Do not change them."""
+        items = self._items
+        return items if items and all([type(item) is dict for item in items]) else self.decoded()
+
     def decoded(self) -> list[JSONObject]:
         """Return a copy of the items as plain JSON."""
         items: list[JSONObject] = jsontext.parse(self.text)
