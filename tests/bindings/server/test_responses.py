@@ -143,13 +143,14 @@ def test_openai_raises_each_kind_of_error(visit):
             with pytest.raises(openai.BadRequestError) as caught:
                 ann.responses.create(model="m", input="hi", tool_choice={"type": "web_search"})
             assert caught.value.param == "tool_choice.type"
-            with pytest.raises(openai.NotFoundError, match="/v1/responses"):
-                ann.chat.completions.create(model="m", messages=[])
             with pytest.raises(openai.APIError, match="out of fossils"):
                 list(ann.responses.create(model="m", input="fail", stream=True))
             with pytest.raises(openai.InternalServerError, match="the model failed") as caught:
                 ann.responses.create(model="m", input="crash")
             assert "secret" not in caught.value.response.text
+            # This comes last, since hypercorn drops a connection that is answered before its body.
+            with pytest.raises(openai.NotFoundError, match="/v1/responses"):
+                ann.chat.completions.create(model="m", messages=[])
 
     visit(client)
 
