@@ -380,3 +380,19 @@ def test_both_ends_replay():
     pair.client.send_file(MemorySource("c", b"abc"), pair.now)
     assert pair.ask("again").text == "ok"
     assert [replay(trace).difference for trace in traces] == [None, None]
+
+
+def test_many_calls_and_their_outputs_are_in_the_history_in_order():
+    def count(n: int) -> int:
+        return n
+
+    calls = [ToolCall("count", {"n": n}) for n in range(20)]
+
+    def model(request):
+        yield from calls if len(request.conversation) == 1 else ["done"]
+
+    pair = Pair(model=model, tools=[count])
+    pair.ask("go")
+    items = pair.client.history["items"][1:-1]
+    assert [item["arguments"]["n"] for item in items[:20]] == list(range(20))
+    assert [item["output"] for item in items[20:]] == [str(n) for n in range(20)]
