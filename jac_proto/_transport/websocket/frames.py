@@ -40,7 +40,9 @@ class FrameReader:
         self._read_texts = lane.read_texts if client else lane.read_masked_texts
         # A text that fits in a window is within `max_message_size`, so the lane need not check it.
         self._window = min(_WINDOW, limits.max_message_size)
-        self._wsproto = Connection(ConnectionType.CLIENT if client else ConnectionType.SERVER)
+        # wsproto has no state between messages, so an idle connection does without its kilobyte.
+        self._wsproto: Connection | None = None
+        self._saw_close = False
         self._control_rate = RateMeter(limits.max_control_rate, now)
         self._between_messages = True
         self._cut_header = b""
@@ -65,7 +67,7 @@ class FrameReader:
             if at == total:
                 return
         view = memoryview(data)
-        while at < total and self._wsproto.state is ConnectionState.OPEN:
+        while at < total and not self._saw_close:
             if self._between_messages and view[at] == lane.TEXT:
                 used = self._read_texts(bytes(view[at : at + self._window]), messages)
                 if used:
@@ -85,6 +87,8 @@ class FrameReader:
                 if self._for_wsproto and (at == total or not self._in_run):
                     self._run_wsproto(now, messages)
             self._between_messages = not (self._missing or self._fragments or self._cut_header)
+        if self._between_messages:
+            self._wsproto = None
 
     @property
     def unfinished(self) -> int:
@@ -142,6 +146,8 @@ class FrameReader:
             raise RemoteProtocolError(INVALID_DATA, "a text message is not UTF-8") from None
 
     def _run_wsproto(self, now: float, messages: list[Payload]) -> None:
+        role = ConnectionType.SERVER if self._mask_bit else ConnectionType.CLIENT
+        self._wsproto = self._wsproto or Connection(role)
         self._wsproto.receive_data(bytes(self._for_wsproto))
         self._for_wsproto.clear()
         for event in self._wsproto.events():
@@ -156,6 +162,7 @@ class FrameReader:
                 # wsproto reports a malformed frame as a Close, but leaves its state open.
                 if self._wsproto.state is ConnectionState.OPEN:
                     raise RemoteProtocolError(int(event.code), f"bad frame: {event.reason}")
+                self._saw_close = True
                 self.controls.append(event)
             elif not self._control_rate.allow(now):
                 raise past_limit(self._limits, "max_control_rate")
