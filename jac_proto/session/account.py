@@ -89,7 +89,7 @@ class Account:
             self._activity = None
 
     def on_end(self, transfer: Transfer) -> None:
-        """Remember that a transfer has ended, so that `settle`, which has the time, records it."""
+        """Remember that a transfer has ended, so that `update`, which has the time, records it."""
         self._open_activity().ended.append(transfer)
 
     def _open_activity(self) -> "_Activity":

@@ -16,7 +16,7 @@ from msgspec import Meta
 from jac_proto._support.jsontext import dumps_exact, loads
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
-from jac_proto.model import Item, Message, StoredFile, ToolCall, ToolResult, weigh
+from jac_proto.model import ITEM_SIZE, Item, Message, StoredFile, ToolCall, ToolResult, weigh
 from jac_proto.session.conversation import Conversation
 from jac_proto.session.tool_messages import attach, detach, has_more, result_of
 from jac_proto.transfer.jobs import Job
@@ -26,7 +26,6 @@ from jac_proto.wire.codec import Malformed, decode
 from jac_proto.wire.messages import Attachment, Count, ErrorMessage, ToolOutput
 
 VERSION = 1
-_MOST_DEFERRED = 32
 _LONGEST_MIME = 255  # A file offer has the same limit.
 
 FindUpload: TypeAlias = Callable[[str, str], Iterable[StoredFile]]
@@ -70,7 +69,9 @@ class _Stored(msgspec.Struct):
 class ClientHistory:
     """Builds a client's history from what it sends and receives, with any server.
 
-    It never fails a turn. A conversation that outgrows its limit is dropped, and `value` raises.
+    Most programs never ask for their history, so each step is only noted, and the conversation is
+    built from the notes when it is needed or when they grow large. It never fails a turn. A
+    conversation that outgrows its limit is dropped, and `value` raises.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -80,8 +81,8 @@ class ClientHistory:
         # Another server may reuse a call's id, so this maps the round's ids to unique ones.
         self._ids: dict[str, str] = {}
         self._last_call: ToolCall | None = None
-        # Calls and outputs wait here until something needs them, to keep a round trip short.
-        self._deferred: list[ToolCall | bytes] = []
+        self._steps: list[tuple[Callable[[Any], None], Any]] = []
+        self._steps_size = 0
         self._lost = False
 
     def restore(self, value: object) -> dict[str, Any]:
@@ -116,37 +117,41 @@ class ClientHistory:
 
     def ask(self, content: str, files: tuple[StoredFile, ...]) -> None:
         """Add a `user.message` that has been sent."""
-        self._conversation.ask(Message("user", (content, *map(_as_stored, files))))
+        message = Message("user", (content, *map(_as_stored, files)))
+        self._note(self._conversation.ask, message, len(content))
 
     def say(self, text: str) -> None:
         """Add a piece of the answer."""
         if text:
-            if self._deferred:
-                self._catch_up()
-            self._conversation.say(text)
+            self._note(self._conversation.say, text, len(text))
 
-    def add_call(self, call: ToolCall) -> None:
-        """Add a `tool.call` that has arrived."""
-        self._defer(call)
+    def add_call(self, text: str) -> None:
+        """Add a `tool.call` that has arrived as the JSON `text`."""
+        self._note(self._read_call, text, len(text))
 
     def add_output(self, text: bytes) -> None:
         """Add a `tool.output` that has been sent as the JSON `text`."""
-        self._defer(text)
+        self._note(self._read_output, text, len(text))
 
-    def _defer(self, message: ToolCall | bytes) -> None:
-        self._deferred.append(message)
-        if len(self._deferred) >= _MOST_DEFERRED:
+    def end_turn(self, error: ErrorMessage | None) -> None:
+        """End the turn, which the server has ended with `error` or without one."""
+        self._note(self._end_turn, error, len(error.raw or "") if error else 0)
+
+    def _note(self, step: Callable[[Any], None], value: object, size: int) -> None:
+        self._steps.append((step, value))
+        self._steps_size += size + ITEM_SIZE
+        if self._steps_size > self._limits.max_conversation_size // 16:
             self._catch_up()
 
     def _catch_up(self) -> None:
-        deferred, self._deferred = self._deferred, []
-        for message in deferred:
-            if isinstance(message, bytes):
-                self._read_output(message)
-            else:
-                self._read_call(message)
+        steps, self._steps, self._steps_size = self._steps, [], 0
+        for step, value in steps:
+            step(value)
+        # The server may yet refuse an input that is too large, so an open turn gets some leeway.
+        self._drop_below(-self._limits.max_conversation_size)
 
-    def _read_call(self, call: ToolCall) -> None:
+    def _read_call(self, text: str) -> None:
+        call = cast(ToolCall, decode(text, self._limits))
         conversation, ids, last = self._conversation, self._ids, self._last_call
         # A call starts a new round if the last round was complete, or if it cannot join that one.
         if (
@@ -156,10 +161,9 @@ class ClientHistory:
         ):
             conversation.end_round()
             ids.clear()
-        # The user gets `call` and may change it, so the history has a copy.
-        self._last_call = copy = cast(ToolCall, decode(call.raw or "", self._limits))
+        self._last_call = call
         ids[call.call_id] = call_id = conversation.new_call_id(call.call_id[:1000])
-        conversation.add_call(ToolCall(call.name[:1000], copy.arguments, call_id))
+        conversation.add_call(ToolCall(call.name[:1000], call.arguments, call_id))
         conversation.start_round()
 
     def _read_output(self, text: bytes) -> None:
@@ -169,17 +173,14 @@ class ClientHistory:
                 result = attrs.evolve(result, call_id=call_id)
             self._conversation.answer(result)
 
-    def end_turn(self, error: ErrorMessage | None) -> None:
-        """End the turn, which the server has ended with `error` or without one."""
-        self._catch_up()
+    def _end_turn(self, error: ErrorMessage | None) -> None:
         self._conversation.end_turn(error)
         self._ids, self._last_call = {}, None
-        self.check_size()
+        self._drop_below(0)
 
-    def check_size(self) -> None:
+    def _drop_below(self, least_room: int) -> None:
         """Drop the whole conversation if it is too large, since one with a gap would mislead."""
-        self._catch_up()
-        if self._lost or self._conversation.room < 0:
+        if self._lost or self._conversation.room < least_room:
             self._lost = True
             self._conversation.release()
 

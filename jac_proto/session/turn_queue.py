@@ -177,10 +177,10 @@ class ClientTurns:
     def receive(self, message: FromServer | ErrorMessage | Unknown, now: float) -> None:
         """Act on a message that the dispatcher has checked against the message table."""
         match message:
-            case AssistantChunk():
-                self._on_chunk(message, now)
             case ToolCall():
                 self._on_call(message, now)
+            case AssistantChunk():
+                self._on_chunk(message, now)
             case AssistantDone():
                 self._on_done(message, now)
             case SessionReady():
@@ -214,7 +214,6 @@ class ClientTurns:
             self._channel.events.append(chunk)
         else:
             self.past.say(chunk.content)
-            self.past.check_size()  # With no open turn, `max_output_size` does not apply.
 
     def _on_call(self, call: ToolCall, now: float) -> None:
         """Take a tool call, and expect its output unless its turn has been cancelled."""
@@ -229,9 +228,7 @@ class ClientTurns:
         if turn := self.open:
             turn.add_call(call, self._shown_toolbox, now)
             self.past.say(turn.take_text())
-        self.past.add_call(call)
-        if not self.open:
-            self.past.check_size()
+        self.past.add_call(call.raw or "")
         if self._given_up:
             self._decline_calls(now)
 

@@ -322,5 +322,5 @@ class _Call:
 
 def _copy(arguments: dict[str, Any]) -> dict[str, Any]:
     """Copy a call's arguments. Most are flat, and `deepcopy` is slow."""
-    flat = all([type(value) in SCALARS for value in arguments.values()])
+    flat = SCALARS.issuperset(map(type, arguments.values()))
     return dict(arguments) if flat else deepcopy(arguments)

@@ -217,7 +217,7 @@ def test_a_reply_that_goes_on_after_a_timeout_is_bounded_too():
     raw = RawServer({"max_conversation_size": 3000}).accept()
     raw.ours.send_message("hi", 0, timeout=1)
     raw.wait(1)
-    raw.say("x" * 4000)
+    raw.say("x" * 7000)
     raw.send("error", code=4906, scope="turn", withdrawn=True)
     with pytest.raises(LimitExceeded, match="max_conversation_size"):
         _ = raw.ours.history

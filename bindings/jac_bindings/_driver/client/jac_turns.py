@@ -161,7 +161,7 @@ class TurnFeed(Feed[TurnEvent]):
         if self._abandoned or self._was_abandoned:
             self._was_abandoned = self._abandoned
             self._session.abandon_turn(result, now, self._abandoned)
-        if result.tool_calls and any(task.ended() for task in self._loop_tasks):
+        if self._loop_tasks and result.tool_calls and any(t.ended() for t in self._loop_tasks):
             runner.cancel()  # Otherwise `approve` would wait for that loop for ever.
         self._check_missed_call()
         if runner.cancelled and not (result.ended or result.cancelled):
@@ -192,7 +192,7 @@ class TurnFeed(Feed[TurnEvent]):
 
     def may_be_cancelled(self) -> bool:
         """Return True if the task of a loop over this turn has a pending cancellation."""
-        return any(task.cancelled() for task in self._loop_tasks)
+        return bool(self._loop_tasks) and any(task.cancelled() for task in self._loop_tasks)
 
     async def confirm_cancel(self) -> None:
         """Cancel the turn, unless the loop's body handles its cancellation in a moment.

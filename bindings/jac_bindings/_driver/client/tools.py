@@ -151,7 +151,8 @@ class ToolExecutor:
     async def _call(self, action: ApproveCall | StartCall, worker: Worker) -> Any:
         """Call a tool or `approve` in a new copy of the context, and await what it returns."""
         function, runner, context = action.bind(), self.runner, self._context.copy()
-        outer = [each for each in context.get(_enclosing, ()) if _is_live(each[0]())]
+        if outer := context.get(_enclosing, ()):
+            outer = tuple([each for each in outer if _is_live(each[0]())])
         context.run(_enclosing.set, (*outer, (weakref.ref(runner), action.call)))
 
         def start() -> Any:
@@ -165,7 +166,7 @@ class ToolExecutor:
             if caller := self._caller:
                 await caller.confirm_cancel()
         # A lambda or a decorator can hide an async function, so a plain one may need this too.
-        while inspect.isawaitable(value):
+        while type(value) not in SCALARS and inspect.isawaitable(value):
             if self._rt.blocking or runner.cancelled:
                 if inspect.iscoroutine(value):
                     value.close()
@@ -175,7 +176,8 @@ class ToolExecutor:
                 log.error("%s", error := needs_a_loop(f"the async {what}"))
                 raise ToolError(error)
             action.context.send_file = self._send_file
-            value = await in_context(context, awaited(self._rt, value))
+            coroutine = value if inspect.iscoroutine(value) else awaited(self._rt, value)
+            value = await in_context(context, coroutine)
         return value
 
     async def _load_files(self, output: Any, worker: Worker) -> Returned:
