@@ -42,7 +42,9 @@ from jac_proto.session.client_turn import TurnError, TurnResult
 from jac_proto.session.connection import ClientConnection
 from jac_proto.session.extensions import Peer
 from jac_proto.session.mailbox import Mailbox
+from jac_proto.session.reconnect import ConnectionWanted, Reconnected
 from jac_proto.session.recorder import Recorder
+from jac_proto.session.resume import ResumeWanted, SessionTable
 from jac_proto.session.server import ServerConnection, ServerEvent, ServerOptions, ServerSession
 from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.session.trace import TraceError, TraceReader
@@ -60,6 +62,7 @@ from jac_proto.tools import (
     ToolOutcome,
     ToolRunner,
 )
+from jac_proto.tools.output import ToolRan
 from jac_proto.transfer.jobs import Hash, Job
 from jac_proto.transfer.storage import Inbox, MemoryInbox, MemorySource, Offer, Sink, Source
 from jac_proto.transfer.transfer import (
@@ -77,6 +80,7 @@ from jac_proto.wire.codes import Code
 from jac_proto.wire.messages import (
     AssistantChunk,
     AssistantDone,
+    Compacted,
     ErrorMessage,
     Reasoning,
     SessionDeclare,
@@ -103,7 +107,9 @@ __all__ = [
     "ClientSession",
     "Closed",
     "Code",
+    "Compacted",
     "ConnectionLost",
+    "ConnectionWanted",
     "ErrorMessage",
     "FileDone",
     "FileEvent",
@@ -138,11 +144,13 @@ __all__ = [
     "Output",
     "Peer",
     "Reasoning",
+    "Reconnected",
     "Recorder",
     "RemoteProtocolError",
     "Reply",
     "ReplyWanted",
     "ResponseEvent",
+    "ResumeWanted",
     "SendFile",
     "ServerConnection",
     "ServerEvent",
@@ -151,6 +159,7 @@ __all__ = [
     "SessionDeclare",
     "SessionError",
     "SessionReady",
+    "SessionTable",
     "SessionUsage",
     "Sink",
     "Source",
@@ -167,6 +176,7 @@ __all__ = [
     "ToolError",
     "ToolLike",
     "ToolOutcome",
+    "ToolRan",
     "ToolResult",
     "ToolRunner",
     "ToolSpec",

@@ -82,8 +82,17 @@ class Limits:
     """The memory that a server holds for all its peers. No user gets more than is left free."""
     max_user_memory: int = 256 * MIB
     """The most of `max_memory` that one user can get."""
+    reconnect_timeout: float = 60.0
+    """How long a JAC client that needs its connection back goes on dialling."""
     max_reconnects: int = 10
-    """The most reconnects in a row in which an upload makes no progress."""
+    """The most new connections in a row that are lost again before anything has got through."""
+    probe_timeout: float = 12.0
+    """The silence after which a JAC client that can resume, and is waiting, dials again.
+
+    It sends a ping after the first third of this time.
+    """
+    detached_lifetime: float = 60.0
+    """How long a server keeps a resumable JAC session that has lost its connection."""
 
     # Sessions and turns
     declare_timeout: float = 5.0

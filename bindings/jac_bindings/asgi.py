@@ -10,7 +10,14 @@ from typing import Unpack
 from jac_bindings._driver.callbacks import delivered
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings._driver.runtime.loops import current_loop
-from jac_bindings._driver.server.asgi import Receive, Scope, Send, serve_request, serve_websocket
+from jac_bindings._driver.server.asgi import (
+    Receive,
+    Scope,
+    Send,
+    end_detached_sessions,
+    serve_request,
+    serve_websocket,
+)
 from jac_bindings._driver.server.service import Service, ServiceOptions
 from jac_proto.model import Model
 
@@ -90,9 +97,10 @@ class App:
     async def lifespan(self, parent: object = None) -> AsyncIterator[None]:
         """Give a context manager that shuts the app down on exit.
 
-        It waits up to `close_timeout` for models to clean up, and closes their connections.
-        Cancelling cuts that wait short. A mounted app gets no lifespan events, so hand this method
-        to its parent: `FastAPI(lifespan=app.lifespan)`.
+        It ends the JAC sessions that are waiting for a lost client, waits up to `close_timeout` for
+        models to clean up, and closes their connections. Cancelling cuts that wait short. A mounted
+        app gets no lifespan events, so hand this method to its parent:
+        `FastAPI(lifespan=app.lifespan)`.
 
         Args:
             parent: The parent application, which frameworks pass. It is not used.
@@ -101,6 +109,7 @@ class App:
         try:
             yield
         finally:
+            end_detached_sessions(rt, self._service)
             model.close(rt)
             await rt.join(monotonic() + self._service.limits.close_timeout)
             await delivered(rt)

@@ -133,9 +133,10 @@ class Policy:
                 del body[name]
         compaction = None
         if request.compact:
-            compaction = {name: fields[name] for name in fields if name in _FOR_A_COMPACTION}
-            compaction |= {n: options[n] for n in _OPTIONS_FOR_A_COMPACTION if options.get(n)}
-            compaction["model"] = model
+            if not draft.over_jac:  # A JAC history is plain text, and could not hold its result.
+                compaction = {name: fields[name] for name in fields if name in _FOR_A_COMPACTION}
+                compaction |= {n: options[n] for n in _OPTIONS_FOR_A_COMPACTION if options.get(n)}
+                compaction["model"] = model
             body = {name: value for name, value in body.items() if name not in _NOT_FOR_A_SUMMARY}
             items = jsontext.decoded(body.get("input"))
             items = [message("user", items)] if isinstance(items, str) else items

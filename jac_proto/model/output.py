@@ -85,6 +85,13 @@ class Usage:
             self.thinking_tokens + other.thinking_tokens,
         )
 
+    def __sub__(self, other: Usage) -> Usage:
+        return Usage(
+            max(0, self.input_tokens - other.input_tokens),
+            max(0, self.output_tokens - other.output_tokens),
+            max(0, self.thinking_tokens - other.thinking_tokens),
+        )
+
 
 @attrs.frozen
 class Finish:

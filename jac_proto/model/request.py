@@ -24,6 +24,11 @@ Effort: TypeAlias = Literal["minimal", "low", "medium", "high"]
 """How hard a model should think."""
 DEPTHS: Mapping[str, int] = {"minimal": 0, "low": 2, "medium": 5, "high": 8}
 """The thinking depth that each effort stands for."""
+NOT_OPTIONS = frozenset(
+    {"background", "include", "input", "instructions", "model", "previous_response_id"}
+    | {"reasoning", "store", "stream", "stream_options", "tools", "top_logprobs"}
+)
+"""The fields of a Responses request that a server handles. Every other one is an option."""
 
 
 class Source(Protocol):
@@ -58,7 +63,10 @@ class ModelRequest:
     depth: int = DEPTHS["medium"]
     """How hard the model should think, as a number from 0 to 8."""
     options: Mapping[str, Any] = attrs.Factory(dict)
-    """The other fields of a Responses request, such as `temperature`, by their names there."""
+    """Settings such as `temperature`: a JAC client's `options`, or a Responses request's other
+    fields."""
+    session_id: str | None = None
+    """The id of the JAC session, which stays the same when it resumes. It is None for Responses."""
     folder: Path | None = None
     """The folder of this user's uploads, or None if the server does not store files on disk."""
     takes_files: bool = False

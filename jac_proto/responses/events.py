@@ -5,15 +5,14 @@ from typing import ClassVar, TypeAlias
 
 import attrs
 
-from jac_proto.model import ToolResult
 from jac_proto.responses.errors import ResponseError
 from jac_proto.responses.response import (
-    FunctionCall,
     JSONObject,
     Response,
     member,
     with_echo_decoded,
 )
+from jac_proto.tools.output import ToolRan as ToolRan
 
 # An event of an unknown type is taken for output if it has one of these fields.
 _OUTPUT_FIELDS = frozenset({"output_index", "item_id", "delta"})
@@ -147,17 +146,6 @@ class Failed:
     error: ResponseError
     """What went wrong, with the output so far in its `partial`."""
     type: ClassVar[str] = "error"
-
-
-@attrs.define
-class ToolRan:
-    """A tool loop has answered a call. This event is made by the client, not the server."""
-
-    call: FunctionCall
-    """The call as the model made it."""
-    result: ToolResult
-    """What the model is told."""
-    type: ClassVar[str] = "jac.tool_ran"
 
 
 Event: TypeAlias = (

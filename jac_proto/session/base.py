@@ -1,12 +1,13 @@
 """What a JAC session is for both roles: its inputs, its outputs, its files and its end.
 
 A session takes and gives whole messages, and knows nothing of what carries them. It does no I/O and
-reads no clock. It is made of four parts:
+reads no clock. It is made of five parts:
 
 - The `Channel` holds the state, the outgoing messages and the events.
 - `Files` runs the transfers.
 - The role's `Turns` run the conversation.
-- The `Dispatcher` decodes each incoming message, and passes it to one of the other three.
+- The role's `Recovery` carries the session over a lost connection.
+- The `Dispatcher` decodes each incoming message, and passes it to one of the others.
 
 Each part calls only those above it in this list. News that must go the other way, such as a file
 event or the close, comes to the session, which passes it on.
@@ -20,7 +21,8 @@ from jac_proto.errors import JacError, LocalProtocolError, SessionError
 from jac_proto.limits import DEFAULT_LIMITS, MIB
 from jac_proto.session.account import NO_ACCOUNT, Account
 from jac_proto.session.channel import Channel, Closed
-from jac_proto.session.dispatch import Dispatcher, Turns
+from jac_proto.session.delivery import ACK_SIZE
+from jac_proto.session.dispatch import Dispatcher, Recovery, Turns
 from jac_proto.session.extensions import encode_extension
 from jac_proto.session.files import Files
 from jac_proto.session.options import SessionOptions
@@ -43,7 +45,7 @@ class MessageSession(Generic[EventT]):
     def __init__(
         self,
         role: Literal["client", "server"],
-        make_turns: Callable[[Channel, Files], Turns],
+        make_role: Callable[[Channel, Files], tuple[Turns, Recovery]],
         now: float,
         options: SessionOptions,
         account: Account = NO_ACCOUNT,
@@ -60,8 +62,9 @@ class MessageSession(Generic[EventT]):
         self._files = files = Files(
             channel, options, on_offer=self._on_offer, on_event=self._on_file_event
         )
-        self._turns = make_turns(channel, files)
-        self._dispatcher = Dispatcher(channel, self._turns, files)
+        self._turns, self._recovery = make_role(channel, files)
+        self._dispatcher = Dispatcher(channel, self._turns, files, self._recovery)
+        self._delivery = channel.delivery
         self._transfers = files.transfers
         self._recorder = options.get("trace")
         self._close_listeners: tuple[Callable[[Closed, float], None], ...] = ()
@@ -80,6 +83,11 @@ class MessageSession(Generic[EventT]):
         file job.
         """
         return self._channel.closed
+
+    @property
+    def detached(self) -> bool:
+        """Whether the session has lost its connection, and is waiting to go on over another."""
+        return self._delivery.suspended and not self._channel.closed
 
     @property
     def close_code(self) -> int:
@@ -126,7 +134,7 @@ class MessageSession(Generic[EventT]):
         return False
 
     def receive_close(self, cause: JacError | None, now: float) -> None:
-        """Close the session, because its WebSocket has closed.
+        """Say that the WebSocket has closed. The session closes too, or becomes `detached`.
 
         Args:
             cause: What went wrong, or None if the WebSocket closed properly.
@@ -134,7 +142,13 @@ class MessageSession(Generic[EventT]):
         """
         if isinstance(cause, SessionError):
             cause = SessionError(cause.code, self._dispatcher.secrets.hide(cause.message))
-        if not self.closed:
+        if self.closed:
+            return
+        if self._recovery.survives(cause):
+            self._channel.note("drop", now, cause and str(cause))
+            self._recovery.on_drop(cause, now)
+            self._settle(now)
+        else:
             self._channel.note("transport", now, cause and str(cause))
             self._channel.close(Closed(cause), now)
 
@@ -144,6 +158,11 @@ class MessageSession(Generic[EventT]):
         self._transfers.handle_timer(now)
         if not self.closed and (deadline := self._turns.deadline()) is not None and now >= deadline:
             self._turns.on_deadline(now)
+        if not self.closed and (deadline := self._link_deadline()) is not None and now >= deadline:
+            if self._delivery.suspended:
+                self._recovery.on_deadline(now)
+            else:
+                self._delivery.acknowledge()
         self._settle(now)
 
     # Output
@@ -180,8 +199,14 @@ class MessageSession(Generic[EventT]):
             The text messages as UTF-8, and the binary messages that follow them, each as its header
                 and its file bytes.
         """
-        channel = self._channel
-        texts, channel.outbox, self._dispatcher.unread = channel.outbox, [], 0
+        channel, delivery = self._channel, self._delivery
+        texts, channel.outbox = channel.outbox, []
+        if delivery.unusual:
+            texts = delivery.take(texts)
+        elif delivery.enabled:
+            delivery.kept += texts
+        if not delivery.full:
+            self._dispatcher.unread = 0
         if self._transfers.started or channel.trace:
             return texts, self._files.add_output(texts, max_bytes)
         return texts, []
@@ -190,9 +215,8 @@ class MessageSession(Generic[EventT]):
         """Return when `handle_timer` is next needed, which may be in the past, or None."""
         if self._channel.closed:
             return None
-        if self._transfers.started:
-            return earliest(self._turns.deadline(), self._transfers.next_deadline())
-        return self._turns.deadline()
+        files = self._transfers.next_deadline() if self._transfers.started else None
+        return earliest(self._turns.deadline(), self._link_deadline(), files)
 
     # Commands
 
@@ -262,19 +286,15 @@ class MessageSession(Generic[EventT]):
             now: The time.
             reason: A reason for the peer.
             wait: First let running transfers finish, and on a server the open turn too. With False
-                they are interrupted.
+                they are interrupted. A `detached` session never waits.
 
         Raises:
             LocalProtocolError: `reason` is not a string.
         """
         if not isinstance(reason, str | None):
             raise LocalProtocolError(f"a reason must be a str, not {type(reason).__name__}")
-        channel = self._channel
-        channel.note("end", now, reason, bool(wait))
-        channel.ending = SessionEnd(reason)
-        if not wait:
-            channel.end(channel.ending, None, now)
-        self._settle(now)
+        self._channel.note("end", now, reason, bool(wait))
+        self._end(SessionEnd(reason), wait, now)
 
     @property
     def ended_here(self) -> bool:
@@ -336,10 +356,21 @@ class MessageSession(Generic[EventT]):
             trace.start(now, self.limits, setup)
             self._channel.trace = trace
 
+    def _end(self, message: SessionEnd, wait: bool, now: float) -> None:
+        self._channel.ending = message
+        if not wait or self._delivery.suspended:
+            self._channel.end(message, None, now)
+        self._settle(now)
+
+    def _link_deadline(self) -> float | None:
+        return self._recovery.deadline() if self._delivery.suspended else self._delivery.ack_at
+
     def _settle(self, now: float) -> None:
         """Finish an input, by doing whatever was waiting for it."""
         if self._channel.trace:
             self._channel.trace.flush()
+        if self._delivery.unacknowledged >= ACK_SIZE:
+            self._delivery.acknowledge()
         self._turns.settle(now)
         self._channel.end_if_idle(now)
 
@@ -356,5 +387,6 @@ class MessageSession(Generic[EventT]):
     def _on_close(self, closed: Closed, now: float) -> None:
         self._turns.on_close(closed, now)
         self._transfers.close(str(closed.cause or "the session ended"))
+        self._delivery.release()
         for listener in self._close_listeners:
             listener(closed, now)

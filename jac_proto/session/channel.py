@@ -15,6 +15,7 @@ from jac_proto.errors import (
 )
 from jac_proto.limits import Limits
 from jac_proto.session.account import Account, outcome_of
+from jac_proto.session.delivery import Delivery
 from jac_proto.session.recorder import Recorder
 from jac_proto.wire.codec import encode
 from jac_proto.wire.codes import Code
@@ -62,6 +63,8 @@ class Channel:
         self.state = NEW
         self.outbox: list[bytes] = []
         """The JSON of each message that waits to be sent."""
+        self.delivery = Delivery()
+        """The counts and the unconfirmed messages, with which the session can be resumed."""
         self.events: list[Any] = []
         """The events that the application has not taken yet."""
         self.trace: Recorder | None = None
@@ -108,6 +111,32 @@ class Channel:
             self.send(ErrorMessage(code.value, str(why), scope))
             self.account.refused(outcome_of(code, why))
 
+    # Resuming
+
+    def start_counting(self, enabled: bool) -> None:
+        """Note that the session is ready. What is queued so far has opened it, and is uncounted."""
+        self.delivery.start(self.outbox, enabled)
+        self.outbox = []
+
+    def confirm(self, received: int, now: float) -> bool:
+        """Take the peer's count. Return False if it was impossible, which closes the session."""
+        if not self.delivery.confirm(received):
+            self.delivery.resume()  # The error has to go out, even in the middle of a resume.
+            self.outbox = []
+            self.fail(Code.OUT_OF_ORDER, f"the peer cannot have received {received} messages", now)
+        return not self.closed
+
+    def resume(self, received: int, now: float) -> bool:
+        """Take the peer's count on a new connection, as `confirm` does, and send the rest again."""
+        if self.confirm(received, now):
+            self.outbox[:0] = self.delivery.resume()
+        return not self.closed
+
+    def set_aside(self) -> None:
+        """Move the outbox to the kept messages, while the session has no connection."""
+        self.delivery.kept += self.outbox
+        self.outbox = []
+
     # Closing
 
     def exceed(self, limit: str, now: float) -> None:
@@ -131,6 +160,8 @@ class Channel:
     def end(self, message: SessionEnd, cause: JacError | None, now: float) -> None:
         """Send `session.end`, and close the session."""
         self.send(message)
+        if message.reconnect and not self.closed:
+            self.close_code = 1001  # Going away.
         self.close(Closed(cause, None if cause else message.reason), now)
 
     def on_error(self, error: ErrorMessage, now: float) -> None:

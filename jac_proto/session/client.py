@@ -6,31 +6,48 @@ so a wrong command raises and changes nothing. `turn_queue` acts on the server's
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, cast
 
 import attrs
 
-from jac_proto._support.jsontext import check_shape, dumps_exact
+from jac_proto._support.jsontext import dumps_exact, parse
 from jac_proto._support.redaction import Redactor
-from jac_proto.errors import LimitExceeded, LocalProtocolError
+from jac_proto.errors import ConnectionLost, LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS
-from jac_proto.model import Effort, Module, StoredFile, ToolCall, ToolSpec
+from jac_proto.model import Effort, Image, Module, StoredFile, ToolCall, ToolSpec, Usage
+from jac_proto.session.attachments import attach, named
 from jac_proto.session.base import MessageSession
-from jac_proto.session.channel import Closed
+from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.client_turn import ClientTurn, TurnResult
+from jac_proto.session.declaration import Declaration
 from jac_proto.session.extensions import with_caps
+from jac_proto.session.files import Files
 from jac_proto.session.history import ClientHistory
 from jac_proto.session.mailbox import Mailbox
-from jac_proto.session.options import SessionOptions, resolve
-from jac_proto.session.tool_messages import attach
+from jac_proto.session.options import SessionOptions, option_fault, resolve
+from jac_proto.session.reconnect import (
+    DIALLING,
+    LEAVING,
+    ConnectionWanted,
+    Reconnected,
+    Reconnector,
+)
+from jac_proto.session.tool_messages import result_of
 from jac_proto.session.turn_queue import ClientTurns
 from jac_proto.tools import Toolbox, ToolOutcome, ToolRunner
-from jac_proto.tools.output import SCALARS, take_apart, unsendable
+from jac_proto.tools.output import SCALARS, ToolRan, is_image_url, take_apart, unsendable
 from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.chunk import ChunkReader
-from jac_proto.wire.codec import Malformed, decode, encode
-from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_FILES, CAP_HISTORY, CAP_INSTRUCTIONS, VERSION
+from jac_proto.wire.codec import Malformed, encode, encode_checked
+from jac_proto.wire.codes import (
+    CAP_ATTACHMENTS,
+    CAP_COMPACT,
+    CAP_FILES,
+    CAP_MESSAGE_ATTACHMENTS,
+    CAP_OPTIONS,
+    CAP_RESUME,
+    VERSION,
+)
 from jac_proto.wire.messages import (
     DECLARED,
     AssistantChunk,
@@ -38,6 +55,7 @@ from jac_proto.wire.messages import (
     Attachment,
     ErrorMessage,
     Reasoning,
+    SessionCompact,
     SessionDeclare,
     SessionReady,
     ToolEntry,
@@ -46,15 +64,18 @@ from jac_proto.wire.messages import (
     Unknown,
     UserMessage,
     WireMessage,
-    has_cap,
 )
 
-TurnEvent: TypeAlias = AssistantChunk | ToolCall | AssistantDone | ErrorMessage | Unknown
-"""An event that can come during a turn."""
-ClientEvent: TypeAlias = SessionReady | TurnEvent | FileEvent | Closed
+TurnEvent: TypeAlias = (
+    AssistantChunk | ToolCall | ToolRan | Usage | AssistantDone | ErrorMessage | Unknown
+)
+"""An event that can come during a turn. A `Usage` is that of the reply whose calls follow it."""
+ClientEvent: TypeAlias = (
+    SessionReady | TurnEvent | FileEvent | ConnectionWanted | Reconnected | Closed
+)
 """Any event of a client session."""
-
-_ALWAYS_JSON = (str, int, type(None))
+Attachable: TypeAlias = Transfer | StoredFile | Image
+"""What can go with a user's message: a finished upload, the file that one gave, or an image."""
 
 
 class Context(TypedDict, total=False):
@@ -76,6 +97,8 @@ class Context(TypedDict, total=False):
     """The effort as a number from 0 to 8. It wins over `effort`."""
     expose: Literal["always", "on_done", "never"] | None
     """When the thinking is sent: `always` as it comes, `on_done`, or `never` (the default)."""
+    options: Mapping[str, Any] | None
+    """Settings such as `temperature`, which the model finds in `ModelRequest.options`."""
 
 
 class ClientOptions(Context, SessionOptions, total=False):
@@ -83,6 +106,12 @@ class ClientOptions(Context, SessionOptions, total=False):
 
     tools: Iterable[ToolSpec] | Toolbox
     """The tools to declare. A turn that has a `runner` needs a `Toolbox` here."""
+    reconnect: bool | Literal["always"]
+    """True to go on over a new connection when one is lost, if the server can resume.
+
+    With `"always"`, a session with any other server is restored from its history. In the core the
+    default is False, because your loop has to act on `ConnectionWanted`.
+    """
 
 
 class ClientSession(MessageSession[ClientEvent]):
@@ -103,6 +132,9 @@ class ClientSession(MessageSession[ClientEvent]):
         effort (str): How hard the model thinks: `minimal`, `low`, `medium` (the default) or `high`.
         depth (int): The effort as a number from 0 to 8. It wins over `effort`.
         expose (str): When the thinking is sent: `always`, `on_done` or `never` (the default).
+        options (Mapping[str, Any]): Settings for the model, such as `temperature`.
+        reconnect (bool | str): True or `"always"` to outlive a connection. Act on each
+            `ConnectionWanted` event then: call `open` with a new WebSocket, or `receive_close`.
         limits (Limits): The sizes and timeouts.
         inbox (Inbox): A plain function from an `Offer` to a `Sink`. Without it, every offer is
             refused.
@@ -119,6 +151,7 @@ class ClientSession(MessageSession[ClientEvent]):
     """
 
     _turns: ClientTurns
+    _recovery: Reconnector
 
     def __init__(
         self, now: float, *, opened: bool = True, **options: Unpack[ClientOptions]
@@ -127,6 +160,10 @@ class ClientSession(MessageSession[ClientEvent]):
             options.pop("expose", None), options.pop("effort", None), options.pop("depth", None)
         )
         environment, tools = options.pop("environment", None), options.pop("tools", ())
+        reconnect = options.pop("reconnect", False)
+        caps = [
+            cap for cap in with_caps((CAP_FILES,), options.pop("caps", None)) if cap != CAP_RESUME
+        ]
         declare = SessionDeclare(
             VERSION,
             options.pop("model", None),
@@ -134,43 +171,67 @@ class ClientSession(MessageSession[ClientEvent]):
             _entries(tools),
             tuple(options.pop("modules", ())),
             reasoning,
-            list(with_caps((CAP_FILES,), options.pop("caps", None))),
+            [*caps, CAP_RESUME] if reconnect else caps,
             options.pop("instructions", None) or None,
+            options=_model_options(options.pop("options", None)),
         )
         try:
             resolve(reasoning)
         except Malformed as error:
             raise LocalProtocolError(str(error)) from None
-        past, needs = None, []
+        limits, past = options.get("limits", DEFAULT_LIMITS), None
         if (history := options.pop("history", None)) is not None:
-            past = ClientHistory(options.get("limits", DEFAULT_LIMITS))
-            if (restored := past.restore(history))["items"]:
-                declare = attrs.evolve(declare, history=restored)
-                needs.append(CAP_HISTORY)
-        if declare.instructions:
-            needs.append(CAP_INSTRUCTIONS)
-        make_turns = partial(
-            ClientTurns,
-            offered=tuple([entry.spec.name for entry in declare.tools if entry.spec]),
-            needs=tuple(needs),
-            toolbox=tools if isinstance(tools, Toolbox) else None,
-            past=past,
-        )
-        super().__init__("client", make_turns, now, options)
+            past = ClientHistory(limits)
+            history = past.restore(history)
+        self._declaration = declaration = Declaration(declare, limits)
+        self._always = reconnect == "always"
+
+        def make_role(channel: Channel, files: Files) -> tuple[ClientTurns, Reconnector]:
+            toolbox = tools if isinstance(tools, Toolbox) else None
+            turns = ClientTurns(channel, files, declaration, toolbox, past)
+            return turns, Reconnector(channel, files.transfers, turns, declaration, self._always)
+
+        super().__init__("client", make_role, now, options)
         self._chunks = ChunkReader(self.limits)
-        self._channel.send(declare, self._checked(declare, declare.environment))
+        first, *parts = declaration.messages(history)
+        self._channel.send(declare, first)
+        self._channel.outbox += parts
         if opened:
             self.open(now)
 
     def open(self, now: float, secrets: Redactor | None = None) -> None:
-        """Say that the WebSocket has opened, if the session was made with `opened=False`.
+        """Say that a WebSocket has opened, after `opened=False` or a `ConnectionWanted` event.
 
         Args:
             now: The time.
             secrets: Hides the credentials in any error of the server's that quotes them.
+
+        Raises:
+            LocalProtocolError: The session has a connection already, or has not asked for one.
         """
+        channel = self._channel
+        if self.ready and not channel.closed and self._recovery.phase is not DIALLING:
+            raise LocalProtocolError("the session has not asked for a new connection")
         self._dispatcher.secrets = secrets or Redactor()
-        self._open(now, declare=self._channel.outbox[0])
+        if self.ready and not channel.closed:
+            self._dispatcher.secrets.add(self.ready.resume_token)
+            channel.note("open", now)
+            self._recovery.open(now)
+        elif not self.ready:
+            declare = channel.outbox[0]
+            if len(channel.outbox) > 1 and self._recorder:  # A replay needs the history whole.
+                declare = encode(attrs.evolve(self._declaration.declare, history=self.history))
+            self._open(now, declare=declare, **({"always": True} if self._always else {}))
+
+    @property
+    def hanging_up(self) -> bool:
+        """Whether to close the WebSocket and call `receive_close`, though the session goes on."""
+        return self._recovery.phase is LEAVING
+
+    @property
+    def patience(self) -> float | None:
+        """The seconds of silence after which to give up the WebSocket, or None for the usual."""
+        return self._recovery.patience
 
     @property
     def ready(self) -> SessionReady | None:
@@ -199,18 +260,24 @@ class ClientSession(MessageSession[ClientEvent]):
             True if they were all chunks of an answer. There is then nothing to do but read the
             events, since there is no new output, job or earlier deadline.
         """
-        channel, done = self._channel, 0
+        channel, delivery, done = self._channel, self._delivery, 0
         while done < len(messages) and not channel.closed:
             turn = self._turns.open
             rest = map(messages.__getitem__, range(done, len(messages))) if done else messages
-            if turn and turn.whole and (chunks := self._chunks.read(rest)):
+            if (
+                turn
+                and turn.whole
+                and not delivery.suspended
+                and (chunks := self._chunks.read(rest))
+            ):
+                delivery.received += len(chunks)
                 if channel.trace:
                     channel.trace.received_chunks(chunks, now)
                 if turn.add_chunks(chunks, now) and len(chunks) == len(messages):
                     return True
                 done += len(chunks)
             else:
-                if channel.state is not DECLARED:
+                if channel.state is not DECLARED or self._declaration.has_parts:
                     # File data counts too, since a turn may be waiting for a free transfer slot.
                     channel.waiting_since = now
                 self._dispatcher.receive(messages[done], now)
@@ -222,8 +289,9 @@ class ClientSession(MessageSession[ClientEvent]):
         self,
         content: str,
         now: float,
-        attachments: Iterable[Transfer] = (),
+        attachments: Iterable[Attachable] = (),
         *,
+        options: Mapping[str, Any] | None = None,
         mailbox: Mailbox | None = None,
         timeout: float | None = None,
         runner: ToolRunner | None = None,
@@ -233,7 +301,9 @@ class ClientSession(MessageSession[ClientEvent]):
         Args:
             content: What the user says.
             now: The time.
-            attachments: Uploads of this session that have finished.
+            attachments: Finished uploads of this session, files that this user has uploaded in any
+                session, and images.
+            options: Settings for the model in this turn, on top of the session's `options`.
             mailbox: Gets this turn's events, which then do not appear in `events()`.
             timeout: Seconds after which the turn is cancelled and fails, unless it and its files
                 have ended. The time starts now, even if the turn has to wait behind others.
@@ -249,18 +319,43 @@ class ClientSession(MessageSession[ClientEvent]):
         self._channel.require_ready()
         if not isinstance(content, str):
             raise LocalProtocolError(f"a message must be a str, not {type(content).__name__}")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise LocalProtocolError(f"a timeout must be a positive number, not {timeout!r:.80}")
         if runner and not self._turns.toolbox:
             raise LocalProtocolError("a `runner` needs a session whose `tools` are a Toolbox")
         if runner and runner.cancelled:
             raise LocalProtocolError("this `runner` has been cancelled; make one for each turn")
-        uploads = [self._attachment(upload) for upload in attachments]
-        message = UserMessage(content, tuple([number for number, _ in uploads]) or None)
-        files = tuple([file for _, file in uploads])
-        turn = ClientTurn(self._channel, message, self._checked(message), files, mailbox, runner)
-        self._turns.add(turn, now, None if timeout == math.inf else timeout)
-        return turn.result
+        if settings := _model_options(options):
+            self._require(CAP_OPTIONS, "options")
+        parts = [self._attachment(each) for each in attachments]
+        message = UserMessage(content, tuple([sent for sent, _ in parts]) or None, settings)
+        text, kept = encode_checked(message, None, self.limits), tuple([p for _, p in parts])
+        return self._queue(
+            ClientTurn(self._channel, message, text, kept, mailbox, runner), timeout, now
+        )
+
+    def compact(
+        self, now: float, *, mailbox: Mailbox | None = None, timeout: float | None = None
+    ) -> TurnResult:
+        """Have the server replace the older part of the conversation with a summary.
+
+        It is a turn like any other, so it waits behind earlier ones and can be cancelled. `history`
+        changes with it. If it fails or is cancelled in time, nothing changes.
+
+        Args:
+            now: The time.
+            mailbox: Gets this turn's events, as for `send_message`.
+            timeout: Seconds after which it is cancelled and fails, as for `send_message`.
+
+        Returns:
+            The turn's result, whose `text` is the summary at the end.
+
+        Raises:
+            LocalProtocolError: The session is not ready or is over, or the server cannot compact.
+        """
+        self._channel.require_ready()
+        self._require(CAP_COMPACT, "a request to compact")
+        message = SessionCompact()
+        turn = ClientTurn(self._channel, message, encode(message), (), mailbox, None)
+        return self._queue(turn, timeout, now)
 
     def send_tool_output(
         self, call_id: str, output: Any, now: float, *, is_error: bool = False
@@ -285,7 +380,9 @@ class ClientSession(MessageSession[ClientEvent]):
             self._send_output(call_id, output, is_error, now)
 
     def answer_call(self, outcome: ToolOutcome, now: float) -> None:
-        """Send an answer from `ToolRunner.finish`. If it cannot be sent, the model is told why.
+        """Send an answer from `ToolRunner.finish`, and give the turn a `ToolRan` event.
+
+        If the answer cannot be sent, the model is told why.
 
         Args:
             outcome: The answer. It is dropped if its turn has ended.
@@ -296,9 +393,11 @@ class ClientSession(MessageSession[ClientEvent]):
         """
         if self._turns.awaits(call_id := outcome.call.call_id):
             try:
-                self._send_output(call_id, outcome.output, outcome.is_error, now)
+                sent = self._send_output(call_id, outcome.output, outcome.is_error, now)
             except LocalProtocolError as error:
-                self._send_output(call_id, unsendable(error), True, now)
+                sent = self._send_output(call_id, unsendable(error), True, now)
+            if (turn := self._turns.open) and turn.has_reader:
+                turn.put(ToolRan(outcome.call, result_of(sent)))
 
     def update_tools(
         self, now: float, add: Iterable[ToolSpec] | Toolbox = (), remove: Iterable[str] = ()
@@ -324,6 +423,7 @@ class ClientSession(MessageSession[ClientEvent]):
             toolbox = toolbox.updated(added, update.remove)
         self._command(update, None, now)
         self._turns.toolbox = toolbox
+        self._declaration.update_tools(update)
 
     def cancel_turn(self, now: float, turn: TurnResult | None = None) -> bool:
         """Cancel a turn and its runner. Its calls then need no answer. Read on until it ends.
@@ -359,12 +459,42 @@ class ClientSession(MessageSession[ClientEvent]):
         """
         self._channel.note("hold", now, bool(held))
         self._turns.paused, self._channel.waiting_since = held, now
-        self._transfers.hold(held, now)
+        self._transfers.hold(held or self._delivery.suspended, now)
 
-    def _send_output(self, call_id: str, output: Any, is_error: bool, now: float) -> None:
+    def abort(self, now: float) -> None:
+        """Close the session at the time `now` as a lost connection would, without reconnecting."""
+        if not self.closed:
+            cause = ConnectionLost("the connection was aborted")
+            self._channel.note("transport", now, str(cause))
+            self._channel.close(Closed(cause), now)
+
+    def listen(self, listening: bool, now: float) -> None:
+        """Say whether you are waiting for events outside a turn.
+
+        An idle session that has lost its connection asks for a new one only while you are.
+
+        Args:
+            listening: True when you begin to wait, and False when you stop.
+            now: The time.
+        """
+        self._channel.note("listen", now, bool(listening))
+        self._recovery.listening = listening
+
+    def _queue(self, turn: ClientTurn, timeout: float | None, now: float) -> TurnResult:
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise LocalProtocolError(f"a timeout must be a positive number, not {timeout!r:.80}")
+        self._turns.add(turn, now, None if timeout == math.inf else timeout)
+        return turn.result
+
+    def _require(self, cap: str, what: str) -> None:
+        if not self._turns.server_has(cap):
+            raise LocalProtocolError(f"the server cannot take {what}: it does not list {cap}")
+
+    def _send_output(self, call_id: str, output: Any, is_error: bool, now: float) -> ToolOutput:
         value, parts = (output, None) if type(output) in SCALARS else self._split(output)
         message = ToolOutput(call_id, value, bool(is_error) or None, parts)
         self._turns.answered(message, self._command(message, value, now), now)
+        return message
 
     def _split(self, output: Any) -> tuple[Any, tuple[Attachment, ...] | None]:
         """Return a tool's output as a JSON value, and the images and files that go beside it."""
@@ -372,47 +502,54 @@ class ClientSession(MessageSession[ClientEvent]):
             parts = tuple(map(attach, (returned := take_apart(output)).attachments()))
         except ValueError as error:
             raise LocalProtocolError(str(error)) from None
-        if parts and not (self.ready and has_cap(self.ready.server_caps, CAP_ATTACHMENTS)):
+        if parts and not self._turns.server_has(CAP_ATTACHMENTS):
             text = f"it holds an image or a file, and the server does not list {CAP_ATTACHMENTS}"
             raise LocalProtocolError(text)
         return returned.value, parts or None
 
     def _command(self, message: WireMessage, value: Any, now: float) -> bytes:
         """Check, trace and send `message`. `value` is what the application has put into it."""
-        text = self._checked(message, value)
+        text = encode_checked(message, value, self.limits)
         self._channel.note("send", now, text)
         self._channel.send(message, text)
         return text
 
-    def _checked(self, message: WireMessage, value: Any = None) -> bytes:
-        """Encode `message`, and raise LocalProtocolError if the server would refuse it.
+    def _attachment(self, given: Attachable) -> tuple[int | Attachment, Image | StoredFile]:
+        """Return an attachment as it is sent, and as the history keeps it."""
+        part: Image | StoredFile
+        if isinstance(given, Transfer) and given.sending and given.file and given.transfer_id:
+            part = named(given.file)
+            if self._transfers.owns(given):
+                return given.transfer_id, part
+        elif isinstance(given, StoredFile) and given.data is None:
+            part = named(given)
+        elif isinstance(given, Image) and is_image_url(given.url) and _is_text(given.detail):
+            part = given
+        else:
+            raise LocalProtocolError(
+                f"{given!r:.200} is not an upload that finished; attach what send_file or upload"
+                " gave, or an Image with a data:, http: or https: URL"
+            )
+        self._require(CAP_MESSAGE_ATTACHMENTS, "an image, or a file from another session")
+        return attach(part), part
 
-        `value` is the part of the message that came from the application. It is checked apart,
-        because the encoder would silently change something like NaN that JSON cannot carry.
-        """
-        try:
-            if not isinstance(value, _ALWAYS_JSON):
-                dumps_exact(value)
-            text = encode(message)
-            if len(text) > self.limits.max_message_size:
-                raise self.limits.exceeded("max_message_size")
-            check_shape(text, self.limits)
-            # A server ends the session over a field of the wrong type, so read the message as it
-            # would. The two that every turn sends are spared, since their methods check them.
-            if type(message) not in (UserMessage, ToolOutput):
-                decode(text.decode(), self.limits)
-        except (TypeError, ValueError, LimitExceeded, Malformed) as error:
-            raise LocalProtocolError(str(error)) from None
-        return text
 
-    def _attachment(self, upload: Transfer) -> tuple[int, StoredFile]:
-        ours = isinstance(upload, Transfer) and self._transfers.owns(upload) and upload.sending
-        if ours and upload.file and upload.transfer_id:
-            return upload.transfer_id, upload.file
-        raise LocalProtocolError(
-            f"{upload!r} is not an upload that finished in this session;"
-            " attach the Transfer that send_file gave"
-        )
+def _is_text(value: object) -> bool:
+    return value is None or isinstance(value, str)
+
+
+def _model_options(options: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """Return a copy of the `options` for a model, or None. Raises LocalProtocolError."""
+    if options is None:
+        return None
+    if not isinstance(options, Mapping):
+        raise LocalProtocolError(f"`options` must be a dict, not {type(options).__name__}")
+    if fault := option_fault(options):
+        raise LocalProtocolError(fault)
+    try:
+        return cast(dict[str, Any], parse(dumps_exact(dict(options)))) or None
+    except ValueError as error:
+        raise LocalProtocolError(f"`options`: {error}") from None
 
 
 def _entries(tools: Iterable[ToolSpec] | Toolbox) -> tuple[ToolEntry, ...]:

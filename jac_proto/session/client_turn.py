@@ -9,13 +9,21 @@ from typing import Any
 
 from jac_proto._support.surrogates import Mender
 from jac_proto.errors import CodedError, JacError
-from jac_proto.model import StoredFile, ToolCall, Usage
+from jac_proto.model import Image, StoredFile, ToolCall, Usage
 from jac_proto.session.channel import Channel
+from jac_proto.session.delivery import ACK_SIZE
 from jac_proto.session.mailbox import EVENT_SIZE, Mailbox
+from jac_proto.session.tool_messages import usage_with
 from jac_proto.tools import Toolbox, ToolRunner
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import RESTARTING_REASONS, TEMPORARY_REASONS
-from jac_proto.wire.messages import AssistantChunk, AssistantDone, ErrorMessage, UserMessage
+from jac_proto.wire.messages import (
+    AssistantChunk,
+    AssistantDone,
+    ErrorMessage,
+    SessionCompact,
+    UserMessage,
+)
 
 _RECORD_SIZE = 512  # Roughly the bytes that a result keeps for a call or a file, besides its text.
 
@@ -36,6 +44,9 @@ class TurnResult:
         data may arrive after the turn has ended."""
         self.usage = Usage()
         """The tokens that the turn used, once it has ended."""
+        self.round_usage: list[Usage] = []
+        """The part of `usage` that each round of tools took, and at the end that of the last
+        reply. The last `input_tokens` thus tell how large the conversation has become."""
         self.done: AssistantDone | None = None
         """The server's last message for the turn, if the turn reached its end."""
         self.error: JacError | None = None
@@ -84,16 +95,28 @@ class TurnError(CodedError):
         message: What went wrong.
         partial: The turn's result up to the failure.
         model_code: The model's or the upstream's own code, if it gave one.
+        status: The HTTP status that it gave.
+        retry_after: The seconds that it asked us to wait.
     """
 
     def __init__(
-        self, code: int | str, message: str, partial: TurnResult, model_code: str | None = None
+        self,
+        code: int | str,
+        message: str,
+        partial: TurnResult,
+        model_code: str | None = None,
+        status: int | None = None,
+        retry_after: float | None = None,
     ) -> None:
         super().__init__(code, message)
         self.partial = partial
         """The turn's result up to the failure."""
         self.model_code = model_code
         """The model's or the upstream's own code, if it gave one."""
+        self.status = status
+        """The HTTP status that the model or the upstream gave, such as 429, or None."""
+        self.retry_after = retry_after
+        """The seconds to wait before asking again, if the model or the upstream has said."""
 
 
 class ClientTurn:
@@ -102,9 +125,9 @@ class ClientTurn:
     def __init__(
         self,
         channel: Channel,
-        message: UserMessage,
+        message: UserMessage | SessionCompact,
         text: bytes,
-        files: tuple[StoredFile, ...],
+        attachments: tuple[Image | StoredFile, ...],
         mailbox: Mailbox | None,
         runner: ToolRunner | None,
     ) -> None:
@@ -112,7 +135,7 @@ class ClientTurn:
         self._text, self._thinking = StringIO(), StringIO()
         self.result = TurnResult(self._text, self._thinking)
         self.message, self.json = message, text
-        self.files = files
+        self.attachments = attachments
         self.runner = runner
         self.abandoned = False
         """Whether a later turn may cancel this one instead of waiting for it."""
@@ -125,6 +148,11 @@ class ClientTurn:
         self._output_left = channel.limits.max_output_size
         self._text_taken = 0
         self._by_name: dict[str, list[Transfer]] = {}
+
+    @property
+    def has_reader(self) -> bool:
+        """Whether anyone may yet read this turn's events."""
+        return not self._mailbox or self._mailbox.wanted
 
     @property
     def settled(self) -> bool:
@@ -142,8 +170,8 @@ class ClientTurn:
     def add_chunks(self, chunks: list[AssistantChunk], now: float) -> bool:
         """Add chunks that hold no lone surrogate. Every token passes through here.
 
-        Return False if a limit has been reached, so that the driver must do more than wake the
-        reader. This repeats `put` and `_count`, to save two calls for each token.
+        Return False if a limit has been reached or an ack is due, so that the driver must do more
+        than wake the reader. This repeats `put` and `_count`, to save two calls for each token.
         """
         channel, mailbox = self._channel, self._mailbox
         said, size = 0, EVENT_SIZE * len(chunks)
@@ -154,6 +182,7 @@ class ClientTurn:
                 said += self._thinking.write(chunk.thinking)
             size += len(chunk.raw or "")
         self._output_left -= said
+        channel.delivery.unacknowledged = unacknowledged = channel.delivery.unacknowledged + size
         if mailbox is None:
             channel.events += chunks
         elif mailbox.wanted:
@@ -162,7 +191,7 @@ class ClientTurn:
         if self._output_left < 0:
             channel.exceed("max_output_size", now)
             return False
-        return size < channel.limits.event_queue_size
+        return size < channel.limits.event_queue_size and unacknowledged < ACK_SIZE
 
     def add_chunk(self, chunk: AssistantChunk, now: float) -> None:
         """Add a chunk whose text may begin or end in the middle of a surrogate pair."""
@@ -185,6 +214,9 @@ class ClientTurn:
     def add_call(self, call: ToolCall, toolbox: Toolbox | None, now: float) -> None:
         """Add a call that the model has made after being shown `toolbox`."""
         self._release_halves(now)  # The text of a reply comes before its calls.
+        if usage := usage_with(call):
+            self.result.round_usage.append(usage)
+            self.put(usage)
         # The runner queues and copies the call first, because a reader could change the event. It
         # declines a call to a bare `ToolSpec`, which the application must answer.
         runner = self.runner
@@ -221,6 +253,9 @@ class ClientTurn:
         self._release_halves(now)
         self.put(done)
         self.result.done, self.result.usage = done, done.usage
+        self.result.round_usage.append(done.usage - sum(self.result.round_usage, Usage()))
+        if done.compacted:
+            self._text.write(done.compacted.summary)
         for transfer in self.result.transfers:
             if transfer.ended:
                 self.check_file(transfer)

@@ -1,8 +1,9 @@
 """JAC over bytes: a connection joins a session to the WebSocket that carries it.
 
 Only the connection knows both. It passes the WebSocket's messages to the session and the session's
-to the WebSocket, and closes each when the other closes. `ServerConnection` is in `session.server`,
-so that a client need not import the server's code.
+to the WebSocket, and tells each when the other closes. A session that outlives its WebSocket is
+given another by the same connection. `ServerConnection` is in `session.server`, so that a client
+need not import the server's code.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,7 +15,8 @@ from jac_proto._support.redaction import Redactor, header_secrets
 from jac_proto._transport.http.credentials import user_headers
 from jac_proto._transport.http.url import parse_url
 from jac_proto._transport.websocket import ClientWebSocket, WebSocket
-from jac_proto.limits import MIB
+from jac_proto.errors import JacError, LocalProtocolError
+from jac_proto.limits import DEFAULT_LIMITS, MIB
 from jac_proto.session.base import EventT, MessageSession
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession
@@ -39,8 +41,10 @@ def _forward(method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[A
 class Connection(Generic[EventT]):
     """A session with the WebSocket upgrade, framing, pings and closing around it.
 
-    `on_upgrade` is called once, when the WebSocket opens and before the session gets a message.
+    `on_upgrade` is called when the WebSocket opens and before the session gets a message.
     """
+
+    _on_upgrade: Callable[[float], None] | None
 
     def __init__(
         self,
@@ -52,13 +56,15 @@ class Connection(Generic[EventT]):
         """The session that this connection carries."""
         self.limits = session.limits
         """The sizes and timeouts in force."""
-        self._socket = socket
-        self._on_upgrade: Callable[[float], None] | None = on_upgrade
+        self._use(socket, on_upgrade)
         session.when_closed(self._close_socket)
 
     @property
     def finished(self) -> bool:
-        """Whether nothing more will be read. Send what `data_to_send` still gives, then close."""
+        """Whether nothing more will be read. Send what `data_to_send` still gives, then close.
+
+        The session may go on without the socket, and needs its timers until it has `closed`.
+        """
         return self._socket.closed
 
     def receive_data(self, data: bytes | memoryview, now: float) -> bool:
@@ -81,21 +87,19 @@ class Connection(Generic[EventT]):
             self._on_upgrade(now)
             self._on_upgrade = None
         self.session.receive_messages(messages, now)
-        if socket.closed:
-            self.session.receive_close(socket.cause, now)
+        self._report_close(now)
         return False
 
     def receive_eof(self, now: float) -> None:
-        """Close the session, because the transport has ended at the time `now`."""
+        """Say that the transport has ended at the time `now`."""
         self._socket.receive_eof(now)
-        self.session.receive_close(self._socket.cause, now)
+        self._report_close(now)
 
     def handle_timer(self, now: float) -> None:
         """Act on the deadlines that have passed by `now`. An early or repeated call is harmless."""
         self._socket.handle_timer(now)
-        if self._socket.closed:
-            self.session.receive_close(self._socket.cause, now)
-        elif self._socket.opened:
+        self._report_close(now)
+        if self.session.detached or (self._socket.opened and not self._socket.closed):
             self.session.handle_timer(now)
 
     def data_to_send(self, max_bytes: int = _ALL) -> bytes | bytearray:
@@ -122,7 +126,8 @@ class Connection(Generic[EventT]):
 
     def next_deadline(self) -> float | None:
         """Return when `handle_timer` is next needed, which may be in the past, or None."""
-        if self._socket.opened and (ours := self.session.next_deadline()) is not None:
+        begun = self._socket.opened or self.session.detached
+        if begun and (ours := self.session.next_deadline()) is not None:
             return earliest(ours, self._socket.next_deadline())
         return self._socket.next_deadline()
 
@@ -143,6 +148,17 @@ class Connection(Generic[EventT]):
     finish_job = _forward(MessageSession.finish_job)
     run_jobs = _forward(MessageSession.run_jobs)
 
+    def _use(self, socket: WebSocket, on_upgrade: Callable[[float], None] | None) -> None:
+        self._socket = socket
+        self._on_upgrade = on_upgrade
+        self._close_reported = False
+
+    def _report_close(self, now: float) -> None:
+        """Tell the session if the WebSocket has closed, but only once, as it may be redialling."""
+        if self._socket.closed and not self._close_reported:
+            self._close_reported = True
+            self.session.receive_close(self._socket.cause, now)
+
     def _queue(self, texts: list[bytes], frames: list[tuple[bytes, memoryview]]) -> None:
         if texts:
             self._socket.send_texts(texts)
@@ -158,9 +174,10 @@ class Connection(Generic[EventT]):
 class ClientConnection(Connection[ClientEvent]):
     """A JAC client over bytes. Connect a socket to `url.host` and `url.port`, with TLS for `wss`.
 
-    It has these methods of `ClientSession` too: `send_message`, `send_tool_output`, `answer_call`,
-    `update_tools`, `cancel_turn`, `send_extension`, `send_file`, `cancel_transfer`, `end`,
-    `next_job`, `finish_job` and `run_jobs`. No call waits, and a connection is not thread-safe.
+    It has these methods of `ClientSession` too: `send_message`, `compact`, `send_tool_output`,
+    `answer_call`, `update_tools`, `cancel_turn`, `listen`, `send_extension`, `send_file`,
+    `cancel_transfer`, `end`, `next_job`, `finish_job` and `run_jobs`. No call waits, and a
+    connection is not thread-safe.
 
     Args:
         url: The server's URL, with or without `/v1` or `/jac/v1/session`.
@@ -179,6 +196,9 @@ class ClientConnection(Connection[ClientEvent]):
         effort (str): How hard the model thinks: `minimal`, `low`, `medium` or `high`.
         depth (int): The same as a number from 0 to 8. It takes precedence over `effort`.
         expose (str): When the thinking is sent: `always`, `on_done` or `never`.
+        options (Mapping): Settings for the model, such as `temperature`.
+        reconnect (bool | str): True or `"always"` to outlive a socket. Answer each
+            `ConnectionWanted` event then, with `reconnect` or `dial_failed`.
         tools (Iterable[ToolSpec]): The tools to declare.
         limits (Limits): The sizes and timeouts.
         caps (Iterable[str]): Capabilities of your own.
@@ -209,21 +229,50 @@ class ClientConnection(Connection[ClientEvent]):
     ) -> None:
         self.url = parse_url(url)
         """The parsed URL, which says where to connect."""
-        lines = user_headers(self.url, api_key, headers, allow_cleartext).items()
-        secrets = Redactor(lines)
-        if trace := options.get("trace"):
-            for value in header_secrets(lines):
-                trace.hide(value)
-        session = ClientSession(now, opened=False, **options)
-        socket = ClientWebSocket(
-            self.url,
-            now,
-            target=self.url.target(PATH),
-            subprotocol=SUBPROTOCOL,
-            headers=lines,
-            limits=session.limits,
-        )
-        super().__init__(session, socket, lambda now: session.open(now, secrets))
+        self._api_key, self._headers, self._allow_cleartext = api_key, headers, allow_cleartext
+        self._trace = options.get("trace")
+        self._socket_limits = options.get("limits", DEFAULT_LIMITS)
+        socket, on_upgrade = self._new_socket(now)
+        super().__init__(ClientSession(now, opened=False, **options), socket, on_upgrade)
+
+    def reconnect(self, now: float, api_key: str | None = None) -> None:
+        """Answer a `ConnectionWanted` event: all further bytes belong to a newly connected socket.
+
+        Args:
+            now: The time.
+            api_key: The key to use from now on, if it has changed.
+
+        Raises:
+            LocalProtocolError: The session has not asked for a connection, or the key is invalid.
+        """
+        if not (self.session.detached and self.finished):
+            raise LocalProtocolError("the session has not asked for a new connection")
+        self._api_key = api_key or self._api_key
+        self._use(*self._new_socket(now))
+
+    def dial_failed(self, error: JacError, now: float) -> None:
+        """Answer a `ConnectionWanted` event: no socket could be connected.
+
+        Args:
+            error: The reason. After a `ConnectionLost` the session asks again for as long as
+                `reconnect_timeout` allows. A refused certificate is a `HandshakeError`, and final.
+            now: The time.
+        """
+        self.session.receive_close(error, now)
+
+    def next_deadline(self) -> float | None:
+        """Return when `handle_timer` is next needed, which may be in the past, or None."""
+        self._socket.patience = self.session.patience
+        if self.session.hanging_up and self._socket.writable and not self._socket.closed:
+            return self._socket.heard_at
+        return super().next_deadline()
+
+    def handle_timer(self, now: float) -> None:
+        """Act on the deadlines that have passed by `now`. An early or repeated call is harmless."""
+        self._socket.patience = self.session.patience
+        if self.session.hanging_up:
+            self._socket.close(1000, "", now)
+        super().handle_timer(now)
 
     @property
     def history(self) -> dict[str, Any]:
@@ -235,6 +284,8 @@ class ClientConnection(Connection[ClientEvent]):
         return self.session.history
 
     send_message = _forward(ClientSession.send_message)
+    compact = _forward(ClientSession.compact)
+    listen = _forward(ClientSession.listen)
     send_tool_output = _forward(ClientSession.send_tool_output)
     answer_call = _forward(ClientSession.answer_call)
     update_tools = _forward(ClientSession.update_tools)
@@ -251,3 +302,15 @@ class ClientConnection(Connection[ClientEvent]):
         """
         self.session.hold(held, now)
         self._socket.hold(held, now)
+
+    def _new_socket(self, now: float) -> tuple[WebSocket, Callable[[float], None]]:
+        """Return a WebSocket with the current credentials, and what to do when it opens."""
+        lines = user_headers(self.url, self._api_key, self._headers, self._allow_cleartext).items()
+        secrets, target, limits = Redactor(lines), self.url.target(PATH), self._socket_limits
+        if self._trace:
+            for value in header_secrets(lines):
+                self._trace.hide(value)
+        socket = ClientWebSocket(
+            self.url, now, target=target, subprotocol=SUBPROTOCOL, headers=lines, limits=limits
+        )
+        return socket, lambda now: self.session.open(now, secrets)

@@ -13,7 +13,7 @@ A turn is the user's message, and then replies with a round of tool results betw
 A reply's text stands before its calls, because that is the order on the wire. The latest reply
 and round stay out of `items` until it is known how they end. `items` is therefore always a
 conversation that a model accepts, apart from the open round's results. One other object edits
-it: on a server, `UploadLookups` in `session.history` fills in the files that a history names.
+it: on a server, `UploadLookups` in `session.uploads` fills in the files that a client names.
 
 `room` is the one size counter. It is `max_conversation_size` less the weight of all that is kept.
 """
@@ -27,9 +27,10 @@ from jac_proto._support.surrogates import mended
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Item, Message, ToolCall, ToolResult, ToolSpec, weigh
+from jac_proto.model.summary import INTRODUCTION
 from jac_proto.session.account import Account
 from jac_proto.wire.codes import Code
-from jac_proto.wire.messages import ErrorMessage, ToolEntry
+from jac_proto.wire.messages import Compacted, ErrorMessage, ToolEntry
 
 # Models expect a result for every call, so these notes stand in for the missing ones.
 _UNANSWERED = "the turn ended before this call was answered"
@@ -59,6 +60,8 @@ class Conversation:
         self.call_ids: dict[str, bool] = {}
         """Each id in use, and whether its `tool.call` has gone out."""
         self.total_tokens = 0
+        self.has_memo = False
+        """Whether a server has told its client that the model keeps a memo of its own."""
         self.room = limits.max_conversation_size
         self._limits = limits
         self._account = account
@@ -208,7 +211,8 @@ class Conversation:
     def _is_reply(self, item: Item) -> bool:
         if isinstance(item, ToolCall):
             return self.call_ids.get(item.call_id, False)
-        return isinstance(item, Message) and item.role != "user"
+        # A summary stands for replies too, and to withdraw it would lose the whole conversation.
+        return isinstance(item, Message) and (item.role != "user" or _is_summary(item, self.items))
 
     def _is_output(self, result: ToolResult) -> bool:
         sent = self.call_ids.get(result.call_id, False)
@@ -248,6 +252,15 @@ class Conversation:
                 self.call_ids[self.new_call_id(item.call_id)] = True
         self.items = list(items)
 
+    def compact(self, compacted: Compacted) -> None:
+        """Put a summary in the place of the older items, between turns. Raises LimitExceeded."""
+        end = latest_turn(self.items) if compacted.kept_turns else len(self.items)
+        summary = Message("user", (INTRODUCTION + compacted.summary,))
+        self.reserve(weigh(summary) - sum(map(weigh, self.items[:end])))
+        self.items[:end] = [summary]
+        if self._reservation and self.room - SMALL > self._reserved_to:
+            self._grow_reservation(self.room)  # Here it shrinks.
+
     def release(self) -> None:
         """Free everything now. A closed session is a reference cycle, and is collected late."""
         self.items, self.round, self.tools, self.call_ids = [], {}, {}, {}
@@ -279,3 +292,15 @@ class Conversation:
         self.reserve(weigh(call_id) + ITEM_SIZE)
         self.call_ids[call_id] = False
         return call_id
+
+
+def latest_turn(items: list[Item]) -> int:
+    """Return the position of the user's latest message, or 0 if there is none."""
+    for position in reversed(range(len(items))):
+        if isinstance(item := items[position], Message) and item.role == "user":
+            return position
+    return 0
+
+
+def _is_summary(message: Message, items: list[Item]) -> bool:
+    return message is items[0] and message.text.startswith(INTRODUCTION)

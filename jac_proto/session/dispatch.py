@@ -11,8 +11,9 @@ import attrs
 
 from jac_proto._support.jsontext import utf8
 from jac_proto._support.redaction import Redactor
-from jac_proto.errors import LimitExceeded
+from jac_proto.errors import JacError, LimitExceeded
 from jac_proto.session.channel import Channel, Closed
+from jac_proto.session.delivery import UNCOUNTED
 from jac_proto.session.files import Files
 from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.codec import Malformed, decode, encode, type_of
@@ -21,6 +22,7 @@ from jac_proto.wire.messages import (
     DECLARED,
     IDLE,
     NEW,
+    READY,
     TURN,
     ErrorMessage,
     FileCancel,
@@ -28,6 +30,7 @@ from jac_proto.wire.messages import (
     FileMessage,
     FileOffer,
     FileReject,
+    SessionAck,
     SessionEnd,
     Unknown,
     WireMessage,
@@ -76,33 +79,69 @@ class Turns(Protocol):
         """Act on the deadline, which has passed."""
 
 
+class Recovery(Protocol):
+    """What a role does about a lost connection: `Reconnector` or `Detachment`."""
+
+    def survives(self, cause: JacError | None) -> bool:
+        """Return whether the session goes on after a connection that has ended for this cause."""
+
+    def on_drop(self, cause: JacError | None, now: float) -> None:
+        """Go on without a connection."""
+
+    def on_goodbye(self, message: SessionEnd, now: float) -> bool:
+        """Take the peer's `session.end` as a drop, or else return False."""
+
+    def receive(self, message: WireMessage | Unknown, now: float) -> None:
+        """Act on a message that comes while delivery is suspended."""
+
+    def deadline(self) -> float | None:
+        """Return when `on_deadline` is next needed. It is asked only while suspended."""
+
+    def on_deadline(self, now: float) -> None:
+        """Act on the deadline, which has passed."""
+
+
 class Dispatcher:
     """Hands each incoming message to the part of the session that acts on it."""
 
-    def __init__(self, channel: Channel, turns: Turns, files: Files) -> None:
+    def __init__(self, channel: Channel, turns: Turns, files: Files, recovery: Recovery) -> None:
         self.secrets = Redactor()
         """Hides a client's key and header values where the server quotes them."""
         self.unread = 0
         """How many messages have come while output was waiting. Taking the output resets it.
 
-        This bounds the replies that pile up for a peer that sends and never reads.
+        This bounds the replies that pile up for a peer that sends and never reads or confirms.
         """
         self._channel = channel
         self._turns = turns
         self._files = files
+        self._recovery = recovery
 
     def receive(self, data: str | bytes | bytearray, now: float) -> None:
         """Act on one message. A fault in it becomes an error for the peer, and never raises."""
         channel, message = self._channel, None
+        delivery = channel.delivery
         try:
-            message = self._read(data, now)
+            try:
+                message = self._read(data, now)
+            finally:  # A message that is refused for its size has arrived all the same.
+                if channel.state in READY and not (
+                    delivery.suspended or type(message) in UNCOUNTED
+                ):
+                    delivery.count(len(data), now)
+            if delivery.suspended:
+                return self._recovery.receive(message, now)
             self._dispatch(message, now)
         except Malformed as error:
             channel.fail(Code.MALFORMED, str(error)[:500], now)
         except LimitExceeded as error:
             name = type_of(data) if isinstance(data, str) else None
             self._turns.on_limit(error, rule_for(message).name if message else name, now)
-        if channel.outbox and message and type(message) not in (FileData, Unknown):
+        if (
+            (channel.outbox or delivery.full)
+            and message
+            and type(message) not in (FileData, Unknown)
+        ):
             self.unread += 1
             if self.unread > channel.limits.max_unread_replies:
                 channel.exceed("max_unread_replies", now)
@@ -120,7 +159,11 @@ class Dispatcher:
         elif isinstance(message, FileMessage):
             self._files.transfers.receive(message, now)
         elif isinstance(message, SessionEnd):
-            channel.close(Closed(None, message.reason), now)
+            if not self._recovery.on_goodbye(message, now):
+                channel.close(Closed(None, message.reason), now)
+        elif isinstance(message, SessionAck):
+            if channel.delivery.enabled:
+                channel.confirm(message.received, now)
         elif isinstance(message, ErrorMessage) and message.ends == "session":
             channel.on_error(message, now)
         else:

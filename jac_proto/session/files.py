@@ -12,8 +12,8 @@ from typing import TypeAlias, cast
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.model import SendFile
 from jac_proto.session.channel import Channel
-from jac_proto.session.history import UploadLookups
 from jac_proto.session.options import SessionOptions
+from jac_proto.session.uploads import UploadLookups
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.manager import Transfers
 from jac_proto.transfer.side import as_bytes
@@ -60,7 +60,7 @@ class Files:
         self.has_inbox = options.get("inbox") is not None
         self.text_data = bool(options.get("text_data"))
         self.lookups: UploadLookups | None = None
-        """On a server, the search for a history's uploads, while it lasts."""
+        """On a server, the search for named uploads, while it lasts."""
         self._channel = channel
         self._on_offer = on_offer
         self._frames = options.get("frames", _FRAMES)
@@ -116,7 +116,9 @@ class Files:
         `texts`.
         """
         data, frames = [], []
-        if self.transfers.started and not self._channel.closed:
+        if self.transfers.started and not (
+            self._channel.closed or self._channel.delivery.suspended
+        ):
             texts += map(encode, self.transfers.acks())
             data = list(self.transfers.chunks(budget))
         if self._channel.trace:

@@ -2,49 +2,41 @@
 
 A client builds its history with `ClientHistory`, and sends it in a later `session.declare`. The
 server checks it with `read`, since a client may have changed it. A history names an upload by its
-name, size and digest, and `UploadLookups` searches for each among that user's own files only.
+name, size and digest, and `session.uploads` searches for it.
+
+Version 2 adds images to a user's message. A history without one is still written as version 1, so
+that an older server takes it.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, TypeAlias, cast
 
 import attrs
 import msgspec
 from msgspec import Meta
 
-from jac_proto._support.jsontext import dumps_exact, loads
+from jac_proto._support.jsontext import dumps_exact, parse
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
-from jac_proto.model import ITEM_SIZE, Item, Message, StoredFile, ToolCall, ToolResult, weigh
+from jac_proto.model import ITEM_SIZE, Image, Item, Message, StoredFile, ToolCall, ToolResult, weigh
+from jac_proto.session.attachments import attach, from_tool, from_user
 from jac_proto.session.conversation import Conversation
-from jac_proto.session.tool_messages import attach, detach, has_more, result_of
-from jac_proto.transfer.jobs import Job
-from jac_proto.transfer.names import hashed, safe_name
-from jac_proto.transfer.transfer import Transfer
+from jac_proto.session.tool_messages import has_more, result_of
+from jac_proto.session.uploads import named_uploads
+from jac_proto.transfer.names import hashed
 from jac_proto.wire.codec import Malformed, decode
-from jac_proto.wire.messages import Attachment, Count, ErrorMessage, ToolOutput
+from jac_proto.wire.messages import Attachment, Compacted, ErrorMessage, ToolOutput
 
-VERSION = 1
-_LONGEST_MIME = 255  # A file offer has the same limit.
-
-FindUpload: TypeAlias = Callable[[str, str], Iterable[StoredFile]]
-"""Takes a user and a name, and gives that user's files of that name with their present digests."""
+VERSION = 2
 
 _Label: TypeAlias = Annotated[str, Meta(max_length=1000)]
-
-
-class _NamedUpload(msgspec.Struct, omit_defaults=True):
-    name: _Label
-    size: Count
-    sha256: _Label
-    mime: Annotated[str, Meta(max_length=_LONGEST_MIME)] | None = None
 
 
 class _MessageItem(msgspec.Struct, tag="message", omit_defaults=True):
     role: Literal["user", "assistant"]
     content: str
-    attachments: list[_NamedUpload] | None = None
+    attachments: list[dict[str, Any]] | None = None
 
 
 class _CallItem(msgspec.Struct, tag="tool_call"):
@@ -60,9 +52,12 @@ class _ResultItem(msgspec.Struct, tag="tool_result", omit_defaults=True):
     attachments: list[Attachment] | None = None
 
 
+_StoredItem: TypeAlias = _MessageItem | _CallItem | _ResultItem
+
+
 class _Stored(msgspec.Struct):
     version: Annotated[int, Meta(ge=1, le=VERSION)]
-    items: list[_MessageItem | _CallItem | _ResultItem]
+    items: list[_StoredItem]
     owner: _Label | None = None
 
 
@@ -93,9 +88,7 @@ class ClientHistory:
         limits = self._limits
         try:
             if isinstance(value, Mapping):
-                if len(text := dumps_exact(dict(value))) > limits.max_message_size:
-                    raise limits.exceeded("max_message_size")
-                value = loads(text, limits)  # This copy is safe from the caller's later changes.
+                value = parse(dumps_exact(dict(value)))  # The caller cannot change this copy.
             items, self._owner = read(value, limits)
             self._conversation.restore(items)
             return self.value(None)
@@ -112,13 +105,20 @@ class ClientHistory:
         if self._lost or self._conversation.room < 0:
             raise self._limits.exceeded("max_conversation_size")
         items, owner = self._conversation.so_far(), owner or self._owner
-        mark = {"owner": owner} if owner and any(map(uploads_in, items)) else {}
-        return {"version": VERSION, **mark, "items": list(map(_write_item, items))}
+        mark = {"owner": owner} if owner and any(map(named_uploads, items)) else {}
+        version = VERSION if any(map(_has_image, items)) else 1
+        return {"version": version, **mark, "items": list(map(_write_item, items))}
 
-    def ask(self, content: str, files: tuple[StoredFile, ...]) -> None:
+    def ask(self, content: str, attachments: tuple[Image | StoredFile, ...]) -> None:
         """Add a `user.message` that has been sent."""
-        message = Message("user", (content, *map(_as_stored, files)))
-        self._note(self._conversation.ask, message, len(content))
+        message = Message("user", (content, *attachments))
+        self._note(self._conversation.ask, message, weigh(message) if attachments else len(content))
+
+    def compact(self, compacted: Compacted) -> None:
+        """Replace the older part, as the server has."""
+        self._catch_up()
+        self._conversation.compact(compacted)
+        self._lost = self._lost and bool(compacted.kept_turns)
 
     def say(self, text: str) -> None:
         """Add a piece of the answer."""
@@ -185,76 +185,12 @@ class ClientHistory:
             self._conversation.release()
 
 
-class UploadLookups:
-    """Finds the uploads that a restored history names, with one job for each name.
-
-    Until it is `done`, the conversation has only names in place of files, so no model may run.
-    """
-
-    def __init__(self, conversation: Conversation, user: str, find: FindUpload | None) -> None:
-        self._conversation = conversation
-        self._user = user
-        self._find = find
-        self._names = list({f.name: None for item in conversation.items for f in uploads_in(item)})
-        self._found: dict[tuple[str, int, str], StoredFile] = {}
-        self._unreadable: set[str] = set()
-        self.job: Job | None = None
-        """The job that is running, if any."""
-        self.done = False
-
-    def next_job(self) -> Job | None:
-        """Return the job for the next name. After the last, put the files in the conversation.
-
-        Raises LimitExceeded, since a file in memory takes more room than its name.
-        """
-        if self.job:
-            return None
-        if self._names and self._conversation.items:  # A session that has closed has no items.
-            name = self._names.pop()
-            self.job = Job(Transfer(name, False, self._user), partial(self._files_named, name))
-        else:
-            self._fill_in()
-        return self.job
-
-    def finish_job(self, job: Job) -> None:
-        """Keep what `job` has found."""
-        self.job, name = None, job.owner.name
-        if job.error:
-            self._unreadable.add(name)
-        for file in job.value or ():
-            self._found[name, file.size, file.sha256] = file
-
-    def _files_named(self, name: str) -> list[StoredFile]:
-        return list(self._find(self._user, name)) if self._find else []
-
-    def _fill_in(self) -> None:
-        self.done, conversation = True, self._conversation
-        for position, item in enumerate(conversation.items):
-            if isinstance(item, Message) and (files := uploads_in(item)):
-                filled = Message(item.role, (item.text, *map(self._file_or_note, files)))
-                conversation.reserve(weigh(filled) - weigh(item))
-                conversation.items[position] = filled
-
-    def _file_or_note(self, named: StoredFile) -> StoredFile | str:
-        if file := self._found.get((named.name, named.size, named.sha256)):
-            return attrs.evolve(file, mime=file.mime or named.mime)
-        gone = self._find and named.name not in self._unreadable
-        why = "is no longer on the server" if gone else "cannot be read"
-        return f"\n[The attachment {named.name} {why}.]"
-
-
 def owner_mark(user: str) -> str:
     """Return a mark that stands for `user` on every worker.
 
     It only lets a server explain why it refuses a history, and grants no access.
     """
     return hashed("owner", user)
-
-
-def uploads_in(item: Item) -> list[StoredFile]:
-    """Return the uploads that `item` names."""
-    parts = item.content if isinstance(item, Message) else ()
-    return [part for part in parts if isinstance(part, StoredFile)]
 
 
 def read(value: object, limits: Limits) -> tuple[list[Item], str | None]:
@@ -270,56 +206,75 @@ def read(value: object, limits: Limits) -> tuple[list[Item], str | None]:
         raise Malformed(
             f"the history has the newer version {version!s:.20}, and this jac-proto reads {VERSION}"
         )
-    try:
+    with _reading():
         stored = msgspec.convert(value, _Stored, strict=False)  # Some stores turn 1 into 1.0.
         items = [_read_item(item) for item in stored.items]
-        _check_rounds(items, limits)
-    except (msgspec.ValidationError, UnicodeError, Malformed) as error:
-        raise Malformed(f"the history is malformed: {error!s:.300}") from None
+    check_rounds(items, limits)
     return items, stored.owner
 
 
-def _as_stored(file: StoredFile) -> StoredFile:
-    mime = file.mime if len(file.mime or "") <= _LONGEST_MIME else None
-    return StoredFile(safe_name(file.name), file.size, file.sha256, mime)
+def read_item(value: object) -> Item:
+    """Return one of a history's items. Raises Malformed."""
+    with _reading():
+        return _read_item(msgspec.convert(value, _StoredItem, strict=False))
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (msgspec.ValidationError, UnicodeError, Malformed) as error:
+        raise Malformed(f"the history is malformed: {error!s:.300}") from None
+
+
+def _has_image(item: Item) -> bool:
+    return isinstance(item, Message) and any(isinstance(part, Image) for part in item.content)
 
 
 def _write_item(item: Item) -> Any:
-    stored: _MessageItem | _CallItem | _ResultItem
+    stored: _StoredItem
     if isinstance(item, ToolCall):
-        stored = _CallItem(item.call_id, item.name, item.arguments)
-    elif isinstance(item, ToolResult):
-        parts = list(map(attach, item.attachments))
-        stored = _ResultItem(item.call_id, item.output, item.is_error or None, parts or None)
+        return msgspec.to_builtins(_CallItem(item.call_id, item.name, item.arguments))
+    if isinstance(item, ToolResult):
+        stored, parts = (
+            _ResultItem(item.call_id, item.output, item.is_error or None),
+            item.attachments,
+        )
     else:
         assert isinstance(item, Message)  # A client never sees a memo.
-        files = [_NamedUpload(f.name, f.size, f.sha256, f.mime) for f in uploads_in(item)]
-        stored = _MessageItem(
-            "user" if item.role == "user" else "assistant", item.text, files or None
-        )
+        stored = _MessageItem("user" if item.role == "user" else "assistant", item.text)
+        parts = tuple([part for part in item.content if not isinstance(part, str)])
     fields = msgspec.to_builtins(stored)
-    if isinstance(item, ToolResult) and item.attachments:
-        fields["attachments"] = [
-            {name: v for name, v in part.items() if v is not None} for part in fields["attachments"]
-        ]
+    if parts:
+        fields["attachments"] = list(map(_write_attachment, parts))
     return fields
 
 
-def _read_item(item: _MessageItem | _CallItem | _ResultItem) -> Item:
+def _write_attachment(part: Image | StoredFile) -> dict[str, Any]:
+    fields = msgspec.to_builtins(attach(part)).items()
+    return {name: v for name, v in fields if v is not None and (name, v) != ("type", "upload")}
+
+
+def _read_item(item: _StoredItem) -> Item:
     if isinstance(item, _CallItem):
         return ToolCall(item.name, item.arguments or {}, item.call_id)
     if isinstance(item, _ResultItem):
-        parts = tuple(map(detach, item.attachments or ()))
+        parts = tuple(map(from_tool, item.attachments or ()))
         return ToolResult(item.call_id, item.output, bool(item.is_error), parts)
-    files = [StoredFile(f.name, f.size, f.sha256, f.mime) for f in item.attachments or ()]
-    for file in files:
-        if item.role != "user" or file.name != safe_name(file.name):
-            raise Malformed(f"the attachment {file.name!r:.200} is not the name of a user's upload")
-    return Message(item.role, (item.content, *files))
+    given = [{"type": "upload", **fields} for fields in item.attachments or ()]
+    if given and item.role != "user":
+        raise Malformed("only a user's message can have `attachments`")
+    attachments = msgspec.convert(given, list[Attachment], strict=False) if given else ()
+    return Message(item.role, (item.content, *map(from_user, attachments)))
+
+
+def check_rounds(items: list[Item], limits: Limits) -> None:
+    """Raise Malformed unless each round's calls are followed by their results, as models need."""
+    with _reading():
+        _check_rounds(items, limits)
 
 
 def _check_rounds(items: list[Item], limits: Limits) -> None:
-    """Raise Malformed unless each round's calls are followed by their results, as models need."""
     used: set[str] = set()
     waiting: dict[str, None] = {}
     previous = None

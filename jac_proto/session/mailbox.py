@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jac_proto.limits import Limits
-from jac_proto.model import ToolCall
+from jac_proto.model import ToolCall, weigh
+from jac_proto.tools.output import ToolRan
 from jac_proto.transfer.transfer import FileProgress
 
 EVENT_SIZE = 256  # Roughly the bytes that an event takes in addition to its JSON.
@@ -133,5 +134,7 @@ class Backpressure:
 
 def event_size(event: object) -> int:
     """Return roughly the bytes of memory that an unread event takes."""
+    if type(event) is ToolRan:
+        return weigh(event.result) + EVENT_SIZE
     raw = getattr(event, "raw", None)  # A file event has no JSON, but it keeps its transfer alive.
     return len(raw) + EVENT_SIZE if raw else 4 * EVENT_SIZE

@@ -1,10 +1,11 @@
-"""The settings that both roles of a session share: keyword options, and reasoning."""
+"""The settings that both roles of a session share: keyword options, and the model's."""
 
 from collections.abc import Callable, Iterable
 from typing import TypedDict
 
 from jac_proto.limits import Limits
 from jac_proto.model import DEPTHS
+from jac_proto.model.request import NOT_OPTIONS
 from jac_proto.session.recorder import Recorder
 from jac_proto.transfer.jobs import Hash
 from jac_proto.transfer.storage import Inbox
@@ -37,6 +38,17 @@ class SessionOptions(TypedDict, total=False):
     """Makes the SHA-256 object for each transfer. The default is `hashlib.sha256`."""
     trace: Recorder | None
     """Records the session. A connection's trace starts after the WebSocket upgrade."""
+
+
+def option_fault(options: Iterable[object]) -> str | None:
+    """Return why these names cannot be a model's `options`, or None if they can.
+
+    `store` is an option although a Responses server acts on it, since it binds the model too.
+    """
+    for name in options:
+        if not isinstance(name, str) or (name in NOT_OPTIONS and name != "store"):
+            return f"{name!r:.100} cannot be among the `options`"
+    return None
 
 
 def resolve(wanted: Reasoning) -> Reasoning:

@@ -8,7 +8,7 @@ resume token with a stable alias, and file bytes with their size. `session.trace
 import hashlib
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import attrs
@@ -33,13 +33,23 @@ from jac_proto.session.trace import START, VERSION, Binary, Outcome, encode_reco
 from jac_proto.transfer.jobs import Job
 from jac_proto.transfer.storage import Data, Sink, Source
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.messages import MESSAGES, FileAccept, FileData, FileMessage, FileOffer
+from jac_proto.wire.messages import (
+    MESSAGES,
+    FileAccept,
+    FileData,
+    FileMessage,
+    FileOffer,
+    SessionReady,
+    SessionResume,
+)
 
 _JSON_KINDS = ("in", "out", "send")
-_PROSE_KINDS = ("text", "thinking", "fail", "end", "transport", "closed", "refuse")
+_PROSE_KINDS = ("text", "thinking", "fail", "end", "transport", "drop", "closed", "refuse")
 # The closing quote is optional, so that an unclosed string is scanned only once.
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
-_FORMAT = "type|version|scope|role|name|mime|token|data|sha256|owner|session_id|id|call_id"
+_FORMAT = (
+    "type|version|scope|role|name|mime|token|resume_token|data|sha256|owner|session_id|id|call_id"
+)
 # Group 1 matches a JSON string that is safe to change. The other branches skip what a session acts
 # on: the fields in `_FORMAT`, lists of capabilities and tool names, and the keys of objects.
 _VALUES = re.compile(
@@ -52,16 +62,24 @@ YIELDS: dict[str, type] = {
 }
 """What a model may yield besides text, thinking and files."""
 
-_PRIVATE = re.compile(r'("(token|data)"\s*:\s*")((?:[^"\\]|\\.)*+)')
+_PRIVATE = re.compile(r'("(?:resume_)?(token|data)"\s*:\s*")((?:[^"\\]|\\.)*+)')
 # Only valid base64 characters are masked, so that invalid data is still invalid in a replay.
 _BASE64 = re.compile(r"(\\u....|\\.)|[A-Za-z0-9+/]+")
+_MAY_HAVE_TOKEN: TypeAlias = FileMessage | SessionReady | SessionResume
 _WITH_TOKEN = b'{"type":"file.offer"', b'{"type":"file.accept"'
+
+# Any other message that we send is an extension or holds a session's token, and is masked.
+_WRITTEN_AS_SENT = tuple(
+    b'{"type":"%b"' % rule.name.encode()
+    for cls, rule in sorted(MESSAGES.items(), key=lambda pair: pair[1].name)
+    if cls not in (SessionReady, SessionResume)
+)
 
 
 class Recorder:
     """Records a trace of a session. Pass it as the option `trace`.
 
-    Resume tokens become `token-1`, `token-2` and so on.
+    The resume tokens of files become `token-1`, `token-2` and so on. A session's is masked.
 
     Args:
         write: Called with the bytes of one whole record at a time.
@@ -82,7 +100,6 @@ class Recorder:
         self._now = 0.0
         self._run_kind = ""
         self._run: list[Any] = []
-        self._extensions: dict[bytes, str] = {}
         self._aliases: dict[bytes, str] = {}
         self._sources: WeakKeyDictionary[Transfer, tuple[int, Source]] = WeakKeyDictionary()
         self._jobs: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
@@ -143,8 +160,7 @@ class Recorder:
 
     def extension(self, text: bytes, now: float) -> None:
         """Record the `text` of an extension sent at `now`, masked as its receiver will mask it."""
-        masked = self._extensions[text] = _PRIVATE.sub(self._mask, text.decode())
-        self.add("send", now, masked)
+        self.add("send", now, _PRIVATE.sub(self._mask, text.decode()))
 
     def sent(self, texts: list[bytes], data: list[tuple[int, int, Any]], budget: int) -> None:
         """Record the `texts` and file `data` that were taken with room for `budget` file bytes.
@@ -152,9 +168,9 @@ class Recorder:
         The record has the time of the latest input, since a session is not told the time here.
         """
         entries: list[Any] = texts.copy()
-        if self._extensions:
-            entries = [self._extensions.get(text, text) for text in texts]
-            self._extensions.clear()
+        for index, text in enumerate(texts):
+            if not text.startswith(_WRITTEN_AS_SENT):
+                entries[index] = _PRIVATE.sub(self._mask, text.decode())
         if self._job_count:  # Resume tokens and file data both come from jobs.
             for index, text in enumerate(texts):
                 if text.startswith(_WITH_TOKEN) and b'"resume":{"token":' in text:
@@ -173,8 +189,9 @@ class Recorder:
 
     def failed(self, error: ModelError, now: float) -> None:
         """Record that the model failed with `error` at `now`."""
-        if error.code or error.rejects_input:
-            self.add("yield", now, "ModelError", dumps((str(error), error.status, error.code)))
+        if error.code or error.status or error.retry_after is not None:
+            fields = str(error), error.status, error.code, error.retry_after
+            self.add("yield", now, "ModelError", dumps(fields))
         else:
             self.add("fail", now, str(error))
 
@@ -236,7 +253,7 @@ class Recorder:
         ):
             return self._aliased(data, self._limits)
         # Another implementation may put its token into any file message.
-        if type(message) in MESSAGES and not isinstance(message, FileMessage):
+        if type(message) in MESSAGES and not isinstance(message, _MAY_HAVE_TOKEN):
             return data
         return _PRIVATE.sub(self._mask, data)
 

@@ -9,44 +9,66 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias, Unpack
+from hmac import compare_digest
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
+
+import attrs
 
 from jac_proto._support.access import OnRecord
 from jac_proto._support.budget import Budget
+from jac_proto._support.jsontext import utf8
 from jac_proto._transport.http.admission import headers_for_model
 from jac_proto._transport.http.credentials import Authenticate
 from jac_proto._transport.http.exchange import Headers
 from jac_proto._transport.http.server import Upgrade
 from jac_proto._transport.websocket import ServerWebSocket
 from jac_proto.errors import LimitExceeded
-from jac_proto.model import Message, ModelRequest, StoredFile, weigh
+from jac_proto.model import Image, Item, Message, ModelRequest, StoredFile, weigh
+from jac_proto.model.summary import NOT_FOR_A_SUMMARY
 from jac_proto.session import history
 from jac_proto.session.account import SMALL_ITEM_SIZE, Account
+from jac_proto.session.attachments import NamedUpload, from_user
 from jac_proto.session.base import MessageSession
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.connection import Connection
 from jac_proto.session.conversation import BadUpdate, Conversation
 from jac_proto.session.extensions import Command, Peer, is_extension, with_caps
 from jac_proto.session.files import Files, MakeSource, memory_source
-from jac_proto.session.history import FindUpload, UploadLookups
-from jac_proto.session.options import SessionOptions, resolve
+from jac_proto.session.history_parts import HistoryAssembler
+from jac_proto.session.options import SessionOptions, option_fault, resolve
+from jac_proto.session.resume import Detachment, ResumeWanted
 from jac_proto.session.server_turn import (
     ChunkWriter,
     ModelFiles,
     ReplyWanted,
     ServerTurn,
 )
+from jac_proto.session.uploads import FindUpload, UploadLookups, named_uploads
 from jac_proto.transfer.transfer import FileDone, FileEvent, FileFailed, Transfer
-from jac_proto.wire.codec import Malformed
-from jac_proto.wire.codes import CAP_FILES, PATH, SERVER_CAPS, SUBPROTOCOL, Code
+from jac_proto.wire.codec import Malformed, encode
+from jac_proto.wire.codes import (
+    CAP_FILES,
+    CAP_RESUME,
+    PATH,
+    RESUMABLE_CAPS,
+    SERVER_CAPS,
+    SUBPROTOCOL,
+    Code,
+)
 from jac_proto.wire.messages import (
     NEW,
     READY,
     ErrorMessage,
     FromClient,
+    HistoryPart,
     Reasoning,
+    SessionAck,
+    SessionCompact,
     SessionDeclare,
+    SessionEnd,
     SessionReady,
+    SessionResume,
     ToolOutput,
     ToolUpdate,
     TurnCancel,
@@ -60,8 +82,13 @@ if TYPE_CHECKING:
 
 
 Folders: TypeAlias = Callable[[str], "Path | None"]
-ServerEvent: TypeAlias = SessionDeclare | ReplyWanted | ErrorMessage | Unknown | FileEvent | Closed
-"""Every event of a server. `SessionDeclare` is the first, and `Closed` is the last."""
+ServerEvent: TypeAlias = (
+    SessionDeclare | ResumeWanted | ReplyWanted | ErrorMessage | Unknown | FileEvent | Closed
+)
+"""Every event of a server. `SessionDeclare` or `ResumeWanted` is the first, `Closed` the last."""
+
+_RECENT_UPLOADS = 1000
+_NO_SESSION = "there is no such session to resume"
 
 
 class ServerOptions(SessionOptions, total=False):
@@ -75,7 +102,7 @@ class ServerOptions(SessionOptions, total=False):
     The default takes only a `Source`, or bytes with a name.
     """
     find_upload: FindUpload | None
-    """Takes a user and a name, and gives that user's files of that name, for a history.
+    """Takes a user and a name, and gives that user's files of that name, when a client names one.
 
     It runs in a job. The default is the inbox's `find` method, if it has one.
     """
@@ -84,7 +111,12 @@ class ServerOptions(SessionOptions, total=False):
     on_record: OnRecord | None
     """Called with the `AccessRecord` of each turn, transfer and refusal."""
     random: Callable[[int], bytes]
-    """Gives that many random bytes, for ids. The default is `os.urandom`."""
+    """Gives that many random bytes, for ids and resume tokens. The default is `os.urandom`."""
+    resumable: bool
+    """True to let the session outlive its connection, if the client asks for that.
+
+    The default is False, because your loop has to keep such a session and act on `ResumeWanted`.
+    """
 
 
 class ServerSession(MessageSession[ServerEvent]):
@@ -108,10 +140,11 @@ class ServerSession(MessageSession[ServerEvent]):
         trace (Recorder): Records the session.
         folder (Callable): Gives a user's `ModelRequest.folder`.
         make_source (Callable): Turns a user and a model's `SendFile` into a `Source`.
-        find_upload (Callable): Gives a user's files of one name, for a history that names one.
+        find_upload (Callable): Gives a user's files of one name, for a client that names one.
         budget (Budget): Bounds the memory of all the sessions that share it.
         on_record (Callable): Called with the record of each turn, transfer and refusal.
-        random (Callable): Gives the random bytes for ids.
+        random (Callable): Gives the random bytes for ids and resume tokens.
+        resumable (bool): Let the session outlive its connection. Act on `ResumeWanted` then.
 
     Raises:
         LocalProtocolError: An option is invalid.
@@ -119,6 +152,7 @@ class ServerSession(MessageSession[ServerEvent]):
     """
 
     _turns: ServerTurns
+    _recovery: Detachment
 
     def __init__(
         self,
@@ -131,14 +165,18 @@ class ServerSession(MessageSession[ServerEvent]):
         folder, make_source = options.pop("folder", None), options.pop("make_source", memory_source)
         find = options.pop("find_upload", None) or getattr(options.get("inbox"), "find", None)
         self._folder, self._make_source = folder, make_source
-        self._caps = caps = with_caps(SERVER_CAPS, options.pop("caps", None))
-        self._session_id = options.pop("random", os.urandom)(12).hex()
+        built_in = RESUMABLE_CAPS if options.pop("resumable", False) else SERVER_CAPS
+        self._caps = caps = with_caps(built_in, options.pop("caps", None))
+        random = options.pop("random", os.urandom)
+        self._session_id = session_id = random(12).hex()
         account = Account(options.pop("budget", None), options.pop("on_record", None))
 
-        def make_turns(channel: Channel, files: Files) -> ServerTurns:
-            return ServerTurns(channel, files, self._session_id, caps, folder, make_source, find)
+        def make_role(channel: Channel, files: Files) -> tuple[ServerTurns, Detachment]:
+            tokens = random if built_in is RESUMABLE_CAPS else None
+            turns = ServerTurns(channel, files, session_id, caps, folder, make_source, find, tokens)
+            return turns, Detachment(channel, files.transfers)
 
-        super().__init__("server", make_turns, now, options, account)
+        super().__init__("server", make_role, now, options, account)
         if opened:
             self.open(now, user)
 
@@ -166,6 +204,58 @@ class ServerSession(MessageSession[ServerEvent]):
     def user(self) -> str:
         """The name of the session's user."""
         return self._channel.account.user
+
+    @property
+    def resume_token(self) -> str | None:
+        """The secret for `SessionTable.add`, from the `SessionDeclare` event on, or else None."""
+        return self._turns.resume_token
+
+    @property
+    def backlogged(self) -> bool:
+        """Whether so much output is unconfirmed that the model should be paused."""
+        if self._delivery.suspended:
+            self._channel.set_aside()
+        self._delivery.measure()
+        return self._delivery.full
+
+    def take_over(self, wanted: ResumeWanted, now: float) -> bool:
+        """Go on over the new connection on which a client has asked for this session.
+
+        If this returns True, close the old WebSocket without a word, and drop the new connection's
+        own session. Its messages are now this session's.
+
+        Args:
+            wanted: The event of the new connection's session.
+            now: The time.
+
+        Returns:
+            False if this session is over or is not the one that is wanted, or if a later request
+                has already been granted. Nothing has changed then.
+        """
+        token, request = self.resume_token or "", wanted.request
+        same = wanted.user == self.user and compare_digest(utf8(token), utf8(request.resume_token))
+        if not (same and self._recovery.takes(request)):
+            return False
+        self._channel.note("resume", now, encode(attrs.evolve(request, resume_token="")))
+        self._recovery.resume(request, now)
+        self._settle(now)
+        return True
+
+    def refuse_resume(self, now: float) -> None:
+        """Answer this session's `ResumeWanted` event with error 4907, at the time `now`."""
+        if not self.closed:
+            self._channel.note("no_session", now)
+            self._channel.fail(Code.NO_SESSION, _NO_SESSION, now)
+
+    def shut_down(self, now: float, *, wait: bool = True) -> None:
+        """Do as `end` does, and tell the client that it may connect again.
+
+        Args:
+            now: The time.
+            wait: First let the open turn and running transfers finish.
+        """
+        self._channel.note("shut_down", now, bool(wait))
+        self._end(SessionEnd("the server is shutting down", reconnect=True), wait, now)
 
     def peer(self, command: Command) -> Peer:
         """Return the `Peer` to pass to an `on_extension` handler.
@@ -213,10 +303,11 @@ class ServerConnection(Connection[ServerEvent]):
         trace (Recorder): Records the session.
         folder (Callable): Gives a user's `ModelRequest.folder`.
         make_source (Callable): Turns a user and a model's `SendFile` into a `Source`.
-        find_upload (Callable): Gives a user's files of one name, for a history that names one.
+        find_upload (Callable): Gives a user's files of one name, for a client that names one.
         budget (Budget): Bounds the memory of all the sessions that share it.
         on_record (Callable): Called with the record of each turn, transfer and refusal.
-        random (Callable): Gives the random bytes for ids.
+        random (Callable): Gives the random bytes for ids and resume tokens.
+        resumable (bool): Let the session outlive its connection. Act on `ResumeWanted` then.
 
     Raises:
         LocalProtocolError: An option is invalid.
@@ -254,6 +345,33 @@ class ServerConnection(Connection[ServerEvent]):
         self._socket.accept(upgrade, now)
         self.receive_data(upgrade.rest, now)
 
+    def take_over(self, new: ServerConnection, wanted: ResumeWanted, now: float) -> bool:
+        """Take the WebSocket of a connection on which a client has asked for this session.
+
+        If this returns True, close the old socket, and give the new socket's bytes to this
+        connection from now on. Drop `new`.
+
+        Args:
+            new: The connection that gave the event.
+            wanted: The event.
+            now: The time.
+
+        Returns:
+            False if the session declines. Call `new.session.refuse_resume` then.
+        """
+        old = self._socket
+        self._use(new.websocket, None)  # An impossible count must be answered on the new one.
+        if new.closed or not self.session.take_over(wanted, now):
+            self._socket, self._close_reported = old, old.closed
+            return False
+        old.receive_eof(now)
+        return True
+
+    @property
+    def websocket(self) -> ServerWebSocket:
+        """The WebSocket, for the library's own use."""
+        return self._socket
+
     def receive_data(self, data: bytes | memoryview, now: float) -> bool:
         """Take bytes from the client. A fault of the client becomes an event, and never raises.
 
@@ -286,7 +404,11 @@ class ServerTurns:
         folder: Folders | None,
         make_source: MakeSource,
         find_upload: FindUpload | None,
+        random: Callable[[int], bytes] | None,
     ) -> None:
+        """`random` makes the resume token. Without it, the session is not resumable."""
+        self.resume_token: str | None = None
+        self._random = random
         self._channel = channel
         self._files = files
         self._session_id = session_id
@@ -301,6 +423,9 @@ class ServerTurns:
         self._expose: str | None = None
         self._uploads: dict[int | None, StoredFile] = {}
         self._latest: ServerTurn | None = None
+        self._lookups: UploadLookups | None = None
+        # This is set while the parts of a history are arriving.
+        self._opening: tuple[SessionDeclare, HistoryAssembler] | None = None
 
     @property
     def _turn(self) -> ServerTurn | None:
@@ -326,8 +451,16 @@ class ServerTurns:
                 self._on_update(message, now)
             case TurnCancel():
                 self._on_cancel(now)
+            case SessionCompact():
+                self._open_turn(None, None, now)
             case SessionDeclare():
                 self._on_declare(message, now)
+            case HistoryPart():
+                self._on_history_part(message, now)
+            case SessionResume() if self._random:
+                self._channel.events.append(ResumeWanted(self._channel.account.user, message))
+            case SessionResume():
+                self._channel.fail(Code.NO_SESSION, _NO_SESSION, now)
             case ErrorMessage() if message.ends == "turn":
                 self._on_error(message, now)
             case _:
@@ -336,20 +469,20 @@ class ServerTurns:
                 self._channel.events.append(notice)
 
     def _on_declare(self, declare: SessionDeclare, now: float) -> None:
-        """Keep the client's context, and answer with `session.ready`."""
-        conversation, files, caps = self._conversation, self._files, declare.client_caps
-        wanted, user = declare.reasoning or Reasoning(), self._channel.account.user
+        """Keep the client's context, and open the session unless its history is still to come."""
+        channel, conversation, caps = self._channel, self._conversation, declare.client_caps
+        wanted, user = declare.reasoning or Reasoning(), channel.account.user
         try:
             reasoning = resolve(wanted)
+            if fault := option_fault(declare.options or ()):
+                raise Malformed(fault)
         except Malformed as error:
             raise Malformed(f"session.declare: {error}") from None
         conversation.reserve(weigh(declare.environment) + sum(map(weigh, declare.modules)))
-        conversation.reserve(weigh(declare.instructions or ""))
+        conversation.reserve(weigh(declare.instructions or "") + weigh(declare.options or ""))
         conversation.update_tools(declare.tools, ())
-        if declare.history is not None and not self._restore(declare.history, user, now):
-            return
         self._expose = reasoning.expose
-        files.peer_takes_files = caps is None or has_cap(caps, CAP_FILES)
+        self._files.peer_takes_files = caps is None or has_cap(caps, CAP_FILES)
         self._context = ModelRequest(
             user=user,
             conversation=(),
@@ -359,44 +492,118 @@ class ServerTurns:
             modules=declare.modules,
             effort=reasoning.effort if wanted.effort or wanted.depth is not None else None,
             depth=reasoning.depth or 0,
+            options=declare.options or {},
+            session_id=self._session_id,
             folder=self._folder(user) if self._folder else None,
-            takes_files=files.peer_takes_files,
+            takes_files=self._files.peer_takes_files,
             shows_thinking=reasoning.expose != "never",
         )
-        self._channel.events.append(declare)
-        tools, owner = tuple(conversation.tools), history.owner_mark(user)
-        self._channel.send(SessionReady(self._session_id, tools, reasoning, [*self._caps], owner))
+        if declare.history_follows:
+            self._opening = (
+                declare,
+                HistoryAssembler(channel.limits, channel.account.new_reservation()),
+            )
+            channel.waiting_since = now
+        elif declare.history is None:
+            self._open(declare, [], None, now)
+        else:
+            self._open(declare, *history.read(declare.history, channel.limits), now)
 
-    def _restore(self, value: object, user: str, now: float) -> bool:
-        """Start from a history, and return False if it ended the session by naming another's file.
+    def _on_history_part(self, part: HistoryPart, now: float) -> None:
+        """Take a part of the history, and open the session after the last."""
+        channel = self._channel
+        if not self._opening:
+            return channel.fail(Code.OUT_OF_ORDER, "session.history came unannounced", now)
+        declare, assembler = self._opening
+        if whole := assembler.add(part):
+            assembler.release()
+            self._opening = None
+            self._open(declare, *whole, now)
+        else:
+            channel.waiting_since = now
+            if not channel.outbox:
+                channel.send(SessionAck(0))
 
-        Raises Malformed or LimitExceeded.
-        """
-        items, owner = history.read(value, self._channel.limits)
-        first = next((file for item in items for file in history.uploads_in(item)), None)
-        if first and owner not in (None, history.owner_mark(user)):
+    def _open(
+        self, declare: SessionDeclare, past: list[Item], owner: str | None, now: float
+    ) -> None:
+        """Start from the items of a history, and answer with `session.ready`."""
+        channel, conversation = self._channel, self._conversation
+        mark = history.owner_mark(channel.account.user)
+        first = next((file for item in past for file in named_uploads(item)), None)
+        if first and owner not in (None, mark):
             text = f"the history names another user's file, {first.name!r}"
-            self._channel.fail(Code.NOT_POSSIBLE, text, now)
-            return False
-        self._conversation.restore(items)
+            return channel.fail(Code.NOT_POSSIBLE, text, now)
+        conversation.restore(past)
         if first:
-            self._files.lookups = UploadLookups(self._conversation, user, self._find_upload)
-        return True
+            self._look_up(past)
+        if self._random and has_cap(declare.client_caps or [], CAP_RESUME):
+            self.resume_token = self._random(24).hex()
+        channel.events.append(declare)
+        tools, reasoning = tuple(conversation.tools), resolve(declare.reasoning or Reasoning())
+        channel.send(
+            SessionReady(self._session_id, tools, reasoning, [*self._caps], mark, self.resume_token)
+        )
+        channel.start_counting(bool(self.resume_token))
+
+    def _look_up(self, items: list[Item]) -> None:
+        """Search for the uploads that `items` name. No turn starts its model meanwhile."""
+        user = self._channel.account.user
+        lookups = self._files.lookups or UploadLookups(self._conversation, user, self._find_upload)
+        lookups.add(items)
+        self._files.lookups = self._lookups = lookups
 
     def _on_message(self, message: UserMessage, now: float) -> None:
-        """Open a turn."""
-        channel, conversation, ids = self._channel, self._conversation, message.attachments or ()
-        if missing := [number for number in ids if number not in self._uploads]:
-            text = f"the attachment {missing[0]} is not an upload that finished in this session"
-            return channel.refuse(Code.NOT_POSSIBLE, text[:200], "turn", now)
+        """Open a turn with the user's message, unless it names what this server does not have."""
+        parts: list[Image | StoredFile] = []
+        fault = option_fault(message.options or ())
+        for each in message.attachments or ():
+            if not isinstance(each, int):
+                parts.append(self._upload_named(from_user(each)))
+            elif each in self._uploads:
+                parts.append(self._uploads[each])
+            else:
+                fault = (
+                    f"the attachment {each!s:.30} is not an upload that finished in this session"
+                )
+        if fault:
+            return self._channel.refuse(Code.NOT_POSSIBLE, fault, "turn", now)
+        self._open_turn(Message("user", (message.content, *parts)), message.options, now)
+
+    def _upload_named(self, part: Image | NamedUpload) -> Image | StoredFile:
+        """Return this session's own upload for `part` if there is one, which saves a search."""
+        if isinstance(part, NamedUpload):
+            for file in islice(reversed(self._uploads.values()), _RECENT_UPLOADS):
+                if (file.name, file.size, file.sha256) == (part.name, part.size, part.sha256):
+                    return file
+        return part
+
+    def _open_turn(self, said: Message | None, options: dict[str, Any] | None, now: float) -> None:
+        """Open a turn for what the user has `said`, or else for a compaction."""
+        channel, conversation, context = self._channel, self._conversation, self._context
+        assert context
         if channel.ending:
             return channel.refuse(Code.NOT_POSSIBLE, "the session is ending", "turn", now)
-        conversation.ask(Message("user", (message.content, *map(self._uploads.__getitem__, ids))))
-        assert self._context
+        if said is None:
+            kept = {n: v for n, v in context.options.items() if n not in NOT_FOR_A_SUMMARY}
+            context = attrs.evolve(context, options=kept, compact=True)
+            context = attrs.evolve(context, takes_files=False, shows_thinking=False)
+        else:
+            if options:
+                conversation.reserve(size := weigh(options))
+                conversation.reserve(-size)  # They last only for this turn, but must fit.
+                context = attrs.evolve(context, options={**context.options, **options})
+            conversation.ask(said)
+            if len(said.content) > 1 and named_uploads(said):
+                self._look_up([said])
+        # A client asks a restored session again only if it has not had this confirmation.
+        channel.delivery.acknowledge()
         chunks = ChunkWriter(channel, self._expose)
         files = ModelFiles(channel, self._files, self._make_source)
         headers = dict(line.split(" ", 1) for line in self._headers.splitlines())
-        self._latest = ServerTurn(channel, conversation, self._context, headers, chunks, files, now)
+        self._latest = ServerTurn(
+            channel, conversation, context, headers, chunks, files, not said, now
+        )
         self._settle_turn(now)
 
     def _on_output(self, output: ToolOutput, now: float) -> None:
@@ -471,18 +678,27 @@ class ServerTurns:
         self._settle_turn(now)
         channel = self._channel
         kept = len(self._uploads) + len(channel.outbox) + len(self._headers) // SMALL_ITEM_SIZE
+        kept += channel.delivery.measure() // SMALL_ITEM_SIZE
         channel.account.update(self._files.transfers.started, 0 if channel.closed else kept, now)
 
     def _settle_turn(self, now: float) -> None:
         # A history's files can take long to hash. So `session.ready` goes out without them, and
         # the first turn waits for them here.
-        if (turn := self._turn) and not self._files.lookups:
+        if self._files.lookups:
+            return
+        missing, self._lookups = self._lookups and self._lookups.missing, None
+        if (turn := self._turn) and missing and not turn.compacts:
+            text = f"the attachment {missing!r} is not among this user's uploads"
+            turn.fail(Code.NOT_POSSIBLE, text, now)
+        elif turn:
             turn.settle(now)
 
     def deadline(self) -> float | None:
         """Return when the declare or a tool output is late, or when a keep-alive is due."""
         limits, since = self._channel.limits, self._channel.waiting_since
         if not self._turn:
+            if self._opening:
+                return since + limits.body_timeout
             return since + limits.declare_timeout if self._channel.state is NEW else None
         if self._conversation.round:
             return since + limits.tool_timeout
@@ -491,7 +707,9 @@ class ServerTurns:
     def on_deadline(self, now: float) -> None:
         """Fail the session or the turn whose message is late, or keep a silent turn alive."""
         channel, turn = self._channel, self._turn
-        if not turn:
+        if self._opening:
+            channel.exceed("body_timeout", now)
+        elif not turn:
             text = f"no session.declare came: {channel.limits.exceeded('declare_timeout')}"
             channel.fail(Code.NO_DECLARE, text, now)
         elif self._conversation.round:
@@ -513,5 +731,7 @@ class ServerTurns:
         self._conversation.release()
         self._uploads.clear()
         self._channel.account.update(self._files.transfers.started, 0, now)
-        self._context = self._latest = None
+        if self._opening:
+            self._opening[1].release()
+        self._context = self._latest = self._opening = None
         self._headers = ""

@@ -7,6 +7,9 @@ model ends, and the last output of that round asks for the next reply.
 
 An open turn waits for one thing at a time: the model, a round's outputs, or the client's answers to
 its file offers. However it ends, it passes through `ServerTurn.stop` exactly once.
+
+A compaction is a turn too. Its replies are not sent and do not join the conversation. They go to a
+`Summarizer`, which says what to ask next.
 """
 
 from __future__ import annotations
@@ -25,6 +28,7 @@ from jac_proto.model import (
     ITEM_SIZE,
     Finish,
     Memo,
+    Message,
     ModelRequest,
     Output,
     Reply,
@@ -32,15 +36,18 @@ from jac_proto.model import (
     Thinking,
     ToolCall,
     ToolCallDelta,
+    ToolSpec,
     Usage,
     checked,
     checked_error,
 )
 from jac_proto.model.conversation import RelayedMemo
+from jac_proto.model.summary import whole_summary
 from jac_proto.responses.relay import RELAYED
 from jac_proto.responses.response import JSONObject, Response
 from jac_proto.session.account import outcome_of
 from jac_proto.session.channel import Channel
+from jac_proto.session.compaction import Summarizer
 from jac_proto.session.conversation import Conversation
 from jac_proto.session.files import Files, MakeSource
 from jac_proto.session.tool_messages import encode_call, result_of
@@ -49,7 +56,9 @@ from jac_proto.wire.chunk import TYPE, Chunk, Delta, fragment
 from jac_proto.wire.codes import CAP_FILES, Code
 from jac_proto.wire.messages import (
     AssistantDone,
+    Compacted,
     ErrorMessage,
+    SessionMemo,
     SessionUsage,
     ToolOutput,
     UnsentFile,
@@ -60,6 +69,7 @@ _OUTCOMES = {"stop": "completed", "cancelled": "cancelled"}
 _CLIENTS_REASONS = ("refused", "too_large", "no_space")
 # A reply passes this to itself when the model ends, so that the translator gives what it still has.
 _END: JSONObject = {}
+_DONE_SIZE = 512  # An `assistant.done` takes at most this many bytes beside a summary.
 
 
 @attrs.frozen
@@ -85,9 +95,11 @@ class ServerTurn:
         headers: dict[str, str],
         chunks: ChunkWriter,
         files: ModelFiles,
+        compacts: bool,
         now: float,
     ) -> None:
         self.conversation = conversation
+        self.compacts = compacts
         self.chunks = chunks
         self.files = files
         self.usage = Usage()
@@ -100,11 +112,16 @@ class ServerTurn:
         self._rounds = 0
         self._reply: JacReply | None = None
         self._asked = False
+        self._usage_sent = self.usage  # The part of `usage` that earlier rounds have reported.
+        self._summarizer: Summarizer | None = None
+        self._draft: Conversation | None = None  # This takes a compaction's open reply.
         channel.waiting_since = now
 
     def on_reply(self, reason: str, now: float) -> None:
         """Act on the model's end: send its calls, ask it again, or prepare to end the turn."""
         channel, conversation, self._reason = self._channel, self.conversation, reason
+        if self._summarizer and self._draft:
+            return self._on_summary(self._summarizer, self._draft, now)
         # A reply that was cut short may lack some of its calls, so none of them is run.
         calls = conversation.calls if reason == "stop" else ()
         again = bool(self._reply and self._reply.needs_retry)
@@ -119,8 +136,11 @@ class ServerTurn:
         if again:
             return self._ask_model(now)
         channel.waiting_since = now
+        usage = None if self.usage is self._usage_sent else self.usage - self._usage_sent
+        self._usage_sent = self.usage
         for call in calls:
-            channel.send(call, encode_call(call, more=call is not calls[-1]))
+            channel.send(call, encode_call(call, call is not calls[-1], usage))
+            usage = None
         self.settle(now)
 
     def answer(self, output: ToolOutput, now: float) -> None:
@@ -135,11 +155,15 @@ class ServerTurn:
         """Ask the model if that has not happened yet, or end the turn if it waits for nothing."""
         if not self._asked:
             self._asked = True
+            if self.compacts and not self.conversation.items:
+                return self.done("stop", now)
+            if self.compacts:
+                self._summarizer = Summarizer(self.conversation.items)
             self._ask_model(now)
         elif not (self._reply or self.conversation.round) and self.files.settled():
             self.done(self._reason, now)
 
-    def done(self, reason: str, now: float) -> None:
+    def done(self, reason: str, now: float, compacted: Compacted | None = None) -> None:
         """End the turn with `assistant.done`."""
         self.chunks.send_withheld(now)
         first = self.chunks.first_at
@@ -151,20 +175,25 @@ class ServerTurn:
         }
         self.stop(_OUTCOMES.get(reason, "incomplete"), now)
         total = SessionUsage(self.conversation.total_tokens)
-        self._channel.send(AssistantDone(self.usage, stats, total, reason))
+        self._channel.send(AssistantDone(self.usage, stats, total, reason, compacted))
         self._channel.end_if_idle(now)
 
     def fail(self, code: Code, error: Exception | str, now: float) -> None:
         """End the turn with an `error`.
 
         If the model rejected its input, that input is withdrawn, since it would fail every later
-        turn too.
+        turn too. A compaction asks again with less instead.
         """
+        rejected = isinstance(error, ModelError) and error.rejects_input
+        if rejected and self._summarizer and self._summarizer.shrink():
+            self._stop_model()
+            return self._ask_model(now)
         message = ErrorMessage(code.value, str(error)[:2000], "turn", self.usage)
         if isinstance(error, ModelError):
             model_code = None if error.code is None else str(error.code)[:200]
-            withdrawn = error.rejects_input or None
+            withdrawn = (rejected and not self.compacts) or None
             message = attrs.evolve(message, model_code=model_code, withdrawn=withdrawn)
+            message = attrs.evolve(message, status=error.status, retry_after=error.retry_after)
         elif code is Code.LIMIT and self._reply:  # The reply is what was too large.
             message = attrs.evolve(message, withdrawn=False)
         self.stop(outcome_of(code, error), now, message)
@@ -175,44 +204,80 @@ class ServerTurn:
         """End the turn without telling the client. The conversation keeps its finished part."""
         self.ended = True
         self._stop_model()
-        self.conversation.end_turn(error)
+        if not self.compacts:
+            self.conversation.end_turn(error)
+        self._channel.delivery.acknowledge()  # It shares a write with the turn's last message.
         self.conversation.total_tokens += self.usage.input_tokens + self.usage.output_tokens
         self.files.stop()
         seconds = now - self._started_at
         self._channel.account.turn_ended(outcome, seconds, self._context.model, self.usage)
 
     def _ask_model(self, now: float) -> None:
-        items, tools = tuple(self.conversation.so_far()), tuple(self.conversation.tools.values())
+        channel, conversation, chunks = self._channel, self.conversation, self.chunks
+        if self._summarizer:
+            items, tools = self._summarizer.conversation(), tuple[ToolSpec, ...]()
+            self._draft = conversation = Conversation(channel.limits, channel.account)
+            chunks = _NoChunks(channel, None)
+        else:
+            items, tools = tuple(conversation.so_far()), tuple(conversation.tools.values())
         request = attrs.evolve(
             self._context, conversation=items, tools=tools, headers=self._headers
         )
-        self._reply = JacReply(self._channel, self, request)
-        self._channel.events.append(ReplyWanted(self._reply))
-        self._channel.waiting_since = now
+        self._reply = JacReply(channel, self, request, conversation, chunks)
+        channel.events.append(ReplyWanted(self._reply))
+        channel.waiting_since = now
+
+    def _on_summary(self, summarizer: Summarizer, draft: Conversation, now: float) -> None:
+        """Ask for the next part's summary, or compact the conversation after the last."""
+        text = "".join([item.text for item in draft.so_far() if isinstance(item, Message)])
+        try:
+            finished = summarizer.take(whole_summary(text, self._reason == "stop"))
+            if finished:
+                compacted = Compacted(text, summarizer.kept_turns)
+                if len(dumps(text)) + _DONE_SIZE > self._channel.limits.max_message_size:
+                    raise self._channel.limits.exceeded("max_message_size")
+                self.conversation.compact(compacted)
+        except ModelError as error:
+            return self.fail(Code.MODEL_FAILED, error, now)
+        except LimitExceeded as error:
+            return self.fail(Code.LIMIT, error, now)
+        if finished:
+            return self.done("stop", now, compacted)
+        self._stop_model()
+        self._ask_model(now)
 
     def _stop_model(self) -> None:
         if self._reply:
             self._reply.active, self._reply = False, None
+        if self._draft:
+            self._draft.release()
 
 
 class JacReply:
-    """The `jac_proto.model.Reply` for one run of the model in a JAC turn."""
+    """The `jac_proto.model.Reply` for one run of the model, into `conversation` and `chunks`."""
 
-    def __init__(self, channel: Channel, turn: ServerTurn, request: ModelRequest) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        turn: ServerTurn,
+        request: ModelRequest,
+        conversation: Conversation,
+        chunks: ChunkWriter,
+    ) -> None:
         self.request = request
         self.active = True
         self._turn = turn
-        self._account = channel.account
+        self._channel = channel
         self._limits = channel.limits
         self._trace = channel.trace
-        self._conversation = turn.conversation
-        self._chunks = turn.chunks
+        self._conversation = conversation
+        self._chunks = chunks
         self._has_broken_calls = False
         # This maps the model's id for a previewed call to the id that the client was shown.
         self._previewed: dict[str, str] = {}
         self._reason = "stop"
         # The reply has reached `max_output_size` when the conversation's room falls below this.
-        self._least_room = turn.conversation.room - channel.limits.max_output_size
+        self._least_room = conversation.room - channel.limits.max_output_size
         self._translator: Translator | None = None
 
     @property
@@ -270,8 +335,8 @@ class JacReply:
 
     def hold_request(self) -> Hold | None:
         """Reserve memory for `request`, which a model that has not stopped keeps alive."""
-        if reservation := self._account.new_reservation():
-            reservation.force(self._limits.max_conversation_size - self._conversation.room)
+        if reservation := self._channel.account.new_reservation():
+            reservation.force(self._limits.max_conversation_size - self._turn.conversation.room)
         return reservation
 
     def _translated(self, output: Output) -> Iterable[Output]:
@@ -306,6 +371,11 @@ class JacReply:
                 self._has_broken_calls = bool(output.answers)
             case Memo():
                 conversation.add(output)
+                if self._channel.delivery.enabled and not (
+                    conversation.has_memo or self._turn.compacts
+                ):
+                    conversation.has_memo = True
+                    self._channel.send(SessionMemo())
             case SendFile():
                 # A queued file takes room, so that a model cannot queue files without end.
                 conversation.reserve(4 * ITEM_SIZE)
@@ -366,7 +436,8 @@ class ChunkWriter:
 
     def keep_alive(self) -> None:
         """Send an empty chunk if none has gone out since the last call, so the client waits on."""
-        if self.count == self._count_at_last_check and not self._channel.outbox:
+        waiting = self._channel.outbox or self._channel.delivery.suspended
+        if self.count == self._count_at_last_check and not waiting:
             self.count += 1
             self._channel.outbox.append(dumps(Chunk(TYPE, self.count, Delta())))
         self._count_at_last_check = self.count
@@ -376,6 +447,13 @@ class ChunkWriter:
             self.first_at = now
         self.count += 1
         self._channel.outbox.append(dumps(Chunk(TYPE, self.count, delta)))
+
+
+class _NoChunks(ChunkWriter):
+    """Takes the replies of a compaction, which the client is not sent."""
+
+    def _send(self, delta: Delta, now: float) -> None:
+        pass
 
 
 class ModelFiles:

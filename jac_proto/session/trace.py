@@ -17,7 +17,7 @@ from msgspec import Meta
 from jac_proto._support.jsontext import utf8
 from jac_proto.errors import JacError
 
-VERSION = 1
+VERSION = 2
 START = "jac-trace"
 """The kind of the record that begins each session."""
 
@@ -50,6 +50,7 @@ class Setup(TypedDict):
     text_data: bool
     files: bool
     declare: NotRequired[str]
+    always: NotRequired[bool]
     session_id: NotRequired[str]
     user: NotRequired[str]
     caps: NotRequired[list[str]]
@@ -67,11 +68,17 @@ class Outcome(TypedDict, total=False):
 
 
 KINDS: dict[str, dict[str, Any]] = {
-    START: {"version": Literal[1], "setup": Setup},
+    START: {"version": Literal[1, 2], "setup": Setup},
     "in": {"messages": list[str | Binary]},
     "out": {"messages": list[str | Binary], "budget": int},
     "timer": {},
     "transport": {"cause": str | None},
+    "drop": {"cause": str | None},
+    "open": {},
+    "listen": {"listening": bool},
+    "resume": {"message": str},
+    "no_session": {},
+    "shut_down": {"wait": bool},
     "closed": {"code": int, "cause": str | None},
     "send": {"message": str},
     "refuse": {"code": Literal[4903, 4904], "message": str},

@@ -23,15 +23,17 @@ from jac_proto.errors import (
     TransferError,
 )
 from jac_proto.model import ToolCall
+from jac_proto.session.attachments import attach
 from jac_proto.session.channel import Channel, Closed
 from jac_proto.session.client_turn import ClientTurn, TurnError, TurnResult
+from jac_proto.session.declaration import Declaration
 from jac_proto.session.files import Files
 from jac_proto.session.history import ClientHistory
 from jac_proto.session.tool_messages import has_more
 from jac_proto.tools import Toolbox
 from jac_proto.transfer.transfer import FileEvent, Transfer
-from jac_proto.wire.codec import Malformed
-from jac_proto.wire.codes import CAP_CANCEL, CAP_FILES, Code
+from jac_proto.wire.codec import Malformed, encode
+from jac_proto.wire.codes import CAP_CANCEL, CAP_COMPACT, CAP_FILES, CAP_RESUME, Code
 from jac_proto.wire.messages import (
     DECLARED,
     IDLE,
@@ -40,21 +42,21 @@ from jac_proto.wire.messages import (
     AssistantDone,
     ErrorMessage,
     FromServer,
+    SessionCompact,
     SessionEnd,
+    SessionMemo,
     SessionReady,
+    SessionResumed,
     ToolOutput,
     TurnCancel,
     Unknown,
+    UserMessage,
     has_cap,
 )
 
 
 class ClientTurns:
-    """The client's role in a session: its turns, their tool calls and their timers.
-
-    `offered` names the tools in the client's declare. `needs` lists the capabilities without which
-    a server would silently ignore part of that declare.
-    """
+    """The client's role in a session: its turns, their tool calls and their timers."""
 
     busy = False
     """A client's graceful end waits for its files, but not for its turn."""
@@ -63,9 +65,7 @@ class ClientTurns:
         self,
         channel: Channel,
         files: Files,
-        *,
-        offered: tuple[str, ...],
-        needs: tuple[str, ...],
+        declaration: Declaration,
         toolbox: Toolbox | None,
         past: ClientHistory | None,
     ) -> None:
@@ -77,18 +77,21 @@ class ClientTurns:
         self.toolbox = toolbox
         """The tools after every update so far, if the session was given a `Toolbox`."""
         self._shown_toolbox = toolbox  # The tools from which the model is making its current calls.
-        self._offered = offered
-        self._needs = needs
+        self.model_has_memo = False
+        """Whether the server has said that its conversation holds more than our history can."""
+        self._declaration = declaration
         self._channel = channel
         self._files = files
         # These two are made on first use, to keep an idle session small.
         self._past = past
         self._timeouts: _Timeouts | None = None
-        self._queued: OrderedDict[TurnResult, ClientTurn] = OrderedDict()
+        self.queued: OrderedDict[TurnResult, ClientTurn] = OrderedDict()
         self._owners: dict[Transfer, ClientTurn] = {}
         self._calls: set[str] = set()  # The ids of the calls that wait for an output.
         self._expired: dict[str, None] = {}  # The latest ids whose turn ended first, in order.
         self._given_up = False  # We have cancelled the turn that is on the wire.
+        self._compacting = False  # That turn is a compaction, which the history does not follow.
+        self._number = 0  # The count at which the server has received that turn's message.
 
     @property
     def past(self) -> ClientHistory:
@@ -109,28 +112,28 @@ class ClientTurns:
         if timeout is not None:
             self._timeouts = self._timeouts or _Timeouts()
             self._timeouts.add(turn, now + timeout)
-        if not (self.open or self._queued):
+        if not (self.open or self.queued):
             self._channel.waiting_since = now
-        self._queued[turn.result] = turn
+        self.queued[turn.result] = turn
         self.settle(now)
 
     def cancel(self, result: TurnResult | None, now: float) -> bool:
         """Cancel a queued turn or the open one. Return False if nothing could be stopped."""
-        if result and result in self._queued:
+        if result and result in self.queued:
             result.cancelled = True
             error = LocalProtocolError("the turn was cancelled before it was sent")
-            self._queued.pop(result).fail(error, now)
+            self.queued.pop(result).fail(error, now)
             return True
         if not self.open or result not in (None, self.open.result):
             return False
         if not self._given_up:
             self._channel.note("cancel", now)
             self._give_up(self.open, now)
-        return self._may_cancel()
+        return self.server_has(CAP_CANCEL)
 
     def abandon(self, result: TurnResult, abandoned: bool, now: float) -> None:
         """Say whether a later turn may cancel this one."""
-        turn = self.open if self.open and self.open.result is result else self._queued.get(result)
+        turn = self.open if self.open and self.open.result is result else self.queued.get(result)
         if turn:
             turn.abandoned = abandoned
             self.settle(now)
@@ -159,18 +162,29 @@ class ClientTurns:
     def settle(self, now: float) -> None:
         """Send the next turn if the wire is free, or cancel an abandoned turn that blocks it."""
         channel = self._channel
-        while self._queued and not channel.ending:
-            if channel.state is IDLE:
-                self.open = turn = self._queued.popitem(last=False)[1]
-                self._given_up, channel.waiting_since = False, now
-                self._shown_toolbox = self.toolbox
-                self.past.ask(turn.message.content, turn.files)
-                channel.note("send", now, turn.json)
-                channel.send(turn.message, turn.json)
+        while self.queued and not channel.ending:
+            if channel.state is IDLE and not channel.delivery.suspended:
+                self._send(self.queued.popitem(last=False)[1], now)
             elif self.open and self.open.abandoned and not self._given_up:
                 self.cancel(None, now)
             else:
                 return
+
+    def _send(self, turn: ClientTurn, now: float) -> None:
+        channel, message = self._channel, turn.message
+        self.open, self._given_up, channel.waiting_since = turn, False, now
+        self._shown_toolbox = self.toolbox
+        self._compacting = isinstance(message, SessionCompact)
+        if isinstance(message, UserMessage):
+            self.past.ask(message.content, turn.attachments)
+            first_id = self._files.transfers.first_id
+            if any(type(each) is int and each < first_id for each in message.attachments or ()):
+                # These ids belong to a session that the server has lost, so name the files.
+                message = attrs.evolve(message, attachments=tuple(map(attach, turn.attachments)))
+                turn.json = encode(message)
+        channel.note("send", now, turn.json)
+        channel.send(message, turn.json)
+        self._number = channel.delivery.confirmed + len(channel.delivery.kept) + len(channel.outbox)
 
     # The server's messages
 
@@ -184,26 +198,36 @@ class ClientTurns:
             case AssistantDone():
                 self._on_done(message, now)
             case SessionReady():
-                self._on_ready(message, now)
+                self.on_ready(message, now)
+            case SessionMemo():
+                self.model_has_memo = True
+            case SessionResumed():
+                self._channel.fail(Code.OUT_OF_ORDER, "session.resumed came unasked", now)
             case ErrorMessage() if message.ends == "turn":
                 self._on_error(message, now)
             case _:
                 # mypy fails on this line if a message of the server has no case above.
                 self._on_notice(message, now)
 
-    def _on_ready(self, ready: SessionReady, now: float) -> None:
+    def on_ready(self, ready: SessionReady, now: float) -> None:
         """Begin the session, unless the server lacks a capability that our declare needs."""
-        if lacking := [cap for cap in self._needs if not has_cap(ready.server_caps, cap)]:
-            what = " or ".join([cap.removeprefix("session.") for cap in lacking])
-            text = f"the server cannot take the {what}: it does not list {' or '.join(lacking)}"
-            return self._channel.end(SessionEnd(text), LocalProtocolError(text), now)
-        # Some servers only count the tools that they accept. A full count tells us their names.
-        if not ready.accepted_tools and 0 < len(self._offered) == ready.accepted_count:
-            raw, ready = ready.raw, attrs.evolve(ready, accepted_tools=self._offered)
-            object.__setattr__(ready, "_raw", raw)
-        self.ready, self._offered = ready, ()
-        self._files.peer_takes_files = has_cap(ready.server_caps, CAP_FILES)
-        self._channel.events.append(ready)
+        channel, first = self._channel, not self.ready
+        try:
+            self.ready = ready = self._declaration.accepted(ready)
+        except LocalProtocolError as error:
+            return channel.end(SessionEnd(str(error)), error, now)
+        self._files.peer_takes_files = self.server_has(CAP_FILES)
+        resumable = self._declaration.asks_to_resume and self.server_has(CAP_RESUME)
+        enabled = resumable and bool(ready.resume_token)
+        if first:
+            channel.start_counting(enabled)
+            channel.events.append(ready)
+        else:  # What is queued now is meant for the restored session, so it counts.
+            channel.delivery.start((), enabled)
+
+    def server_has(self, cap: str) -> bool:
+        """Return whether the server has listed this capability."""
+        return bool(self.ready and has_cap(self.ready.server_caps, cap))
 
     def _on_chunk(self, chunk: AssistantChunk, now: float) -> None:
         """Take a chunk that the fast path in `ClientSession.receive_messages` did not."""
@@ -234,6 +258,8 @@ class ClientTurns:
 
     def _on_done(self, done: AssistantDone, now: float) -> None:
         """End the turn that is on the wire."""
+        if self._compacting and done.compacted:
+            self.past.compact(done.compacted)
         if self.open:
             self.open.finish(done, now)
         elif not self._given_up:
@@ -246,7 +272,11 @@ class ClientTurns:
             return self._channel.on_error(error, now)
         if turn := self.open:
             turn.result.usage = error.usage or turn.result.usage
-            failure = TurnError(error.code, error.message, turn.result, error.model_code)
+            text, details = error.message, (error.model_code, error.status, error.retry_after)
+            full = error.model_code == "context_length_exceeded" or "max_conversation_size" in text
+            if full and self.server_has(CAP_COMPACT) and not self._compacting:
+                text += "; session.compact() makes room in the conversation"
+            failure = TurnError(error.code, text, turn.result, *details)
             turn.fail(failure, now, error)
         elif error.scope != "turn":
             self._channel.events.append(error)
@@ -284,12 +314,31 @@ class ClientTurns:
         if turn and turn.result.done and transfer.error and transfer in turn.result.transfers:
             turn.check_file(transfer)
 
+    def on_session_lost(self, now: float) -> None:
+        """End the turn that was on the wire, or queue it again if that can do no harm.
+
+        A server confirms a turn's message before it runs the model. So if ours is unconfirmed, then
+        nothing has come of it, and it was most likely sent to a server that had already gone.
+        """
+        channel, turn = self._channel, self.open
+        unheard = channel.delivery.enabled and channel.delivery.confirmed < self._number
+        if turn and self._given_up:
+            turn.finish(AssistantDone(finish_reason="cancelled"), now)
+        elif turn and (unheard or self._compacting):
+            self.queued[turn.result] = turn
+            self.queued.move_to_end(turn.result, last=False)
+        elif turn:
+            error = ErrorMessage("session_lost", "the server lost the session in mid-turn", "turn")
+            turn.fail(TurnError(error.code, error.message, turn.result), now, error)
+        self._forget_turn(ErrorMessage(Code.NOT_POSSIBLE.value) if unheard else None)
+        channel.state = IDLE
+
     def on_close(self, closed: Closed, now: float) -> None:
         """Fail the open turn and those that are queued, since the session has closed."""
         why = f": {closed.reason}" if closed.reason else ""
         error = closed.cause or ConnectionLost(f"the session ended in mid-turn{why}")
-        turn, queued = self.open, list(self._queued.values())
-        self._queued.clear()
+        turn, queued = self.open, list(self.queued.values())
+        self.queued.clear()
         for each in filter(None, (turn, *queued)):
             each.fail(error, now)
         self._forget_turn()
@@ -316,7 +365,7 @@ class ClientTurns:
         if turn is self.open:
             self.cancel(None, now)
         result.cancelled = True
-        self._queued.pop(result, None)
+        self.queued.pop(result, None)
         turn.time_out(now)
         if turn is self.open:
             self._leave_turn()
@@ -330,8 +379,8 @@ class ClientTurns:
             return channel.waiting_since + channel.limits.ready_timeout
         if (
             channel.state is TURN
-            and (self.open or self._queued)
-            and not (self._calls or self.paused)
+            and (self.open or self.queued)
+            and not (self._calls or self.paused or channel.delivery.suspended)
         ):
             return channel.waiting_since + channel.limits.silence_timeout
         return None
@@ -344,7 +393,7 @@ class ClientTurns:
         if channel.state is DECLARED:
             return channel.end(SessionEnd(text), ConnectionLost(text), now)
         # If no turn is open, the next one has been waiting for the server to end a cancelled one.
-        turn = self.open or self._queued.popitem(last=False)[1]
+        turn = self.open or self.queued.popitem(last=False)[1]
         if not self._given_up:
             self._give_up(turn, now)
         channel.waiting_since = now
@@ -352,19 +401,16 @@ class ClientTurns:
         turn.fail(TurnError(error.code, text, turn.result), now, error)
         self._leave_turn()
 
-    def _may_cancel(self) -> bool:
-        return bool(self.ready and has_cap(self.ready.server_caps, CAP_CANCEL))
-
     def _give_up(self, turn: ClientTurn, now: float) -> None:
         self._given_up = True
         turn.cancel()
-        if self._may_cancel():
+        if self.server_has(CAP_CANCEL):
             self._channel.send(TurnCancel())
         self._decline_calls(now)
 
     def _decline_calls(self, now: float) -> None:
         """Expire the open calls. A server that cannot cancel still waits, so it is sent errors."""
-        if not self._may_cancel():
+        if not self.server_has(CAP_CANCEL):
             for call_id in sorted(self._calls):
                 self._channel.send(ToolOutput(call_id, "the user has cancelled this turn", True))
         self._expire_calls()
@@ -374,13 +420,15 @@ class ClientTurns:
         """Stop giving messages to the open turn, though it may still be on the wire."""
         if turn := self.open:
             self.open = None
-            self.past.say(turn.take_text())
+            if not self._compacting:
+                self.past.say(turn.take_text())
 
     def _forget_turn(self, error: ErrorMessage | None = None) -> None:
         """Clear the state of the turn that has just ended on the wire."""
         if self.open or self._given_up:
             self._leave_turn()
-            self.past.end_turn(error)
+            if not self._compacting:
+                self.past.end_turn(error)
         self._given_up = False
         self._expire_calls()
 

@@ -11,14 +11,17 @@ import inspect
 import math
 from collections.abc import Callable, Iterable
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from jac_proto._support.machine import earliest
-from jac_proto.errors import LocalProtocolError
+from jac_proto.errors import ConnectionLost, LocalProtocolError
 from jac_proto.model import StoredFile, ToolCall
+from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions
 from jac_proto.session.client_turn import TurnResult
 from jac_proto.session.connection import ClientConnection
+from jac_proto.session.reconnect import ConnectionWanted
+from jac_proto.session.resume import ResumeWanted, SessionTable
 from jac_proto.session.server import ServerEvent, ServerOptions
 from jac_proto.testing.files import Disk
 from jac_proto.testing.hooks import Hook, HookFilter
@@ -29,6 +32,7 @@ from jac_proto.transfer.storage import MemoryInbox, Source
 from jac_proto.transfer.transfer import FileDone, FileFailed, FileProgress, FileStarted, Transfer
 from jac_proto.transfer.window import PolicyFault
 from jac_proto.wire.codec import FrameCodec
+from jac_proto.wire.messages import SessionDeclare
 
 _DEFAULT_TIMEOUT = 3600.0
 _ASYNC_TOOL = "the simulator has no event loop for an async tool"
@@ -47,8 +51,8 @@ class Pair:
         tools: The client's tools, whose calls it answers itself. With none, calls are yours to
             answer.
         client: The client's options, such as `limits`, `window` and `inbox`. The default inbox is a
-            `MemoryInbox`.
-        server: The server's options, likewise.
+            `MemoryInbox`, and `reconnect` is True, as it is for `connect`.
+        server: The server's options, likewise. `resumable` is True, as it is for `serve`.
         on_extension: The server's handler of extension messages, as for `serve`.
         from_client: A `Hook` on the messages that the client sends.
         from_server: A `Hook` on the messages that the server sends.
@@ -61,9 +65,9 @@ class Pair:
     """
 
     client: ClientConnection
-    """The client's current connection. Its commands take `pair.now`."""
+    """The client's connection. Its commands take `pair.now`."""
     server: ScriptedServer
-    """The server's current connection. Its commands take `pair.now`."""
+    """The server's end of the current session. Its commands take `pair.now`."""
 
     def __init__(
         self,
@@ -99,11 +103,16 @@ class Pair:
         if any(tool.is_async for tool in self._toolbox.tools.values()):
             raise LocalProtocolError(_ASYNC_TOOL)
         random = self._random.randbytes
-        self._client_options: ClientOptions = {"inbox": MemoryInbox(random=random)}
+        self._client_options: ClientOptions = {
+            "inbox": MemoryInbox(random=random),
+            "reconnect": True,
+        }
         self._client_options |= {"tools": self._toolbox.specs, **(client or {})}
         self._server_options: ServerOptions = {"inbox": MemoryInbox(random=random)}
-        self._server_options |= {"random": random, **(server or {})}
+        self._server_options |= {"random": random, "resumable": True, **(server or {})}
         self._ends: list[_End] = []
+        self._sessions: SessionTable[_End] = SessionTable()
+        self._down_until = self._stalled_until = 0.0
         self._connect()
 
     @property
@@ -196,60 +205,132 @@ class Pair:
 
     def stall(self, seconds: float) -> None:
         """Let nothing of this pair through for the next `seconds`. Nothing is lost."""
-        for end in self._ends:
-            end.output.stall(seconds, self.now)
+        self._stalled_until = max(self._stalled_until, self.now) + seconds
+        for pipe in self._pipes:
+            pipe.stall(seconds, self.now)
 
-    def cut(self, *, silent: bool = False) -> None:
-        """Break the connection, and lose what is on the way.
+    def cut(self, *, silent: bool = False, down: float = 0.0) -> None:
+        """Break the connection, and lose what is on the way. The client then resumes by itself.
 
         Args:
             silent: Tell neither end, so that only their timers can notice.
+            down: The seconds for which the client's attempts to connect are refused.
         """
-        for end in self._ends[-2:]:
-            end.output.cut()
-            if not silent:
-                end.connection.receive_eof(self.now)
+        self._down_until = self.now + down
+        self._cut(silent)
+        self.run()
+
+    def restart_server(self, *, down: float = 0.0) -> None:
+        """Break the connection and make the server forget its sessions, as a crash would.
+
+        The client then restores its session from its history. The server's inbox stays.
+
+        Args:
+            down: The seconds for which the client's attempts to connect are refused.
+        """
+        self._down_until = self.now + down
+        self._cut(silent=False)
+        for end in self._ends:
+            if isinstance(end.connection, ScriptedServer):
+                end.connection.end(self.now, wait=False)
         self.run()
 
     def reconnect(self) -> None:
-        """Drop the connection and open a new session, with the same options and inboxes.
+        """Drop the client, and open a new session with the same options and inboxes.
 
-        A server that has not noticed a silent cut lives on until it does.
+        The server keeps the old session until that lapses.
         """
-        self.client.receive_eof(self.now)
+        self.client.session.abort(self.now)
         self.cut(silent=not self._pipes[0].open)
         self._connect()
 
+    def _cut(self, silent: bool) -> None:
+        for pipe in self._pipes:
+            pipe.cut()
+        if not silent:
+            self.client.receive_eof(self.now)
+            self._server_end.connection.receive_eof(self.now)
+
     def _connect(self) -> None:
-        now, job_time, actors = self.now, self._job_time, self._network.actors
-        client_options, server_options = self._client_options, self._server_options
-        self.client = ClientConnection("ws://127.0.0.1", now, **client_options)
-        self.server = ScriptedServer(
-            self._model, now, job_time=job_time, on_extension=self._on_extension, **server_options
+        self.client = ClientConnection("ws://127.0.0.1", self.now, **self._client_options)
+        work = _ClientWork(self.client, self._toolbox, self._job_time)
+        self._client_end = self._add_end(self.client, self._on_client_events, work)
+        self._dial()
+        self.server = cast(ScriptedServer, self._server_end.connection)
+        self.run_until(lambda: self.client.session.ready or self.client.closed)
+
+    def _dial(self) -> None:
+        """Join the client to a new connection of the server."""
+        client_options, options = self._client_options, self._server_options
+        server = ScriptedServer(
+            self._model,
+            self.now,
+            job_time=self._job_time,
+            on_extension=self._on_extension,
+            **options,
         )
-        filter_up = _hook_filter(self._hooks[0], client_options.get("frames"), client=True)
-        filter_down = _hook_filter(self._hooks[1], server_options.get("frames"), client=False)
         up = Pipe(self.link, self._network, self._random, up=True)
         down = Pipe(self.link, self._network, self._random, up=False)
         self._pipes = up, down
-        for end in [end for end in self._ends if end.due() == math.inf]:
+        for pipe in self._pipes if self.now < self._stalled_until else ():
+            pipe.stall(self._stalled_until - self.now, self.now)
+        filter_up = _hook_filter(self._hooks[0], client_options.get("frames"), client=True)
+        filter_down = _hook_filter(self._hooks[1], options.get("frames"), client=False)
+        self._client_end.plug(_Socket(down, up, filter_up))
+        self._server_end = self._add_end(server, self._on_server_events)
+        self._server_end.plug(_Socket(up, down, filter_down))
+
+    def _add_end(
+        self,
+        connection: ClientConnection | ScriptedServer,
+        report: Callable[[_End, list[Any]], None],
+        work: _ClientWork | None = None,
+    ) -> _End:
+        for end in [end for end in self._ends if end.is_over]:
             self._ends.remove(end)
-            actors.remove(end)
-        work = _ClientWork(self.client, self._toolbox, job_time)
-        self._ends += [
-            _End(self.client, down, up, self._on_client_events, filter_up, work),
-            _End(self.server, up, down, self._on_server_events, filter_down),
-        ]
-        actors += self._ends[-2:]
-        self.run_until(lambda: self.client.session.ready or self.client.closed)
+            self._network.actors.remove(end)
+        self._ends.append(end := _End(connection, report, work))
+        self._network.actors.append(end)
+        return end
 
-    def _on_client_events(self, events: list[ClientEvent]) -> None:
-        self.client_events += events
+    def _on_client_events(self, end: _End, events: list[ClientEvent]) -> None:
+        self.client_events += [each for each in events if not isinstance(each, ConnectionWanted)]
         self._received_files[1].follow(events)
+        if any(isinstance(each, ConnectionWanted) for each in events) and not end.connection.closed:
+            if self.now < self._down_until:
+                return self.client.dial_failed(ConnectionLost("the server is down"), self.now)
+            self._pipes[0].put(b"", self.now)
+            self.client.reconnect(self.now)
+            self._dial()
 
-    def _on_server_events(self, events: list[ServerEvent]) -> None:
+    def _on_server_events(self, end: _End, events: list[ServerEvent]) -> None:
         self.server_events += events
         self._received_files[0].follow(events)
+        server = cast(ScriptedServer, end.connection)
+        for event in events:
+            if isinstance(event, SessionDeclare):
+                self.server = server
+                if token := server.session.resume_token:
+                    self._sessions.add(server.user, token, end)
+            elif isinstance(event, Closed):
+                self._sessions.remove(server.user, server.session.resume_token or "")
+            elif isinstance(event, ResumeWanted):
+                home = self._sessions.find(event)
+                if home and cast(ScriptedServer, home.connection).take_over(
+                    server, event, self.now
+                ):
+                    home.plug(end.unplug())
+                    self._server_end = home
+                else:
+                    server.session.refuse_resume(self.now)
+
+
+class _Socket(NamedTuple):
+    """The two pipes of one end, and the hook on its output."""
+
+    source: Pipe
+    output: Pipe
+    hook_filter: HookFilter | None
 
 
 class _End:
@@ -258,20 +339,28 @@ class _End:
     def __init__(
         self,
         connection: ClientConnection | ScriptedServer,
-        source: Pipe,
-        output: Pipe,
-        report: Callable[[list[Any]], None],
-        hook_filter: HookFilter | None,
-        work: _ClientWork | None = None,
+        report: Callable[[_End, list[Any]], None],
+        work: _ClientWork | None,
     ) -> None:
         self.connection = connection
-        self.output = output
-        self._source = source
         self._report = report
-        self._filter = hook_filter
         self._work = work
-        self._blocked = False
-        self._wake_at = 0.0
+        self._plugged = False
+
+    @property
+    def is_over(self) -> bool:
+        """Whether this end will never have work again."""
+        return not self._plugged or (bool(self.connection.closed) and self.due() == math.inf)
+
+    def plug(self, socket: _Socket) -> None:
+        """Use `socket` from now on."""
+        self._source, self.output, self._filter = socket
+        self._plugged, self._blocked, self._wake_at = True, False, 0.0
+
+    def unplug(self) -> _Socket:
+        """Give up the socket to another end, and stop."""
+        self._plugged = False
+        return _Socket(self._source, self.output, self._filter)
 
     def wake(self, now: float) -> None:
         """Look for commands at the next step."""
@@ -279,6 +368,8 @@ class _End:
 
     def due(self) -> float:
         """Return the time at which `step` next has work."""
+        if not self._plugged:
+            return math.inf
         if self._blocked and self.output.room:
             return 0.0
         return min(self._wake_at, self._source.next_arrival(), self.output.next_transmit())
@@ -299,8 +390,10 @@ class _End:
         elif not acts:
             return
         if events := work.do(now) if work else connection.events():
-            self._report(events)
+            self._report(self, events)
             _raise_policy_fault(events)
+        if not self._plugged:
+            return
         if self._write(now) or events:
             self._wake_at = now
         else:

@@ -11,19 +11,21 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import IO, Any, TypeVar, cast
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 import attrs
 import msgspec
 
-from jac_proto.errors import JacError, LimitExceeded, ModelError, TransferError
+from jac_proto.errors import ConnectionLost, JacError, LimitExceeded, ModelError, TransferError
 from jac_proto.limits import MIB, Limits
 from jac_proto.model import Memo, Reply, SendFile, StoredFile, Thinking, ToolSpec
 from jac_proto.model.conversation import RelayedMemo
+from jac_proto.session.attachments import from_user
 from jac_proto.session.base import MessageSession
 from jac_proto.session.client import ClientOptions, ClientSession
 from jac_proto.session.options import SessionOptions
 from jac_proto.session.recorder import YIELDS, Recorder
+from jac_proto.session.resume import ResumeWanted
 from jac_proto.session.server import ServerSession
 from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.session.tool_messages import attached
@@ -34,22 +36,32 @@ from jac_proto.transfer.storage import Data, Offer, Sink, Source
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.transfer.window import AdaptiveWindow, FixedWindow, Window
 from jac_proto.wire.codec import FrameCodec, decode
-from jac_proto.wire.codes import Code
+from jac_proto.wire.codes import CAP_RESUME, Code
 from jac_proto.wire.messages import (
     Reasoning,
+    SessionCompact,
     SessionDeclare,
+    SessionResume,
     ToolEntry,
     ToolOutput,
     ToolUpdate,
     Unknown,
     UserMessage,
+    has_cap,
 )
 
 _T = TypeVar("_T")
 _FRAMES = FrameCodec()
-_Failure = tuple[str, int | None, str | None]
 # Later releases may add these fields to a message, or add to them, so they are not compared.
-_ADDED_LATER = ("client_caps", "server_caps", "more", "owner")
+_ADDED_LATER = (
+    "client_caps",
+    "server_caps",
+    "more",
+    "owner",
+    "resume_token",
+    "status",
+    "retry_after",
+)
 # A record can claim any size for file bytes that it leaves out, and we have to allocate them. So
 # the bytes of one record are limited.
 _MOST_FILE_BYTES = 256 * MIB
@@ -136,8 +148,10 @@ class _Engine:
         }
         self._session: MessageSession[Any]
         if setup["role"] == "client":
-            declare = decode(setup.get("declare", ""), options["limits"])
-            self._session = ClientSession(now, **_client_options(declare, options))
+            # A history that went in parts is whole here, and may be beyond the limits.
+            roomy = attrs.evolve(options["limits"], max_json_items=2**40, max_json_depth=200)
+            declare = decode(setup.get("declare", ""), roomy)
+            self._session = ClientSession(now, **_client_options(declare, setup, options))
         else:
             session_id = _parsed(bytes.fromhex, setup.get("session_id", ""))
             self._session = ServerSession(
@@ -145,6 +159,7 @@ class _Engine:
                 setup.get("user", "default"),
                 random=lambda size: session_id,
                 find_upload=files.find,
+                resumable=CAP_RESUME in setup.get("caps", ()),
                 **options,
             )
 
@@ -174,6 +189,19 @@ class _Engine:
             case "transport":
                 cause = fields["cause"]
                 session.receive_close(None if cause is None else JacError(cause), now)
+            case "drop":
+                cause = fields["cause"]
+                session.receive_close(None if cause is None else ConnectionLost(cause), now)
+            case "open":
+                self._client().open(now)
+            case "listen":
+                self._client().listen(fields["listening"], now)
+            case "resume":
+                self._resume(fields["message"], now)
+            case "no_session":
+                self._server().refuse_resume(now)
+            case "shut_down":
+                self._server().shut_down(now, wait=fields["wait"])
             case "end":
                 session.end(now, fields["reason"], wait=fields["wait"])
             case "send":
@@ -227,8 +255,15 @@ class _Engine:
         match message:
             case UserMessage():
                 uploads = {transfer.transfer_id: transfer for transfer in self._sent.transfers}
-                parts = [_required(uploads.get(n), "upload") for n in message.attachments or ()]
-                client.send_message(message.content, now, parts)
+                parts = [
+                    _required(uploads.get(each), "upload")
+                    if isinstance(each, int)
+                    else from_user(each)
+                    for each in message.attachments or ()
+                ]
+                client.send_message(message.content, now, parts, options=message.options)
+            case SessionCompact():
+                client.compact(now)
             case ToolOutput():
                 output = Returned(message.output, attached(message))
                 client.send_tool_output(
@@ -241,10 +276,21 @@ class _Engine:
 
     # The server's application
 
-    def _refuse(self, code: int, text: str, now: float) -> None:
+    def _server(self) -> ServerSession:
         if not isinstance(self._session, ServerSession):
             raise JacError("only a server can do that")
-        self._session.refuse_extension(_Exceeded(text) if code == Code.LIMIT else text, now)
+        return self._session
+
+    def _resume(self, text: str, now: float) -> None:
+        server, request = self._server(), decode(text, self._session.limits)
+        if not isinstance(request, SessionResume):
+            raise JacError("that is not a session.resume")
+        request = attrs.evolve(request, resume_token=server.resume_token or "")
+        if not server.take_over(ResumeWanted(server.user, request), now):
+            raise JacError("the session cannot be resumed")
+
+    def _refuse(self, code: int, text: str, now: float) -> None:
+        self._server().refuse_extension(_Exceeded(text) if code == Code.LIMIT else text, now)
 
     def _open_reply(self) -> Reply:
         return _required(self._reply if self._reply and self._reply.active else None, "open reply")
@@ -256,8 +302,10 @@ class _Engine:
         elif kind == "fail":
             reply.fail(fields["message"], now)
         elif kind == "yield" and fields["type"] == "ModelError":
-            text, status, code = msgspec.convert(_parsed(json.loads, fields["value"]), _Failure)
-            reply.fail(ModelError(text, status=status, code=code), now)
+            text, status, code, wait = msgspec.convert(
+                _parsed(json.loads, fields["value"]), _Failure
+            )
+            reply.fail(ModelError(text, status=status, code=code, retry_after=wait), now)
         elif kind == "yield":
             cls = _required(YIELDS.get(fields["type"]), "output of a model")
             output: Any = msgspec.convert(_parsed(json.loads, fields["value"]), cls)
@@ -301,6 +349,15 @@ class _Engine:
         if job.error and "error" not in outcome:
             raise _Differs("a file job that succeeds", f"one that fails: {job.error}")
         self._session.finish_job(job, now)
+
+
+class _Failure(NamedTuple):
+    """A `ModelError` as a trace holds it. Version 1 has no `retry_after`."""
+
+    text: str
+    status: int | None
+    code: str | None
+    retry_after: int | float | None = None
 
 
 class _Differs(Exception):
@@ -403,12 +460,14 @@ def _limits(changed: dict[str, Any]) -> Limits:
     return Limits(**{name: v for name, v in changed.items() if name in attrs.fields_dict(Limits)})
 
 
-def _client_options(declare: object, options: SessionOptions) -> ClientOptions:
+def _client_options(declare: object, setup: Setup, options: SessionOptions) -> ClientOptions:
     if not isinstance(declare, SessionDeclare):
         raise JacError("a client starts with session.declare")
-    names = "model", "environment", "modules", "instructions", "history"
+    names = "model", "environment", "modules", "instructions", "history", "options"
     context = {name: getattr(declare, name) for name in names}
     context["caps"] = declare.client_caps
+    resumes = has_cap(declare.client_caps or [], CAP_RESUME)
+    context["reconnect"] = "always" if setup.get("always") else resumes
     context |= attrs.asdict(declare.reasoning or Reasoning())
     return cast(ClientOptions, {**options, **context, "tools": _specs(declare.tools)})
 

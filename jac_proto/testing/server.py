@@ -76,7 +76,7 @@ class ScriptedServer(ServerConnection):
         on_extension: A plain function that takes each extension message and its `Peer`.
         **options: As for `ServerConnection`: `limits`, `caps`, `inbox`, `window`, `frames`,
             `text_data`, `new_hash`, `trace`, `folder`, `make_source`, `find_upload`, `budget`,
-            `on_record` and `random`.
+            `on_record`, `random` and `resumable`.
 
     Raises:
         LocalProtocolError: `model` or `on_extension` is async.
@@ -161,6 +161,9 @@ class ScriptedServer(ServerConnection):
         try:
             while reply.active:
                 if self._paused_until is not None and now < self._paused_until:
+                    return
+                self._paused_until = None
+                if self.session.backlogged:
                     return
                 if isinstance(step := next(steps), Pause):
                     self._paused_until = now + step.seconds

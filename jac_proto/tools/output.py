@@ -8,7 +8,7 @@ session then encodes the whole.
 import dataclasses
 import hashlib
 import os
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import msgspec
@@ -31,6 +31,17 @@ class Returned:
     def attachments(self) -> tuple[Image | StoredFile, ...]:
         """Return the media as a model gets them. Raises ValueError for a file not in memory."""
         return tuple(map(_attachment, self.media))
+
+
+@attrs.define
+class ToolRan:
+    """The client has answered a tool call. It makes this event itself, on either protocol."""
+
+    call: Any
+    """The call as the model made it: a `ToolCall` in a JAC turn, and else a `FunctionCall`."""
+    result: ToolResult
+    """What the model is told."""
+    type: ClassVar[str] = "jac.tool_ran"
 
 
 def take_apart(output: Any) -> Returned:

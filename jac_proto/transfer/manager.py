@@ -7,7 +7,7 @@ for the wire, so a large file does not hold up a small one.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property
 from inspect import iscoroutinefunction
 from typing import Protocol
@@ -35,7 +35,7 @@ from jac_proto.transfer.transfer import (
 )
 from jac_proto.transfer.window import Window
 from jac_proto.wire.codec import Malformed
-from jac_proto.wire.messages import FileAck, FileMessage, FileOffer, FileReject
+from jac_proto.wire.messages import FileAck, FileMessage, FileOffer, FilePosition, FileReject
 
 _CHUNK_OVERHEAD = 128  # Each chunk costs this much more, so a budget also bounds tiny chunks.
 _LEAST_CREDIT = 16 * KIB  # A file gets this much even when the others have the whole window.
@@ -91,7 +91,10 @@ class Transfers:
         self._inbox = inbox
         self._queued: OrderedDict[Transfer, Side] = OrderedDict()
         self._never_started: list[Transfer] = []
+        self.first_id = 0
+        """Our lower ids belong to a session that the peer has lost."""
         self._peer_id = -1
+        self._finished_bytes = 0
         self._advanced_at = 0.0
         # This is set when chunks have been taken since the routines last ran, which lets a sender
         # read further.
@@ -148,10 +151,38 @@ class Transfers:
             self._stop(transfer, TransferError("interrupted", detail))
 
     def hold(self, held: bool, now: float) -> None:
-        """Note that reading is paused or resumed. A silent peer is not stalled during a pause."""
+        """Say whether the peer cannot be heard for now. Its silence is then no stall."""
         self._context.paused = held
         for side in self.started.values():
             side.active_at = now
+
+    # A new connection
+
+    @property
+    def progress(self) -> int:
+        """A number that grows with each byte and each file that arrives, at either end."""
+        return self._finished_bytes + sum(transfer.offset for transfer in self.started)
+
+    def positions(self, now: float) -> tuple[FilePosition, ...]:
+        """Have the incoming files carry on, and return how far each has arrived."""
+        return tuple(
+            FilePosition(side.transfer.transfer_id or 0, side.on_resume(now))
+            for side in self._incoming()
+        )
+
+    def rewind(self, positions: Iterable[FilePosition]) -> None:
+        """Have the outgoing files carry on from the peer's `positions`."""
+        for position in positions:
+            transfer = self._on_wire.get(position.transfer_id)
+            if transfer and isinstance(side := self.started[transfer], Outgoing):
+                side.rewind(position.offset)
+
+    def on_session_lost(self) -> None:
+        """Prepare for a new session with the peer, in which our files are offered again."""
+        for transfer in list(self._on_wire.values()):
+            self.started[transfer].on_session_lost()
+        self._on_wire.clear()
+        self.first_id, self._peer_id = self._context.next_id, -1
 
     # Input
 
@@ -305,6 +336,7 @@ class Transfers:
         if self.account:
             self.account.on_end(transfer)
         if transfer.file:
+            self._finished_bytes += transfer.size + 1
             self._context.emit(FileDone(transfer, transfer.file))
         else:
             assert transfer.error

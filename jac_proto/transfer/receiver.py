@@ -83,6 +83,20 @@ class Incoming(Side):
         self._grants: deque[tuple[int, float]] = deque()
         self._data_at = now
         self._sender_sha256 = ""
+        self._has_digest = self._resumed = self._session_lost = False
+
+    def on_resume(self, now: float) -> int:
+        """Carry on over a new connection, and return how many bytes have arrived."""
+        self._resumed = True
+        self._heartbeat_due = self.transfer.state is not OFFERED  # The last ack may be lost.
+        # The time without a connection must not be taken for a round trip.
+        self._grants = deque([(self._received, now)])
+        return self._received
+
+    def on_session_lost(self) -> None:
+        """Fail, unless the file is being published. Only its sender could offer it again."""
+        self._session_lost = True
+        self._fail(TransferError("interrupted", "the server has lost the session"), tell=False)
 
     def decline(self, error: TransferError) -> None:
         """Fail by our own choice, unless the transfer has failed or is being published."""
@@ -115,7 +129,8 @@ class Incoming(Side):
         if file:
             transfer.file = file
             self._move("file.complete")
-            self._context.send(FileComplete(self._id, self._sender_sha256, file.name))
+            if not self._session_lost:
+                self._context.send(FileComplete(self._id, self._sender_sha256, file.name))
 
     def _accept(self, sink: Sink) -> Routine:
         """Accept the offer, and check any bytes that an earlier attempt has left in the sink."""
@@ -224,13 +239,15 @@ class Incoming(Side):
         match message:
             case FileData():
                 self._on_data(message.offset, message.data, now)
-            case FileComplete() if (
-                self.transfer.state is FLOWING and self._received == self.transfer.size
+            # After a resume, the digest may come ahead of the last data, which is sent again.
+            case FileComplete() if self.transfer.state is FLOWING and (
+                self._received == self.transfer.size or self._resumed
             ):
-                self._move("file.complete")
-                self._sender_sha256 = message.sha256.lower()
+                self._sender_sha256, self._has_digest = message.sha256.lower(), True
             case _:
                 return False
+        if self._has_digest and self._received == self.transfer.size:
+            self._move("file.complete")
         return True
 
     def _on_data(self, offset: int, data: Data, now: float) -> None:
@@ -305,6 +322,8 @@ class Incoming(Side):
             super()._fail(error, tell)
 
     def _tell_peer(self, transfer_id: int, state: TransferState, reason: str) -> None:
+        if self._session_lost:
+            return
         if state is OFFERED:
             self._context.send(
                 FileReject(transfer_id, reason if reason in _REJECTIONS else "refused")

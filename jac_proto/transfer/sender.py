@@ -3,10 +3,14 @@
 The sender never reads beyond its credit, and reads at most about one block ahead of the wire, so
 its memory does not grow with the file. It hashes each block as it reads it, so the digest that it
 states at the end is that of the bytes that it really sent.
+
+Nor does it keep what it has sent. When a session resumes, `rewind` goes back to the first byte that
+the receiver lacks, and the routine reads from there again. Those bytes are not hashed twice.
 """
 
 import contextlib
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 from jac_proto._support.machine import backoff
@@ -64,6 +68,8 @@ class Outgoing(Side):
         self._blocks: deque[memoryview] = deque()
         self._accept: FileAccept | None = None
         self._sent = self._credit = self._chunk_limit = 0
+        self._read_to = self._hashed_to = 0
+        self._session_lost = False
         self._sha256 = ""
 
     def offer_stands(self) -> bool:
@@ -77,6 +83,20 @@ class Outgoing(Side):
     def no_retry(self) -> None:
         """Make no further offer."""
         self._last_attempt = True
+
+    def rewind(self, received: int) -> None:
+        """Go on from the `received` bytes, since the rest was lost with a connection."""
+        if self.transfer.state in (FLOWING, COMPLETED):
+            if not self.transfer.offset <= received <= self._sent:
+                self._peer_broke_rule(f"the impossible position {received}")
+            elif received < self._sent:
+                self._blocks.clear()
+                self._sent = self._read_to = received
+
+    def on_session_lost(self) -> None:
+        """Offer the file again in the next session, where its token lets it resume."""
+        self._session_lost = True
+        self._fail(explained("interrupted"), tell=False)
 
     def _run(self) -> Routine:
         transfer = self.transfer
@@ -132,24 +152,38 @@ class Outgoing(Side):
         ):
             raise explained("source_changed")
 
-        position = transfer.resumed_at
-        while position < transfer.size:
-            yield from self._until(partial(self._may_read, position))
-            # A receiver grants credit only after it has checked its own prefix.
-            self._prefix_agreed = True
-            size = min(BLOCK, transfer.granted - position, transfer.size - position)
-            self._blocks.append((yield partial(self._read, digest, position, size)))
-            position += size
-
+        self._hashed_to = transfer.resumed_at
+        yield from self._read_rest(digest)
         self._sha256 = yield partial(self._final_digest, digest)
-        yield from self._until(lambda: not self._blocks)
+        while self._sent < transfer.size:
+            yield from self._read_again(digest, lambda: not self._blocks)
+        self._raise_if_failed()
         self._move("file.complete")
         context.send(FileComplete(transfer_id, self._sha256))
-        yield from self._until(lambda: transfer.state is CONFIRMED)
+        while transfer.state is not CONFIRMED:
+            yield from self._read_again(digest, lambda: transfer.state is CONFIRMED)
 
-    def _may_read(self, position: int) -> bool:
-        """Return True if there is credit for `position`, and less than a block waits to be sent."""
-        return self._sent > position - BLOCK and position < self.transfer.granted
+    def _read_rest(self, digest: Hash) -> Routine:
+        """Read up to the end of the file, as the credit allows."""
+        transfer = self.transfer
+        while self._read_to < transfer.size:
+            yield from self._until(self._may_read)
+            # A receiver grants credit only after it has checked its own prefix.
+            self._prefix_agreed, position = True, self._read_to
+            size = min(BLOCK, transfer.granted - position, transfer.size - position)
+            block = yield partial(self._read, digest, position, size)
+            if position == self._read_to:  # Otherwise `rewind` was called meanwhile.
+                self._blocks.append(block)
+                self._read_to += size
+
+    def _read_again(self, digest: Hash, ready: Callable[[], bool]) -> Routine:
+        """Wait until `ready()`, or else read again what a `rewind` asks for."""
+        yield from self._until(lambda: ready() or self._read_to < self.transfer.size)
+        yield from self._read_rest(digest)
+
+    def _may_read(self) -> bool:
+        """Return True if there is credit to read on, and less than a block waits to be sent."""
+        return self._sent > self._read_to - BLOCK and self._read_to < self.transfer.granted
 
     def _resume(self) -> Resume:
         return self._accept.meta.resume if self._accept and self._accept.meta else Resume()
@@ -158,13 +192,15 @@ class Outgoing(Side):
         """Decide whether another attempt follows, and set the time for it.
 
         A receiver that is busy is asked again after a pause. A resume whose prefix turned out to be
-        wrong starts again from zero, but only once.
+        wrong starts again from zero, but only once. After a lost session the next offer is at once.
         """
         transfer = self.transfer
         if transfer.error is None or self._last_attempt:
             return False
         reason = transfer.error.reason
-        if reason in TEMPORARY_REASONS and self._retries < self._limits.max_offer_retries:
+        if self._session_lost:
+            self._session_lost = False
+        elif reason in TEMPORARY_REASONS and self._retries < self._limits.max_offer_retries:
             self._wake_at = self._now + backoff(self._retries, 0.1, 5.0)
             # A `too_many` does not use up a retry while other files move, as room will come.
             moving = any(other.state is not OFFERED for other in self._context.on_wire.values())
@@ -196,7 +232,9 @@ class Outgoing(Side):
     def _read(self, digest: Hash, position: int, size: int) -> memoryview:
         if len(data := as_bytes(self._source.read(position, size))) != size:
             raise explained("source_changed")
-        digest.update(data)
+        if position + size > self._hashed_to:
+            digest.update(data[self._hashed_to - position :])
+            self._hashed_to = position + size
         return data
 
     def _final_digest(self, digest: Hash) -> str:
@@ -226,7 +264,8 @@ class Outgoing(Side):
                 self._accept = message
                 self._chunk_limit = min(message.max_chunk, self._max_chunk)
                 self._prefix_agreed = not message.offset
-                transfer.resumed_at = transfer.offset = self._sent = message.offset
+                transfer.resumed_at = transfer.offset = message.offset
+                self._sent = self._read_to = message.offset
                 self._sent_at = now
                 self._grant(message)
                 self._context.emit(FileStarted(transfer, transfer.offset))
@@ -253,7 +292,9 @@ class Outgoing(Side):
 
         `sharers` counts the files, this one included, among which the peer has divided its window.
         """
-        if self.transfer.state is not FLOWING or not (self._blocks or self._heartbeat_due):
+        state = self.transfer.state
+        # A file that is complete has blocks again only after a `rewind`.
+        if not (self._blocks or (self._heartbeat_due and state is FLOWING)):
             return None
         chunk = memoryview(b"")
         if self._blocks:
@@ -283,5 +324,5 @@ class Outgoing(Side):
             self._fail(error)
 
     def _tell_peer(self, transfer_id: int, state: TransferState, reason: str) -> None:
-        if state is not COMPLETED:
+        if state is not COMPLETED or self._sent < self.transfer.size:
             self._context.send(FileCancel(transfer_id, reason))

@@ -53,7 +53,7 @@ class TransferContext:
     on_wire: dict[int, Transfer] = attrs.Factory(dict)
     """The transfers that have been offered and are neither confirmed nor failed, by id."""
     paused: bool = False
-    """True while our side has paused reading, so that the peer's silence is not a stall."""
+    """True while we are not reading or not connected, so that the peer's silence is no stall."""
     closed: bool = False
     """True once the session is over."""
 
@@ -100,6 +100,10 @@ class Side(ABC):
         elif not self._on_message(message, now):
             self._peer_broke_rule(f"{type(message).__name__} while {self.transfer.state.value}")
 
+    @abstractmethod
+    def on_session_lost(self) -> None:
+        """Leave the wire without a word, because the peer has forgotten this transfer."""
+
     def given_up(self) -> bool:
         """Return True if the transfer has been given up, though it may still be cleaning up."""
         return self.transfer.error is not None
@@ -114,8 +118,9 @@ class Side(ABC):
         if (state := TRANSFER.after(transfer.state, trigger)) is None:
             return False
         transfer.state = state
-        if state in (CONFIRMED, FAILED) and transfer.transfer_id is not None:
-            self._context.on_wire.pop(transfer.transfer_id, None)
+        on_wire, transfer_id = self._context.on_wire, transfer.transfer_id or 0
+        if state in (CONFIRMED, FAILED) and on_wire.get(transfer_id) is transfer:
+            del on_wire[transfer_id]
         return True
 
     def _peer_broke_rule(self, what: str) -> None:

@@ -13,13 +13,13 @@ import functools
 import struct
 import typing
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import attrs
 import msgspec
 
-from jac_proto._support.jsontext import as_text, check_shape, dumps, parse
-from jac_proto.errors import JacError
+from jac_proto._support.jsontext import as_text, check_shape, dumps, dumps_exact, parse
+from jac_proto.errors import JacError, LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.model import ToolCall
 from jac_proto.wire import chunk
@@ -29,6 +29,7 @@ from jac_proto.wire.messages import MESSAGES, AssistantChunk, ToolOutput, Unknow
 
 _HEADER = struct.Struct(">IIQ")
 _VERSION_1 = 1 << 24  # The header starts with a version byte and three zero bytes.
+_ALWAYS_JSON = (str, int, type(None))
 _CLASSES: dict[str, type] = {rule.name: cls for cls, rule in MESSAGES.items()}
 _CLASSES[chunk.TYPE] = chunk.Chunk
 
@@ -87,6 +88,28 @@ def encode(message: WireMessage) -> bytes:
     if isinstance(message, ToolOutput):
         fields["output"] = message.output  # A tool may return None, so this null is written.
     return dumps(fields)
+
+
+def encode_checked(message: WireMessage, value: Any, limits: Limits) -> bytes:
+    """Encode a client's `message`, and raise LocalProtocolError if the server would refuse it.
+
+    `value` is the part of the message that came from the application. It is checked apart, because
+    the encoder would silently change something like NaN that JSON cannot carry.
+    """
+    try:
+        if not isinstance(value, _ALWAYS_JSON):
+            dumps_exact(value)
+        text = encode(message)
+        if len(text) > limits.max_message_size:
+            raise limits.exceeded("max_message_size")
+        check_shape(text, limits)
+        # A server ends the session over a field of the wrong type, so read the message as it
+        # would. The two that every turn sends are spared, since their methods check them.
+        if type(message) not in (m.UserMessage, ToolOutput):
+            decode(text.decode(), limits)
+    except (TypeError, ValueError, LimitExceeded, Malformed) as error:
+        raise LocalProtocolError(str(error)) from None
+    return text
 
 
 def decode(text: str, limits: Limits) -> WireMessage | Unknown:
@@ -200,7 +223,7 @@ def _add_fields(value: Any, fields: dict[str, Any]) -> dict[str, Any]:
         if (field := getattr(value, name)) is None:
             continue
         if nested and isinstance(field, tuple):
-            field = [_add_fields(element, {}) for element in field]
+            field = [each if type(each) is int else _add_fields(each, {}) for each in field]
         elif nested:
             field = _add_fields(field, {})
         fields[name] = field
@@ -259,7 +282,7 @@ def _code(value: Any) -> int | str:
 
 
 _text = _as(str)
-_usage = _object(input_tokens=int, output_tokens=int, thinking_tokens=int)
+read_usage = _object(input_tokens=int, output_tokens=int, thinking_tokens=int)
 
 REPORTED: dict[type, dict[str, Reader]] = {
     m.SessionDeclare: {"version": as_text, "client_caps": _caps},
@@ -269,24 +292,28 @@ REPORTED: dict[type, dict[str, Reader]] = {
         "reasoning": _object(expose=str, effort=str, depth=int),
         "server_caps": _caps,
         "owner": _text,
+        "resume_token": _text,
     },
     Chunk: {"seq": _as(int)},
     Delta: {"thinking": _text, "tool_calls": _as(list[dict[str, Any]])},
     m.AssistantDone: {
-        "usage": _usage,
+        "usage": read_usage,
         "stats": _as(dict[str, Any]),
         "session_usage": _object(total_tokens=int),
         "finish_reason": as_text,
+        "compacted": _object(summary=str, kept_turns=int),
     },
-    m.SessionEnd: {"reason": as_text},
+    m.SessionEnd: {"reason": as_text, "reconnect": _as(bool)},
     m.ErrorMessage: {
         "code": _code,
         "message": as_text,
         "scope": _text,
-        "usage": _usage,
+        "usage": read_usage,
         "model_code": as_text,
         "withdrawn": _as(bool),
         "file": _object(name=str, reason=str, transfer_id=int),
+        "status": _as(int),
+        "retry_after": _as(Annotated[float, msgspec.Meta(ge=0, le=1e9)]),
     },
     m.FileOffer: {"mime": _text},
     # A reason of the wrong type becomes text, and so counts as unknown. If it took the default,

@@ -11,7 +11,24 @@ CAP_CANCEL = "turn.cancel"
 CAP_ATTACHMENTS = "tool.attachments"
 CAP_HISTORY = "session.history"
 CAP_INSTRUCTIONS = "session.instructions"
-SERVER_CAPS = (CAP_FILES, CAP_CANCEL, CAP_ATTACHMENTS, CAP_HISTORY, CAP_INSTRUCTIONS)
+CAP_HISTORY_PARTS = "session.history.parts"
+CAP_OPTIONS = "session.options"
+CAP_COMPACT = "session.compact"
+CAP_MESSAGE_ATTACHMENTS = "message.attachments"
+SERVER_CAPS = (
+    CAP_FILES,
+    CAP_CANCEL,
+    CAP_ATTACHMENTS,
+    CAP_HISTORY,
+    CAP_INSTRUCTIONS,
+    CAP_HISTORY_PARTS,
+    CAP_OPTIONS,
+    CAP_COMPACT,
+    CAP_MESSAGE_ATTACHMENTS,
+)
+CAP_RESUME = "session.resume"
+"""Each side lists this one only if its application has asked for it."""
+RESUMABLE_CAPS = (*SERVER_CAPS, CAP_RESUME)
 
 DISCARDING_REASONS = frozenset(
     {"cancelled", "checksum_mismatch", "source_changed", "bad_partial", "flow_violation"}
@@ -44,3 +61,5 @@ class Code(IntEnum):
     """A tool's output did not come within `tool_timeout`. This ends the turn."""
     MODEL_FAILED = 4906
     """The model failed. This ends the turn."""
+    NO_SESSION = 4907
+    """The session that a client wants to resume is unknown. This ends the new connection."""

@@ -123,6 +123,18 @@ class SessionDeclare(FromJson):
     """The model's system prompt."""
     history: dict[str, Any] | None = attrs.field(default=None, repr=False)
     """An earlier session's conversation, as a client's `history` property gave it."""
+    history_follows: bool | None = None
+    """True if the history is too long for this message, and follows in parts."""
+    options: dict[str, Any] | None = None
+    """Settings for the model, such as `temperature`."""
+
+
+@attrs.frozen
+class HistoryPart(FromJson):
+    """A piece of the text of a long history. `more` marks each piece but the last."""
+
+    text: str = attrs.field(repr=False)
+    more: bool | None = None
 
 
 @attrs.frozen
@@ -139,6 +151,8 @@ class SessionReady(FromJson):
     """The server's capabilities, as a list of names or a map of names to booleans."""
     owner: str | None = None
     """A mark that stands for the user. A history includes it to say whose uploads it names."""
+    resume_token: str | None = attrs.field(default=None, repr=False)
+    """The secret with which this session can be resumed, if it can. It is in `raw` too."""
 
     @property
     def accepted_count(self) -> int:
@@ -152,11 +166,73 @@ class SessionReady(FromJson):
 
 
 @attrs.frozen
+class FilePosition:
+    """Says that `offset` bytes of an incoming file had arrived when the connection was lost."""
+
+    transfer_id: TransferId
+    offset: Count
+
+
+@attrs.frozen
+class SessionResume(FromJson):
+    """Asks for an earlier session, as the first message of a new connection.
+
+    `received` counts the server's messages that have arrived. `attempt` rises with each request,
+    so that one which was delayed on the way cannot displace a later one.
+    """
+
+    resume_token: str = attrs.field(repr=False)
+    received: Count
+    attempt: Count = 0
+    files: tuple[FilePosition, ...] = ()
+
+
+@attrs.frozen
+class SessionResumed(FromJson):
+    """Grants a `session.resume`. `received` counts the client's messages that have arrived."""
+
+    received: Count
+    files: tuple[FilePosition, ...] = ()
+
+
+@attrs.frozen
+class SessionAck(FromJson):
+    """Confirms the peer's first `received` messages, which it then need not keep."""
+
+    received: Count
+
+
+@attrs.frozen
+class SessionMemo(FromJson):
+    """Says that the model keeps a `Memo`, so the client's history cannot replace this session."""
+
+
+@attrs.frozen
+class Attachment:
+    """An image by its `url`, a tool's file by its `data`, or an upload by its name and digest."""
+
+    type: Literal["image", "file", "upload"]
+    url: str | None = attrs.field(default=None, repr=False)
+    detail: str | None = None
+    name: str | None = None
+    mime: str | None = None
+    data: bytes | None = attrs.field(default=None, repr=False)
+    size: Count | None = None
+    sha256: str | None = None
+
+
+@attrs.frozen
 class UserMessage(FromJson):
-    """Opens a turn. `attachments` are the ids of uploads that finished in this session."""
+    """Opens a turn. A number among its `attachments` is the id of an upload of this session."""
 
     content: str
-    attachments: tuple[int, ...] | None = None
+    attachments: tuple[int | Attachment, ...] | None = None
+    options: dict[str, Any] | None = None
+
+
+@attrs.frozen
+class SessionCompact(FromJson):
+    """Opens a turn in which the server replaces the older part of the conversation."""
 
 
 @attrs.define(weakref_slot=False)
@@ -176,18 +252,6 @@ class AssistantChunk:
     """The chunk's number. This library's server counts from 1 in each turn."""
     raw: str | None = attrs.field(default=None, repr=False, eq=False)
     """The message's JSON text, in which you can reach fields that this class lacks."""
-
-
-@attrs.frozen
-class Attachment:
-    """An image that a tool returned, given by its `url`, or a file, given by its `data`."""
-
-    type: Literal["image", "file"]
-    url: str | None = attrs.field(default=None, repr=False)
-    detail: str | None = None
-    name: str | None = None
-    mime: str | None = None
-    data: bytes | None = attrs.field(default=None, repr=False)
 
 
 @attrs.frozen
@@ -217,6 +281,16 @@ class SessionUsage:
 
 
 @attrs.frozen
+class Compacted:
+    """What a compaction has made of the conversation."""
+
+    summary: str = ""
+    """The summary, which has replaced the older part."""
+    kept_turns: int = 0
+    """How many of the latest turns follow the summary unchanged, which is 0 or 1."""
+
+
+@attrs.frozen
 class AssistantDone(FromJson):
     """The last event of a turn that has not failed."""
 
@@ -231,6 +305,8 @@ class AssistantDone(FromJson):
     """The tokens that the session has used so far."""
     finish_reason: str = "stop"
     """`stop`, `length`, `content_filter` or `cancelled`."""
+    compacted: Compacted | None = None
+    """The outcome, if this turn was a compaction that has changed the conversation."""
 
 
 @attrs.frozen
@@ -240,9 +316,10 @@ class TurnCancel(FromJson):
 
 @attrs.frozen
 class SessionEnd(FromJson):
-    """Ends the session. The WebSocket Close follows."""
+    """Ends the session. The WebSocket Close follows. `reconnect` invites the client to return."""
 
     reason: str | None = None
+    reconnect: bool | None = None
 
 
 @attrs.frozen
@@ -282,6 +359,10 @@ class ErrorMessage(FromJson):
     """
     file: UnsentFile | None = None
     """The model's file that could not be delivered, if that is what the error reports."""
+    status: int | None = None
+    """The HTTP status that the model, or a gateway's upstream, gave for its failure."""
+    retry_after: float | None = None
+    """The seconds that the model has asked the client to wait before it tries again."""
 
     @property
     def ends(self) -> str:
@@ -398,16 +479,35 @@ class Unknown:
 FileMessage: TypeAlias = (
     FileOffer | FileAccept | FileReject | FileData | FileAck | FileComplete | FileCancel
 )
-FromClient: TypeAlias = SessionDeclare | UserMessage | ToolOutput | ToolUpdate | TurnCancel
+FromClient: TypeAlias = (
+    SessionDeclare
+    | HistoryPart
+    | SessionResume
+    | UserMessage
+    | SessionCompact
+    | ToolOutput
+    | ToolUpdate
+    | TurnCancel
+)
 """The messages that only a client sends."""
-FromServer: TypeAlias = SessionReady | AssistantChunk | ToolCall | AssistantDone
+FromServer: TypeAlias = (
+    SessionReady | SessionResumed | SessionMemo | AssistantChunk | ToolCall | AssistantDone
+)
 """The messages that only a server sends."""
-WireMessage: TypeAlias = FromClient | FromServer | SessionEnd | ErrorMessage | FileMessage
+WireMessage: TypeAlias = (
+    FromClient | FromServer | SessionAck | SessionEnd | ErrorMessage | FileMessage
+)
 
 MESSAGES: dict[type[WireMessage], Rule] = {
     SessionDeclare: Rule("session.declare", "client", {NEW: DECLARED}, Code.DECLARED_TWICE),
+    HistoryPart: Rule("session.history", "client", {DECLARED: DECLARED}),
     SessionReady: Rule("session.ready", "server", {DECLARED: IDLE}),
+    SessionResume: Rule("session.resume", "client", {NEW: DECLARED}),
+    SessionResumed: Rule("session.resumed", "server", READY),
+    SessionAck: Rule("session.ack", "both", {DECLARED: DECLARED, **READY}),
+    SessionMemo: Rule("session.memo", "server", READY),
     UserMessage: Rule("user.message", "client", {IDLE: TURN}),
+    SessionCompact: Rule("session.compact", "client", {IDLE: TURN}),
     AssistantChunk: Rule("assistant.chunk", "server", READY),
     ToolCall: Rule("tool.call", "server", READY),
     ToolOutput: Rule("tool.output", "client", READY),

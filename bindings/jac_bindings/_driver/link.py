@@ -4,6 +4,10 @@ The socket's stream calls the link as soon as bytes arrive, and the link passes 
 machine, so a message reaches its waiter in one task switch. Output is taken from the machine only
 while the stream is not busy. Whatever a slow peer has not taken therefore stays in the machine,
 which can count it and hold back its producers.
+
+A JAC session outlives its socket. Its link, with the lock and the timer that all its tasks share,
+then stays the same, and takes over the socket of another link that has done the connecting. Each
+callback names its stream, so that a late one from the old socket is recognised and dropped.
 """
 
 from __future__ import annotations
@@ -32,7 +36,7 @@ class SocketLink(Monitor):
     """One connection. Its owner installs a machine, and may replace it later, as at an upgrade.
 
     `open`, `start`, `drop` and the stream's callbacks take the lock themselves. Call every other
-    method under the lock. `on_stop` is called once, under the lock, when the socket is closed.
+    method under the lock. `on_stop` is called under the lock when the socket is closed.
     """
 
     machine: Machine
@@ -49,13 +53,15 @@ class SocketLink(Monitor):
         self._close_by: float | None = None  # This is set when closing begins.
         self._sent_eof = False
         self._got_eof = False
+        self._reading: Stream | None = None  # This is the stream, until closing begins.
+        self._heir: SocketLink | None = None  # This is the link that has taken our socket.
 
     async def open(self, sock: socket.socket, set_up: Callable[[], object] | None = None) -> None:
         """Take over `sock`. `set_up` runs under the lock, before anything is read."""
 
         def attach(stream: Stream) -> None:
             with self.lock:
-                self._stream = stream
+                self._stream = self._reading = stream
                 if set_up:
                     set_up()
                 self.advance(monotonic())
@@ -93,6 +99,31 @@ class SocketLink(Monitor):
         if self._got_eof:
             machine.receive_eof(monotonic())
 
+    def take_socket(self, other: SocketLink, now: float) -> None:
+        """Drop our socket without telling the machine, and go on with that of `other`.
+
+        Hold the lock of `other` and then ours. Call `advance` next.
+        """
+        if not self.stopped:
+            self._stream.abort()
+        stream, self._tls, early, ended = other.give_socket(self)
+        self._stream = self._reading = stream
+        self._close_by, self._sent_eof, self._got_eof, self.stopped = None, False, False, False
+        stream.pause(False)
+        if early:
+            self.machine.receive_data(early, now)
+        if ended:
+            self._end_input(now)
+
+    def give_socket(self, heir: SocketLink) -> tuple[Stream, Tls | None, bytes, bool]:
+        """Stop, and return the stream, its TLS, the unread bytes and whether it has ended."""
+        early = self.machine.early if isinstance(self.machine, _NoMachine) else b""
+        self._heir, self._reading = heir, None
+        self.machine, self._on_change = _NoMachine(self.pause), ignore
+        self.stop()
+        self._stream.redirect(heir)
+        return self._stream, self._tls, early, self._got_eof
+
     def start_tls(self, tls: Tls) -> None:
         """Pass all further bytes through `tls`."""
         self._tls = tls
@@ -127,7 +158,7 @@ class SocketLink(Monitor):
         nothing.
         """
         if self._close_by is None and not self.stopped:
-            self._close_by = now + self._limits.close_timeout
+            self._close_by, self._reading = now + self._limits.close_timeout, None
             self._stream.pause(False)
             self._set_timer(self._close_by)
 
@@ -135,40 +166,46 @@ class SocketLink(Monitor):
         """Close at once. The machine gets an EOF, and the owner reacts to it shortly."""
         if not self.stopped:
             self.stop()
+            self._reading = None
             self._stream.abort()
             self._end_input(now)
             self.soon()
             if self._on_stop:
                 self._on_stop()
 
-    def on_data(self, data: bytes | memoryview) -> None:
+    def on_data(self, stream: Stream, data: bytes | memoryview) -> None:
         """Give the machine bytes that the stream has read."""
         with self.lock:
-            if self._close_by is not None or self.stopped:
+            if stream is self._reading:
+                now = monotonic()
+                try:
+                    if tls := self._tls:
+                        data = tls.decrypt(data)
+                    only_events = data and self.machine.receive_data(data, now)
+                    if tls and (tls.ended or tls.has_output):
+                        only_events = False
+                        if tls.ended:
+                            self._end_input(now)
+                    if only_events and self._on_events:
+                        self._on_events()
+                    else:
+                        self.advance(now)
+                except Exception:  # This is a bug of ours, and it must not leave a caller waiting.
+                    log.exception("reading from a connection failed")
+                    self.abort(now)
                 return
-            now = monotonic()
-            try:
-                if tls := self._tls:
-                    data = tls.decrypt(data)
-                only_events = data and self.machine.receive_data(data, now)
-                if tls and (tls.ended or tls.has_output):
-                    only_events = False
-                    if tls.ended:
-                        self._end_input(now)
-                if only_events and self._on_events:
-                    self._on_events()
-                else:
-                    self.advance(now)
-            except Exception:  # This is a bug of ours, and it must not leave a caller waiting.
-                log.exception("reading from a connection failed")
-                self.abort(now)
+        if self._heir:  # The socket changed hands while this thread was waiting for the lock.
+            self._heir.on_data(stream, data)
 
-    def on_eof(self) -> None:
+    def on_eof(self, stream: Stream) -> None:
         """Tell the machine that the stream has ended."""
         with self.lock:
-            now = monotonic()
-            self._end_input(now)
-            self.advance(now)
+            if stream is self._stream and not self._heir:
+                now = monotonic()
+                self._end_input(now)
+                return self.advance(now)
+        if self._heir:
+            self._heir.on_eof(stream)
 
     def on_drained(self) -> None:
         """Send more, now that the stream can take it."""

@@ -51,7 +51,10 @@ class Monitor(ABC):
         self.machine = machine
         self._on_change = react
         self.stopped = False
-        """True once the transport is gone."""
+        """True once the transport is gone, until the machine is given another."""
+        self.backlogged = False
+        """The owner sets this while the machine holds too much output that may be needed again."""
+        self._detached = False
         self.read_size = SMALL_READ
         self._waiters: dict[Event, Callable[[], object]] = {}
         self._scheduled = self._postponed = False
@@ -62,6 +65,11 @@ class Monitor(ABC):
     @abstractmethod
     def busy(self) -> bool:
         """True while the peer has yet to take what was last sent."""
+
+    @property
+    def behind(self) -> bool:
+        """True while whatever produces output should wait for the peer."""
+        return self.backlogged or self.busy
 
     @abstractmethod
     def _send(self, now: float) -> int:
@@ -127,8 +135,14 @@ class Monitor(ABC):
 
     def stop(self) -> None:
         """Note that the transport is gone, and drop the timer."""
-        self.stopped = True
+        self.stopped, self._postponed = True, False
         self._set_timer(math.inf)
+
+    def set_detached(self, detached: bool) -> None:
+        """Say whether the machine is waiting for a new transport, and so still needs its timer."""
+        was, self._detached = self._detached, detached
+        if was and not detached and self.stopped:
+            self.stop()
 
     def _set_timer(self, when: float) -> None:
         # A deadline usually moves later. The timer is then left to fire early, which is harmless
@@ -136,7 +150,7 @@ class Monitor(ABC):
         if self._cancel_timer:
             self._cancel_timer()
         self._timer_at, self._cancel_timer = when, None
-        if not self.stopped:
+        if when < math.inf and (self._detached or not self.stopped):
             self._cancel_timer = self.rt.call_at(when, self._timer_fired)
 
     def _timer_fired(self) -> None:

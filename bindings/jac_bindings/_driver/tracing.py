@@ -32,10 +32,7 @@ class TraceFile:
         self._created = self._used = self._writing = self._failed = False
 
     def recorder_on(self, rt: Runtime) -> Recorder:
-        """Return the recorder for a session that runs on `rt`, whose `join` waits for the writes.
-
-        An upload that reconnects has a new runtime for each session, and they share one file.
-        """
+        """Return the recorder for a session on `rt`, whose `join` waits for the writes."""
         self._rt = rt
         return self._recorder
 

@@ -67,6 +67,9 @@ class WebSocket(ABC):
         """When the last byte arrived."""
         self.needs_attention = False
         """Set when the state changes or a pong is queued. The caller must clear it."""
+        self.patience: float | None = None
+        """While this is set, a silence of so many seconds loses the peer, in place of the usual
+        longer one. A ping goes out after the first third of it."""
         self._state = "opening"
         self._limits = limits
         self._reader = FrameReader(masks is not None, limits, now)
@@ -117,7 +120,8 @@ class WebSocket(ABC):
             step, limit = ("Close", "close_timeout") if self.opened else ("upgrade", "head_timeout")
             self._lose(f"no WebSocket {step} came: {self._limits.exceeded(limit)}")
         elif now >= self._silent_at():
-            self._lose(f"the peer went silent: {self._limits.exceeded('ping_timeout')}")
+            limit = "probe_timeout" if self.patience else "ping_timeout"
+            self._lose(f"the peer went silent: {self._limits.exceeded(limit)}")
         else:
             # We ping even while data arrives. The peer's own ping may be stuck behind that data,
             # and ours tells it that we are alive.
@@ -131,9 +135,11 @@ class WebSocket(ABC):
         """When `handle_timer` is next needed."""
         if self.closed:
             return None
-        if self._pinged_at is None or not self.writable:
+        if not self.writable:
             return self._due
-        return min(self._due, self._silent_at())
+        if self._pinged_at is not None:
+            return min(self._due, self._silent_at())
+        return min(self._due, self.heard_at + self.patience / 3) if self.patience else self._due
 
     def send_texts(self, texts: list[bytes]) -> None:
         """Send a text message for each item, which must be UTF-8."""
@@ -217,7 +223,8 @@ class WebSocket(ABC):
         if self._pinged_at is None or self._paused:
             return float("inf")
         quiet_until = self.heard_at + self._limits.ping_interval
-        return max(self._pinged_at, quiet_until) + self._limits.ping_timeout
+        usual = max(self._pinged_at, quiet_until) + self._limits.ping_timeout
+        return min(usual, self._pinged_at + self.patience * 2 / 3) if self.patience else usual
 
     def _answer_controls(self) -> None:
         controls, self._reader.controls = self._reader.controls, []

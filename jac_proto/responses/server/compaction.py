@@ -2,8 +2,7 @@
 
 A client asks for one at `/responses/compact`, or by ending its input with a `compaction_trigger`
 item. Either way the model is asked for a summary, which becomes a `compaction` item. The summary is
-only encoded, and a client could forge one. So a summary that comes back is treated as a message of
-the user's, which the client could have sent anyway.
+only encoded, and `model.summary` has the rule for one that comes back.
 """
 
 import binascii
@@ -12,18 +11,13 @@ from typing import NamedTuple
 
 from jac_proto._support import jsontext
 from jac_proto.errors import ModelError
+from jac_proto.model.summary import INTRODUCTION, whole_summary
 from jac_proto.responses.response import JSONObject, Response, member
 from jac_proto.responses.server.fields import BadField, required
 from jac_proto.responses.server.framing import JsonFramer
 from jac_proto.responses.server.store import ItemList, as_listed
 
-PROMPT = (
-    "Write a summary of this conversation for someone who will carry it on and can see nothing"
-    " else of it. Keep the user's aims and wishes, what was decided and found, exact names and"
-    " figures, and what is left to do. Reply with the summary alone."
-)
 _MARK = "jac-summary-1:"
-_INTRODUCTION = "The conversation so far was replaced by this summary of it:\n\n"
 
 
 class Compaction(NamedTuple):
@@ -53,11 +47,9 @@ def compaction_output(
             # that.
             expand_summary(item)
         return theirs[-1:] if compaction.by_trigger else response.output
-    # The client is about to drop its history, so half a summary would lose the rest.
-    if response.status != "completed" or not response.text.strip():
-        raise ModelError("the model gave no whole summary", code="compaction_failed")
+    text = whole_summary(response.text, response.status == "completed")
     digits = response_id.removeprefix("resp_")
-    content = _MARK + binascii.b2a_base64(jsontext.utf8(response.text), newline=False).decode()
+    content = _MARK + binascii.b2a_base64(jsontext.utf8(text), newline=False).decode()
     summary = {"type": "compaction", "id": f"cmp_{digits}", "encrypted_content": content}
     kept = [] if compaction.by_trigger else compaction.preserved
     return [*(as_listed(item, f"item_{digits}_{n}") for n, item in enumerate(kept)), summary]
@@ -75,7 +67,7 @@ def expand_summary(item: JSONObject) -> JSONObject:
         summary = data.decode("utf-8", "surrogatepass")
     except ValueError:
         raise BadField("encrypted_content", "is damaged") from None
-    return {"type": "message", "role": "user", "content": _INTRODUCTION + summary}
+    return {"type": "message", "role": "user", "content": INTRODUCTION + summary}
 
 
 class CompactionFramer(JsonFramer):

@@ -193,6 +193,7 @@ def read_request(
         model=settings["model"],
         environment={},
         modules=(),
+        session_id=None,
         folder=shared.folder(user),
         takes_files=False,
         shows_thinking=settings["reasoning"] is not None and not source.compact,

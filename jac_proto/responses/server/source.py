@@ -15,22 +15,17 @@ from jac_proto._transport.http.admission import headers_for_model
 from jac_proto._transport.http.exchange import Headers
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.limits import Limits
-from jac_proto.model import ITEM_SIZE, Item, Memo, Message, weigh
+from jac_proto.model import ITEM_SIZE, Item, Memo, weigh
+from jac_proto.model.request import NOT_OPTIONS
+from jac_proto.model.summary import NOT_FOR_A_SUMMARY, PROMPT
 from jac_proto.responses.response import JSONObject, member
 from jac_proto.responses.server.body import invalid_json
-from jac_proto.responses.server.compaction import PROMPT
 from jac_proto.responses.server.fields import BadField, Unusable, depth_of, required
 from jac_proto.responses.server.items import InputReader
 from jac_proto.responses.server.steps import Steps, over_limit
 from jac_proto.responses.server.store import DECLARATIONS, ItemList
 from jac_proto.responses.server.toolset import Toolset
 
-# The server handles these fields itself. Every other one goes to the model, in `options`.
-_OURS = frozenset(
-    {"background", "include", "input", "instructions", "model", "previous_response_id"}
-    | {"reasoning", "store", "stream", "stream_options", "tools", "top_logprobs"}
-)
-_NOT_FOR_A_SUMMARY = ("text", "tool_choice")
 _PART_SIZE = 3 * ITEM_SIZE  # A decoded part is an object, its type and its text.
 
 
@@ -132,7 +127,7 @@ class RequestSource:
                 yield 4 * ITEM_SIZE
         if not reader.conversation:
             self.objections.append(Unusable("input", "must hold a message"))
-        prompt = [Message("user", (PROMPT,))] if self.compact else []
+        prompt = [PROMPT] if self.compact else []
         self._left_out, self._conversation = left_out, (*reader.conversation, *prompt)
 
     def release(self) -> None:
@@ -185,7 +180,7 @@ class RequestSource:
 
     def _options(self) -> JSONObject:
         fields = self.fields
-        unwanted = _OURS.union(_NOT_FOR_A_SUMMARY) if self.compact else _OURS
+        unwanted = NOT_OPTIONS.union(NOT_FOR_A_SUMMARY) if self.compact else NOT_OPTIONS
         options = {n: v for n, v in fields.items() if n not in unwanted and v is not None}
         if "tool_choice" in options and not self.objections:
             options["tool_choice"] = self.tool_choice

@@ -1,7 +1,7 @@
 """The calls of a JAC client session that wait. `jac_blocking.py` is generated from this file."""
 
-from collections.abc import AsyncIterator, Iterable
-from typing import Self, Unpack
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any, Self, Unpack
 
 from jac_bindings._driver.client.jac_client import check_sent
 from jac_bindings._driver.client.jac_connect import ConnectOptions, Connector, FileLike
@@ -10,6 +10,8 @@ from jac_bindings._driver.client.jac_turns import SessionEvent
 from jac_bindings._driver.feed import AsyncReader
 from jac_proto.errors import LocalProtocolError
 from jac_proto.model import StoredFile
+from jac_proto.session.client import Attachable
+from jac_proto.session.client_turn import TurnResult
 from jac_proto.transfer.transfer import Transfer
 
 
@@ -34,13 +36,19 @@ class AsyncSession(BaseSession):
         return self
 
     def ask(
-        self, content: str, attachments: Iterable[Transfer] = (), *, timeout: float | None = None
+        self,
+        content: str,
+        attachments: Iterable[Attachable] = (),
+        *,
+        options: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
     ) -> AsyncTurn:
         """Start a turn, after any earlier ones. Its tools see this call's context variables.
 
         Args:
             content: What the user says.
-            attachments: What `send_file` has returned in this session.
+            attachments: What `send_file` or `upload` has returned, and `Image` values.
+            options: Settings for the model in this turn, on top of the session's `options`.
             timeout: Seconds from now after which the turn is cancelled, and raises `TurnError` with
                 the code `"timeout"`. They cover the wait behind earlier turns, the tools, and the
                 files that the model sends. The session and its other turns go on.
@@ -52,7 +60,26 @@ class AsyncSession(BaseSession):
             LocalProtocolError: The session is not open, or an argument is wrong.
             JacError: The session has failed, and this is the reason.
         """
-        return self._ask(AsyncTurn, content, attachments, timeout)
+        return self._ask(AsyncTurn, content, attachments, options, timeout)
+
+    async def compact(self, *, timeout: float | None = None) -> TurnResult:
+        """Replace the older part of the conversation with a summary, here and on the server.
+
+        The model writes the summary, in parts if its context has overflowed. At most the latest
+        turn is kept as it is. This waits behind earlier turns, and cancelling the wait cancels it.
+
+        Args:
+            timeout: Seconds from now after which it is cancelled, and raises `TurnError`.
+
+        Returns:
+            A result with the summary as its `text`, and the `usage` of writing it.
+
+        Raises:
+            TurnError: The model has failed. The conversation is unchanged, and the session goes on.
+            LocalProtocolError: The session is not open, or the server cannot compact.
+            JacError: The session has failed, and this is the reason.
+        """
+        return await self._client.compact(timeout)
 
     async def send_file(self, file: FileLike, name: str | None = None) -> Transfer:
         """Upload a file, or resume its upload, and wait until the server has verified it.
@@ -88,10 +115,11 @@ class AsyncSession(BaseSession):
         return check_sent(await self._client.send_files(self._connector.sources(files)))
 
     def events(self) -> AsyncIterator[SessionEvent]:
-        """Iterate over file events, extensions, and messages that come outside a turn.
+        """Iterate over file events, extensions, `Reconnected`, and other events outside a turn.
 
         Until you iterate, the session keeps only the newest `event_queue_size` bytes of these, and
-        no `FileProgress`. Cancelling the loop affects nothing else.
+        no `FileProgress`. While you iterate, even an idle session reconnects at once. Cancelling
+        the loop affects nothing else.
 
         Returns:
             An iterator that ends with the session, and raises the reason if the session has failed.
@@ -130,7 +158,7 @@ class AsyncSession(BaseSession):
 
         Raises:
             TransferError: A file has failed in a way that trying again did not mend.
-            JacError: No session could be opened.
+            JacError: No session could be opened, or reconnecting has failed.
         """
         return await Connector(cls.runtime, url, options).upload(sources)
 

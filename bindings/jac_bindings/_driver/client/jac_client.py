@@ -2,27 +2,42 @@
 
 `Client` joins the core's `ClientConnection` to a socket and to the application's calls. Each call
 gives the core a command under the link's lock. After every change the link calls `react`, which
-starts file jobs and tools, pauses or resumes reading, and wakes whoever is waiting.
+starts file jobs and tools, pauses or resumes reading, and wakes whoever is waiting. When the core
+asks for a new connection, a task dials one, and the same link takes its socket.
 """
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, TypeAlias
 
 from jac_bindings._driver.callbacks import OnTransfer, delivered
-from jac_bindings._driver.client.jac_turns import SessionFeed, TurnFeed, Waits
+from jac_bindings._driver.client.jac_turns import Begin, SessionFeed, TurnFeed, Waits
 from jac_bindings._driver.client.tools import ToolExecutor
 from jac_bindings._driver.file_jobs import FileJobs
 from jac_bindings._driver.link import SocketLink
-from jac_proto.errors import ConnectionLost, LimitExceeded, LocalProtocolError, TransferError
+from jac_bindings._driver.runtime.base import Cancel, log
+from jac_proto.errors import (
+    ConnectionLost,
+    JacError,
+    LimitExceeded,
+    LocalProtocolError,
+    TransferError,
+)
 from jac_proto.session.channel import Closed
+from jac_proto.session.client_turn import TurnResult
 from jac_proto.session.connection import ClientConnection
+from jac_proto.session.mailbox import Mailbox
+from jac_proto.session.reconnect import ConnectionWanted
+from jac_proto.tools import ToolRunner
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.messages import SessionReady
+
+Dial: TypeAlias = Callable[[], Awaitable[tuple[SocketLink, str | None]]]
+"""Opens a link to the server, and returns it with the key to use on it."""
 
 
 class Client:
@@ -35,6 +50,7 @@ class Client:
         needs_approval: bool,
         as_source: Callable[[Any, str | None], Source],
         on_transfer: OnTransfer | None,
+        dial: Dial,
     ) -> None:
         self.link = link
         self.rt = link.rt
@@ -48,16 +64,17 @@ class Client:
         self._files = FileJobs(link, self.session, on_transfer)
         self._turns: deque[TurnFeed] = deque()  # The turns that have not ended, oldest first.
         self._tools: ToolExecutor | None = None  # The oldest turn's, which alone can have calls.
-        self._paused = False
+        self._paused = self._listening = False
+        self._dial = dial
+        self._cancel_dial: Cancel | None = None
 
-    def ask(self, content: str, attachments: Sequence[Transfer], timeout: float | None) -> TurnFeed:
+    def ask(self, begin: Begin, timeout: float | None) -> TurnFeed:
         """Start a turn, after any earlier ones."""
         with self.link.lock:
             self.check_open()
             turn = TurnFeed(
                 self._waits,
-                content,
-                attachments,
+                begin,
                 timeout,
                 needs_approval=self._needs_approval,
                 send_file=self.send_file,
@@ -66,6 +83,14 @@ class Client:
             self._turns.append(turn)
             self.link.advance(monotonic())
         return turn
+
+    async def compact(self, timeout: float | None) -> TurnResult:
+        """Run a compaction to its end. Cancelling cancels it."""
+
+        def begin(now: float, mailbox: Mailbox, runner: ToolRunner) -> TurnResult:
+            return self.session.compact(now, mailbox=mailbox, timeout=timeout)
+
+        return await self.rt.protect(lambda: self.ask(begin, timeout).finish())
 
     def command(self, function: Callable[[], object]) -> None:
         """Call `function` under the lock, and send its output shortly."""
@@ -139,6 +164,13 @@ class Client:
             self.session.end(now, wait=wait)
             self.link.advance(now)
 
+    def abort(self) -> None:
+        """Drop the connection without a word, and do not dial again."""
+        with self.link.lock:
+            self.session.abort(now := monotonic())
+            self.link.abort(now)
+            self.link.advance(now)
+
     def check_open(self) -> None:
         """Raise the reason why the session is over, if it is."""
         if not (closed := self.session.closed):
@@ -163,7 +195,12 @@ class Client:
         turn = turns[0] if turns else None
         self._tools = turn.tools if turn else None
         mailbox, has_reader = turn.mailbox if turn else None, bool(self.feed.readers)
-        paused = waits.backpressure.should_pause(mailbox, has_reader) and not session.closed
+        if has_reader != self._listening:
+            self._listening = has_reader
+            session.listen(has_reader, now)
+        # The answer to a resume must be read, however many events are waiting.
+        paused = waits.backpressure.should_pause(mailbox, has_reader)
+        paused = paused and not (session.closed or session.detached)
         waits.update(turn.result if turn else None)
         if paused != self._paused:
             self._paused = paused
@@ -174,6 +211,32 @@ class Client:
         self.link.set_fast_path(turn.bell.ring if turn and turn.fast_path else None)
         if self.connection.finished:
             self.link.close(now)
+        self.link.set_detached(session.detached)
+        if self._cancel_dial and session.closed:
+            self._cancel_dial()
+            self._cancel_dial = None
+
+    async def _reconnect(self) -> None:
+        """Dial once. The core decides whether and when to try again."""
+        link, connection, dialled = self.link, self.connection, None
+        try:
+            dialled, key = await self._dial()
+            with dialled.lock, link.lock:
+                now, self._cancel_dial = monotonic(), None
+                connection.reconnect(now, key)
+                link.take_socket(dialled, now)
+                link.advance(now)
+        except BaseException as error:
+            if dialled:
+                dialled.drop()
+            if not self.rt.is_failure(error):
+                raise
+            # A key function often needs the network too. Its error's text might quote a secret.
+            lost = ConnectionLost(f"connecting failed with {type(error).__name__}")
+            with link.lock:
+                now, self._cancel_dial = monotonic(), None
+                connection.dial_failed(error if isinstance(error, JacError) else lost, now)
+                link.advance(now)
 
     def _on_event(self, event: Any) -> None:
         if isinstance(event, FileEvent):
@@ -182,6 +245,9 @@ class Client:
                 self._waits.wake(event.transfer)
         if isinstance(event, Closed):
             self.feed.closed = event
+        elif isinstance(event, ConnectionWanted):
+            log.info("%s; connecting again", event.cause)
+            self._cancel_dial = self.rt.spawn(self._reconnect)
         elif not isinstance(event, SessionReady):
             self._waits.backpressure.put(event, bool(self.feed.readers))
 

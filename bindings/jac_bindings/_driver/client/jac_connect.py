@@ -1,15 +1,13 @@
-"""Opens JAC client sessions: it checks the options, connects, and waits for `session.ready`.
-
-`upload` is here too, because it opens as many sessions as its files need.
-"""
+"""Opens JAC client sessions: it checks the options, connects, and waits for `session.ready`."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from ssl import SSLContext
 from time import monotonic
-from typing import TYPE_CHECKING, BinaryIO, TypeAlias, cast
+from typing import TYPE_CHECKING, BinaryIO, Literal, TypeAlias, cast
 
 from jac_bindings._driver.callbacks import (
     AcceptFile,
@@ -22,17 +20,16 @@ from jac_bindings._driver.client.dial import ApiKey, check_credentials, current_
 from jac_bindings._driver.client.jac_client import Client, check_sent
 from jac_bindings._driver.client.tools import check_tools
 from jac_bindings._driver.file_jobs import ThreadedHash
-from jac_bindings._driver.runtime.base import Runtime, log
+from jac_bindings._driver.link import SocketLink
+from jac_bindings._driver.runtime.base import Runtime
 from jac_proto._transport.http.url import parse_url
-from jac_proto.errors import JacError, LocalProtocolError
+from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import SendFile, StoredFile, ToolSpec
 from jac_proto.session.client import ClientOptions, Context
 from jac_proto.session.connection import ClientConnection
 from jac_proto.tools import Approve, Toolbox, ToolLike
-from jac_proto.transfer.reconnect import Reconnects
 from jac_proto.transfer.storage import Inbox, Source
-from jac_proto.transfer.transfer import Transfer
 from jac_proto.transfer.window import Window
 from jac_proto.wire.codec import FrameCodec
 
@@ -55,6 +52,7 @@ class ConnectOptions(Context, total=False):
     headers: Mapping[str, str] | None
     allow_cleartext: bool
     ssl: SSLContext | None
+    reconnect: bool | Literal["always"]
     tools: Iterable[ToolLike | ToolSpec]
     approve: Approve | None
     files: str | os.PathLike[str] | Inbox | AsyncInbox | None
@@ -71,7 +69,7 @@ class ConnectOptions(Context, total=False):
 
 
 class Connector:
-    """Opens sessions with the server at `url`. Their uploads share resume tokens."""
+    """Opens a session with the server at `url`, and dials again for it."""
 
     def __init__(self, runtime: type[Runtime], url: str, options: ConnectOptions) -> None:
         if unknown := options.keys() - ConnectOptions.__optional_keys__:
@@ -90,41 +88,28 @@ class Connector:
         self._trace: TraceFile | None = None
 
     async def upload(self, files: Iterable[FileLike]) -> list[StoredFile]:
-        """Send files, and resume them in a new session for as long as `Reconnects` allows."""
+        """Send files in a session of their own. It has no turn to lose, so any server will do."""
         sources = self.sources(files)
-        latest: dict[int, Transfer] = {}
-        waiting, reconnects = list(range(len(sources))), Reconnects(self.limits)
-        while True:
-            try:
-                client = await self.connect()
-                try:
-                    sent = await client.send_files([sources[index] for index in waiting])
-                    lost = client.connection.closed
-                finally:
-                    await client.close(graceful=False)
-            except JacError as error:
-                if (wait := reconnects.wait(cause := error)) is None:
-                    raise
-            else:
-                latest.update(zip(waiting, sent, strict=True))
-                waiting = [index for index in waiting if reconnects.worth_resuming(latest[index])]
-                reconnects.reached(sum(each.offset + bool(each.file) for each in latest.values()))
-                if not waiting or (wait := reconnects.wait(lost.cause if lost else None)) is None:
-                    return [each.file for each in check_sent([*latest.values()]) if each.file]
-                cause = cast(JacError, latest[waiting[0]].error)
-            log.warning("%s; connecting again in %g s", cause, wait)
-            await self._runtime().sleep_until(monotonic() + wait)
+        client = await self.connect("always")
+        try:
+            sent = await client.send_files(sources)
+            if not all(each.file for each in sent) and client.session.closed:
+                client.check_open()
+        finally:
+            await client.close(graceful=False)
+        return [each.file for each in check_sent(sent) if each.file]
 
-    async def connect(self) -> Client:
+    async def connect(self, reconnect: Literal[True, "always"] = True) -> Client:
         """Connect, declare, and wait until the server is ready."""
         rt, options = self._runtime(), self._options
         passed = cast(ClientOptions, {k: v for k, v in options.items() if k in _PASSED_ON})
         passed |= {"tools": self._toolbox, "inbox": self._inbox(), "new_hash": ThreadedHash}
+        wanted = options.get("reconnect", True)
+        passed["reconnect"] = reconnect if wanted is True else wanted
         if trace := self._trace_file():
             passed["trace"] = trace.recorder_on(rt)
         try:
-            key = await current_key(rt, options.get("api_key"))
-            link = await dial(rt, self.url, options.get("ssl"), self.limits)
+            link, key = await (redial := partial(self._dial, rt))()
             try:
                 connection = ClientConnection(
                     self._address,
@@ -136,7 +121,7 @@ class Connector:
                 )
                 on_transfer = options.get("on_transfer")
                 needs_approval = self._toolbox.approve is not None
-                client = Client(link, connection, needs_approval, self._source, on_transfer)
+                client = Client(link, connection, needs_approval, self._source, on_transfer, redial)
                 link.start(connection, client.react)
                 await link.wait(lambda: connection.session.ready or connection.closed)
                 if not connection.session.ready:
@@ -150,6 +135,10 @@ class Connector:
             await rt.join(monotonic() + self.limits.close_timeout)
             raise
         return client
+
+    async def _dial(self, rt: Runtime) -> tuple[SocketLink, str | None]:
+        key = await current_key(rt, self._options.get("api_key"))
+        return await dial(rt, self.url, self._options.get("ssl"), self.limits), key
 
     def sources(self, files: Iterable[FileLike]) -> list[Source]:
         """Return a source for each of these files."""

@@ -18,9 +18,10 @@ from jac_bindings._driver.feed import AsyncReader, SyncReader
 from jac_bindings._driver.runtime.base import Runtime, run_sync
 from jac_proto.errors import LocalProtocolError
 from jac_proto.model import ToolSpec
-from jac_proto.session.client import TurnEvent
+from jac_proto.session.client import Attachable, TurnEvent
 from jac_proto.session.client_turn import TurnResult
-from jac_proto.tools import Toolbox, ToolLike
+from jac_proto.session.mailbox import Mailbox
+from jac_proto.tools import Toolbox, ToolLike, ToolRunner
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.messages import SessionReady
 
@@ -50,6 +51,9 @@ class BaseSession:
                 sends them over `ws://` to any host.
             ssl (SSLContext): An `SSLContext`. The default verifies against the system's
                 certificates.
+            reconnect (bool | str): By default a session dials again when its connection is lost, if
+                the server can resume it. False makes such a loss end the session. With `"always"`,
+                a session with any other server goes on from its history.
             model (str): The name of the model to use.
             instructions (str): The model's system prompt.
             history (Mapping[str, Any]): An earlier session's `history`, to carry on from.
@@ -61,6 +65,8 @@ class BaseSession:
             depth (int): The effort as a number from 0 to 8. It wins over `effort`.
             expose (str): When you are sent the thinking: `always` as it comes, `on_done` after the
                 answer, or `never` (the default).
+            options (Mapping[str, Any]): Settings such as `temperature`, by their names in the
+                Responses API. The model finds them in `ModelRequest.options`.
             caps (Iterable[str]): Capabilities of your own, to declare beside the built-in ones.
             tools (Iterable[ToolLike | ToolSpec]): Functions and `Tool` values, which the session
                 runs, and `ToolSpec` values, whose calls you answer with `send_tool_output`.
@@ -183,10 +189,10 @@ class BaseSession:
         client.command(lambda: client.connection.cancel_transfer(transfer, monotonic()))
 
     def abort(self) -> None:
-        """Drop the connection with no goodbye, as a failing link would. Transfers can resume."""
-        link = self._client.link
-        if not link.stopped:
-            link.rt.call_soon(link.drop)
+        """End the session with no goodbye, as a failing link would. It does not dial again."""
+        client = self._client
+        if not (client.link.stopped and client.session.closed):
+            client.rt.call_soon(client.abort)
 
     @property
     def _client(self) -> Client:
@@ -199,17 +205,28 @@ class BaseSession:
         self,
         kind: type[TurnT],
         content: str,
-        attachments: Iterable[Transfer],
+        attachments: Iterable[Attachable],
+        options: Mapping[str, Any] | None,
         timeout: float | None,
     ) -> TurnT:
         if isinstance(attachments, str | bytes) or not isinstance(attachments, Iterable):
-            raise LocalProtocolError("`attachments` takes a list of what send_file has returned")
-        client, uploads = self._client, list(attachments)
+            raise LocalProtocolError("`attachments` takes a list of uploads and images")
+        client, parts = self._client, list(attachments)
+
+        def begin(now: float, mailbox: Mailbox, runner: ToolRunner) -> TurnResult:
+            return client.session.send_message(
+                content,
+                now,
+                parts,
+                options=options,
+                mailbox=mailbox,
+                timeout=timeout,
+                runner=runner,
+            )
+
         started: list[TurnT] = []  # A return value would be lost if Ctrl-C came at that moment.
         try:
-            client.rt.protected(
-                lambda: started.append(kind(client.ask(content, uploads, timeout), self))
-            )
+            client.rt.protected(lambda: started.append(kind(client.ask(begin, timeout), self)))
             return started[0]
         except BaseException:  # After Ctrl-C the caller has no turn that it could cancel.
             for turn in started:

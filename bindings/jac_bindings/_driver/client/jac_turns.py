@@ -20,18 +20,21 @@ from typing import Any, TypeAlias, cast
 from jac_bindings._driver.client.tools import ToolExecutor
 from jac_bindings._driver.feed import Feed, FeedReader
 from jac_bindings._driver.link import SocketLink
-from jac_bindings._driver.runtime.base import Event, TaskWatch
+from jac_bindings._driver.runtime.base import Bell, Event, TaskWatch
 from jac_proto.errors import JacError, LocalProtocolError
 from jac_proto.model import ToolCall
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientSession, TurnEvent
 from jac_proto.session.client_turn import TurnResult
 from jac_proto.session.mailbox import Backpressure, Mailbox
-from jac_proto.tools import ToolOutcome
+from jac_proto.session.reconnect import Reconnected
+from jac_proto.tools import ToolOutcome, ToolRunner
 from jac_proto.transfer.transfer import FileEvent, Transfer
 
 Subject: TypeAlias = TurnResult | Transfer
-SessionEvent: TypeAlias = FileEvent | TurnEvent
+SessionEvent: TypeAlias = FileEvent | TurnEvent | Reconnected
+Begin: TypeAlias = Callable[[float, Mailbox, ToolRunner], TurnResult]
+"""Gives the core the command that starts a turn, with the time and its mailbox and runner."""
 
 _CANCEL_GRACE = 1.0  # Seconds in which the body of a loop must show that it has handled a cancel.
 _CANCEL_POLL = 0.01
@@ -110,7 +113,7 @@ class Waits:
 
 
 class TurnFeed(Feed[TurnEvent]):
-    """One call of `ask`. The core fills its mailbox and its runner, and this class waits on them.
+    """One call of `ask` or `compact`. It waits on the mailbox and runner that the core fills.
 
     `in_tool` says whether the calling code is part of a tool that the session is waiting for.
     """
@@ -118,8 +121,7 @@ class TurnFeed(Feed[TurnEvent]):
     def __init__(
         self,
         waits: Waits,
-        content: str,
-        attachments: Sequence[Transfer],
+        begin: Begin,
         timeout: float | None,
         *,
         needs_approval: bool,
@@ -131,14 +133,15 @@ class TurnFeed(Feed[TurnEvent]):
         self.mailbox = Mailbox()
         super().__init__(self.mailbox.events, link.rt.bell(), ToolCall if needs_approval else None)
         # The context is copied here, so that tools see the variables of the call to `ask`.
-        deliver, context = partial(_send_answer, link, session), copy_context()
+        deliver, context = (
+            partial(_send_answer, link, session, self.events, self.bell),
+            copy_context(),
+        )
         self.tools = ToolExecutor(
             link.rt, session.limits, link.lock, deliver, context, send_file, caller=self
         )
-        self._runner = runner = self.tools.runner
-        self.result = session.send_message(
-            content, monotonic(), attachments, mailbox=self.mailbox, timeout=timeout, runner=runner
-        )
+        self._runner = self.tools.runner
+        self.result = begin(monotonic(), self.mailbox, self._runner)
         if timeout is not None:
             self.mailbox.on_timeout = partial(waits.wake, self.result)
         self._waits = waits
@@ -364,12 +367,16 @@ class SessionFeed(Feed[SessionEvent]):
         return False
 
 
-def _send_answer(link: SocketLink, session: ClientSession, outcome: ToolOutcome) -> None:
-    """Send the answer to a tool call. This runs under the link's lock."""
+def _send_answer(
+    link: SocketLink, session: ClientSession, events: deque[Any], bell: Bell, outcome: ToolOutcome
+) -> None:
+    """Send the answer to a tool call, and wake its reader. This runs under the link's lock."""
     session.answer_call(outcome, now := monotonic())
+    if events:
+        bell.ring()
     if session.transferring:
         return link.advance(now)
-    # An answer makes no event, so a write is enough. It does restart the timer for the server.
+    # Nothing else has changed, so a write is enough. The answer does restart the silence timer.
     link.flush_small(now)
     if (deadline := session.next_deadline()) is not None:
         link.advance_by(deadline)

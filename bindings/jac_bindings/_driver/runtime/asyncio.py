@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Generator
 from time import monotonic
-from types import CoroutineType
+from types import CoroutineType, MethodType
 from typing import Any, TypeVar, cast
 
 from jac_bindings._driver.runtime.base import (
@@ -204,10 +204,18 @@ class _Stream(asyncio.Protocol):
         self._sock = sock
         self._buffer = read_buffer()
         self._rt = rt
-        self._receiver = receiver
         self._attach = attach
-        # The transport calls the receiver directly, which saves a call for each read.
-        self.data_received = receiver.on_data  # type: ignore[method-assign]
+        self._set_receiver(receiver)
+
+    def _set_receiver(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        # The transport calls the receiver directly, which saves a Python call for each read.
+        self.data_received = MethodType(receiver.on_data, self)  # type: ignore[method-assign]
+
+    def redirect(self, receiver: Receiver) -> None:
+        self._set_receiver(receiver)
+        if not self._transport.is_closing():
+            self._transport.set_protocol(self)  # uvloop looks `data_received` up only here.
 
     def connection_made(self, transport: Any) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -218,13 +226,14 @@ class _Stream(asyncio.Protocol):
         del self._attach
 
     def eof_received(self) -> bool:
-        self._receiver.on_eof()
+        self._receiver.on_eof(self)
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.busy = False
-        self._receiver.on_eof()
+        self._receiver.on_eof(self)
         self._rt.untrack(self)
+        del self.data_received  # It refers to this object, which would make a cycle.
 
     def pause_writing(self) -> None:
         self.busy = True
@@ -268,4 +277,4 @@ class _BufferedStream(_Stream, asyncio.BufferedProtocol):
         return self._buffer[: self._receiver.read_size]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._receiver.on_data(self._buffer[:nbytes])
+        self._receiver.on_data(self, self._buffer[:nbytes])

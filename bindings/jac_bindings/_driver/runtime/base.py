@@ -67,10 +67,10 @@ class Receiver(Protocol):
     read_size: int
     """The largest number of bytes that the next read should take."""
 
-    def on_data(self, data: bytes | memoryview) -> None:
+    def on_data(self, stream: "Stream", data: bytes | memoryview) -> None:
         """Take bytes that have arrived. The next read may overwrite their buffer."""
 
-    def on_eof(self) -> None:
+    def on_eof(self, stream: "Stream") -> None:
         """Note that nothing more will arrive."""
 
     def on_drained(self) -> None:
@@ -91,6 +91,9 @@ class Stream(Protocol):
 
     def pause(self, paused: bool) -> None:
         """Stop or resume reading."""
+
+    def redirect(self, receiver: Receiver) -> None:
+        """Call `receiver` from now on. On threads, one more call may reach the old one."""
 
     def abort(self) -> None:
         """Close at once."""

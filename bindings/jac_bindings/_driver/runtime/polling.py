@@ -72,6 +72,9 @@ class _SocketStream:
         if resumed:
             resumed.set()
 
+    def redirect(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+
     def abort(self) -> None:
         with self._lock:
             self._aborted = True
@@ -113,8 +116,8 @@ class _SocketStream:
             except OSError:
                 size = 0
             if not size:
-                return self._receiver.on_eof()
-            self._receiver.on_data(buffer[:size])
+                return self._receiver.on_eof(self)
+            self._receiver.on_data(self, buffer[:size])
 
     async def _write(self, rest: memoryview) -> None:
         while rest:

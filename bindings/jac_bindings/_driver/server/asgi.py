@@ -7,6 +7,9 @@ core's machines that take whole messages: an `Exchange`, a JAC `ServerSession` o
 ASGI's `send` waits until the client has room, and the machine must go on reading meanwhile. So the
 call's own task writes, and a second task reads. Output is taken from the machine only when the last
 batch has been sent, which is how a slow client pauses its model.
+
+A JAC session that can be resumed outlives its call. The call on which its client returns finds the
+session's `_JacCall`, and runs that again with its own `receive` and `send`.
 """
 
 import contextlib
@@ -14,11 +17,11 @@ import functools
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, MutableMapping
 from time import monotonic
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 from urllib.parse import quote
 
 from jac_bindings._driver.monitor import Monitor, Timed
-from jac_bindings._driver.runtime.base import Runtime
+from jac_bindings._driver.runtime.base import Bell, Runtime
 from jac_bindings._driver.server.jac import JacHandler, session_options
 from jac_bindings._driver.server.model_runs import ModelRunner
 from jac_bindings._driver.server.service import Service, look_up
@@ -29,6 +32,7 @@ from jac_proto.errors import ConnectionLost, HandshakeError
 from jac_proto.limits import KIB, Limits
 from jac_proto.responses.server import Exchange, ResponseReply, SocketSession
 from jac_proto.responses.server.websocket import is_responses_path, subprotocol_for
+from jac_proto.session.resume import ResumeWanted
 from jac_proto.session.server import ServerSession
 from jac_proto.wire.codes import PATH
 
@@ -38,6 +42,8 @@ Receive: TypeAlias = Callable[[], Awaitable[AsgiEvent]]
 Send: TypeAlias = Callable[[AsgiEvent], Awaitable[None]]
 
 _WRITE_SIZE = 256 * KIB
+# ASGI servers report a connection that ended without the client's Close with one of these codes.
+_LOST_CODES = (1005, 1006, 1011)
 _PROTOCOLS = b"sec-websocket-protocol"
 
 
@@ -74,7 +80,16 @@ async def serve_websocket(
         if is_responses_path(scope["path"]):
             await _ResponsesCall(rt, service, client, headers).run(receive, send)
         else:
-            await _JacCall(rt, service, client, headers).run(receive, send)
+            await (call := _JacCall(rt, service, client, headers)).run(receive, send)
+            if call.home:
+                await call.home.run(receive, send)
+
+
+def end_detached_sessions(rt: Runtime, service: Service) -> None:
+    """End the JAC sessions on `rt` whose clients have yet to come back, and stop their models."""
+    for call in service.sessions.owners():
+        if isinstance(call, _JacCall) and call.rt is rt and call.stopped:
+            call.shut_down()
 
 
 class _Call(Monitor):
@@ -107,8 +122,8 @@ class _Call(Monitor):
         """Return the machine's next output, and set `_finished` with the last of it."""
 
     @abstractmethod
-    def _on_leave(self, now: float) -> None:
-        """Tell the machine that the client is gone."""
+    def _on_leave(self, now: float, code: int | None) -> None:
+        """Tell the machine that the client is gone. `code` is a WebSocket's close code."""
 
     @property
     def busy(self) -> bool:
@@ -116,42 +131,55 @@ class _Call(Monitor):
 
     async def run(self, receive: Receive, send: Send) -> None:
         """Return when all has been sent, or the client has left."""
+        # The bell stands for this run, since a resumed session gets a new one.
+        bell, reader, code = self._bell, None, None
         self.poke()
-        reader = None
         try:
             # A refusal is started before the first `receive`, because that makes the server send
             # `100 Continue`.
             if self._outgoing:
                 await send(self._outgoing.pop(0))
-            reader = self.rt.spawn(functools.partial(self._read, receive))
-            await self._write(send)
+            reader = self.rt.spawn(functools.partial(self._read, receive, bell))
+            await self._write(send, bell)
         except OSError:
             pass  # `send` raises this if the client has left.
+        except BaseException as error:
+            if not self.rt.is_failure(error):
+                code = 1001  # A cancellation comes from the server, and is no lost connection.
+            raise
         finally:
-            with self.lock:
-                self._leave(monotonic())
+            self._end_run(bell, code)
             if reader:
                 reader()
 
-    async def _read(self, receive: Receive) -> None:
+    async def _read(self, receive: Receive, bell: Bell) -> None:
+        code = None
         try:
-            while not (message := await receive())["type"].endswith(".disconnect"):
+            while bell is self._bell and not self.stopped:
+                if (message := await receive())["type"].endswith(".disconnect"):
+                    code = message.get("code")
+                    break
                 with self.lock:
-                    now = monotonic()
-                    self._receive(message, now)
-                    self.advance(now)
+                    if bell is self._bell:
+                        now = monotonic()
+                        self._receive(message, now)
+                        self.advance(now)
         finally:
-            with self.lock:
-                self._leave(monotonic())
+            self._end_run(bell, code)
 
-    async def _write(self, send: Send) -> None:
+    def _end_run(self, bell: Bell, code: int | None = None) -> None:
+        with self.lock:
+            if bell is self._bell:
+                self._leave(monotonic(), code)
+
+    async def _write(self, send: Send, bell: Bell) -> None:
         # This runs for every token, so it uses a bell and not the slower `wait`. It needs no lock,
         # because no worker thread touches this state.
-        while not self.stopped:
+        while bell is self._bell and not self.stopped:
             if self._outgoing:
                 for message in self._outgoing:
                     await send(message)
-                    if self.stopped:
+                    if self.stopped or bell is not self._bell:
                         return
                 self._outgoing = []
                 if self._more or self._waiters:
@@ -161,7 +189,7 @@ class _Call(Monitor):
             elif self._finished:
                 return
             else:
-                await self._bell.wait()
+                await bell.wait()
 
     def _send(self, now: float) -> int:
         if self._outgoing or self._finished or self.stopped:
@@ -199,14 +227,14 @@ class _Call(Monitor):
         if self._stall.deadline < self._timer_at:
             self._set_timer(self._stall.deadline)
 
-    def _leave(self, now: float) -> None:
+    def _leave(self, now: float, code: int | None = None) -> None:
         if not self.stopped:
             self.stop()
             self._bell.ring()
-            self._on_leave(now)
-            if self._client:
-                self._client.leave()
+            self._on_leave(now, code)
             self.advance(now)
+            if self._client and not self._detached:
+                self._client.leave()
 
 
 class _HttpCall(_Call):
@@ -248,7 +276,7 @@ class _HttpCall(_Call):
         # The headers are copied, since middleware adds to the list in place.
         return [{"type": "http.response.start", "status": status, "headers": [*headers]}, piece]
 
-    def _on_leave(self, now: float) -> None:
+    def _on_leave(self, now: float, code: int | None) -> None:
         self._exchange.abandon()
 
 
@@ -261,10 +289,11 @@ class _SocketCall(_Call):
         text = message.get("text")
         self._session.receive_message(message["bytes"] if text is None else text, now)
 
-    async def _write(self, send: Send) -> None:
-        await super()._write(send)
+    async def _write(self, send: Send, bell: Bell) -> None:
+        await super()._write(send, bell)
         # Keep reading until the client's Close, because hypercorn hangs on unread messages.
-        await self.wait(lambda: self.stopped, monotonic() + self._limits.close_timeout)
+        deadline = monotonic() + self._limits.close_timeout
+        await self.wait(lambda: self.stopped or bell is not self._bell, deadline)
 
 
 class _JacCall(_SocketCall):
@@ -275,25 +304,61 @@ class _JacCall(_SocketCall):
     def __init__(
         self, rt: Runtime, service: Service, client: AuthenticatedClient, headers: Headers
     ) -> None:
-        options = session_options(service, service.recorder(rt, client))
+        self._trace = service.recorder(rt, client)
+        options = session_options(service, self._trace)
         self._session = ServerSession(monotonic(), client.user, **options)
         self._session.set_headers(headers)
         super().__init__(rt, self._session, service.limits, client)
-        self._handler = JacHandler(self, self._session, service)
+        self._handler = JacHandler(self, self._session, service, self)
+        self.home: _JacCall | None = None
+        """The call of the session that the client has resumed, which is to be run in our place."""
 
     async def run(self, receive: Receive, send: Send) -> None:
-        """Serve the session to its end."""
+        """Serve the session until it ends, or goes on without this WebSocket."""
         try:
             await super().run(receive, send)
         finally:
             # The process may exit once we return, so let unfinished uploads reach the disk.
-            with self.rt.shield():
-                await self.wait(
-                    lambda: self._handler.done, monotonic() + self._limits.close_timeout
-                )
+            if self._session.closed:
+                with self.rt.shield():
+                    deadline = monotonic() + self._limits.close_timeout
+                    await self.wait(lambda: self._handler.done, deadline)
+
+    def hand_over(self, home: object, wanted: ResumeWanted, now: float) -> bool:
+        """End this run, so that `home` can be run on its WebSocket, or return False."""
+        assert self._client
+        # A session's tasks belong to its event loop, so another loop cannot serve it.
+        ours = isinstance(home, _JacCall) and home.rt is self.rt and not self._session.closed
+        if not (ours and cast(_JacCall, home).take_over(self._client, wanted)):
+            return False
+        self.home, self._client = cast(_JacCall, home), None
+        self.stop()
+        self._bell.ring()
+        return True
+
+    def take_over(self, client: AuthenticatedClient, wanted: ResumeWanted) -> bool:
+        """Resume the session and end any run that still serves it, or return False."""
+        with self.lock:
+            if self._trace:
+                self._trace.hide(client.key)
+            if not self._session.take_over(wanted, monotonic()):
+                return False
+            assert self._client
+            self._client.leave()
+            self._bell.ring()
+            self._client, self._bell, self._outgoing = client, self.rt.bell(), []
+            self.stopped = self._stall_timer_set = self._has_reservation = False
+        return True
+
+    def shut_down(self) -> None:
+        """End the session at once."""
+        with self.lock:
+            self._handler.shut_down(monotonic(), wait=False)
 
     def _react(self, now: float) -> None:
         self._handler.react(now)
+        if self.stopped and self._client and not self._detached:
+            self._client.leave()
 
     def _take(self) -> list[AsgiEvent]:
         session = self._session
@@ -308,9 +373,10 @@ class _JacCall(_SocketCall):
         self._finished = True
         return [{"type": "websocket.close", "code": session.close_code}]
 
-    def _on_leave(self, now: float) -> None:
+    def _on_leave(self, now: float, code: int | None) -> None:
         # After a `session.end` this changes nothing.
-        self._session.receive_close(ConnectionLost("the WebSocket closed"), now)
+        lost = code is None or code in _LOST_CODES
+        self._session.receive_close(ConnectionLost("the WebSocket closed") if lost else None, now)
 
 
 class _ResponsesCall(_SocketCall):
@@ -338,7 +404,7 @@ class _ResponsesCall(_SocketCall):
         self._finished = True
         return [{"type": "websocket.close", "code": self._session.close_code}]
 
-    def _on_leave(self, now: float) -> None:
+    def _on_leave(self, now: float, code: int | None) -> None:
         self._session.receive_close(now)
 
 

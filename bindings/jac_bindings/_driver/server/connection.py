@@ -3,6 +3,9 @@
 It starts as HTTP. An upgrade replaces its machine with one for JAC, or for the Responses API's
 WebSocket mode, and the socket stays the same. This module joins whichever machine is current to the
 socket, the model and the key function.
+
+A JAC session that can be resumed keeps its `AcceptedConnection` when the socket is lost. It goes on
+counting as a connection until it ends, and takes the socket of the one on which its client returns.
 """
 
 from __future__ import annotations
@@ -23,6 +26,8 @@ from jac_proto._transport.http.admission import AuthenticatedClient
 from jac_proto._transport.http.credentials import Keys
 from jac_proto.limits import KIB
 from jac_proto.responses.server import HttpServer, ResponseReply, SocketServer, Upgrade
+from jac_proto.session.recorder import Recorder
+from jac_proto.session.resume import ResumeWanted
 from jac_proto.session.server import ServerConnection
 
 # About this much waits for a client that is not reading, before its model and files are paused.
@@ -30,7 +35,7 @@ _MAX_UNSENT = 512 * KIB
 
 
 class AcceptedConnection:
-    """Serves one socket. `on_close` is called with this connection once the socket has closed."""
+    """Serves one socket. `on_close` is called with this connection once nothing is left of it."""
 
     __slots__ = (
         "_cancel_lookup",
@@ -41,6 +46,7 @@ class AcceptedConnection:
         "_on_close",
         "_runner",
         "_service",
+        "_trace",
         "_was_busy",
         "link",
     )
@@ -54,6 +60,7 @@ class AcceptedConnection:
         self._runner = ModelRunner(self.link, service.model)
         self._machine: HttpServer[ResponseReply] | SocketServer | ServerConnection | None = None
         self._jac: JacHandler | None = None
+        self._trace: Recorder | None = None
         self._client: AuthenticatedClient | None = None
         self._cancel_lookup: Cancel | None = None
         self._draining = self._was_busy = False
@@ -81,7 +88,7 @@ class AcceptedConnection:
         with self.link.lock:
             now, self._draining = monotonic(), True
             if self._jac:
-                self._jac.drain(now, wait=wait)
+                self._jac.shut_down(now, wait)
             elif isinstance(self._machine, HttpServer | SocketServer) and wait:
                 self._machine.drain(now)
                 self.link.advance(now)
@@ -94,14 +101,63 @@ class AcceptedConnection:
             now, client = monotonic(), self.client
             if isinstance(self._machine, HttpServer) and self._machine.state == "key":
                 self.link.abort(now)  # The old key function has yet to answer, and may say yes.
-            elif client and keys(client.key) != client.user and not self.link.stopped:
+            elif (
+                client
+                and keys(client.key) != client.user
+                and (self._detached or not self.link.stopped)
+            ):
                 self._service.site.gate.refused(client.user, "key_revoked")
-                if self._jac:
-                    self._jac.drain(now, wait=False, why="the API key is no longer valid")
+                if isinstance(self._machine, ServerConnection):
+                    self._machine.end(now, "the API key is no longer valid", wait=False)
+                    self.link.advance(now)
                 else:
                     self.link.abort(now)
 
+    def drop(self) -> None:
+        """Close at once. A JAC session is ended first, or it would wait for its client."""
+        if self._jac:
+            self.drain(wait=False)
+        self.link.drop()
+
+    def take_over(
+        self,
+        link: SocketLink,
+        new: ServerConnection,
+        client: AuthenticatedClient,
+        wanted: ResumeWanted,
+    ) -> bool:
+        """Resume our session on the socket of `link`, whose lock the caller holds, if it agrees."""
+        with self.link.lock:
+            now, machine = monotonic(), self._machine
+            assert isinstance(machine, ServerConnection)
+            assert self._client
+            if self._trace:
+                self._trace.hide(client.key)
+            if not machine.take_over(new, wanted, now):
+                return False
+            self._client.leave()
+            self._client, self._was_busy = client, False
+            self.link.take_socket(link, now)
+            self.link.advance(now)
+        return True
+
     # The methods below run under the link's lock, except for `_key_checked`, which takes it.
+
+    def hand_over(self, home: object, wanted: ResumeWanted, now: float) -> bool:
+        """Give our socket to the connection `home`, and end this one, or return False."""
+        new, client = self._machine, self._client
+        assert isinstance(new, ServerConnection)
+        assert client
+        if not (
+            isinstance(home, AcceptedConnection) and home.take_over(self.link, new, client, wanted)
+        ):
+            return False
+        self._machine = self._jac = self._client = None
+        return True
+
+    @property
+    def _detached(self) -> bool:
+        return isinstance(self._machine, ServerConnection) and self._machine.session.detached
 
     def _set_up(self, ssl: SSLContext | None, full: bool) -> None:
         if ssl:
@@ -116,6 +172,8 @@ class AcceptedConnection:
         assert machine
         if self._jac:
             self._jac.react(now)
+            if link.stopped:  # A detached session may have ended, or we have handed over.
+                return self._closed()
         else:
             self._runner.stop_if_ended()
             if isinstance(machine, HttpServer):
@@ -158,14 +216,17 @@ class AcceptedConnection:
         if server := service.site.websocket(upgrade, now):
             self._machine = server
         else:
-            options = session_options(service, service.recorder(link.rt, self._client))
+            self._trace = service.recorder(link.rt, self._client)
+            options = session_options(service, self._trace)
             self._machine = connection = ServerConnection(lambda key: upgrade.user, now, **options)
-            self._jac = JacHandler(link, connection.session, service)
+            self._jac = JacHandler(link, connection.session, service, self)
             connection.accept(upgrade, now)
         link.install(self._machine, self._react)
         self._react(now)
 
     def _closed(self) -> None:
+        if self._detached:
+            return
         if client := self.client:
             client.leave()
         self._on_close(self)

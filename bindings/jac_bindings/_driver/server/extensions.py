@@ -60,7 +60,7 @@ class Extensions:
                 with monitor.lock:
                     monitor.advance(monotonic())
                 # Wait until the answers are sent, or they would pile up if the client never read.
-                await monitor.wait(lambda: not monitor.busy or self._session.closed)
+                await monitor.wait(lambda: not monitor.behind or self._session.closed)
                 await monitor.rt.checkpoint()
                 with monitor.lock:
                     size = event_size(self._waiting.popleft())

@@ -1,5 +1,7 @@
 """Serves one JAC session over any transport, by running its model, file jobs and extensions."""
 
+from typing import Protocol
+
 from jac_bindings._driver.file_jobs import FileJobs, ThreadedHash
 from jac_bindings._driver.monitor import Monitor
 from jac_bindings._driver.runtime.base import log
@@ -11,11 +13,12 @@ from jac_bindings.store.sources import pinned
 from jac_proto.model import SendFile
 from jac_proto.session.channel import Closed
 from jac_proto.session.recorder import Recorder
+from jac_proto.session.resume import ResumeWanted
 from jac_proto.session.server import ServerOptions, ServerSession
 from jac_proto.session.server_turn import ReplyWanted
 from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import FileEvent
-from jac_proto.wire.messages import Unknown
+from jac_proto.wire.messages import SessionDeclare, Unknown
 
 
 def session_options(service: Service, trace: Recorder | None = None) -> ServerOptions:
@@ -32,18 +35,40 @@ def session_options(service: Service, trace: Recorder | None = None) -> ServerOp
         "trace": trace,
         "budget": service.budget,
         "on_record": service.records.add,
+        "resumable": True,
     }
+
+
+class Owner(Protocol):
+    """The connection or the ASGI call that carries a session."""
+
+    def hand_over(self, home: object, wanted: ResumeWanted, now: float) -> bool:
+        """Give the transport to `home`, the owner of the `wanted` session, or return False."""
 
 
 class JacHandler:
     """Acts on the events of `session`. Every call must hold the lock of `monitor`."""
 
-    def __init__(self, monitor: Monitor, session: ServerSession, service: Service) -> None:
+    __slots__ = (
+        "_extensions",
+        "_files",
+        "_monitor",
+        "_owner",
+        "_runner",
+        "_service",
+        "_session",
+        "done",
+    )
+
+    def __init__(
+        self, monitor: Monitor, session: ServerSession, service: Service, owner: Owner
+    ) -> None:
         self.done = False
         """Whether the session has closed and its files have been cleaned up."""
         self._monitor = monitor
         self._session = session
         self._service = service
+        self._owner = owner
         self._runner = ModelRunner(monitor, service.model)
         # These two are made on first use, so that an idle session takes little memory.
         self._files: FileJobs | None = None
@@ -51,25 +76,32 @@ class JacHandler:
 
     def react(self, now: float) -> None:
         """Start and stop the work that the session asks for. The monitor's `react` calls it."""
-        if self._session.transferring:
+        session, monitor, sessions = self._session, self._monitor, self._service.sessions
+        if session.transferring:
             self._file_jobs().start(now)
         self._runner.stop_if_ended()
-        for event in self._session.events():
+        for event in session.events():
             if isinstance(event, ReplyWanted):
                 self._runner.start(event.reply)
             elif isinstance(event, FileEvent):
                 self._file_jobs().report(event)
             elif isinstance(event, Unknown):
                 self._on_extension(event, now)
+            elif isinstance(event, SessionDeclare) and session.resume_token:
+                sessions.add(session.user, session.resume_token, self._owner)
+            elif isinstance(event, ResumeWanted):
+                if not self._owner.hand_over(sessions.find(event), event, now):
+                    session.refuse_resume(now)
             elif isinstance(event, Closed):
                 self.done = True
+                sessions.remove(session.user, session.resume_token or "")
                 log.debug("a session has closed: %r", event.cause)
+        monitor.backlogged = session.backlogged
+        monitor.set_detached(session.detached)
 
-    def drain(
-        self, now: float, *, wait: bool = True, why: str = "the server is shutting down"
-    ) -> None:
+    def shut_down(self, now: float, wait: bool) -> None:
         """End the session when its turn and files have finished, or at once without `wait`."""
-        self._session.end(now, why, wait=wait)
+        self._session.shut_down(now, wait=wait)
         self._monitor.advance(now)
 
     def _on_extension(self, message: Unknown, now: float) -> None:

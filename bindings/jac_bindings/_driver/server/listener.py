@@ -236,7 +236,7 @@ class BaseServer:
                     await self._until(lambda: not self._lobby.clients, start + share * timeout)
         finally:
             for client in self._snapshot():
-                client.link.drop()
+                client.drop()
             self.service.model.close(rt)
             try:
                 await rt.join(monotonic() + timeout)

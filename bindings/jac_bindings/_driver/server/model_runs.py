@@ -225,21 +225,22 @@ class _ModelTask:
         elif kind in _TOKENS:
             self._bytes_since_pause += 256
         else:  # An event or an item can be of any size.
-            self._bytes_since_pause += _PAUSE_AFTER if monitor.busy else 4096
+            self._bytes_since_pause += _PAUSE_AFTER if monitor.behind else 4096
         return self._bytes_since_pause >= _PAUSE_AFTER or not reply.active
 
     @property
     def ready(self) -> bool:
         """Whether `take` may be called, which is while the client is keeping up."""
-        return self._reply.active and not self._monitor.busy
+        return self._reply.active and not self._monitor.behind
 
     def take(self, outputs: Sequence[Output]) -> None:
         """Pass on the outputs of one read from an upstream, and send them."""
         monitor, reply = self._monitor, self._reply
         if len(outputs) == 1 and type(outputs[0]) in _TOKENS:
-            self._feed(outputs[0])
-            if not reply.active:
-                monitor.soon()  # The connection then sees that the reply has ended, and stops us.
+            if self._feed(outputs[0]):
+                # The connection then sees whether the reply has ended or the client is behind.
+                self._bytes_since_pause = 0
+                monitor.soon()
             return
         with monitor.lock:
             now = monotonic()
@@ -257,6 +258,6 @@ class _ModelTask:
         monitor, reply = self._monitor, self._reply
         with monitor.lock:
             monitor.advance(monotonic())
-        await monitor.wait(lambda: not (monitor.busy and reply.active))
+        await monitor.wait(lambda: not (monitor.behind and reply.active))
         await monitor.rt.checkpoint()
         return reply.active

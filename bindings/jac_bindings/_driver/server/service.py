@@ -49,10 +49,11 @@ from jac_proto.model.runs import RunLimiter, may_queue
 from jac_proto.responses.server import Site
 from jac_proto.session.extensions import with_caps
 from jac_proto.session.recorder import Recorder
+from jac_proto.session.resume import SessionTable
 from jac_proto.tools.signature import is_async
 from jac_proto.transfer.storage import Inbox, Offer, Sink
 from jac_proto.transfer.window import Window
-from jac_proto.wire.codes import SERVER_CAPS
+from jac_proto.wire.codes import RESUMABLE_CAPS
 
 FixedKeys: TypeAlias = str | Mapping[str, str | Iterable[str]]
 KeyFunction: TypeAlias = Callable[[str | None], Awaitable[str | None] | str | None]
@@ -134,10 +135,12 @@ class Service:
         limiter = RunLimiter(self.limits, threading.Lock(), self.records.waiting)
         self.model = ServedModel(model, blocking, limiter)
         self.on_transfer = options.get("on_transfer")
-        self.caps = with_caps(SERVER_CAPS, options.get("caps"))
+        self.caps = with_caps(RESUMABLE_CAPS, options.get("caps"))
         self.on_extension = options.get("on_extension")
         self.window = options.get("window")
 
+        self.sessions: SessionTable[object] = SessionTable()
+        """The connection or the ASGI call that owns each resumable JAC session."""
         self.keys = Keyring(options.get("keys"), blocking)
         self.budget = Budget(self.limits, threading.Lock())
 
