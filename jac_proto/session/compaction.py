@@ -9,13 +9,14 @@ Nothing here changes the conversation, so a compaction that fails or is cancelle
 """
 
 from jac_proto._support.jsontext import as_text
-from jac_proto.model import Image, Item, Message, StoredFile, ToolCall, ToolResult, weigh
+from jac_proto.model import Image, Item, Message, StoredFile, ToolCall, ToolResult
 from jac_proto.model.summary import INTRODUCTION, PROMPT
 from jac_proto.session.conversation import latest_turn
 
 # The latest turn is kept only if it is at most this share of the whole. The rest has then fitted
 # the model's context, so the turn leaves at least two thirds of that free.
 _KEPT_SHARE = 1 / 4
+_ATTACHMENT_LENGTH = 4000  # An image or a file counts as this many characters.
 _SHORTEST_PART = 128
 _TRANSCRIPT = "This is the next part of a transcript of the conversation:\n\n"
 
@@ -25,7 +26,7 @@ class Summarizer:
 
     def __init__(self, items: list[Item]) -> None:
         start = latest_turn(items)
-        small = sum(map(weigh, items[start:])) <= _KEPT_SHARE * sum(map(weigh, items))
+        small = sum(map(_length, items[start:])) <= _KEPT_SHARE * sum(map(_length, items))
         self.kept_turns = int(small)
         self.summary = ""
         self._items = items
@@ -56,6 +57,12 @@ class Summarizer:
             return False
         self._part_size = (min(self._part_size, len(self._transcript) - self._position) + 1) // 2
         return True
+
+
+def _length(item: Item) -> int:
+    """Return roughly how much of a model's context an item takes, in characters."""
+    parts = item.content if isinstance(item, Message) else getattr(item, "attachments", ())
+    return len(_as_text(item)) + _ATTACHMENT_LENGTH * sum(type(part) is not str for part in parts)
 
 
 def _as_text(item: Item) -> str:

@@ -58,6 +58,8 @@ class ConnectionWanted:
 
     cause: JacError
     """Why the last connection was lost, or why the last attempt failed."""
+    resumes: bool
+    """True if the session will ask to resume, and False if it will start again from its history."""
 
 
 @attrs.frozen
@@ -174,7 +176,7 @@ class Reconnector:
         if self.phase is not CONNECTED:
             return
         self._first_cause = cause
-        self._transfers.hold(True, now)
+        self._transfers.on_drop(now)
         counts, progress = (delivery.received, delivery.confirmed), self._transfers.progress
         moved = counts != self._counts or progress > self._best_progress
         self._counts, self._best_progress = counts, max(progress, self._best_progress)
@@ -218,7 +220,9 @@ class Reconnector:
             self.phase, self._dialled_at = DIALLING, now
             self._failures += 1
             self._give_up_at = self._give_up_at or now + self._channel.limits.reconnect_timeout
-            self._channel.events.append(ConnectionWanted(self._last_cause))
+            self._channel.events.append(
+                ConnectionWanted(self._last_cause, not self._session_is_gone)
+            )
 
     def _has_work(self) -> bool:
         channel = self._channel

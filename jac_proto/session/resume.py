@@ -10,6 +10,7 @@ gives a `ResumeWanted` event and does nothing more. The application looks the to
 """
 
 import hashlib
+import math
 from typing import Generic, TypeVar
 
 import attrs
@@ -22,6 +23,10 @@ from jac_proto.wire.codec import encode
 from jac_proto.wire.messages import SessionEnd, SessionResume, SessionResumed
 
 T = TypeVar("T")
+
+# An upload locks its partial file, and the client may come back to another worker or as a new
+# process. So a detached session keeps its uploads open for only this many seconds.
+_UPLOAD_GRACE = 3.0
 
 
 @attrs.frozen
@@ -69,13 +74,13 @@ class SessionTable(Generic[T]):
 class Detachment:
     """The server's `Recovery`."""
 
-    __slots__ = ("_attempt", "_channel", "_lapses_at", "_transfers")
+    __slots__ = ("_attempt", "_channel", "_lapses_at", "_release_at", "_transfers")
 
     def __init__(self, channel: Channel, transfers: Transfers) -> None:
         self._channel = channel
         self._transfers = transfers
         self._attempt = -1
-        self._lapses_at = 0.0
+        self._lapses_at = self._release_at = 0.0
 
     def survives(self, cause: JacError | None) -> bool:
         """Return whether the session waits for a client whose connection has ended like this."""
@@ -86,7 +91,8 @@ class Detachment:
         """Detach the session."""
         if not self._channel.delivery.suspended:
             self._channel.delivery.suspend()
-            self._transfers.hold(True, now)
+            self._transfers.on_drop(now)
+            self._release_at = now + _UPLOAD_GRACE
             self._lapses_at = now + self._channel.limits.detached_lifetime
 
     def on_goodbye(self, message: SessionEnd, now: float) -> bool:
@@ -97,11 +103,14 @@ class Detachment:
         """Drop a late message from the lost connection. The client will send it again."""
 
     def deadline(self) -> float | None:
-        """Return when the detached session lapses."""
-        return self._lapses_at
+        """Return when the detached session lets go of its uploads, or lapses."""
+        return min(self._release_at, self._lapses_at)
 
     def on_deadline(self, now: float) -> None:
-        """Close the session, which stops its model."""
+        """Let go of the uploads, or close the session, which stops its model."""
+        if now < self._lapses_at:
+            self._release_at = math.inf
+            return self._transfers.release_partials()
         text = f"the client did not come back: {self._channel.limits.exceeded('detached_lifetime')}"
         self._channel.close(Closed(ConnectionLost(text)), now)
 

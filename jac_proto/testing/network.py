@@ -96,9 +96,18 @@ class Network:
 
     def __init__(self) -> None:
         self.now = 0.0
+        self._running = False
         self.up, self.down = Bottleneck(), Bottleneck()
         self.actors: list[Actor] = []
         self.pairs = 0
+
+    def settle(self) -> None:
+        """Have the actors act on a change: at once, or next if one of them has made it."""
+        if self._running:
+            for actor in self.actors:
+                actor.wake(self.now)
+        else:
+            self.run(lambda: False, 0.0)
 
     def run(self, condition: Callable[[], object], seconds: float) -> bool:
         """Run until `condition()` is true or `seconds` have passed, and tell whether it is."""
@@ -107,13 +116,17 @@ class Network:
         limit = self.now + seconds
         for actor in self.actors:
             actor.wake(self.now)
-        while not condition():
-            times = [actor.due() for actor in self.actors]
-            if (due := min(times)) > limit:
-                self.now = limit
-                return bool(condition())
-            self.now = max(self.now, due)
-            self.actors[times.index(due)].step(self.now)
+        self._running = True
+        try:
+            while not condition():
+                times = [actor.due() for actor in self.actors]
+                if (due := min(times)) > limit:
+                    self.now = limit
+                    return bool(condition())
+                self.now = max(self.now, due)
+                self.actors[times.index(due)].step(self.now)
+        finally:
+            self._running = False
         return True
 
 

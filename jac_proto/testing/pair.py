@@ -212,13 +212,15 @@ class Pair:
     def cut(self, *, silent: bool = False, down: float = 0.0) -> None:
         """Break the connection, and lose what is on the way. The client then resumes by itself.
 
+        A model, a tool or a hook may call this too.
+
         Args:
             silent: Tell neither end, so that only their timers can notice.
             down: The seconds for which the client's attempts to connect are refused.
         """
         self._down_until = self.now + down
         self._cut(silent)
-        self.run()
+        self._network.settle()
 
     def restart_server(self, *, down: float = 0.0) -> None:
         """Break the connection and make the server forget its sessions, as a crash would.
@@ -238,10 +240,13 @@ class Pair:
     def reconnect(self) -> None:
         """Drop the client, and open a new session with the same options and inboxes.
 
-        The server keeps the old session until that lapses.
+        The old session ends, unless the server has yet to notice a silent cut.
         """
         self.client.session.abort(self.now)
-        self.cut(silent=not self._pipes[0].open)
+        self._cut(silent=not self._pipes[0].open)
+        if self.server.session.detached:
+            self.server.end(self.now)
+        self.run()
         self._connect()
 
     def _cut(self, silent: bool) -> None:
@@ -259,9 +264,11 @@ class Pair:
         self.server = cast(ScriptedServer, self._server_end.connection)
         self.run_until(lambda: self.client.session.ready or self.client.closed)
 
-    def _dial(self) -> None:
+    def _dial(self, resumes: bool = False) -> None:
         """Join the client to a new connection of the server."""
-        client_options, options = self._client_options, self._server_options
+        client_options, options = self._client_options, self._server_options.copy()
+        if resumes:  # The session that is resumed has the recorder, and must not be disturbed.
+            options["trace"] = None
         server = ScriptedServer(
             self._model,
             self.now,
@@ -296,12 +303,13 @@ class Pair:
     def _on_client_events(self, end: _End, events: list[ClientEvent]) -> None:
         self.client_events += [each for each in events if not isinstance(each, ConnectionWanted)]
         self._received_files[1].follow(events)
-        if any(isinstance(each, ConnectionWanted) for each in events) and not end.connection.closed:
-            if self.now < self._down_until:
-                return self.client.dial_failed(ConnectionLost("the server is down"), self.now)
-            self._pipes[0].put(b"", self.now)
-            self.client.reconnect(self.now)
-            self._dial()
+        for event in events:
+            if isinstance(event, ConnectionWanted) and self.now < self._down_until:
+                self.client.dial_failed(ConnectionLost("the server is down"), self.now)
+            elif isinstance(event, ConnectionWanted) and self.client.session.detached:
+                self._pipes[0].put(b"", self.now)
+                self.client.reconnect(self.now)
+                self._dial(event.resumes)
 
     def _on_server_events(self, end: _End, events: list[ServerEvent]) -> None:
         self.server_events += events

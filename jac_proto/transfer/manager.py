@@ -25,6 +25,7 @@ from jac_proto.transfer.side import Side, TransferContext
 from jac_proto.transfer.storage import Inbox, Offer, Sink, Source
 from jac_proto.transfer.transfer import (
     FAILED,
+    FLOWING,
     OFFERED,
     QUEUED,
     FileDone,
@@ -35,6 +36,7 @@ from jac_proto.transfer.transfer import (
 )
 from jac_proto.transfer.window import Window
 from jac_proto.wire.codec import Malformed
+from jac_proto.wire.codes import DETACHED
 from jac_proto.wire.messages import FileAck, FileMessage, FileOffer, FilePosition, FileReject
 
 _CHUNK_OVERHEAD = 128  # Each chunk costs this much more, so a budget also bounds tiny chunks.
@@ -162,6 +164,19 @@ class Transfers:
     def progress(self) -> int:
         """A number that grows with each byte and each file that arrives, at either end."""
         return self._finished_bytes + sum(transfer.offset for transfer in self.started)
+
+    def on_drop(self, now: float) -> None:
+        """Wait for a new connection, and save what has arrived in case none comes."""
+        self._context.drops += 1
+        self.hold(True, now)
+        for side in self._incoming():
+            side.checkpoint_now()
+
+    def release_partials(self) -> None:
+        """Close the incoming files that wait for data. Their sender will offer them again."""
+        for side in self._incoming():
+            if side.transfer.state is FLOWING:
+                side.stop(explained(DETACHED))
 
     def positions(self, now: float) -> tuple[FilePosition, ...]:
         """Have the incoming files carry on, and return how far each has arrived."""

@@ -85,6 +85,10 @@ class Incoming(Side):
         self._sender_sha256 = ""
         self._has_digest = self._resumed = self._session_lost = False
 
+    def checkpoint_now(self) -> None:
+        """Have what is written made durable without waiting for `checkpoint_interval`."""
+        self._wake_at = None
+
     def on_resume(self, now: float) -> int:
         """Carry on over a new connection, and return how many bytes have arrived."""
         self._resumed = True

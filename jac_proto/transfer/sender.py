@@ -30,7 +30,7 @@ from jac_proto.transfer.transfer import (
     TransferState,
     explained,
 )
-from jac_proto.wire.codes import DISCARDING_REASONS, RESTARTING_REASONS, TEMPORARY_REASONS
+from jac_proto.wire.codes import DETACHED, DISCARDING_REASONS, RESTARTING_REASONS, TEMPORARY_REASONS
 from jac_proto.wire.messages import (
     FileAccept,
     FileAck,
@@ -68,7 +68,7 @@ class Outgoing(Side):
         self._blocks: deque[memoryview] = deque()
         self._accept: FileAccept | None = None
         self._sent = self._credit = self._chunk_limit = 0
-        self._read_to = self._hashed_to = 0
+        self._read_to = self._hashed_to = self._drops = 0
         self._session_lost = False
         self._sha256 = ""
 
@@ -128,7 +128,7 @@ class Outgoing(Side):
         yield from self._until(lambda: len(context.on_wire) < self._limits.max_transfers)
         transfer.transfer_id = transfer_id = context.next_id
         context.next_id += 2
-        context.on_wire[transfer_id] = transfer
+        context.on_wire[transfer_id], self._drops = transfer, context.drops
         self._move("file.offer")
         self.active_at = self._now
         meta = FileMeta(Resume(source.token)) if source.token else None
@@ -192,13 +192,13 @@ class Outgoing(Side):
         """Decide whether another attempt follows, and set the time for it.
 
         A receiver that is busy is asked again after a pause. A resume whose prefix turned out to be
-        wrong starts again from zero, but only once. After a lost session the next offer is at once.
+        wrong starts again from zero, but only once. After a lost link the next offer is at once.
         """
         transfer = self.transfer
         if transfer.error is None or self._last_attempt:
             return False
         reason = transfer.error.reason
-        if self._session_lost:
+        if self._session_lost or (reason == DETACHED and self._context.drops > self._drops):
             self._session_lost = False
         elif reason in TEMPORARY_REASONS and self._retries < self._limits.max_offer_retries:
             self._wake_at = self._now + backoff(self._retries, 0.1, 5.0)

@@ -54,6 +54,8 @@ class TransferContext:
     """The transfers that have been offered and are neither confirmed nor failed, by id."""
     paused: bool = False
     """True while we are not reading or not connected, so that the peer's silence is no stall."""
+    drops: int = 0
+    """How many connections the session has lost."""
     closed: bool = False
     """True once the session is over."""
 

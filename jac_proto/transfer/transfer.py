@@ -22,6 +22,7 @@ _EXPLANATIONS = {
     "io_error": "the peer could not read or write the file",
     "cancelled": "the transfer was cancelled",
     "interrupted": "the transfer was interrupted",
+    "detached": "the connection was lost, and the sender has yet to come back",
     "checksum_mismatch": "the SHA-256 does not match",
     "source_changed": "the file changed while it was sent",
     "bad_partial": "the partial file is damaged",

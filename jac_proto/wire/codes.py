@@ -36,6 +36,8 @@ DISCARDING_REASONS = frozenset(
 """The reasons in `file.cancel` after which the partial file and its resume token are deleted."""
 RESTARTING_REASONS = frozenset({"checksum_mismatch", "source_changed", "bad_partial"})
 """The reasons after which a failed resume is tried once more, from the start of the file."""
+DETACHED = "detached"
+"""The reason for which a session with no connection has closed an upload. It is offered again."""
 TEMPORARY_REASONS = frozenset({"too_many", "busy"})
 """The reasons in `file.reject` that are temporary, so that the sender offers the file again."""
 
