@@ -13,6 +13,7 @@ from jac_proto import (
     FileDone,
     FileFailed,
     FixedWindow,
+    Limits,
     MemorySource,
     Message,
     Reconnected,
@@ -26,6 +27,8 @@ from jac_proto import (
 from jac_proto.testing import Link, Pair, Pause, replay
 
 CHUNK = 700
+# Eight faults in a row can take longer than the defaults allow.
+PATIENT = Limits(reconnect_timeout=500, detached_lifetime=500)
 
 
 def content(size):
@@ -48,8 +51,16 @@ class World:
             self.model,
             Link(rate=200_000, delay=0.02, split=40),
             tools=[add],
-            client={"window": FixedWindow(4000), "trace": Recorder(self.traces[0].extend)},
-            server={"window": FixedWindow(4000), "trace": Recorder(self.traces[1].extend)},
+            client={
+                "window": FixedWindow(4000),
+                "trace": Recorder(self.traces[0].extend),
+                "limits": PATIENT,
+            },
+            server={
+                "window": FixedWindow(4000),
+                "trace": Recorder(self.traces[1].extend),
+                "limits": PATIENT,
+            },
             on_extension=self.on_extension,
             job_time=0.003,
             seed=seed,
