@@ -22,11 +22,12 @@ SHORT_NAMES = {name.rpartition(".")[2]: value for name, value in PUBLIC.items()}
 
 # Users get these from the library, and never make one.
 HANDED_OUT = "AsyncTurn SyncTurn AsyncResponseStream SyncResponseStream Outputs Peer Probe"
-HANDED_OUT += " HttpServer ResponseReply SocketServer SocketSession UpstreamCall"
+HANDED_OUT += " HttpServer ResponseReply SocketServer SocketSession UpstreamCall ResumeWanted"
 # These join parts of the library, and the manual does not offer them.
 JOINTS = "Registry.shapes Registry.envelope Registry.lane Link.schedule Link.network"
 JOINTS += " Upstream.close Server.runtime Session.runtime Responses.runtime"
 JOINTS += " ModelRequest.reading ModelRequest.as_read __init__.as_read"
+JOINTS += " ServerConnection.websocket ScriptedServer.websocket ResumeWanted.request"
 LEFT_OUT = {*JOINTS.split(), *(f"{name}.__init__" for name in HANDED_OUT.split())}
 
 
