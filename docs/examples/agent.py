@@ -18,7 +18,7 @@ import PIL.Image
 from pydantic import BaseModel, Field
 
 from jac_bindings.threads import connect
-from jac_proto import ConnectionLost, ToolCall, ToolContext
+from jac_proto import ToolCall, ToolContext, TurnError
 from jac_proto.responses import image_bytes
 
 url, saved, key = sys.argv[1], Path(sys.argv[2]), os.environ["JAC_API_KEY"]
@@ -52,24 +52,24 @@ def approve(call: ToolCall, context: ToolContext) -> bool:
 
 
 def ask(question: str) -> str:
-    history = json.loads(saved.read_bytes()) if saved.exists() else None
-    with connect(url, api_key=key, tools=[draw], approve=approve, history=history) as session:
-        answer = session.ask(question).result().text
-        (draft := saved.with_suffix(".new")).write_text(json.dumps(session.history))
-        draft.replace(saved)  # In one step, so that a crash cannot leave half a file.
-    return answer
+    try:
+        return session.ask(question).result().text
+    except TurnError as error:
+        if error.model_code != "context_length_exceeded":
+            raise
+        session.compact()  # Tools that have run are in the summary, and should not run again.
+        return session.ask("Go on." if error.partial.tool_calls else question).result().text
 
 
 keyboard = open(0, closefd=False)  # noqa: SIM115  (A thread in `sys.stdin` can crash Python's exit.)
 Thread(target=typed.extend, args=[chain(keyboard, [""])], daemon=True).start()
-while line := next_line():
-    while True:
+history = json.loads(saved.read_bytes()) if saved.exists() else None
+with connect(url, api_key=key, tools=[draw], approve=approve, history=history) as session:
+    while line := next_line():
         try:
             print(ask(line.strip()), flush=True)
-            break
-        except KeyboardInterrupt:
-            print("Cancelled.", flush=True)
-            break
-        except ConnectionLost as error:  # Any server can carry on from the saved history.
-            print(f"{error}; trying again", file=sys.stderr, flush=True)
-            time.sleep(0.5)
+        except (KeyboardInterrupt, TurnError) as error:
+            print(str(error) or "Cancelled.", flush=True)
+        finally:
+            (draft := saved.with_suffix(".new")).write_text(json.dumps(session.history))
+            draft.replace(saved)  # In one step, so that a crash cannot leave half a file.

@@ -18,7 +18,13 @@ DURATION = 25.0
 _SEQUENCES = (
     (sessions.late_declare, turns.hidden_thinking, turns.deferred_thinking),
     (sessions.ending, sessions.wrong_key, turns.two_turns, sessions.harmless_messages),
-    (turns.tool_loop, sessions.slow_declare, turns.cancelled_turn),
+    (
+        turns.tool_loop,
+        sessions.slow_declare,
+        turns.cancelled_turn,
+        sessions.cut_session,
+        sessions.resumed_session,
+    ),
     (
         files.binary_upload,
         files.text_upload,

@@ -245,8 +245,9 @@ class Probe:
             self.judge("json", False, f"a message of {len(text)} characters is not")
             return
         self.judge("json", True, "all were")
-        if isinstance(token := dig(message, "meta", "resume", "token"), str) and token:
-            self.target.tokens.append(token)
+        for token in (dig(message, "meta", "resume", "token"), message.get("resume_token")):
+            if isinstance(token, str) and token:
+                self.target.tokens.append(token)
         try:
             decode(text, LIMITS)
         except (Malformed, LimitExceeded) as error:

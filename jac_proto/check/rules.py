@@ -81,6 +81,7 @@ RULES = (
     Rule("ours", "seq", "seq counts from 1 in each turn"),
     Rule("ours", "total-tokens", "total_tokens sums the session's input and output"),
     Rule("ours", "cancel", "turn.cancel is answered by assistant.done"),
+    Rule("ours", "session-resume", "session.resume brings what a cut connection missed"),
     Rule("ours", "file-offer", "An offer gets file.accept with transfer_id and credit"),
     Rule("ours", "file-binary", "A file in our binary frames is confirmed"),
     Rule("ours", "file-text", "A file in base64 file.data is confirmed"),

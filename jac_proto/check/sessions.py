@@ -1,4 +1,4 @@
-"""The scenarios for the upgrade, the declare, errors and the end. None of them runs the model."""
+"""The scenarios for the upgrade, the declare, errors, resuming and the end. None runs the model."""
 
 from jac_proto.check.probe import (
     PATIENCE,
@@ -14,7 +14,7 @@ from jac_proto.check.probe import (
 )
 from jac_proto.errors import HandshakeError
 from jac_proto.model import DEPTHS
-from jac_proto.wire.codes import CAP_FILES, VERSION, Code
+from jac_proto.wire.codes import CAP_FILES, CAP_RESUME, VERSION, Code
 
 TOOL_NAME = "tick"
 TOOL = {
@@ -32,7 +32,11 @@ _QUIET = 1.0  # A server that is silent for this long is taken to have given no 
 
 
 def declare(
-    probe: Probe, effort: str = "minimal", expose: str = "never", tool: bool = False
+    probe: Probe,
+    effort: str = "minimal",
+    expose: str = "never",
+    tool: bool = False,
+    resume: bool = False,
 ) -> None:
     """Send `session.declare`."""
     probe.send(
@@ -41,7 +45,7 @@ def declare(
         environment={},
         tools=[TOOL] if tool else [],
         reasoning={"expose": expose, "effort": effort},
-        client_caps=[CAP_FILES],
+        client_caps=[CAP_FILES, CAP_RESUME] if resume else [CAP_FILES],
         **({"model": probe.target.model} if probe.target.model else {}),
     )
     probe.declared = True
@@ -53,11 +57,15 @@ def await_ready(probe: Probe) -> Script[Json]:
 
 
 def open_session(
-    probe: Probe, effort: str = "minimal", expose: str = "never", tool: bool = False
+    probe: Probe,
+    effort: str = "minimal",
+    expose: str = "never",
+    tool: bool = False,
+    resume: bool = False,
 ) -> Script[Json]:
     """Upgrade, declare and return `session.ready`, or skip the scenario."""
     yield from probe.upgrade()
-    declare(probe, effort, expose, tool)
+    declare(probe, effort, expose, tool, resume)
     ready = yield from await_ready(probe)
     if not _is_ready(ready):
         raise Skip(f"no session: {probe.describe(ready)}")
@@ -224,6 +232,41 @@ def harmless_messages(probe: Probe) -> Script[None]:
     probe.send("tool.output", call_id="call_that_was_never_made", output=None)
     answer = yield from probe.expect()
     probe.judge("unknown-call", is_error(answer, Code.NOT_POSSIBLE), probe.describe(answer))
+
+
+@scenario("session-resume")
+def cut_session(probe: Probe) -> Script[None]:
+    """Exchange one message each way, and drop the connection."""
+    ready = yield from open_session(probe, resume=True)
+    require_cap(ready, CAP_RESUME)
+    if not (isinstance(token := ready.get("resume_token"), str) and token):
+        probe.judge("session-resume", False, "session.ready has no resume_token")
+        return
+    # An error is the one answer that costs no run of the model.
+    probe.send("tool.output", call_id="call_that_was_never_made", output=None)
+    error = yield from probe.expect()
+    if not error or probe.socket.closed:
+        raise Skip(f"the server left no message to send again: {probe.describe(None)}")
+    probe.target.notes["session"] = token, error
+    probe.cut = True
+
+
+@scenario("session-resume")
+def resumed_session(probe: Probe) -> Script[None]:
+    """Ask for the session of `cut_session`, as if its error had been lost on the way."""
+    if "session" not in probe.target.notes:
+        raise Skip("no session was interrupted")
+    token, error = probe.target.notes["session"]
+    yield from probe.upgrade()
+    probe.send("session.resume", resume_token=token, received=0, attempt=1)
+    answer = yield from probe.expect("session.resumed")
+    probe.declared = answer.get("type") == "session.resumed"
+    if not (probe.declared and answer.get("received") == 1):
+        probe.judge("session-resume", False, f"after 1 message each way: {probe.describe(answer)}")
+        return
+    again = yield from probe.expect()
+    outcome = "the missed message" if again == error else probe.describe(again)
+    probe.judge("session-resume", again == error, f"session.resumed, then {outcome}")
 
 
 @scenario("end")

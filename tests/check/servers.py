@@ -4,7 +4,15 @@ import json
 from types import SimpleNamespace
 
 from jac_bindings.models import echo
-from jac_proto import Limits, MemoryInbox, ReplyWanted, ServerSession
+from jac_proto import (
+    ConnectionLost,
+    Limits,
+    MemoryInbox,
+    ReplyWanted,
+    ResumeWanted,
+    ServerSession,
+    SessionTable,
+)
 from jac_proto._support.machine import earliest
 from jac_proto._transport.http.url import parse_url
 from jac_proto._transport.websocket import ServerWebSocket
@@ -12,6 +20,7 @@ from jac_proto.check import Check
 
 KEY = 'sk-the/real"key'
 LATENCY = 0.02
+DETACHED = SessionTable()
 
 
 class Server:
@@ -22,7 +31,7 @@ class Server:
     """
 
     def __init__(self, now, inbox, **options):
-        self.options = {"inbox": inbox, **options}
+        self.options = {"inbox": inbox, "resumable": True, **options}
         self.hears = self.options.pop("hears", lambda server, message: None)
         self.says = self.options.pop("says", lambda server, message: None)
         self.wire = self.options.pop("wire", bytes)
@@ -52,7 +61,10 @@ class Server:
 
     def receive_eof(self, now):
         if self.session:
-            self.session.receive_close(None, now)
+            cut = self.socket.peer_close_code is None
+            self.session.receive_close(ConnectionLost("cut") if cut else None, now)
+            if self.session.detached:
+                DETACHED.add(self.session.user, self.session.resume_token, self.session)
             self.session.run_jobs(now)
 
     def handle_timer(self, now):
@@ -81,6 +93,12 @@ class Server:
                 for output in self.model(event.reply.request):
                     event.reply.add(output, now)
                 event.reply.finish(now)
+            elif isinstance(event, ResumeWanted):
+                if (earlier := DETACHED.find(event)) and earlier.take_over(event, now):
+                    DETACHED.remove(earlier.user, earlier.resume_token)
+                    self.session = earlier
+                else:
+                    self.session.refuse_resume(now)
         self.session.run_jobs(now)
         for text in self.session.messages_to_send():
             texts = self._filtered(self.says, json.loads(text))

@@ -118,6 +118,24 @@ def test_a_key_or_token_that_the_server_quotes_is_not_shown(padding):
     assert not [secret for secret in (KEY, *tokens) if secret[:5] in evidence]
 
 
+@pytest.mark.parametrize("how", ["error", "resumed", "close"])
+def test_a_sessions_token_that_the_server_quotes_is_not_shown(how):
+    tokens = []
+
+    def quote(server, request):
+        tokens.append(token := request["resume_token"])
+        if how == "close":
+            server.socket.close(4907, token, 0)
+            return []
+        if how == "error":
+            return server.say("error", code=4907, message=f"who is {token}?")
+        return server.say("session.resumed", received=token, resume_token="another-token")
+
+    found = run(hears=on("session.resume", quote))
+    assert "session-resume" in found.failed
+    assert tokens[0][:8] not in found.evidence and "another-token" not in found.evidence
+
+
 def test_tokens_that_spell_the_label_do_not_multiply_it():
     tokens = [{"type": "x", "meta": {"resume": {"token": "e"}}}] * 40
     found = run(says=on("session.ready", lambda _, ready: [*tokens, ready]))

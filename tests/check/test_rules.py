@@ -111,6 +111,11 @@ BROKEN = [
     ("seq", dict(says=on("assistant.chunk", lambda _, m: m.update(seq=m["seq"] - 1)))),
     ("total-tokens", dict(says=change("assistant.done", session_usage={"total_tokens": 10}))),
     ("cancel", dict(hears=drop("turn.cancel"))),
+    ("session-resume", dict(says=without("session.ready", "resume_token"))),
+    ("session-resume", dict(hears=change("session.resume", resume_token="forgotten"))),
+    ("session-resume", dict(hears=change("session.resume", received=1))),
+    ("session-resume", dict(hears=drop("session.resume"))),
+    ("session-resume", dict(says=change("session.resumed", received=0))),
     ("file-offer", dict(hears=on("file.offer", complaining))),
     ("file-binary", dict(hears=lambda s, m: not isinstance(m, str | dict) and complaining(s, m))),
     ("file-text", dict(hears=on("file.data", complaining))),
@@ -145,7 +150,11 @@ def test_it_spends_little():
     assert {m["model"] for m in heard if m["type"] == "session.declare"} == {"tyranno"}
     assert [file.size for file in found.inbox.files] == [82] * 3
     assert len(found.inbox._contents.sinks) == 3  # No partial is left.
-    assert (len(found.servers), found.most_at_once) == (20, 4)
+    assert (len(found.servers), found.most_at_once) == (22, 4)
+
+
+def test_it_leaves_no_session_waiting_for_its_client():
+    assert all(server.session.closed for server in run().servers if server.session)
 
 
 def plain(request):
@@ -189,7 +198,9 @@ def test_an_account_without_credit_only_causes_skips():
 def test_missing_capabilities_are_skipped():
     found = run(says=change("session.ready", server_caps={"file.transfer": False}))
     assert not found.failed
-    assert found.skipped == {"cancel"} | {r.name for r in RULES if r.name.startswith("file-")}
+    about_files = {rule.name for rule in RULES if rule.name.startswith("file-")}
+    assert found.skipped == {"cancel", "session-resume", *about_files}
+    assert found.results["session-resume"].evidence == "server_caps does not list session.resume"
     assert found.results["file-resume"].evidence == "server_caps does not list file.transfer"
 
 

@@ -20,7 +20,15 @@ class Terminal:
         self.screen, self._read_to = b"", 0
 
     def type(self, text):
-        os.write(self.fd, text.encode())
+        """Write `text`, and meanwhile read its echo, which would otherwise fill the terminal."""
+        data = text.encode()
+        while data:
+            readable, writable, _ = select.select([self.fd], [self.fd], [], 30)
+            if readable:
+                self.screen += os.read(self.fd, 65536)
+            else:
+                assert writable, self.screen[-2000:]
+                data = data[os.write(self.fd, data[:1024]) :]
 
     def expect(self, text, timeout=30):
         """Wait for `text`, and return what came before it."""
@@ -41,7 +49,7 @@ class Terminal:
 
 
 def terminal(*words, **env):
-    return on_terminal([*COMMAND, *map(str, words)], environment(TERM="dumb", **env))
+    return on_terminal([*COMMAND, *map(str, words)], environment(**{"TERM": "dumb", **env}))
 
 
 @contextlib.contextmanager

@@ -1,14 +1,16 @@
 """`jac-proto ask`."""
 
+import re
 import time
 
 import pytest
 
+from benchmarks.relay import Relay
 from jac_bindings.threads import serve
-from jac_proto import Finish, Image, MemorySource, Message, ModelError, SendFile, Thinking
+from jac_proto import Finish, Image, Memo, MemorySource, Message, ModelError, SendFile, Thinking
 from tests.bindings.scripted import Scripted
 from tests.cli.terminals import terminal
-from tests.commands import KEY, command
+from tests.commands import KEY, command, serving
 from tests.responses.support import completed, delta, event, streamed
 
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
@@ -26,6 +28,10 @@ def model(request):
             raise ModelError("no\x1b[2J more")
         case "escape":
             yield from (Thinking("hm\x1b]0;x\x07"), "a\x1b[2J\r", "\nb")
+        case "memo":
+            yield from (Memo({"mine": 1}), "noted.")
+        case "refused":
+            raise ModelError("the upstream's key is wrong", status=401)
         case "parts":
             yield from ("\ud83e", "\udd95 ", request.model, " ", request.effort, " ")
             for part in request.attachments:
@@ -122,6 +128,94 @@ def test_ctrl_c_at_the_prompt_drops_the_line_and_keeps_the_conversation(scripted
 def test_a_refused_key_names_its_variable(server, scheme, key, hint):
     run = command("ask", getattr(server, scheme), "hi", JAC_API_KEY=key)
     assert run.status == 1 and run.err.endswith(f"{hint}\n")
+
+
+def test_a_round_of_tools_is_one_line_and_the_usage_is_shown_once(server):
+    run = command("ask", server.ws_url, "/call dig {}", "--effort", "minimal")
+    assert (run.status, run.out) == (0, "there is no tool named dig\n")
+    assert run.err == "[the tool 'dig' failed]\n[tokens: 6 in, 7 out]\n"
+
+
+def test_a_models_own_401_is_not_blamed_on_our_key(scripted):
+    run = command("ask", scripted.ws_url, "refused")
+    assert run.status == 1 and "JAC_API_KEY" not in run.err
+
+
+def test_a_cut_in_mid_answer_is_one_line_on_stderr_and_leaves_no_mark_on_stdout(server):
+    question = " ".join(map(str, range(500)))
+    with Relay(server.port) as relay:
+        relay.cut_after(10_000, "down")
+        run = command("ask", f"ws://127.0.0.1:{relay.port}", question, "--effort", "minimal")
+    assert (run.status, run.out) == (0, question + "\n")
+    assert re.fullmatch(r"\[.*; connecting again]\n\[tokens: 500 in, 500 out]\n", run.err)
+
+
+@both
+def test_a_conversation_outlives_a_killed_server(scheme):
+    with serving() as old, terminal("ask", getattr(old, scheme)) as user:
+        user.expect("> ")
+        user.type("one\n")
+        user.expect("out")
+        user.expect("> ")
+        old.process.kill()
+        old.process.wait()
+        user.type("two\n")
+        user.expect("; connecting again]" if scheme == "ws_url" else "jac-proto: ")
+        with serve(model, keys=KEY, port=old.port):
+            if scheme == "url":
+                user.type("two\n")
+            user.expect("one+two.\r\n> ")
+    assert user.screen.count(b"connecting again") <= 1
+
+
+@pytest.fixture
+def moving(tmp_path):
+    """A relay, and a function that moves it to a server which has the same files and no session."""
+    options = {"keys": KEY, "files": tmp_path / "files"}
+    with serve(model, **options) as old, serve(model, **options) as new, Relay(old.port) as relay:
+
+        def move():
+            relay.target = new.port
+            relay.cut()
+
+        yield f"ws://127.0.0.1:{relay.port}", move
+
+
+def test_a_lost_turn_is_named_and_the_conversation_goes_on(moving):
+    url, move = moving
+    with terminal("ask", url) as user:
+        user.expect("> ")
+        user.type("go\n")
+        user.expect("more more")
+        move()
+        user.expect("\r\n[")
+        user.expect("lost the session in mid-turn")
+        user.expect("so you can ask again\r\n> ")
+        user.type("next\n")
+        user.expect("go+next.")
+
+
+def test_an_attachment_outlives_the_session_that_uploaded_it(moving, tmp_path):
+    url, move = moving
+    (path := tmp_path / "a.png").write_bytes(PNG)
+    with terminal("ask", url, "--attach", path, "--model", "m", "--effort", "low") as user:
+        user.expect("> ")
+        move()
+        user.type("parts\n")
+        user.expect("m low image/png", timeout=10)
+
+
+def test_after_a_session_that_cannot_be_restored_the_next_question_opens_another(moving):
+    url, move = moving
+    with terminal("ask", url) as user:
+        user.expect("> ")
+        user.type("memo\n")
+        user.expect("noted.\r\n> ")
+        move()
+        user.type("lost\n")
+        user.expect("Memo\r\n> ")
+        user.type("next\n")
+        user.expect("a new one goes on from its history]\r\nmemo+next.")
 
 
 def test_a_failed_download_fails_the_command_and_the_others_are_named(tmp_path):

@@ -33,13 +33,13 @@ def test_one_refused_file_fails_the_command_but_not_the_others(tmp_path):
     assert re.search(r"jac-proto: no: .*\(refused\)\n$", run.err)
 
 
-def test_it_reconnects_and_says_where_it_resumed(server, tmp_path):
+def test_it_says_when_it_reconnects(server, tmp_path):
     (path := tmp_path / "cut.bin").write_bytes(data := os.urandom(4_000_000))
     with Relay(server.port) as relay:
         relay.cut_after(2_000_000, "up")
         run = command("send", f"ws://127.0.0.1:{relay.port}", path)
     assert run.status == 0
-    assert re.search(r"connecting again in 0.25 s\nresuming cut.bin at [\d,]{7,} of 4,000", run.err)
+    assert re.fullmatch(r".*connection.*; connecting again\n", run.err)
     assert [path.read_bytes() == data for path in server.folder.glob("*/cut*")] == [True]
 
 

@@ -47,7 +47,7 @@ def test_it_prints_the_key_that_it_made_and_a_signal_ends_its_sessions_properly(
     with serving(JAC_API_KEY=None) as server:
         assert server.url == f"http://127.0.0.1:{server.port}"
         key = server.process.stdout.readline().strip().removeprefix("export JAC_API_KEY=")
-        with connect(server.ws_url, api_key=key) as session:
+        with connect(server.ws_url, api_key=key, reconnect=False) as session:
             server.process.send_signal(number)
             assert list(session.events()) == []
         assert server.process.wait(20) == 0

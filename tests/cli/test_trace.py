@@ -45,6 +45,30 @@ def test_a_timeline_has_a_line_for_each_message(run, pair, role):
     assert lines[-2:] == ["C->S  session.end", "      closed with 1000"]
 
 
+def test_a_timeline_shows_drops_and_how_the_session_went_on(run):
+    request = '{"type":"session.resume","resume_token":"","received":7,"attempt":1}'
+    notes = [
+        ("drop", "the link is down"),
+        ("listen", True),
+        ("open",),
+        ("resume", request),
+        ("drop", None),
+        ("no_session",),
+        ("shut_down", False),
+    ]
+    trace = opening() + b"".join(encode_record(kind, 1, *fields) for kind, *fields in notes)
+    assert [line[18:] for line in run(trace, "show")[1].splitlines()[1:]] == [
+        "      no connection: the link is down",
+        "      connected again",
+        "C->S  session.resume received=7 attempt=1",
+        "      no connection",
+        "      no such session to resume",
+        "      the server is shutting down",
+    ]
+    diagram = run(trace, "show", "--format", "mermaid")[1]
+    assert "    Note over client,server: connected again\n" in diagram
+
+
 def test_json_lines_hold_every_record_whole(run, pair):
     trace = pair.trace("client")
     lines = [json.loads(line) for line in run(trace, "show", "--format", "jsonl")[1].splitlines()]
@@ -104,7 +128,7 @@ def test_a_trace_cut_short_is_read_with_a_warning(run, pair, action):
 @pytest.mark.parametrize("words", [["show"], ["show", "--format", "mermaid"], ["replay"]])
 @pytest.mark.parametrize(
     "data, why",
-    [(b"", "is empty"), (b"hello", "not a jac-proto trace"), (opening(version=2), "newer version")],
+    [(b"", "is empty"), (b"hello", "not a jac-proto trace"), (opening(version=3), "newer version")],
 )
 def test_a_file_that_we_cannot_read_is_named(run, words, data, why):
     status, out, err = run(data, *words)

@@ -1,4 +1,4 @@
-"""The agent example, against a server that is killed in the middle of the conversation."""
+"""The agent example, across a cut connection, a killed server and a full context."""
 
 import contextlib
 import signal
@@ -9,7 +9,11 @@ from subprocess import PIPE
 
 import pytest
 
-from tests.commands import environment
+from benchmarks.relay import Relay
+from jac_bindings.models import echo
+from jac_bindings.threads import serve
+from jac_proto import Message, ModelError, ToolResult
+from tests.commands import KEY, environment
 
 AGENT = Path(__file__).parents[2] / "docs" / "examples" / "agent.py"
 SERVER = """
@@ -80,7 +84,49 @@ def test_its_tool_rounds_and_their_images_survive_a_killed_server(tmp_path):
             server.kill()
             server.wait()
             print("recall", file=agent.stdin)
-            assert "trying again" in agent.stderr.readline()
             with running("-c", SERVER, port):
                 recalled = agent.stdout.readline().strip()
+                assert agent.communicate(timeout=30) == ("", "")
+                with running(AGENT, f"ws://127.0.0.1:{port}", tmp_path / "chat.json") as agent:
+                    assert say("recall") == recalled
     assert recalled == "[(True, []), (True, []), (False, ['data:image/png'])]"
+
+
+def test_a_cut_during_an_approval_costs_nothing(tmp_path):
+    requests = []
+
+    def model(request):
+        requests.append(request)
+        yield from echo(request)
+
+    with (
+        serve(model, keys=KEY) as server,
+        Relay(server.port) as relay,
+        running(AGENT, f"ws://127.0.0.1:{relay.port}", tmp_path / "chat.json") as agent,
+    ):
+        print('/call draw {"chart": {"bars": [3]}}', file=agent.stdin)
+        assert agent.stdout.readline().startswith("Run draw")
+        relay.cut()
+        assert agent.communicate("y\n", timeout=30) == ("Drew 1 bars.\n", "")
+    assert len(requests) == 2 and len({request.session_id for request in requests}) == 1
+
+
+def test_it_compacts_when_the_context_is_full_and_runs_no_tool_twice(tmp_path):
+    def model(request):
+        said = [item.text for item in request.conversation if isinstance(item, Message)]
+        if said[-1].startswith("Write a summary"):
+            yield "A summary."
+        elif "old" in said[:-1] or isinstance(request.conversation[-1], ToolResult):
+            raise ModelError("too long", status=400, code="context_length_exceeded")
+        else:
+            yield from echo(request)
+
+    lines = 'old\nnew\n/call draw {"chart": {"bars": [3]}}\ny\n'
+    with (
+        serve(model, keys=KEY) as server,
+        running(AGENT, server.ws_url, tmp_path / "chat.json") as agent,
+    ):
+        out, err = agent.communicate(lines, timeout=30)
+    approval = "Run draw with {'chart': {'bars': [3]}}? [y/N]"
+    assert (out.splitlines(), err) == (["old", "new", approval, "Go on."], "")
+    assert "A summary." in (tmp_path / "chat.json").read_text()

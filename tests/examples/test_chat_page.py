@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from websockets.sync.client import connect
 
+from benchmarks.relay import Relay
 from jac_bindings.threads import serve
 from tests.bindings.asgi_hosts import serve_asgi, until
 from tests.bindings.http_support import need
@@ -58,6 +59,22 @@ class Tab:
         for name, value in values.items():
             self.run(f"document.getElementById('{name}').value = {json.dumps(value)}")
         self.run(f"{form}.requestSubmit()")
+
+    def log_in(self, origin, port):
+        self.open(origin + "/chat.html")
+        self.submit("login", url=f"ws://127.0.0.1:{port}", key=KEY)
+        until(lambda: self.run("!controls.disabled"))
+
+    def pick_file(self, name, size):
+        self.run(
+            f"""{{const picked = new DataTransfer();
+            picked.items.add(new File([new Uint8Array({size}).map((_, i) => i % 251)], "{name}"));
+            file.files = picked.files}}"""
+        )
+
+    def ask(self, text):
+        self.submit("chat", text=text)
+        until(lambda: self.run("!controls.disabled"))
 
     def lines(self):
         return self.run("[...log.children].map(line => line.textContent)")
@@ -119,21 +136,13 @@ def ask_responses(tab, server, key=KEY):
 
 def test_the_page_chats_and_uploads_from_a_listed_origin(tab, origins, server, tmp_path, caplog):
     caplog.set_level("DEBUG", "jac_proto")
-    tab.open(origins[0] + "/chat.html")
-    tab.submit("login", url=server.ws_url, key=KEY)
-    until(lambda: tab.run("!controls.disabled"))
-    tab.submit("chat", text=MARKUP)
-    until(lambda: tab.run("!controls.disabled"))
+    tab.log_in(origins[0], server.port)
+    tab.ask(MARKUP)
     assert tab.lines() == [MARKUP, MARKUP]
     assert tab.run("[document.title, document.images.length]") == ["JAC chat", 0]
     for name, size in (("化石.bin", 1_500_000), ("empty.bin", 0)):
-        tab.run(
-            f"""{{const picked = new DataTransfer();
-            picked.items.add(new File([new Uint8Array({size}).map((_, i) => i % 251)], "{name}"));
-            file.files = picked.files}}"""
-        )
-        tab.submit("chat", text="what is this?")
-        until(lambda: tab.run("!controls.disabled"))
+        tab.pick_file(name, size)
+        tab.ask("what is this?")
         assert name in tab.lines()[-1]
         [stored] = tmp_path.rglob(name)
         assert stored.read_bytes() == (bytes(range(251)) * 6000)[:size]
@@ -141,6 +150,60 @@ def test_the_page_chats_and_uploads_from_a_listed_origin(tab, origins, server, t
     server.close()
     [trace] = (tmp_path / "traces").iterdir()
     assert KEY.encode() not in trace.read_bytes() and KEY not in caplog.text
+
+
+def test_the_page_resumes_in_mid_answer_and_sends_a_lost_question_again(tab, origins):
+    # This is more than a server sends without an ack.
+    words, asked = [f"{number:04} " * 1000 for number in range(300)], []
+
+    def model(request):
+        asked.append(request.message.text)
+        yield from words if len(asked) == 1 else ["again"]
+
+    with serve(model, keys=KEY, origins=origins[:1]) as server, Relay(server.port) as relay:
+        tab.log_in(origins[0], relay.port)
+        relay.cut_after(12_345, "down")
+        tab.submit("chat", text="one")
+        until(lambda: tab.run("state.textContent") == "Reconnecting…")
+        tab.run("log.hidden = true")  # Laying out so much text again and again would be slow.
+        until(lambda: tab.run("!controls.disabled"))
+        relay.cut_after(20, "up", tell_server=False)
+        tab.ask("two")
+        assert tab.run(
+            "[...log.children].map(line => line.textContent.replace(/(.{5})\\1+/g, '$1'))"
+        ) == ["one", "".join(word[:5] for word in words), "two", "again"]
+        assert tab.run("[log.children[1].textContent.length, state.textContent]") == [1_500_000, ""]
+        tab.call("Page.navigate", url="about:blank")
+    assert asked == ["one", "two"]
+
+
+@pytest.mark.parametrize("size", [40_000, 1_500_000], ids=["after its end", "midway"])
+def test_the_page_resumes_an_upload(tab, origins, tmp_path, size):
+    options = {"keys": KEY, "origins": origins[:1], "files": tmp_path}
+    with serve(echo, **options) as server, Relay(server.port) as relay:
+        tab.log_in(origins[0], relay.port)
+        tab.pick_file("cut.bin", size)
+        relay.cut_after(size // 2, "up")
+        tab.ask("see ")
+        assert tab.lines() == ["see ", "see cut.bin"]
+        tab.call("Page.navigate", url="about:blank")
+    [stored] = tmp_path.rglob("cut.bin")
+    assert stored.read_bytes() == (bytes(range(251)) * 6000)[:size]
+
+
+def test_the_page_says_so_when_the_server_has_lost_its_session(tab, origins):
+    options = {"keys": KEY, "origins": origins[:1]}
+    with serve(echo, **options) as old, serve(echo, **options) as new, Relay(old.port) as relay:
+        tab.log_in(origins[0], relay.port)
+        relay.target = new.port
+        relay.cut()
+        until(lambda: tab.run("controls.disabled"))
+        assert "(4907). The conversation is over." in tab.lines()[-1]
+        tab.submit("login")
+        until(lambda: tab.run("!controls.disabled"))
+        tab.ask("hello")
+        assert tab.lines()[-2:] == ["hello", "hello"]
+        tab.call("Page.navigate", url="about:blank")
 
 
 def test_a_listed_page_reads_a_responses_reply_and_a_refusal(tab, origins, server):

@@ -6,4 +6,5 @@ SCRIPT = Path(__file__).parents[2] / "docs" / "examples" / "typed_api.py"
 
 
 def test_the_typed_tour_runs():
-    assert subprocess.check_output([sys.executable, SCRIPT], text=True) == 'abb c {"e":1}\n'
+    out = subprocess.check_output([sys.executable, SCRIPT], text=True)
+    assert out == 'abb c 1,400,0.2 {"e":1}\n'

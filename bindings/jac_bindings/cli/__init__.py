@@ -14,7 +14,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from jac_bindings.cli.terminal import UsageError, complain
+from jac_bindings.cli.terminal import UsageError, complain, key_hint
 from jac_proto.errors import JacError
 
 COMMANDS = {
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _drop_unwritable_output()
         return 1
     except JacError as error:
-        complain(f"{error}{_key_hint(error)}")
+        complain(f"{error}{key_hint(error)}")
         return 1
     except KeyboardInterrupt:
         return 130
@@ -113,10 +113,3 @@ def _drop_unwritable_output() -> None:
             stream.flush()
         except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def _key_hint(error: JacError) -> str:
-    # Errors of both protocols have a status, and importing them all would slow every command.
-    if getattr(error, "status", None) != 401:
-        return ""
-    return " (check JAC_API_KEY)" if os.environ.get("JAC_API_KEY") else " (set JAC_API_KEY)"

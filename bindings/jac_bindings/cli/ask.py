@@ -1,18 +1,20 @@
 """`jac-proto ask`, which asks a server over JAC or the Responses API, once or in a conversation.
 
 Only the answer goes to stdout, so that it can be piped. Everything else goes to stderr.
+
+Each protocol has a chat class with `ask`, `compact` and `history`. Either keeps the conversation on
+this side, so that it outlives the server. `_Conversation` runs the turns and saves what they leave.
 """
 
 from __future__ import annotations
 
 import argparse
-import codecs
 import contextlib
-import locale
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any, TextIO
+from collections.abc import Iterable
+from typing import Any, Self, TextIO
 
+from jac_bindings.cli.history_file import HistoryFile, ResponsesHistory
 from jac_bindings.cli.options import (
     add_client_arguments,
     add_trace_arguments,
@@ -21,20 +23,24 @@ from jac_bindings.cli.options import (
     checked_url,
     trace_path,
 )
-from jac_bindings.cli.progress import Progress, say
-from jac_bindings.cli.terminal import UsageError, complain, printable
+from jac_bindings.cli.progress import Notices, Progress, say
+from jac_bindings.cli.prompt import END_OF_INPUT, questions
+from jac_bindings.cli.terminal import UsageError, complain, key_hint, printable
 from jac_bindings.images import image_file
 from jac_bindings.store import state_folder
-from jac_bindings.threads import Responses, connect
+from jac_bindings.threads import Responses, Session, connect
 from jac_proto._support.surrogates import Mender
-from jac_proto.errors import LocalProtocolError
+from jac_proto.errors import JacError, LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS
 from jac_proto.model import DEPTHS, Usage
 from jac_proto.responses import Event, ItemAdded, ReasoningDelta, ResponseError, TextDelta, message
+from jac_proto.responses.response import member
 from jac_proto.session.client_turn import TurnError, TurnResult
+from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.messages import AssistantChunk, ErrorMessage
 
-_END_OF_INPUT = "Ctrl-Z then Enter" if sys.platform == "win32" else "Ctrl-D"
+_COMPACT = "/compact"
+_LIBRARY_ADVICE = "; session.compact() makes room in the conversation"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +48,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Ask a server. The answer goes to stdout; thinking, usage and progress go to stderr."
         " Without TEXT, the question is stdin if that is piped, and otherwise a conversation"
-        f" starts, in which Ctrl-C cancels a turn or a line and {_END_OF_INPUT} leaves."
+        f" starts, in which Ctrl-C cancels a turn or a line and {END_OF_INPUT} leaves."
+        f" The question {_COMPACT} replaces the older part of a conversation with a summary."
     )
     add_client_arguments(parser, "ws(s)://host speaks JAC, http(s)://host the Responses API")
     parser.add_argument("text", nargs="?", metavar="TEXT", help="the question")
@@ -56,6 +63,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="goes with the first question: any file over JAC, an image otherwise; may be repeated",
     )
     parser.add_argument("--files", metavar="DIR", help="keep the files that a JAC server sends")
+    parser.add_argument(
+        "--history", metavar="FILE", help="carry on from this file, and keep the conversation in it"
+    )
     add_trace_arguments(parser)
 
 
@@ -66,103 +76,203 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("--files needs a ws:// or wss:// URL")
     if trace_path(args) and not jac:
         raise UsageError("--trace needs a ws:// or wss:// URL")
+    if args.history == "":
+        raise UsageError("--history needs the name of a file")
     check_files(args.attach)
+    file = HistoryFile(args.history, jac) if args.history else None
     if args.text is None and not sys.stdin.isatty():
         args.text = _read_stdin()
     if args.text is not None and not (args.text.strip() or args.attach):
         raise UsageError("the question is empty")
-    (_over_jac if jac else _over_responses)(args)
+    with (_JacChat if jac else _ResponsesChat)(args, file.loaded if file else None) as chat:
+        conversation = _Conversation(chat, file, lasting=bool(file) or args.text is None)
+        try:
+            if args.text is None:
+                conversation.converse()
+            else:
+                return conversation.turn(args.text)
+        finally:
+            conversation.save()  # More of a cancelled turn may have come since it was saved.
     return 0
 
 
-def _over_jac(args: argparse.Namespace) -> None:
-    with connect(
-        args.url,
-        api_key=api_key(),
-        allow_cleartext=args.allow_cleartext,
-        model=args.model,
-        effort=args.effort,
-        expose="always",
-        files=args.files,
-        tokens=state_folder(),
-        on_transfer=Progress(),
-        trace=args.trace,
-        trace_files=args.trace_files,
-    ) as session:
-        attachments = session.send_files(args.attach) if args.attach else []
+class _Conversation:
+    """Runs turns. It is `lasting` if a later question can follow, in this run or another."""
 
-        def ask(text: str) -> None:
+    def __init__(
+        self, chat: _JacChat | _ResponsesChat, file: HistoryFile | None, lasting: bool
+    ) -> None:
+        self._chat = chat
+        self._file = file
+        self._lasting = lasting
+
+    def converse(self) -> None:
+        """Run a turn for each question that the user types. No failure of a turn ends this."""
+        self.save()
+        for question in questions():
             try:
-                _show_files(show_turn(text))
-            except TurnError as error:
-                _show_files(error.partial)
-                raise
+                self.turn(question)
+            except KeyboardInterrupt:
+                say("[cancelled]")
 
-        def show_turn(text: str) -> TurnResult:
-            with session.ask(text, attachments) as turn, _Printer() as answer:
-                attachments.clear()
-                for event in turn:
-                    if isinstance(event, AssistantChunk):
-                        answer.thinking(event.thinking)
-                        answer.text(event.content)
-                    elif isinstance(event, ErrorMessage):
-                        complain(f"the server says: {event.message}")
-            result = turn.result()
-            reason = result.finish_reason
-            _show_ending(result.usage, None if reason == "stop" else reason)
-            return result
-
-        _converse(args.text, ask)
-
-
-def _over_responses(args: argparse.Namespace) -> None:
-    images = [image_file(path) for path in args.attach]
-    fields: dict[str, Any] = {"reasoning": {"effort": args.effort}} if args.effort else {}
-    history: list[Any] = []
-    with Responses(args.url, api_key=api_key(), allow_cleartext=args.allow_cleartext) as client:
-
-        def ask(text: str) -> None:
-            said = [*history, message("user", text, *images)]
-            with client.stream(model=args.model, input=said, **fields) as stream:
-                with _Printer() as answer:
-                    _show_events(stream, answer)
-                    response = stream.result()
-                    if not answer.started:  # Some servers answer whole, with no deltas.
-                        answer.text(response.text)
-                history[:] = stream.history
-            images.clear()
-            cut = response.status != "completed"
-            _show_ending(response.usage, (response.incomplete_reason or "?") if cut else None)
-
-        _converse(args.text, ask)
-
-
-def _converse(text: str | None, ask: Callable[[str], None]) -> None:
-    """Call `ask` with `text`, or if that is None with each line that the user types."""
-    if text is not None:
-        return ask(text)
-    # In the C locale, readline takes the bytes of other scripts for editing keys.
-    if codecs.lookup(locale.getencoding()).name != "ascii":
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (Importing it gives `input` line editing.)
-    while True:
+    def turn(self, text: str) -> int:
+        """Ask or compact, and return the exit status."""
+        self.save()  # If another program has changed the file, fail before the model is paid.
         try:
-            if not sys.stdout.isatty():  # `input` would put its prompt among the answers.
-                print("> ", end="", file=sys.stderr, flush=True)
-            line = input("> " if sys.stdout.isatty() else "")
-        except EOFError:
-            return print(file=sys.stderr)
-        # Ctrl-C does not leave, since it may have been meant for a turn that has just ended.
-        except KeyboardInterrupt:
-            print(f"\n[{_END_OF_INPUT} leaves]", file=sys.stderr)
-            continue
+            if text.strip() == _COMPACT and self._lasting:
+                usage = self._chat.compact()
+                say("[the conversation was compacted]")
+                _show_ending(usage, None)
+            else:
+                self._chat.ask(text)
+        except JacError as error:
+            complain(self._explain(error, text))
+            return 1
+        finally:
+            self.save()
+        return 0
+
+    def save(self) -> None:
+        """Bring the file up to date, if there is one."""
+        if self._file:
+            self._file.save(self._chat.history)
+
+    def _explain(self, error: JacError, question: str) -> str:
+        text, advised, _ = str(error).partition(_LIBRARY_ADVICE)
+        if not self._lasting or question.strip() == _COMPACT:
+            return text + key_hint(error)
+        if advised or (
+            isinstance(error, ResponseError) and error.code == "context_length_exceeded"
+        ):
+            return f"{text}; send {_COMPACT} to make room, and then ask again"
+        if isinstance(error, TurnError) and error.code == "session_lost":
+            return f"{text}; the conversation is kept, so you can ask again"
+        # Only a Responses server knows which items it takes, so it finds the damage in a file.
+        if self._file and (getattr(error, "param", None) or "").startswith("input["):
+            return f"{text}; the input is the conversation in {self._file.name}, then the question"
+        return text + key_hint(error)
+
+
+class _JacChat:
+    """A conversation over JAC. If its session ends, the next question opens another."""
+
+    def __init__(self, args: argparse.Namespace, history: dict[str, Any] | None) -> None:
+        self._args = args
+        self._first_history = history
+        self._answer = _Printer()
+        self._notices = Notices(lambda line: self._answer.note(f"[{line}]"))
+        self._attachments: list[Transfer] = []
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._notices)
+            self._session = self._connect(self._first_history, self._args.trace)
+            stack.push(lambda *error: self._session.__exit__(*error))
+            if self._args.attach:
+                self._attachments = self._session.send_files(self._args.attach)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    @property
+    def history(self) -> object:
+        return self._session.history
+
+    def ask(self, text: str) -> None:
         try:
-            if line.strip():
-                ask(line)
-        except KeyboardInterrupt:
-            say("[cancelled]")
-        except (TurnError, ResponseError) as error:
-            complain(str(error))
+            result = self._show_turn(text)
+        except TurnError as error:
+            _show_files(error.partial)
+            raise
+        reason = result.finish_reason
+        _show_ending(result.usage, None if reason == "stop" else reason)
+        _show_files(result)
+
+    def compact(self) -> Usage | None:
+        return self._open_session().compact().usage
+
+    def _show_turn(self, text: str) -> TurnResult:
+        self._answer = answer = _Printer()
+        with self._open_session().ask(text, self._attachments) as turn, answer:
+            self._attachments = []
+            for event in turn:
+                self._notices.reconnecting = False
+                if isinstance(event, AssistantChunk):
+                    answer.thinking(event.thinking)
+                    answer.text(event.content)
+                elif isinstance(event, ErrorMessage):
+                    answer.note(f"jac-proto: the server says: {event.message}")
+        return turn.result()
+
+    def _open_session(self) -> Session:
+        self._notices.reconnecting = False
+        if self._session.closed:
+            self._session.close()
+            self._session = self._connect(self._session.history, None)
+            untraced = ", without a trace" if self._args.trace else ""
+            say(f"[the session had ended; a new one goes on from its history{untraced}]")
+        return self._session
+
+    def _connect(self, history: dict[str, Any] | None, trace: str | None) -> Session:
+        args = self._args
+        return connect(
+            args.url,
+            api_key=api_key(),
+            allow_cleartext=args.allow_cleartext,
+            reconnect="always",
+            history=history,
+            model=args.model,
+            effort=args.effort,
+            expose="always",
+            files=args.files,
+            tokens=state_folder(),
+            on_transfer=Progress(),
+            trace=trace,
+            trace_files=args.trace_files,
+        ).open()
+
+
+class _ResponsesChat:
+    """A conversation over the Responses API. Only a turn that reaches its end is kept."""
+
+    def __init__(self, args: argparse.Namespace, history: dict[str, Any] | None) -> None:
+        self.history = ResponsesHistory(**history) if history else ResponsesHistory(1, [])
+        self._images = [image_file(path) for path in args.attach]
+        self._model = args.model
+        self._fields: dict[str, Any] = {"reasoning": {"effort": args.effort}} if args.effort else {}
+        self._client = Responses(args.url, api_key=api_key(), allow_cleartext=args.allow_cleartext)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._client.close()
+
+    def ask(self, text: str) -> None:
+        said = [*self.history.input, message("user", text, *self._images)]
+        with self._client.stream(model=self._model, input=said, **self._fields) as stream:
+            with _Printer() as answer:
+                _show_events(stream, answer)
+                response = stream.result()
+                if not answer.started:  # Some servers answer whole, with no deltas.
+                    answer.text(response.text)
+            model = member(response.data, "model", str) or None
+            self.history = ResponsesHistory(1, stream.history, model)
+        self._images = []
+        cut = response.status != "completed"
+        _show_ending(response.usage, (response.incomplete_reason or "?") if cut else None)
+
+    def compact(self) -> Usage | None:
+        if not self.history.input:
+            return None
+        model = self._model or self.history.model
+        response = self._client.compact(model=model, input=self.history.input)
+        if not response.output:
+            raise ResponseError("the server gave an empty compaction")
+        self.history.input = response.output
+        return response.usage
 
 
 def _read_stdin() -> str:
@@ -232,6 +342,12 @@ class _Printer:
         if piece:
             self._thinking.write(piece)
 
+    def note(self, line: str) -> None:
+        """Show a line of our own on stderr, and leave the answer on stdout as it is."""
+        if self._thinking.in_line or (self._text.in_line and sys.stdout.isatty()):
+            print(file=sys.stderr)
+        say(line)
+
 
 class _TextWriter:
     """Writes streamed text, which is escaped for a terminal and left as it is for a pipe."""
@@ -241,7 +357,7 @@ class _TextWriter:
         self._terminal = stream.isatty()
         self._mender = Mender()
         self._pending_cr = ""
-        self._in_line = False
+        self.in_line = False
 
     def write(self, piece: str) -> None:
         text, self._pending_cr = self._pending_cr + self._mender.mend(piece), ""
@@ -252,11 +368,11 @@ class _TextWriter:
     def end_line(self) -> None:
         self._put(self._pending_cr + self._mender.rest())
         self._pending_cr = ""
-        if self._in_line:
+        if self.in_line:
             self._put("\n")
 
     def _put(self, text: str) -> None:
         if text:
-            self._in_line = not text.endswith("\n")
+            self.in_line = not text.endswith("\n")
             self._stream.write(printable(text) if self._terminal else text)
             self._stream.flush()

@@ -1,10 +1,7 @@
 """`jac-proto send`, which uploads files and resumes them when it is run again."""
 
 import argparse
-import contextlib
-import logging
 
-from jac_bindings._driver.runtime.base import log
 from jac_bindings.cli.options import (
     add_client_arguments,
     add_trace_arguments,
@@ -13,10 +10,10 @@ from jac_bindings.cli.options import (
     checked_url,
     trace_path,
 )
-from jac_bindings.cli.progress import Progress, say
+from jac_bindings.cli.progress import Notices, Progress, say
 from jac_bindings.store import state_folder
 from jac_bindings.threads import upload
-from jac_proto.transfer.transfer import FileDone, FileEvent, FileFailed
+from jac_proto.transfer.transfer import FileDone, FileEvent, FileFailed, FileProgress
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     """Upload the files."""
     checked_url(args.url)
     check_files(args.paths)
-    progress = Progress()
+    progress, notices = Progress(), Notices(say)
     # The final error names only the first failure, so with several files each gets a line.
     several = len(args.paths) > 1
     # If output cannot be written, the uploads go on, and the command fails at the end.
@@ -42,7 +39,9 @@ def run(args: argparse.Namespace) -> int:
 
     def show(event: FileEvent) -> None:
         progress(event)
-        if isinstance(event, FileDone):
+        if isinstance(event, FileProgress):
+            notices.reconnecting = False
+        elif isinstance(event, FileDone):
             say(f"{event.file.sha256} {event.file.name}", stdout=True)
         elif isinstance(event, FileFailed) and several and event.error.reason != "interrupted":
             say(f"not sent: {event.transfer.name}: {event.error}")
@@ -53,31 +52,21 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             unprinted.append(error)
 
-    log.addHandler(handler := _LogHandler())
     try:
-        upload(
-            args.url,
-            list(dict.fromkeys(args.paths)),
-            api_key=api_key(),
-            allow_cleartext=args.allow_cleartext,
-            tokens=state_folder(),
-            on_transfer=on_transfer,
-            trace=trace_path(args),
-            trace_files=args.trace_files,
-        )
+        with notices:
+            upload(
+                args.url,
+                list(dict.fromkeys(args.paths)),
+                api_key=api_key(),
+                allow_cleartext=args.allow_cleartext,
+                tokens=state_folder(),
+                on_transfer=on_transfer,
+                trace=trace_path(args),
+                trace_files=args.trace_files,
+            )
     except KeyboardInterrupt:
         say("interrupted; run the same command again to resume")
         raise
-    finally:
-        log.removeHandler(handler)
     if unprinted:
         raise unprinted[0]
     return 0
-
-
-class _LogHandler(logging.Handler):
-    """Prints the library's warnings, such as those about reconnecting, between the bars."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(OSError):
-            say(record.getMessage())

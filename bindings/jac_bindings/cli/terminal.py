@@ -1,5 +1,6 @@
 """Writes to a terminal safely. A peer's text could otherwise move the cursor or fake a line."""
 
+import os
 import re
 import sys
 
@@ -25,3 +26,11 @@ def one_line(text: str) -> str:
 def complain(message: str) -> None:
     """Name the cause of a failure on stderr."""
     print(f"jac-proto: {one_line(message)}", file=sys.stderr)
+
+
+def key_hint(error: Exception) -> str:
+    """Return the words to add to `error` if it is about the key."""
+    # Errors of both protocols have a status, and importing them all would slow every command.
+    if getattr(error, "status", None) != 401 or hasattr(error, "model_code"):
+        return ""  # The status of a turn's error is the model's, which has a key of its own.
+    return " (check JAC_API_KEY)" if os.environ.get("JAC_API_KEY") else " (set JAC_API_KEY)"

@@ -27,7 +27,15 @@ _WIDTH, _DIAGRAM_WIDTH = 120, 60
 
 _CONTEXT = 100
 
-_STREAMED = ("assistant.chunk", "file.data", "file.ack")
+_STREAMED = ("assistant.chunk", "file.data", "file.ack", "session.ack")
+
+# These records are shown as notes. Others, such as `timer` and `listen`, matter only to a replay.
+_NOTES = {
+    "drop": "no connection",
+    "open": "connected again",
+    "no_session": "no such session to resume",
+    "shut_down": "the server is shutting down",
+}
 
 _CUT_SHORT = "the trace is cut short; it was read up to its last whole record"
 
@@ -150,6 +158,12 @@ def _steps(records: Iterable[TraceRecord]) -> Iterator[_Step]:
             cause = fields["cause"]
             detail = f"with {fields['code']}" + f", {cause}" * bool(cause)
             closing.append(_Step(*at, None, "closed", detail))
+        elif kind in _NOTES:
+            cause = fields.get("cause") or ""
+            yield _Step(*at, None, _NOTES[kind] + ":" * bool(cause), cause)
+        elif kind == "resume":  # The request came on a connection that has a trace of its own.
+            name, detail, _ = _describe(fields["message"])
+            yield _Step(*at, "client", name, detail)
         elif kind in ("in", "out"):
             for message in fields["messages"]:
                 name, detail, size = _describe(message)
@@ -182,6 +196,7 @@ def _describe(message: str | Binary) -> tuple[str, str, int]:
         read = decode(message, DEFAULT_LIMITS)
         fields: dict[str, Any] = json.loads(message)
         name = fields.pop("type")
+        fields.pop("resume_token", None)  # It is masked, and would only crowd out other fields.
         if isinstance(read, AssistantChunk):
             fields = fields.get("delta") or {}
         shown = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()]
