@@ -14,7 +14,7 @@ from jac_proto import (
     Usage,
 )
 from jac_proto.session.trace import START, VERSION, encode_record
-from jac_proto.testing import Link, Pair, Pause, script
+from jac_proto.testing import Link, Pair, Pause, replay, script
 
 DATA = random.Random(1).randbytes(60_000)
 ROLES = ("client", "server")
@@ -29,10 +29,25 @@ class Recorded(Pair):
         for role in ROLES:
             recorder = Recorder(self.written[role].append, files=files, secret=secret)
             options[role] = {**(both or {}), **options.get(role, {}), "trace": recorder}
+        self.tokens = set()
         super().__init__(*args, **options)
+
+    def _dial(self, resumes=False):
+        if ready := self.client.session.ready:
+            self.tokens |= {ready.resume_token} - {None}
+        super()._dial(resumes)
 
     def trace(self, role):
         return b"".join(self.written[role])
+
+
+def assert_replays(pair):
+    """Check that both traces of a `Recorded` pair replay, and hold no session's token."""
+    tokens = pair.tokens | {pair.server.session.resume_token} - {None}
+    for role in ROLES:
+        trace = pair.trace(role)
+        assert not (difference := replay(trace).difference), f"{role}: {difference}"
+        assert not [token for token in tokens if token.encode() in trace]
 
 
 def dig(era: str) -> int:

@@ -80,13 +80,18 @@ class Account:
         ended, activity.ended = activity.ended, []
         for transfer in ended:
             self._record_transfer(transfer, now - activity.started_at.pop(transfer, now))
-        if activity.reservation and activity.window:
-            activity.items_size = SMALL_ITEM_SIZE * max(0, small_items - _FREE_ITEMS)
-            activity.reservation.force(activity.items_size + _cost(started))
-            if not started:
-                activity.window.release()
+        self.charge(started, small_items)
+        if activity.window and not started:
+            activity.window.release()
         if not started and small_items <= _FREE_ITEMS:
             self._activity = None
+
+    def charge(self, started: Collection[Transfer], small_items: int) -> None:
+        """Do the part of `update` that needs no time, which is to reserve for what is kept."""
+        activity = self._open_activity()
+        if activity.reservation:
+            activity.items_size = SMALL_ITEM_SIZE * max(0, small_items - _FREE_ITEMS)
+            activity.reservation.force(activity.items_size + _cost(started))
 
     def on_end(self, transfer: Transfer) -> None:
         """Remember that a transfer has ended, so that `update`, which has the time, records it."""

@@ -141,7 +141,7 @@ class MessageSession(Generic[EventT]):
             now: The time.
         """
         if isinstance(cause, SessionError):
-            cause = SessionError(cause.code, self._dispatcher.secrets.hide(cause.message))
+            cause = SessionError(cause.code, self._dispatcher.all_secrets().hide(cause.message))
         if self.closed:
             return
         if self._recovery.survives(cause):
@@ -156,13 +156,14 @@ class MessageSession(Generic[EventT]):
         """Act on the deadlines that have passed by `now`. An early or repeated call is harmless."""
         self._channel.note("timer", now)
         self._transfers.handle_timer(now)
-        if not self.closed and (deadline := self._turns.deadline()) is not None and now >= deadline:
-            self._turns.on_deadline(now)
+        # The link comes first, so that it cannot depend on a `timeout`, which a trace lacks.
         if not self.closed and (deadline := self._link_deadline()) is not None and now >= deadline:
             if self._delivery.suspended:
                 self._recovery.on_deadline(now)
             else:
                 self._delivery.acknowledge()
+        if not self.closed and (deadline := self._turns.deadline()) is not None and now >= deadline:
+            self._turns.on_deadline(now)
         self._settle(now)
 
     # Output

@@ -65,6 +65,8 @@ class Channel:
         """The JSON of each message that waits to be sent."""
         self.delivery = Delivery()
         """The counts and the unconfirmed messages, with which the session can be resumed."""
+        self.resume_token: str | None = None
+        """The secret from `session.ready`, if the server has given one."""
         self.events: list[Any] = []
         """The events that the application has not taken yet."""
         self.trace: Recorder | None = None

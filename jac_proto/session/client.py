@@ -39,15 +39,7 @@ from jac_proto.tools.output import SCALARS, ToolRan, is_image_url, take_apart, u
 from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.chunk import ChunkReader
 from jac_proto.wire.codec import Malformed, encode, encode_checked
-from jac_proto.wire.codes import (
-    CAP_ATTACHMENTS,
-    CAP_COMPACT,
-    CAP_FILES,
-    CAP_MESSAGE_ATTACHMENTS,
-    CAP_OPTIONS,
-    CAP_RESUME,
-    VERSION,
-)
+from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_FILES, CAP_RESUME, VERSION
 from jac_proto.wire.messages import (
     DECLARED,
     AssistantChunk,
@@ -210,11 +202,10 @@ class ClientSession(MessageSession[ClientEvent]):
             LocalProtocolError: The session has a connection already, or has not asked for one.
         """
         channel = self._channel
-        if self.ready and not channel.closed and self._recovery.phase is not DIALLING:
+        if self.ready and not (channel.closed or self.dialling):
             raise LocalProtocolError("the session has not asked for a new connection")
         self._dispatcher.secrets = secrets or Redactor()
         if self.ready and not channel.closed:
-            self._dispatcher.secrets.add(self.ready.resume_token)
             channel.note("open", now)
             self._recovery.open(now)
         elif not self.ready:
@@ -222,6 +213,11 @@ class ClientSession(MessageSession[ClientEvent]):
             if len(channel.outbox) > 1 and self._recorder:  # A replay needs the history whole.
                 declare = encode(attrs.evolve(self._declaration.declare, history=self.history))
             self._open(now, declare=declare, **({"always": True} if self._always else {}))
+
+    @property
+    def dialling(self) -> bool:
+        """Whether a `ConnectionWanted` event still waits for `open` or `receive_close`."""
+        return self._recovery.phase is DIALLING and not self.closed
 
     @property
     def hanging_up(self) -> bool:
@@ -285,6 +281,16 @@ class ClientSession(MessageSession[ClientEvent]):
         self._settle(now)
         return False
 
+    def handle_timer(self, now: float) -> None:
+        """Act on the deadlines that have passed by `now`. An early or repeated call is harmless."""
+        # A trace has a turn only once it is sent. One that waits for a connection is a reason to
+        # dial, so the trace shows it as a listener.
+        if not (self._turns.queued and self.detached) or self._recovery.listening:
+            return super().handle_timer(now)
+        self._channel.note("listen", now, True)
+        super().handle_timer(now)
+        self._channel.note("listen", now, False)
+
     def send_message(
         self,
         content: str,
@@ -323,10 +329,9 @@ class ClientSession(MessageSession[ClientEvent]):
             raise LocalProtocolError("a `runner` needs a session whose `tools` are a Toolbox")
         if runner and runner.cancelled:
             raise LocalProtocolError("this `runner` has been cancelled; make one for each turn")
-        if settings := _model_options(options):
-            self._require(CAP_OPTIONS, "options")
-        parts = [self._attachment(each) for each in attachments]
+        settings, parts = _model_options(options), [self._attachment(each) for each in attachments]
         message = UserMessage(content, tuple([sent for sent, _ in parts]) or None, settings)
+        self._turns.require_caps(message)
         text, kept = encode_checked(message, None, self.limits), tuple([p for _, p in parts])
         return self._queue(
             ClientTurn(self._channel, message, text, kept, mailbox, runner), timeout, now
@@ -352,8 +357,7 @@ class ClientSession(MessageSession[ClientEvent]):
             LocalProtocolError: The session is not ready or is over, or the server cannot compact.
         """
         self._channel.require_ready()
-        self._require(CAP_COMPACT, "a request to compact")
-        message = SessionCompact()
+        self._turns.require_caps(message := SessionCompact())
         turn = ClientTurn(self._channel, message, encode(message), (), mailbox, None)
         return self._queue(turn, timeout, now)
 
@@ -486,10 +490,6 @@ class ClientSession(MessageSession[ClientEvent]):
         self._turns.add(turn, now, None if timeout == math.inf else timeout)
         return turn.result
 
-    def _require(self, cap: str, what: str) -> None:
-        if not self._turns.server_has(cap):
-            raise LocalProtocolError(f"the server cannot take {what}: it does not list {cap}")
-
     def _send_output(self, call_id: str, output: Any, is_error: bool, now: float) -> ToolOutput:
         value, parts = (output, None) if type(output) in SCALARS else self._split(output)
         message = ToolOutput(call_id, value, bool(is_error) or None, parts)
@@ -530,7 +530,6 @@ class ClientSession(MessageSession[ClientEvent]):
                 f"{given!r:.200} is not an upload that finished; attach what send_file or upload"
                 " gave, or an Image with a data:, http: or https: URL"
             )
-        self._require(CAP_MESSAGE_ATTACHMENTS, "an image, or a file from another session")
         return attach(part), part
 
 

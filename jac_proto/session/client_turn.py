@@ -198,7 +198,14 @@ class ClientTurn:
         content, thinking = self._menders
         chunk.content, chunk.thinking = content.mend(chunk.content), thinking.mend(chunk.thinking)
         self.whole = not (content.held or thinking.held)
+        self._add_uncounted(chunk, now)
+
+    def _add_uncounted(self, chunk: AssistantChunk, now: float) -> None:
+        """Add a chunk that the dispatcher has counted for the next ack, or that never arrived."""
+        delivery = self._channel.delivery
+        unacknowledged = delivery.unacknowledged
         self.add_chunks([chunk], now)
+        delivery.unacknowledged = unacknowledged
 
     def take_text(self) -> str:
         """Return the text that has come since the last call.
@@ -254,7 +261,7 @@ class ClientTurn:
         self.put(done)
         self.result.done, self.result.usage = done, done.usage
         self.result.round_usage.append(done.usage - sum(self.result.round_usage, Usage()))
-        if done.compacted:
+        if done.compacted and isinstance(self.message, SessionCompact):
             self._text.write(done.compacted.summary)
         for transfer in self.result.transfers:
             if transfer.ended:
@@ -298,7 +305,7 @@ class ClientTurn:
         if not self.whole:
             self.whole = True
             content, thinking = self._menders
-            self.add_chunks([AssistantChunk(content.rest(), thinking.rest())], now)
+            self._add_uncounted(AssistantChunk(content.rest(), thinking.rest()), now)
 
     def _count(self, size: int, now: float) -> None:
         """Count a call or a file against `max_output_size`."""

@@ -245,7 +245,7 @@ class ClientConnection(Connection[ClientEvent]):
         Raises:
             LocalProtocolError: The session has not asked for a connection, or the key is invalid.
         """
-        if not (self.session.detached and self.finished):
+        if not (self.session.dialling and self.finished):
             raise LocalProtocolError("the session has not asked for a new connection")
         self._api_key = api_key or self._api_key
         self._use(*self._new_socket(now))

@@ -258,6 +258,12 @@ class Conversation:
         summary = Message("user", (INTRODUCTION + compacted.summary,))
         self.reserve(weigh(summary) - sum(map(weigh, self.items[:end])))
         self.items[:end] = [summary]
+        # A server keeps the latest ids taken, since its client may still hold such a call.
+        kept = {item.call_id for item in self.items if isinstance(item, ToolCall)}
+        for call_id in list(self.call_ids)[: -self._limits.max_tools if self._account else None]:
+            if call_id not in kept:
+                del self.call_ids[call_id]
+                self.room += weigh(call_id) + ITEM_SIZE
         if self._reservation and self.room - SMALL > self._reserved_to:
             self._grow_reservation(self.room)  # Here it shrinks.
 

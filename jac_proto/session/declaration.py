@@ -1,13 +1,14 @@
 """What a client declares: at the start, and again whenever it has to restore its session."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import attrs
 
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
-from jac_proto.session.history_parts import split_history
+from jac_proto.session.history_parts import PART_SIZE, split_history
 from jac_proto.wire.codec import encode_checked
 from jac_proto.wire.codes import (
     CAP_HISTORY,
@@ -56,9 +57,11 @@ class Declaration:
             if len(tools) <= self._limits.max_tools:
                 self.declare = attrs.evolve(self.declare, tools=tuple(tools.values()))
 
-    def messages(self, history: Mapping[str, Any] | None) -> list[bytes]:
+    def messages(self, history: Mapping[str, Any] | None, takes_parts: bool = False) -> list[bytes]:
         """Return the messages that open a session with this `history`.
 
+        A server waits only `declare_timeout` for the first of them. So if it is known that the
+        server `takes_parts`, a long history goes in parts even though one message could hold it.
         Raises LocalProtocolError if a server would refuse them.
         """
         declare, limits = self.declare, self._limits
@@ -68,11 +71,13 @@ class Declaration:
         if not (history and history["items"]):
             self._needs = tuple(needs)
             return [encode_checked(declare, ours, limits)]
-        try:
-            self._needs = (CAP_HISTORY, *needs)
-            return [encode_checked(attrs.evolve(declare, history=dict(history)), ours, limits)]
-        except LocalProtocolError:  # If the history is not the cause, the next check fails too.
-            self._needs = (CAP_HISTORY_PARTS, *needs)
+        # If the history is not the cause of an error here, the next check fails too.
+        with suppress(LocalProtocolError):
+            whole = encode_checked(attrs.evolve(declare, history=dict(history)), ours, limits)
+            if not takes_parts or len(whole) <= PART_SIZE:
+                self._needs = (CAP_HISTORY, *needs)
+                return [whole]
+        self._needs = (CAP_HISTORY_PARTS, *needs)
         first = encode_checked(attrs.evolve(declare, history_follows=True), ours, limits)
         try:
             return [first, *split_history(history, limits)]

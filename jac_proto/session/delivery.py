@@ -14,6 +14,7 @@ again.
 from collections.abc import Callable, Iterable
 
 from jac_proto.limits import KIB, MIB
+from jac_proto.session.mailbox import EVENT_SIZE
 from jac_proto.wire.codec import encode
 from jac_proto.wire.messages import FileAck, FileData, SessionAck
 
@@ -71,11 +72,15 @@ class Delivery:
 
     # Receiving
 
-    def count(self, size: int, now: float) -> None:
-        """Count a message of `size` characters that has arrived."""
+    def count(self, size: int, is_chunk: bool, now: float) -> None:
+        """Count a message of `size` characters that has arrived.
+
+        A client's fast path counts chunks by itself. It must come to the same result, since a
+        replay may take the other path.
+        """
         self.received += 1
-        self.unacknowledged += size + _MESSAGE_SIZE
-        if self.ack_at is None and self.enabled:
+        self.unacknowledged += size + EVENT_SIZE
+        if self.ack_at is None and self.enabled and not is_chunk:
             self.ack_at = now + _ACK_DELAY
 
     def acknowledge(self) -> None:
@@ -104,7 +109,7 @@ class Delivery:
         if self.suspended:
             return texts
         if self._ack_due:
-            self._ack_due = False
+            self._ack_due, self.unacknowledged, self.ack_at = False, 0, None
             texts.append(encode(SessionAck(self.received)))
         return texts + outbox
 
@@ -118,6 +123,7 @@ class Delivery:
         self._size -= sum(map(len, self.kept[:done]))
         del self.kept[:done]
         self.confirmed, self._measured = received, len(self.kept)
+        self.measure()  # `full` must follow, since a client measures at no other time.
         return True
 
     def measure(self) -> int:

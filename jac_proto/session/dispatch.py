@@ -24,6 +24,7 @@ from jac_proto.wire.messages import (
     NEW,
     READY,
     TURN,
+    AssistantChunk,
     ErrorMessage,
     FileCancel,
     FileData,
@@ -117,6 +118,11 @@ class Dispatcher:
         self._files = files
         self._recovery = recovery
 
+    def all_secrets(self) -> Redactor:
+        """Return `secrets` with the resume token, which is added this late to save memory."""
+        self.secrets.add(self._channel.resume_token)
+        return self.secrets
+
     def receive(self, data: str | bytes | bytearray, now: float) -> None:
         """Act on one message. A fault in it becomes an error for the peer, and never raises."""
         channel, message = self._channel, None
@@ -128,7 +134,7 @@ class Dispatcher:
                 if channel.state in READY and not (
                     delivery.suspended or type(message) in UNCOUNTED
                 ):
-                    delivery.count(len(data), now)
+                    delivery.count(len(data), type(message) is AssistantChunk, now)
             if delivery.suspended:
                 return self._recovery.receive(message, now)
             self._dispatch(message, now)
@@ -177,7 +183,7 @@ class Dispatcher:
             if 4 * len(data) > most and _size(data) > most:  # A character takes up to four bytes.
                 raise limits.exceeded("max_message_size")
             message = decode(data, limits) if isinstance(data, str) else self._files.decode(data)
-            if isinstance(message, _Explaining) and self.secrets:
+            if isinstance(message, _Explaining) and self.all_secrets():
                 message, data = self._redact(message, data)
             return message
         finally:

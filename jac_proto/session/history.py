@@ -117,8 +117,9 @@ class ClientHistory:
     def compact(self, compacted: Compacted) -> None:
         """Replace the older part, as the server has."""
         self._catch_up()
+        if self._lost and not compacted.kept_turns:  # Nothing that was dropped is needed now.
+            self._conversation, self._lost = Conversation(self._limits), False
         self._conversation.compact(compacted)
-        self._lost = self._lost and bool(compacted.kept_turns)
 
     def say(self, text: str) -> None:
         """Add a piece of the answer."""

@@ -17,7 +17,9 @@ from jac_proto.session import history
 from jac_proto.wire.codec import Malformed, encode
 from jac_proto.wire.messages import HistoryPart
 
-_PART_SIZE = 256 * KIB  # The server confirms each part, so a slow link is not taken for a dead one.
+PART_SIZE = 64 * KIB
+"""The most characters in a part. The server confirms each, so a slow link is seen to work."""
+
 _LONGEST_ESCAPE = 6  # JSON takes up to this many characters for one.
 
 
@@ -28,7 +30,7 @@ def split_history(value: Mapping[str, Any], limits: Limits) -> list[bytes]:
     for line in lines:
         check_shape(line, limits)
     text = b"\n".join(lines).decode()
-    step = max(1, min(_PART_SIZE, (limits.max_message_size - 64) // 4))
+    step = max(1, min(PART_SIZE, (limits.max_message_size - 64) // 4))
     return [
         encode(HistoryPart(text[start : start + step], start + step < len(text) or None))
         for start in range(0, len(text), step)

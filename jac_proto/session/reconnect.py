@@ -27,7 +27,7 @@ from jac_proto.session.extensions import is_extension
 from jac_proto.session.turn_queue import ClientTurns
 from jac_proto.transfer.manager import Transfers
 from jac_proto.wire.codec import encode, type_of
-from jac_proto.wire.codes import Code
+from jac_proto.wire.codes import CAP_HISTORY_PARTS, Code
 from jac_proto.wire.messages import (
     TURN,
     ErrorMessage,
@@ -117,12 +117,13 @@ class Reconnector:
     def patience(self) -> float | None:
         """The silence after which to give the connection up, or None for the usual, longer one.
 
-        A ping cannot overtake a long message on a slow link. So if much had to be sent again, the
-        usual time applies until it has arrived, or it might never get through.
+        A ping cannot overtake a long message on a slow link. So if much had to be sent again, or a
+        history, the usual time applies until it has arrived, or it might never get through.
         """
         channel, delivery = self._channel, self._channel.delivery
         waits = channel.state is TURN or self._transfers.started
-        if waits and delivery.enabled and delivery.confirmed >= self._slow_until:
+        is_slow = self._session_is_gone or delivery.confirmed < self._slow_until
+        if waits and delivery.enabled and not is_slow:
             return channel.limits.probe_timeout
         return None
 
@@ -182,7 +183,9 @@ class Reconnector:
         self._counts, self._best_progress = counts, max(progress, self._best_progress)
         if moved or now - self._dialled_at > _LONGEST_WAIT:
             self._failures = 0
-        self._fruitless = 0 if moved or not self._has_work() else self._fruitless + 1
+        # While a tool runs, a connection may have had nothing to carry.
+        was_needed = self._has_output() if self._turns.waits_for_tools else self._has_work()
+        self._fruitless = self._fruitless + 1 if was_needed and not moved else 0
         if self._fruitless >= channel.limits.max_reconnects:
             self._give_up("max_reconnects", now)
 
@@ -224,12 +227,11 @@ class Reconnector:
                 ConnectionWanted(self._last_cause, not self._session_is_gone)
             )
 
+    def _has_output(self) -> bool:
+        return bool(self._channel.outbox or self._channel.delivery.kept or self._transfers.started)
+
     def _has_work(self) -> bool:
-        channel = self._channel
-        unsent = channel.outbox or channel.delivery.kept
-        return bool(
-            unsent or channel.state is TURN or self._turns.queued or self._transfers.started
-        )
+        return self._has_output() or self._channel.state is TURN or bool(self._turns.queued)
 
     def _needs_link(self) -> bool:
         return self.listening or self._has_work()
@@ -244,18 +246,18 @@ class Reconnector:
 
     def open(self, now: float) -> None:
         """Send the request, on a WebSocket that has just opened."""
-        channel, delivery, ready = self._channel, self._channel.delivery, self._turns.ready
-        assert ready
+        channel, delivery = self._channel, self._channel.delivery
         self.phase = OPENING
         if not self._session_is_gone:
             self._attempts += 1
-            token, files = ready.resume_token or "", self._transfers.positions(now)
+            token, files = channel.resume_token or "", self._transfers.positions(now)
             request = SessionResume(token, delivery.received, self._attempts, files)
             return delivery.send_ahead([encode(request)])
         channel.set_aside()
         delivery.keep_only(lambda text: type_of(text.decode()) != "tool.update")  # It is declared.
         try:
-            delivery.send_ahead(self._declaration.messages(self._turns.history()))
+            takes_parts = self._turns.server_has(CAP_HISTORY_PARTS)
+            delivery.send_ahead(self._declaration.messages(self._turns.history(), takes_parts))
         except JacError as error:
             text = f"{self._first_cause}; the session cannot be restored: {error}"
             channel.close(Closed(ConnectionLost(text)), now)

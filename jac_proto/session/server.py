@@ -208,15 +208,21 @@ class ServerSession(MessageSession[ServerEvent]):
     @property
     def resume_token(self) -> str | None:
         """The secret for `SessionTable.add`, from the `SessionDeclare` event on, or else None."""
-        return self._turns.resume_token
+        return self._channel.resume_token
 
     @property
     def backlogged(self) -> bool:
-        """Whether so much output is unconfirmed that the model should be paused."""
-        if self._delivery.suspended:
+        """Whether so much output is unconfirmed that the model should be paused.
+
+        Hold back your answers to extensions too, or a client that never confirms has them pile up.
+        """
+        delivery, was_full = self._delivery, self._delivery.full
+        if delivery.suspended:
             self._channel.set_aside()
-        self._delivery.measure()
-        return self._delivery.full
+        delivery.measure()
+        if delivery.suspended or delivery.full > was_full:  # No input may come for a long time.
+            self._channel.account.charge(self._transfers.started, self._turns.small_items())
+        return delivery.full
 
     def take_over(self, wanted: ResumeWanted, now: float) -> bool:
         """Go on over the new connection on which a client has asked for this session.
@@ -407,7 +413,6 @@ class ServerTurns:
         random: Callable[[int], bytes] | None,
     ) -> None:
         """`random` makes the resume token. Without it, the session is not resumable."""
-        self.resume_token: str | None = None
         self._random = random
         self._channel = channel
         self._files = files
@@ -538,13 +543,12 @@ class ServerTurns:
         if first:
             self._look_up(past)
         if self._random and has_cap(declare.client_caps or [], CAP_RESUME):
-            self.resume_token = self._random(24).hex()
+            channel.resume_token = self._random(24).hex()
         channel.events.append(declare)
         tools, reasoning = tuple(conversation.tools), resolve(declare.reasoning or Reasoning())
-        channel.send(
-            SessionReady(self._session_id, tools, reasoning, [*self._caps], mark, self.resume_token)
-        )
-        channel.start_counting(bool(self.resume_token))
+        token = channel.resume_token
+        channel.send(SessionReady(self._session_id, tools, reasoning, [*self._caps], mark, token))
+        channel.start_counting(bool(token))
 
     def _look_up(self, items: list[Item]) -> None:
         """Search for the uploads that `items` name. No turn starts its model meanwhile."""
@@ -676,10 +680,13 @@ class ServerTurns:
     def settle(self, now: float) -> None:
         """Let the open turn go on if its files are ready, and bring the account up to date."""
         self._settle_turn(now)
+        self._channel.account.update(self._files.transfers.started, self.small_items(), now)
+
+    def small_items(self) -> int:
+        """Return what the session keeps beside its conversation, in the account's small items."""
         channel = self._channel
         kept = len(self._uploads) + len(channel.outbox) + len(self._headers) // SMALL_ITEM_SIZE
-        kept += channel.delivery.measure() // SMALL_ITEM_SIZE
-        channel.account.update(self._files.transfers.started, 0 if channel.closed else kept, now)
+        return 0 if channel.closed else kept + channel.delivery.measure() // SMALL_ITEM_SIZE
 
     def _settle_turn(self, now: float) -> None:
         # A history's files can take long to hash. So `session.ready` goes out without them, and

@@ -376,6 +376,8 @@ class JacReply:
                 ):
                     conversation.has_memo = True
                     self._channel.send(SessionMemo())
+            case SendFile() if self._turn.compacts:
+                pass  # A compaction's replies are not sent.
             case SendFile():
                 # A queued file takes room, so that a model cannot queue files without end.
                 conversation.reserve(4 * ITEM_SIZE)

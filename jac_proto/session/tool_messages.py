@@ -6,8 +6,9 @@ files that the tool returned.
 """
 
 import json
+from typing import Any
 
-from jac_proto._support.jsontext import as_text, dumps, parse
+from jac_proto._support.jsontext import as_text, dumps
 from jac_proto.model import Image, StoredFile, ToolCall, ToolResult, Usage
 from jac_proto.session.attachments import from_tool
 from jac_proto.wire.codec import encode, read_usage
@@ -24,14 +25,21 @@ def encode_call(call: ToolCall, more: bool, usage: Usage | None) -> bytes:
 
 def usage_with(call: ToolCall) -> Usage | None:
     """Return the usage that the server sent with `call`, if any."""
-    if call.raw and '"usage"' in call.raw and (counts := read_usage(parse(call.raw).get("usage"))):
-        return Usage(**counts)
-    return None
+    counts = read_usage(_added(call, "usage"))
+    return Usage(**counts) if counts else None
 
 
 def has_more(call: ToolCall) -> bool:
     """Return whether the server said that `call` is not the last of its round."""
-    return json.loads(call.raw or "{}").get("more") is True
+    return _added(call, "more") is True
+
+
+def _added(call: ToolCall, name: str) -> Any:
+    """Return a field that `ToolCall` lacks. The decoder skipped it, so it may be unreadable."""
+    try:
+        return json.loads(call.raw).get(name) if call.raw and f'"{name}"' in call.raw else None
+    except ValueError:
+        return None
 
 
 def attached(output: ToolOutput) -> tuple[Image | StoredFile, ...]:

@@ -33,7 +33,15 @@ from jac_proto.session.tool_messages import has_more
 from jac_proto.tools import Toolbox
 from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.codec import Malformed, encode
-from jac_proto.wire.codes import CAP_CANCEL, CAP_COMPACT, CAP_FILES, CAP_RESUME, Code
+from jac_proto.wire.codes import (
+    CAP_CANCEL,
+    CAP_COMPACT,
+    CAP_FILES,
+    CAP_MESSAGE_ATTACHMENTS,
+    CAP_OPTIONS,
+    CAP_RESUME,
+    Code,
+)
 from jac_proto.wire.messages import (
     DECLARED,
     IDLE,
@@ -105,7 +113,25 @@ class ClientTurns:
             self.past.say(self.open.take_text())
         return self.past.value(self.ready.owner if self.ready else None)
 
+    @property
+    def waits_for_tools(self) -> bool:
+        """Whether it is our own tools that the open turn waits for, and not the server."""
+        return bool(self._calls)
+
     # Commands
+
+    def require_caps(self, message: UserMessage | SessionCompact) -> None:
+        """Raise LocalProtocolError if the server would ignore or misread part of `message`."""
+        if isinstance(message, SessionCompact):
+            return self._require(CAP_COMPACT, "a request to compact")
+        if message.options:
+            self._require(CAP_OPTIONS, "options")
+        if message.attachments and any(type(each) is not int for each in message.attachments):
+            self._require(CAP_MESSAGE_ATTACHMENTS, "an image, or a file from another session")
+
+    def _require(self, cap: str, what: str) -> None:
+        if not self.server_has(cap):
+            raise LocalProtocolError(f"the server cannot take {what}: it does not list {cap}")
 
     def add(self, turn: ClientTurn, now: float, timeout: float | None) -> None:
         """Send a turn's message now, or when the turns before it have ended."""
@@ -171,17 +197,23 @@ class ClientTurns:
                 return
 
     def _send(self, turn: ClientTurn, now: float) -> None:
-        channel, message = self._channel, turn.message
+        channel, message, first_id = self._channel, turn.message, self._files.transfers.first_id
+        if first_id:  # The session has been restored, perhaps by a server that can do less.
+            if isinstance(message, UserMessage) and any(
+                type(each) is int and each < first_id for each in message.attachments or ()
+            ):
+                # These ids belong to a session that the server has lost, so name the files.
+                message = attrs.evolve(message, attachments=tuple(map(attach, turn.attachments)))
+                turn.json = encode(message)
+            try:
+                self.require_caps(message)
+            except LocalProtocolError as error:
+                return turn.fail(error, now)
         self.open, self._given_up, channel.waiting_since = turn, False, now
         self._shown_toolbox = self.toolbox
         self._compacting = isinstance(message, SessionCompact)
         if isinstance(message, UserMessage):
             self.past.ask(message.content, turn.attachments)
-            first_id = self._files.transfers.first_id
-            if any(type(each) is int and each < first_id for each in message.attachments or ()):
-                # These ids belong to a session that the server has lost, so name the files.
-                message = attrs.evolve(message, attachments=tuple(map(attach, turn.attachments)))
-                turn.json = encode(message)
         channel.note("send", now, turn.json)
         channel.send(message, turn.json)
         self._number = channel.delivery.confirmed + len(channel.delivery.kept) + len(channel.outbox)
@@ -217,6 +249,7 @@ class ClientTurns:
         except LocalProtocolError as error:
             return channel.end(SessionEnd(str(error)), error, now)
         self._files.peer_takes_files = self.server_has(CAP_FILES)
+        channel.resume_token = ready.resume_token
         resumable = self._declaration.asks_to_resume and self.server_has(CAP_RESUME)
         enabled = resumable and bool(ready.resume_token)
         if first:
@@ -429,7 +462,7 @@ class ClientTurns:
             self._leave_turn()
             if not self._compacting:
                 self.past.end_turn(error)
-        self._given_up = False
+        self._given_up = self._compacting = False
         self._expire_calls()
 
     def _expire_calls(self) -> None:

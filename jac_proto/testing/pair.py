@@ -17,7 +17,7 @@ from jac_proto._support.machine import earliest
 from jac_proto.errors import ConnectionLost, LocalProtocolError
 from jac_proto.model import StoredFile, ToolCall
 from jac_proto.session.channel import Closed
-from jac_proto.session.client import ClientEvent, ClientOptions
+from jac_proto.session.client import Attachable, ClientEvent, ClientOptions
 from jac_proto.session.client_turn import TurnResult
 from jac_proto.session.connection import ClientConnection
 from jac_proto.session.reconnect import ConnectionWanted
@@ -130,12 +130,12 @@ class Pair:
         """The files that the client has confirmed."""
         return _confirmed_files(self.client_events)
 
-    def ask(self, text: str, attachments: Iterable[Transfer] = ()) -> TurnResult:
+    def ask(self, text: str, attachments: Iterable[Attachable] = ()) -> TurnResult:
         """Send a message, and run until its turn has ended.
 
         Args:
             text: The user's message.
-            attachments: Transfers that `upload` has returned in this session.
+            attachments: Transfers that `upload` has returned, their files, and images.
 
         Returns:
             The turn's result. A failure is in its `error`, and is not raised.
@@ -233,7 +233,7 @@ class Pair:
         self._down_until = self.now + down
         self._cut(silent=False)
         for end in self._ends:
-            if isinstance(end.connection, ScriptedServer):
+            if isinstance(end.connection, ScriptedServer) and not end.connection.closed:
                 end.connection.end(self.now, wait=False)
         self.run()
 

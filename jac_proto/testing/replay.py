@@ -23,6 +23,7 @@ from jac_proto.model.conversation import RelayedMemo
 from jac_proto.session.attachments import from_user
 from jac_proto.session.base import MessageSession
 from jac_proto.session.client import ClientOptions, ClientSession
+from jac_proto.session.client_turn import TurnResult
 from jac_proto.session.options import SessionOptions
 from jac_proto.session.recorder import YIELDS, Recorder
 from jac_proto.session.resume import ResumeWanted
@@ -38,6 +39,7 @@ from jac_proto.transfer.window import AdaptiveWindow, FixedWindow, Window
 from jac_proto.wire.codec import FrameCodec, decode
 from jac_proto.wire.codes import CAP_RESUME, Code
 from jac_proto.wire.messages import (
+    IDLE,
     Reasoning,
     SessionCompact,
     SessionDeclare,
@@ -136,6 +138,7 @@ class _Engine:
         self._jobs: dict[int, Job] = {}
         self._sent = _SentFiles()
         self._reply: Reply | None = None
+        self._turn: TurnResult | None = None
         self._close_seen = False
         self._policy = ""
         options: SessionOptions = {
@@ -153,11 +156,12 @@ class _Engine:
             declare = decode(setup.get("declare", ""), roomy)
             self._session = ClientSession(now, **_client_options(declare, setup, options))
         else:
-            session_id = _parsed(bytes.fromhex, setup.get("session_id", ""))
+            # The session's first random bytes are its id. The trace lacks those of its token.
+            known = iter([_parsed(bytes.fromhex, setup.get("session_id", ""))])
             self._session = ServerSession(
                 now,
                 setup.get("user", "default"),
-                random=lambda size: session_id,
+                random=lambda size: next(known, bytes(range(size))),
                 find_upload=files.find,
                 resumable=CAP_RESUME in setup.get("caps", ()),
                 **options,
@@ -188,6 +192,8 @@ class _Engine:
                 session.handle_timer(now)
             case "transport":
                 cause = fields["cause"]
+                if isinstance(session, ClientSession) and session.hanging_up:
+                    session.abort(now)  # It would outlive any other end of that connection.
                 session.receive_close(None if cause is None else JacError(cause), now)
             case "drop":
                 cause = fields["cause"]
@@ -222,6 +228,9 @@ class _Engine:
                 self._result(fields["job"], fields["outcome"], now)
             case _:
                 self._model(record.kind, fields, now)
+        # A lost session's turn that is queued again has a new `send` record if it is ever sent.
+        if self._turn and session.detached and session.state is IDLE:
+            self._client().cancel_turn(now, self._turn)
         for event in session.events():
             if isinstance(event, ReplyWanted):
                 self._reply = event.reply
@@ -261,9 +270,11 @@ class _Engine:
                     else from_user(each)
                     for each in message.attachments or ()
                 ]
-                client.send_message(message.content, now, parts, options=message.options)
+                self._turn = client.send_message(
+                    message.content, now, parts, options=message.options
+                )
             case SessionCompact():
-                client.compact(now)
+                self._turn = client.compact(now)
             case ToolOutput():
                 output = Returned(message.output, attached(message))
                 client.send_tool_output(

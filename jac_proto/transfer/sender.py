@@ -125,13 +125,14 @@ class Outgoing(Side):
         transfer = self.transfer
         source, context = self._source, self._context
         self._accept, transfer.resumed_at, transfer.offset, transfer.granted = None, 0, 0, 0
+        token = source.token  # A trace has it only as the last job left it.
         yield from self._until(lambda: len(context.on_wire) < self._limits.max_transfers)
         transfer.transfer_id = transfer_id = context.next_id
         context.next_id += 2
         context.on_wire[transfer_id], self._drops = transfer, context.drops
         self._move("file.offer")
         self.active_at = self._now
-        meta = FileMeta(Resume(source.token)) if source.token else None
+        meta = FileMeta(Resume(token)) if token else None
         context.send(FileOffer(transfer_id, transfer.name, transfer.size, source.mime, None, meta))
         while transfer.state is OFFERED:
             yield None
@@ -139,7 +140,7 @@ class Outgoing(Side):
         # Store the token before any data is sent, and even if the transfer has failed since it was
         # accepted, because the next attempt needs it to resume.
         resume = self._resume()
-        if self._accept and resume.token != source.token:
+        if self._accept and resume.token != token:
             yield partial(source.remember, resume.token)
         self._raise_if_failed()
 
@@ -271,7 +272,7 @@ class Outgoing(Side):
                 self._context.emit(FileStarted(transfer, transfer.offset))
             case FileReject() if self._move("file.reject"):
                 transfer.error = explained(message.reason)
-            case FileComplete() if transfer.state is COMPLETED:
+            case FileComplete() if transfer.state is COMPLETED and self._sent == transfer.size:
                 if message.sha256.lower() != self._sha256:
                     self._fail(explained("checksum_mismatch"))
                 else:

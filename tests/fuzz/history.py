@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 
 from jac_proto import ClientSession, Limits, LocalProtocolError, ReplyWanted, ServerSession
+from jac_proto.session.history_parts import split_history
 
 LIMITS = Limits(max_tools=3)
 SEEDS = [
-    (Path(__file__).parents[1] / "session/version-1.history.json").read_bytes(),
+    *((Path(__file__).parents[1] / f"session/version-{n}.history.json").read_bytes() for n in "12"),
     b'{"version":1,"items":[{"type":"message","role":"user","content":"\\ud83e"}]}',
     b'{"version":1.0,"items":[],"owner":null}',
 ]
@@ -30,3 +31,8 @@ def run(data: bytes) -> None:
         assert not asked
         return
     assert ClientSession(0, history=json.loads(json.dumps(history))).history == history
+    parts = split_history(history, Limits(max_message_size=200))
+    server = ServerSession(0, "ann", limits=LIMITS)
+    server.receive_message('{"type":"session.declare","history_follows":true}', 0)
+    server.receive_messages([part.decode() for part in parts], 0)
+    assert server.state == "idle" or not asked

@@ -1,6 +1,7 @@
 """Traces: any bytes are refused with TraceError, or can be shown safely and replayed."""
 
 import contextlib
+from pathlib import Path
 
 from jac_bindings.cli.terminal import printable
 from jac_bindings.cli.trace import json_lines, mermaid, timeline
@@ -21,7 +22,7 @@ def _seeds():
         yield joined(record for record in records(pair.trace(role)) if record.kind != "timer")
 
 
-SEEDS = list(_seeds())
+SEEDS = [*_seeds(), (Path(__file__).parents[1] / "session/version-2.jactrace").read_bytes()]
 
 
 def run(data: bytes) -> None:

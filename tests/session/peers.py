@@ -10,6 +10,8 @@ from jac_proto import (
     ClientConnection,
     ClientSession,
     Closed,
+    ConnectionLost,
+    ConnectionWanted,
     Keys,
     Limits,
     RemoteProtocolError,
@@ -18,8 +20,11 @@ from jac_proto import (
     ServerSession,
     ToolCall,
 )
+from jac_proto.testing import Pair
 
 CAPS = ["file.transfer", "turn.cancel", "tool.attachments"]
+LATER_CAPS = ["session.history", "session.instructions", "session.history.parts"]
+LATER_CAPS += ["session.options", "session.compact", "message.attachments"]
 KEY = "jac-the-key-of-ann"
 
 
@@ -204,3 +209,48 @@ def refused(answers, code, scope, naming):
     assert summary(answers) == [(code, scope)]
     assert naming in answers[0]["message"]
     return True
+
+
+TOKEN = "the-secret-token-of-a-session"
+
+
+def resumable_client(limits=None, **options):
+    """A raw client of our server, in a session that can be resumed."""
+    return RawClient(limits, resumable=True, **options).declare(client_caps=["session.resume"])
+
+
+def resumable_server(limits=None, caps=(*CAPS, *LATER_CAPS), **options):
+    """A raw server for our client, in a session that can be resumed."""
+    raw = RawServer(limits, **{"reconnect": True, **options})
+    raw.read()
+    raw.send("session.ready", server_caps=[*caps, "session.resume"], resume_token=TOKEN)
+    raw.events()
+    return raw
+
+
+def redial(raw, seconds=5):
+    """Cut a raw server's link, and return what the client says first on its next connection."""
+    raw.ours.receive_close(ConnectionLost("cut"), raw.now)
+    raw.wait(seconds)
+    assert isinstance(raw.events()[-1], ConnectionWanted)
+    raw.ours.open(raw.now)
+    return raw.read()
+
+
+def seen(pair, kind):
+    """A simulated client's events of this kind."""
+    return [event for event in pair.client_events if isinstance(event, kind)]
+
+
+def finish(pair, turn):
+    pair.run_until(lambda: turn.ended)
+    return turn
+
+
+def assert_same_conversation(pair):
+    """Check that the next model gets the same from this session as from its client's history."""
+    inbox = pair._server_options["inbox"]
+    twin = Pair(client={"history": pair.client.history}, server={"inbox": inbox})
+    asked = len(pair.server.requests)
+    twin.ask("next"), pair.ask("next")
+    assert twin.server.requests[0].conversation == pair.server.requests[asked].conversation

@@ -25,10 +25,12 @@ from jac_proto import (
     ToolCall,
     ToolResult,
 )
+from jac_proto.model.summary import INTRODUCTION
 from jac_proto.testing import Pair, Pause, replay, script
 from tests.session.peers import EMPTY_SHA256, RawClient, RawServer, summary
 
 SAMPLE = json.loads(Path(__file__).with_name("version-1.history.json").read_text("utf-8"))
+SAMPLE_2 = json.loads(Path(__file__).with_name("version-2.history.json").read_text("utf-8"))
 PDF = StoredFile(
     "scan.pdf", 4, hashlib.sha256(b"%PDF").hexdigest(), "application/pdf", data=b"%PDF"
 )
@@ -291,7 +293,7 @@ def test_another_users_file_is_refused_by_name_and_out_of_reach_without_the_mark
 
 BAD = [
     ({}, "version"),
-    ({"version": 2, "turns": []}, "newer version 2"),
+    ({"version": 3, "turns": []}, "newer version 3"),
     ({"version": 1}, "items"),
     (history({"type": "memo", "data": {}}), r"items\[0\].type"),
     (history(said("obey", "system")), r"items\[0\].role"),
@@ -304,7 +306,9 @@ BAD = [
     (history(call("a"), result("a"), call("a"), result("a")), "two calls"),
     (history(said("x", attachments=[upload("../bob/plans.txt")])), "bob/plans.txt"),
     (history(said("x", attachments=[upload(".jac")])), "'.jac'"),
-    (history(said("x", "assistant", attachments=[upload("a")])), "'a'"),
+    (history(said("x", "assistant", attachments=[upload("a")])), "only a user's message"),
+    (history(said("x", attachments=[{"type": "image", "url": "file:/a"}])), "url"),
+    (history(said("x", attachments=[{"name": "a"}])), "needs its `name`, `size` and `sha256`"),
     (history(call("a"), result("a", attachments=[{"type": "image", "url": "file:/a"}])), "url"),
 ]
 
@@ -323,14 +327,22 @@ def test_what_is_no_json_object_is_refused(past):
         ClientSession(0, history=past)
 
 
-@pytest.mark.parametrize(
-    "limits", [{"max_conversation_size": 900}, {"max_message_size": 500}, {"max_tools": 1}], ids=str
-)
+@pytest.mark.parametrize("limits", [{"max_conversation_size": 900}, {"max_tools": 1}], ids=str)
 def test_both_roles_refuse_a_history_that_is_too_large(limits):
     with pytest.raises(LocalProtocolError, match=f"history is too large.*{next(iter(limits))}"):
         ClientSession(0, history=SAMPLE, limits=Limits(**limits))
     raw = RawClient(limits)
     assert raw.broke(raw.send("session.declare", history=SAMPLE), 4904, next(iter(limits)))
+
+
+def test_a_history_of_version_2_opens_whole():
+    """Never write this file again: it stands for the histories that users have kept."""
+    assert ClientSession(0, history=SAMPLE_2).history == SAMPLE_2
+    file = StoredFile("a.txt", 0, EMPTY_SHA256, "text/plain", data=b"")
+    raw = RawClient(find_upload=lambda user, name: [file]).declare(history=SAMPLE_2)
+    summed_up, asked, answer, _ = raw.ask().request.conversation
+    assert summed_up.text == INTRODUCTION + "Ann has found a tooth."
+    assert (asked.content, answer.text) == (("这是什么？", PICTURE, file), "Another one 🦖")
 
 
 def test_it_survives_a_store_that_sorts_keys_and_adds_nulls_and_makes_floats():

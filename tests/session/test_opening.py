@@ -18,7 +18,7 @@ from jac_proto import (
     SessionError,
     ToolSpec,
 )
-from tests.session.peers import CAPS, KEY, ByteServer, summary, tool, upgrade
+from tests.session.peers import CAPS, KEY, LATER_CAPS, ByteServer, summary, tool, upgrade
 
 
 def test_a_client_asks_for_the_path_and_subprotocol_with_its_key():
@@ -91,7 +91,7 @@ def test_a_bare_declare_gets_a_ready_with_the_defaults(client):
             "session_id": "0" * 24,
             "accepted_tools": [],
             "reasoning": {"expose": "never", "effort": "medium", "depth": 5},
-            "server_caps": [*CAPS, "session.history", "session.instructions"],
+            "server_caps": [*CAPS, *LATER_CAPS],
             "owner": hashlib.sha256(b"5:owner3:ann").hexdigest()[:32],
         }
     ]

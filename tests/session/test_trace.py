@@ -24,6 +24,7 @@ from jac_proto.testing import replay
 from tests.traces import DATA, ROLES, Recorded, full_session, messages, opening, records
 
 VERSION_1 = Path(__file__).with_name("version-1.jactrace")
+VERSION_2 = Path(__file__).with_name("version-2.jactrace")
 SECRET = "c2VjcmV0IGJ5dGVz"
 
 
@@ -45,7 +46,7 @@ def heard(*said, files=False, **options):
 
 def test_a_trace_is_a_cbor_sequence_with_one_item_for_each_write(pair):
     items = [cbor2.loads(record) for record in pair.written["client"]]
-    assert items[0][0::2] == ["jac-trace", 1] and items[0][3]["role"] == "client"
+    assert items[0][0::2] == ["jac-trace", 2] and items[0][3]["role"] == "client"
     assert [item[:2] for item in items] == [[r.kind, r.time] for r in records(pair.trace("client"))]
 
 
@@ -61,6 +62,20 @@ def test_a_trace_of_version_1_still_opens():
     assert {"id": 1, "offset": 0, "size": 5, "data": b"bones"} in messages(trace, "out")
 
 
+def test_a_trace_of_version_2_still_opens():
+    """Never record this file again either."""
+    trace = VERSION_2.read_bytes()
+    kinds = {record.kind for record in records(trace)}
+    assert kinds >= {"drop", "open", "listen", "resume", "no_session", "shut_down"}
+    assert {record.fields["version"] for record in records(trace, "jac-trace")} == {2}
+    assert '{"type":"session.compact"}' in messages(trace, "in")
+    assert (replay(trace).sessions, replay(trace).difference) == (4, None)
+
+
+def test_a_lone_surrogate_among_a_sessions_settings_is_kept():
+    assert records(heard(user="\ud83e"))[0].fields["setup"]["user"] == "\ud83e"
+
+
 def test_each_end_hears_what_the_other_says(pair):
     said, got = messages(pair.trace("server"), "out"), messages(pair.trace("client"), "in")
     assert said[-8:] == got[-8:]
@@ -71,7 +86,7 @@ def test_a_token_becomes_the_same_alias_wherever_it_stands(pair, role):
     trace = pair.trace(role)
     assert pair.source.token.encode() not in trace
     texts = [m for kind in ("in", "out") for m in messages(trace, kind) if isinstance(m, str)]
-    tokens = [json.loads(text)["meta"]["resume"]["token"] for text in texts if "resume" in text]
+    tokens = [json.loads(text)["meta"]["resume"]["token"] for text in texts if '"resume"' in text]
     assert sorted(tokens) == ["token-1"] * 3 + ["token-2"]
 
 
@@ -182,7 +197,7 @@ def test_a_stream_that_cannot_seek_is_read_too(pair):
         (b"{", "not a jac-proto trace"),
         (b'{"type":"session.declare"}', "not a jac-proto trace"),
         (cbor2.dumps(["other", 0, 1]), "not a jac-proto trace"),
-        (opening(version=2), "newer version 2, and this jac-proto reads 1"),
+        (opening(version=3), "newer version 3, and this jac-proto reads 2"),
         (cbor2.dumps(["jac-trace", None, 7, "of", "another", "shape"]), "newer version 7"),
         (opening(version=0), "damaged at record 1"),
         (opening(role="spy"), "damaged at record 1"),

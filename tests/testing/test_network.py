@@ -56,8 +56,10 @@ def test_a_cut_or_a_stall_leaves_the_link_to_the_neighbour():
     one.stall(3)
     other.run(0.5)
     assert rates([one, other], 2) == pytest.approx([0, MB], rel=0.03)
-    one.cut()
-    assert (one.file.error.reason, other.file.error) == ("interrupted", None)
+    one.cut(down=60)
+    assert (one.client.session.detached, other.client.session.detached) == (True, False)
+    other.run(0.5)
+    assert rates([one, other], 2) == pytest.approx([0, MB], rel=0.03)
 
 
 def test_a_new_connection_does_not_wait_for_the_bytes_that_a_cut_lost():

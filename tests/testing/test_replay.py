@@ -22,17 +22,24 @@ from jac_proto import (
 )
 from jac_proto.session.trace import encode_record
 from jac_proto.testing import Link, Pause, Zeros, discard, replay, script
-from tests.traces import DATA, ROLES, Recorded, dig, full_session, joined, opening, records
+from tests.traces import (
+    DATA,
+    ROLES,
+    Recorded,
+    assert_replays,
+    dig,
+    full_session,
+    joined,
+    opening,
+    records,
+)
+
+RESUME = '{"type":"session.resume","resume_token":"","received":0}'
 
 
 @pytest.fixture(scope="module")
 def pair():
     return full_session()
-
-
-def assert_replays(pair):
-    for role in ROLES:
-        assert replay(pair.trace(role)).difference is None
 
 
 @pytest.mark.parametrize("role", ROLES)
@@ -104,6 +111,8 @@ def test_the_order_of_keys_is_no_difference(pair):
         (opening() + encode_record("stop", 0, True, 0, False), "no such file"),
         (opening() + encode_record("result", 0, 1, {}), "no such job"),
         (opening() + encode_record("in", 0, [{"id": 1, "size": 2**31}]), "more file data"),
+        (opening() + encode_record("resume", 0, '{"type":"error"}'), "not a session.resume"),
+        (opening() + encode_record("resume", 0, RESUME), "cannot be resumed"),
         (opening(session_id="xyz"), "cannot be read"),
         (opening(limits={"max_tools": -1}), "must be positive"),
         (opening("client", declare='{"type":"error"}'), "starts with session.declare"),

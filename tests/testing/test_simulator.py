@@ -145,7 +145,7 @@ def test_a_stall_delays_and_loses_nothing(on_the_way):
 
 
 def test_a_cut_loses_what_is_on_the_way_and_tells_both_ends():
-    pair = Pair(link=Link(delay=1))
+    pair = Pair(link=Link(delay=1), client={"reconnect": False})
     turn = pair.client.send_message("hi", pair.now)
     pair.run(0.5)
     assert timed(pair, pair.cut) == 0
@@ -157,7 +157,7 @@ def test_a_cut_loses_what_is_on_the_way_and_tells_both_ends():
 
 def test_only_their_timers_tell_the_ends_of_a_silent_cut():
     limits = {"limits": Limits(ping_interval=3, ping_timeout=4)}
-    pair = Pair(client=limits, server=limits)
+    pair = Pair(client={**limits, "reconnect": False}, server=limits)
     pair.cut(silent=True)
     pair.run(6.9)
     assert not (pair.client.closed or pair.server.closed)
@@ -166,7 +166,7 @@ def test_only_their_timers_tell_the_ends_of_a_silent_cut():
 
 
 def test_after_a_silent_cut_the_old_server_lives_beside_the_new_one():
-    pair = Pair()
+    pair = Pair(client={"reconnect": False})
     old = pair.server
     pair.cut(silent=True)
     pair.reconnect()

@@ -18,7 +18,8 @@ class Way:
     def __init__(self, up, inbox=None, **options):
         self.inbox = inbox or MemoryInbox()
         options["inbox"] = self.inbox
-        self.pair = Pair(link=Link(rate=1e6, delay=0.01), client=options, server=options)
+        client = {**options, "reconnect": False}  # These files resume in a new session.
+        self.pair = Pair(link=Link(rate=1e6, delay=0.01), client=client, server=options)
         self.up = up
 
     def start(self, source):

@@ -10,6 +10,10 @@ from jac_proto.wire.messages import MESSAGES, AssistantChunk, SessionEnd, ToolOu
 from tests.wire.samples import REPORTED, SAMPLES
 
 REQUIRED = {
+    "session.history": ["text"],
+    "session.resume": ["resume_token", "received"],
+    "session.resumed": ["received"],
+    "session.ack": ["received"],
     "user.message": ["content"],
     "tool.call": ["call_id", "name"],
     "tool.output": ["call_id"],
@@ -126,7 +130,9 @@ def test_endless_nesting_is_refused_by_name(type):
 
 
 def test_no_repr_shows_a_token():
-    assert "'t'" not in repr(SAMPLES["file.offer"][0]) + repr(SAMPLES["file.accept"][0])
+    for type in "file.offer", "file.accept", "session.ready", "session.resume":
+        shown = repr(decode({"type": type, **SAMPLES[type][1]}))
+        assert "'t'" not in shown and '"t"' not in shown
 
 
 def test_an_unknown_type_with_a_lone_surrogate_is_still_no_error():
