@@ -106,13 +106,18 @@ class SocketLink(Monitor):
         """
         if not self.stopped:
             self._stream.abort()
+        was_closed = other.stopped
         stream, self._tls, early, ended = other.give_socket(self)
         self._stream = self._reading = stream
         self._close_by, self._sent_eof, self._got_eof, self.stopped = None, False, False, False
-        stream.pause(False)
+        if not was_closed:
+            stream.redirect(self)
+            stream.pause(False)
         if early:
             self.machine.receive_data(early, now)
-        if ended:
+        if was_closed:  # The peer has hung up already, so the stream must not be used again.
+            self.abort(now)
+        elif ended:
             self._end_input(now)
 
     def give_socket(self, heir: SocketLink) -> tuple[Stream, Tls | None, bytes, bool]:
@@ -121,7 +126,6 @@ class SocketLink(Monitor):
         self._heir, self._reading = heir, None
         self.machine, self._on_change = _NoMachine(self.pause), ignore
         self.stop()
-        self._stream.redirect(heir)
         return self._stream, self._tls, early, self._got_eof
 
     def start_tls(self, tls: Tls) -> None:
@@ -160,7 +164,8 @@ class SocketLink(Monitor):
         if self._close_by is None and not self.stopped:
             self._close_by, self._reading = now + self._limits.close_timeout, None
             self._stream.pause(False)
-            self._set_timer(self._close_by)
+            if self._close_by < self._timer_at:
+                self._set_timer(self._close_by)
 
     def abort(self, now: float) -> None:
         """Close at once. The machine gets an EOF, and the owner reacts to it shortly."""

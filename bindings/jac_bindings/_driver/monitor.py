@@ -149,9 +149,9 @@ class Monitor(ABC):
         # and costs less than setting it again for each message.
         if self._cancel_timer:
             self._cancel_timer()
-        self._timer_at, self._cancel_timer = when, None
+        self._timer_at, self._cancel_timer = math.inf, None
         if when < math.inf and (self._detached or not self.stopped):
-            self._cancel_timer = self.rt.call_at(when, self._timer_fired)
+            self._timer_at, self._cancel_timer = when, self.rt.call_at(when, self._timer_fired)
 
     def _timer_fired(self) -> None:
         with self.lock:

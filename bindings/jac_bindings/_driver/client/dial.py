@@ -102,11 +102,16 @@ def check_credentials(
     user_headers(url, "any" if callable(api_key) else api_key, headers, allow_cleartext)
 
 
-async def current_key(rt: Runtime, api_key: ApiKey) -> str | None:
-    """Return the key to use now. A plain function may block, so on a loop it gets a thread."""
+async def current_key(rt: Runtime, api_key: ApiKey, background: bool = False) -> str | None:
+    """Return the key to use now.
+
+    A plain function may block, so on a loop it gets a thread. It also gets one if the caller is a
+    `background` task, which must end when it is cancelled.
+    """
     if not callable(api_key):
         return api_key
-    key = api_key() if rt.blocking or is_async(api_key) else await run_blocking(rt, api_key)
+    here = is_async(api_key) or (rt.blocking and not background)
+    key = api_key() if here else await run_blocking(rt, api_key)
     if inspect.isawaitable(key):
         key = await awaited(rt, key, _ASYNC_KEY)
     if not (isinstance(key, str) and key):

@@ -161,8 +161,11 @@ class Client:
                 # The newest goes first, so that no queued turn is sent as an earlier one ends.
                 for turn in reversed(self._turns):
                     turn.stop(now)
+            detached = self.session.detached
             self.session.end(now, wait=wait)
             self.link.advance(now)
+            if detached:  # Any socket is dead or untried, so its peer may never answer our Close.
+                self.link.abort(now)
 
     def abort(self) -> None:
         """Drop the connection without a word, and do not dial again."""

@@ -109,7 +109,7 @@ class Connector:
         if trace := self._trace_file():
             passed["trace"] = trace.recorder_on(rt)
         try:
-            link, key = await (redial := partial(self._dial, rt))()
+            link, key = await self._dial(rt, again=False)
             try:
                 connection = ClientConnection(
                     self._address,
@@ -121,6 +121,7 @@ class Connector:
                 )
                 on_transfer = options.get("on_transfer")
                 needs_approval = self._toolbox.approve is not None
+                redial = partial(self._dial, rt, again=True)
                 client = Client(link, connection, needs_approval, self._source, on_transfer, redial)
                 link.start(connection, client.react)
                 await link.wait(lambda: connection.session.ready or connection.closed)
@@ -136,8 +137,8 @@ class Connector:
             raise
         return client
 
-    async def _dial(self, rt: Runtime) -> tuple[SocketLink, str | None]:
-        key = await current_key(rt, self._options.get("api_key"))
+    async def _dial(self, rt: Runtime, again: bool) -> tuple[SocketLink, str | None]:
+        key = await current_key(rt, self._options.get("api_key"), background=again)
         return await dial(rt, self.url, self._options.get("ssl"), self.limits), key
 
     def sources(self, files: Iterable[FileLike]) -> list[Source]:

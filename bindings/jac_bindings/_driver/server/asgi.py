@@ -17,7 +17,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, MutableMapping
 from time import monotonic
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 from urllib.parse import quote
 
 from jac_bindings._driver.monitor import Monitor, Timed
@@ -44,6 +44,7 @@ Send: TypeAlias = Callable[[AsgiEvent], Awaitable[None]]
 _WRITE_SIZE = 256 * KIB
 # ASGI servers report a connection that ended without the client's Close with one of these codes.
 _LOST_CODES = (1005, 1006, 1011)
+_CANCELLED = 1001  # A cancellation comes from the ASGI server, and is no lost connection.
 _PROTOCOLS = b"sec-websocket-protocol"
 
 
@@ -80,9 +81,7 @@ async def serve_websocket(
         if is_responses_path(scope["path"]):
             await _ResponsesCall(rt, service, client, headers).run(receive, send)
         else:
-            await (call := _JacCall(rt, service, client, headers)).run(receive, send)
-            if call.home:
-                await call.home.run(receive, send)
+            await _JacCall(rt, service, client, headers).run(receive, send)
 
 
 def end_detached_sessions(rt: Runtime, service: Service) -> None:
@@ -131,26 +130,35 @@ class _Call(Monitor):
 
     async def run(self, receive: Receive, send: Send) -> None:
         """Return when all has been sent, or the client has left."""
-        # The bell stands for this run, since a resumed session gets a new one.
-        bell, reader, code = self._bell, None, None
+        await self.serve(receive, send, self._bell)
+
+    async def serve(self, receive: Receive, send: Send, bell: Bell) -> None:
+        """Make the run that `bell` stands for. A resumed session gets a new bell for each run."""
+        reader, code = None, None
         self.poke()
         try:
-            # A refusal is started before the first `receive`, because that makes the server send
-            # `100 Continue`.
-            if self._outgoing:
-                await send(self._outgoing.pop(0))
+            await self._before_reading(send)
             reader = self.rt.spawn(functools.partial(self._read, receive, bell))
             await self._write(send, bell)
         except OSError:
             pass  # `send` raises this if the client has left.
         except BaseException as error:
             if not self.rt.is_failure(error):
-                code = 1001  # A cancellation comes from the server, and is no lost connection.
+                code = _CANCELLED
             raise
         finally:
-            self._end_run(bell, code)
+            self.end_run(bell, code)
             if reader:
                 reader()
+
+    def end_run(self, bell: Bell, code: int | None) -> None:
+        """Tell the machine that the client is gone, unless a later run has taken over."""
+        with self.lock:
+            if bell is self._bell:
+                self._leave(monotonic(), code)
+
+    async def _before_reading(self, send: Send) -> None:
+        """Send what has to go out before the first `receive`."""
 
     async def _read(self, receive: Receive, bell: Bell) -> None:
         code = None
@@ -165,12 +173,7 @@ class _Call(Monitor):
                         self._receive(message, now)
                         self.advance(now)
         finally:
-            self._end_run(bell, code)
-
-    def _end_run(self, bell: Bell, code: int | None = None) -> None:
-        with self.lock:
-            if bell is self._bell:
-                self._leave(monotonic(), code)
+            self.end_run(bell, code)
 
     async def _write(self, send: Send, bell: Bell) -> None:
         # This runs for every token, so it uses a bell and not the slower `wait`. It needs no lock,
@@ -231,9 +234,12 @@ class _Call(Monitor):
         if not self.stopped:
             self.stop()
             self._bell.ring()
+            self._outgoing = []
             self._on_leave(now, code)
             self.advance(now)
-            if self._client and not self._detached:
+            if self._client and self._detached:
+                self._client.unsent(0)
+            elif self._client:
                 self._client.leave()
 
 
@@ -251,6 +257,11 @@ class _HttpCall(_Call):
         self._exchange = exchange
         self._runner = ModelRunner(self, service.model)
         self._started = False
+
+    async def _before_reading(self, send: Send) -> None:
+        # A refusal is started first, because `receive` makes the server send `100 Continue`.
+        if self._outgoing:
+            await send(self._outgoing.pop(0))
 
     def _react(self, now: float) -> None:
         self._runner.stop_if_ended()
@@ -310,13 +321,24 @@ class _JacCall(_SocketCall):
         self._session.set_headers(headers)
         super().__init__(rt, self._session, service.limits, client)
         self._handler = JacHandler(self, self._session, service, self)
-        self.home: _JacCall | None = None
-        """The call of the session that the client has resumed, which is to be run in our place."""
+        # This is the call of the session that the client has resumed, and the bell of our run.
+        self._resumed: tuple[_JacCall, Bell] | None = None
 
     async def run(self, receive: Receive, send: Send) -> None:
-        """Serve the session until it ends, or goes on without this WebSocket."""
+        """Serve this session, or the one that the client resumes, while it has this WebSocket."""
         try:
             await super().run(receive, send)
+            if self._resumed:
+                home, bell = self._resumed
+                await home.serve(receive, send, bell)
+        finally:
+            if self._resumed:  # After a cancellation between the two runs, it would wait for ever.
+                home, bell = self._resumed
+                home.end_run(bell, _CANCELLED)
+
+    async def serve(self, receive: Receive, send: Send, bell: Bell) -> None:
+        try:
+            await super().serve(receive, send, bell)
         finally:
             # The process may exit once we return, so let unfinished uploads reach the disk.
             if self._session.closed:
@@ -328,27 +350,28 @@ class _JacCall(_SocketCall):
         """End this run, so that `home` can be run on its WebSocket, or return False."""
         assert self._client
         # A session's tasks belong to its event loop, so another loop cannot serve it.
-        ours = isinstance(home, _JacCall) and home.rt is self.rt and not self._session.closed
-        if not (ours and cast(_JacCall, home).take_over(self._client, wanted)):
+        if not isinstance(home, _JacCall) or home.rt is not self.rt or self._session.closed:
             return False
-        self.home, self._client = cast(_JacCall, home), None
+        if not (bell := home.take_over(self._client, wanted)):
+            return False
+        self._resumed, self._client = (home, bell), None
         self.stop()
         self._bell.ring()
         return True
 
-    def take_over(self, client: AuthenticatedClient, wanted: ResumeWanted) -> bool:
-        """Resume the session and end any run that still serves it, or return False."""
+    def take_over(self, client: AuthenticatedClient, wanted: ResumeWanted) -> Bell | None:
+        """Resume the session, end any run that still serves it, and return the next run's bell."""
         with self.lock:
             if self._trace:
                 self._trace.hide(client.key)
             if not self._session.take_over(wanted, monotonic()):
-                return False
+                return None
             assert self._client
             self._client.leave()
             self._bell.ring()
             self._client, self._bell, self._outgoing = client, self.rt.bell(), []
             self.stopped = self._stall_timer_set = self._has_reservation = False
-        return True
+            return self._bell
 
     def shut_down(self) -> None:
         """End the session at once."""

@@ -4,8 +4,9 @@ It starts as HTTP. An upgrade replaces its machine with one for JAC, or for the 
 WebSocket mode, and the socket stays the same. This module joins whichever machine is current to the
 socket, the model and the key function.
 
-A JAC session that can be resumed keeps its `AcceptedConnection` when the socket is lost. It goes on
-counting as a connection until it ends, and takes the socket of the one on which its client returns.
+A JAC session that can be resumed keeps its `AcceptedConnection` when the socket is lost, and takes
+the socket of the one on which its client returns. Meanwhile it counts in its user's budget, but not
+against `max_connections`, or on a full server it would keep its own client out.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from ssl import SSLContext
 from time import monotonic
+from typing import TypeAlias
 
 from jac_bindings._driver.link import SocketLink
 from jac_bindings._driver.runtime.base import LARGE_READ, SMALL_READ, Cancel, Runtime
@@ -33,9 +35,15 @@ from jac_proto.session.server import ServerConnection
 # About this much waits for a client that is not reading, before its model and files are paused.
 _MAX_UNSENT = 512 * KIB
 
+OnClose: TypeAlias = Callable[["AcceptedConnection", "AcceptedConnection | None"], None]
+
 
 class AcceptedConnection:
-    """Serves one socket. `on_close` is called with this connection once nothing is left of it."""
+    """Serves one socket.
+
+    `on_close` is called with a connection that no longer has its socket, and with the connection
+    that has taken that socket, if one has. It may be called more than once.
+    """
 
     __slots__ = (
         "_cancel_lookup",
@@ -51,9 +59,7 @@ class AcceptedConnection:
         "link",
     )
 
-    def __init__(
-        self, rt: Runtime, service: Service, on_close: Callable[[AcceptedConnection], None]
-    ) -> None:
+    def __init__(self, rt: Runtime, service: Service, on_close: OnClose) -> None:
         self.link = SocketLink(rt, service.limits, on_stop=self._closed)
         self._service = service
         self._on_close = on_close
@@ -81,7 +87,7 @@ class AcceptedConnection:
         try:
             await self.link.open(sock, partial(self._set_up, ssl, full))
         except OSError:  # The client has left already.
-            self._on_close(self)
+            self._on_close(self, None)
 
     def drain(self, wait: bool) -> None:
         """Close once the current work has finished, or at once if `wait` is false."""
@@ -101,11 +107,7 @@ class AcceptedConnection:
             now, client = monotonic(), self.client
             if isinstance(self._machine, HttpServer) and self._machine.state == "key":
                 self.link.abort(now)  # The old key function has yet to answer, and may say yes.
-            elif (
-                client
-                and keys(client.key) != client.user
-                and (self._detached or not self.link.stopped)
-            ):
+            elif client and keys(client.key) != client.user and self._live:
                 self._service.site.gate.refused(client.user, "key_revoked")
                 if isinstance(self._machine, ServerConnection):
                     self._machine.end(now, "the API key is no longer valid", wait=False)
@@ -121,12 +123,12 @@ class AcceptedConnection:
 
     def take_over(
         self,
-        link: SocketLink,
+        other: AcceptedConnection,
         new: ServerConnection,
         client: AuthenticatedClient,
         wanted: ResumeWanted,
     ) -> bool:
-        """Resume our session on the socket of `link`, whose lock the caller holds, if it agrees."""
+        """Resume our session on the socket of `other`, if it agrees. Hold the lock of `other`."""
         with self.link.lock:
             now, machine = monotonic(), self._machine
             assert isinstance(machine, ServerConnection)
@@ -137,7 +139,8 @@ class AcceptedConnection:
                 return False
             self._client.leave()
             self._client, self._was_busy = client, False
-            self.link.take_socket(link, now)
+            self._on_close(other, self)
+            self.link.take_socket(other.link, now)
             self.link.advance(now)
         return True
 
@@ -148,16 +151,17 @@ class AcceptedConnection:
         new, client = self._machine, self._client
         assert isinstance(new, ServerConnection)
         assert client
-        if not (
-            isinstance(home, AcceptedConnection) and home.take_over(self.link, new, client, wanted)
-        ):
+        if not (isinstance(home, AcceptedConnection) and home.take_over(self, new, client, wanted)):
             return False
         self._machine = self._jac = self._client = None
         return True
 
     @property
-    def _detached(self) -> bool:
-        return isinstance(self._machine, ServerConnection) and self._machine.session.detached
+    def _live(self) -> bool:
+        """Whether there is still something to serve, which a JAC session is without its socket."""
+        if isinstance(self._machine, ServerConnection):
+            return not self._machine.closed
+        return not self.link.stopped
 
     def _set_up(self, ssl: SSLContext | None, full: bool) -> None:
         if ssl:
@@ -225,8 +229,9 @@ class AcceptedConnection:
         self._react(now)
 
     def _closed(self) -> None:
-        if self._detached:
-            return
         if client := self.client:
-            client.leave()
-        self._on_close(self)
+            if self._live:
+                client.unsent(0)
+            else:
+                client.leave()
+        self._on_close(self, None)

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from ssl import SSLContext
 from time import monotonic
-from typing import TYPE_CHECKING, ClassVar, Self, Unpack
+from typing import TYPE_CHECKING, ClassVar, Self, Unpack, cast
 
 from jac_bindings._driver.callbacks import delivered
 from jac_bindings._driver.link import enable_keepalive
@@ -135,8 +135,11 @@ class BaseServer:
             LocalProtocolError: A key or a user's name is not valid. Nothing is changed then.
         """
         fixed = self.service.keys.replace(keys)
-        for client in self._snapshot():
-            client.check_again(fixed)
+        # A connection that has yet to be checked may resume a session that has been. The second
+        # pass finds its key there.
+        for _ in range(2):
+            for client in self._snapshot():
+                client.check_again(fixed)
 
     async def _open(self) -> Self:
         if self._rt or self._closing:
@@ -193,9 +196,11 @@ class BaseServer:
             if not oldest:
                 await rt.sleep_until(monotonic() + POLL_INTERVAL)
 
-    def _forget(self, client: AcceptedConnection) -> None:
+    def _forget(self, client: AcceptedConnection, heir: AcceptedConnection | None = None) -> None:
         with self._lock:
             self._lobby.leave(client)
+            if heir and heir not in self._lobby.clients:
+                self._lobby.enter(heir, monotonic())
             if self._closing and not self._lobby.clients:
                 self._wake_waiters()
 
@@ -247,8 +252,10 @@ class BaseServer:
                     self._wake_waiters()
 
     def _snapshot(self) -> list[AcceptedConnection]:
+        """Return the open connections, and those whose JAC sessions wait for their clients."""
         with self._lock:
-            return list(self._lobby.clients)
+            owners = cast("list[AcceptedConnection]", self.service.sessions.owners())
+            return list(self._lobby.clients.union(owners))
 
 
 class AsyncServer(BaseServer):
