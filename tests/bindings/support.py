@@ -25,6 +25,12 @@ async def answer(session, text, **options):
     return (await session.ask(text, **options).result()).text
 
 
+def silence(relay):
+    """Makes the relay's open connections carry nothing more, and tells neither side."""
+    for connection in relay._connections:
+        connection._broken.set()
+
+
 class Endless:
     """A plain model that talks until it is stopped, if asked "go"; else it repeats the question."""
 

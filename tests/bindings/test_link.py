@@ -76,7 +76,8 @@ async def test_a_server_that_never_answers_runs_into_a_deadline(rt):
 async def test_a_cut_turn_fails_after_what_did_arrive(rt):
     async with rt.serve(model := Endless(), keys=KEY) as server:
         with Relay(server.port) as relay:
-            async with rt.connect(f"ws://127.0.0.1:{relay.port}", api_key=KEY) as session:
+            url = f"ws://127.0.0.1:{relay.port}"
+            async with rt.connect(url, api_key=KEY, reconnect=False) as session:
                 numbers = []
                 with pytest.raises(ConnectionLost, match="without a WebSocket Close"):
                     async for event in session.ask("go"):
@@ -95,7 +96,8 @@ async def test_a_client_that_vanishes_without_a_word_is_found_out_by_pings(rt):
     limits = Limits(ping_interval=0.2, ping_timeout=0.5, close_timeout=0.2)
     async with rt.serve(model := Endless(), keys=KEY, limits=limits) as server:
         with Relay(server.port) as relay:
-            async with rt.connect(f"ws://127.0.0.1:{relay.port}", api_key=KEY) as session:
+            url = f"ws://127.0.0.1:{relay.port}"
+            async with rt.connect(url, api_key=KEY, reconnect=False) as session:
                 with pytest.raises(ConnectionLost):
                     async for event in session.ask("go"):
                         if event.seq == 1:
@@ -177,9 +179,11 @@ async def test_cancelling_a_whole_session_at_any_await_leaves_nothing_behind(rt,
         async with rt.connect(server.ws_url, api_key=KEY, **options) as session:
             await work(session)
 
-    async with rt.serve(busy_model, keys=KEY, files=MemoryInbox(), ssl=tls[0]) as server:
+    # A client that is cancelled before it has read `session.ready` leaves a detached session.
+    options = {"files": MemoryInbox(), "ssl": tls[0], "limits": Limits(detached_lifetime=0.01)}
+    async with rt.serve(busy_model, keys=KEY, **options) as server:
         awaits = await cancel_at_each_await(
-            rt, whole, lambda: rt.until(lambda: not server._lobby.clients)
+            rt, whole, lambda: rt.until(lambda: not server._snapshot())
         )
     assert awaits >= 6
 

@@ -36,7 +36,9 @@ async def test_tools_and_a_resumed_file_replay_in_both_roles(rt, served, tmp_pat
         with Relay(server.port) as relay:
             relay.cut_after(1_000_000, "up")
             url = f"ws://127.0.0.1:{relay.port}"
-            async with rt.connect(url, trace=tmp_path / "cut", **options) as session:
+            async with rt.connect(
+                url, trace=tmp_path / "cut", reconnect=False, **options
+            ) as session:
                 with pytest.raises(TransferError):
                     await session.send_file(source)
         # An offer that comes before the server has seen the cut resumes from an older checkpoint.
@@ -61,14 +63,28 @@ async def test_tools_and_a_resumed_file_replay_in_both_roles(rt, served, tmp_pat
             assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
-def test_an_upload_keeps_all_its_sessions_in_one_trace(server, tmp_path):
+async def test_a_resumed_session_replays_in_both_roles(rt, served, tmp_path):
+    text = "word " * 2000
+    async with served(echo, keys=KEY, traces=tmp_path) as server:
+        with Relay(server.port) as relay:
+            url = f"ws://127.0.0.1:{relay.port}"
+            async with rt.connect(url, api_key=KEY, trace=tmp_path / "client") as session:
+                relay.cut_after(5000, "down")
+                assert await answer(session, text) == text
+    traces = [path.read_bytes() for path in tmp_path.iterdir()]
+    assert [replay(trace).difference for trace in traces] == [None] * 3
+    assert sum(len(records(trace, "resume")) for trace in traces) == 1
+
+
+def test_an_upload_keeps_all_its_connections_in_one_trace(server, tmp_path):
     with Relay(server.port) as relay:
         relay.cut_after(1_000_000, "up")
         url, source = f"ws://127.0.0.1:{relay.port}", MemorySource("a", DATA)
         upload(url, [source], api_key=KEY, trace=tmp_path / "t", trace_files=True)
     trace = (tmp_path / "t").read_bytes()
     result = replay(trace)
-    assert (result.sessions, result.difference) == (2, None)
+    assert (result.sessions, result.difference) == (1, None)
+    assert len(records(trace, "drop")) == 1
     chunks = [entry for entry in messages(trace, "out") if isinstance(entry, dict)]
     assert all(each["data"] == DATA[each["offset"] :][: each["size"]] for each in chunks)
     assert sum(each["size"] for each in chunks) >= len(DATA)

@@ -21,7 +21,7 @@ from random import Random
 from benchmarks.relay import LOOPBACK, Relay
 from jac_bindings.store import Folder, Store
 from jac_bindings.threads import connect
-from jac_proto import ConnectionLost, TransferError
+from jac_proto import ConnectionLost, TurnError
 from jac_proto.limits import MIB
 from jac_proto.transfer.record import Record, decode
 from tests.commands import KEY, serving
@@ -67,9 +67,7 @@ def client(url, folder):
     """Asks for the whole job each time, two files each way at once, until all is confirmed."""
 
     def download(path):
-        [transfer] = session.ask(f"/send {path.name}").result().transfers
-        if transfer.error:
-            raise transfer.error
+        assert session.ask(f"/send {path.name}").result().files
 
     while True:
         try:
@@ -81,9 +79,11 @@ def client(url, folder):
                 uploads = up.map(session.send_file, sorted(folder.glob("out/up-*")))
                 downloads = down.map(download, sorted(folder.glob("store/default/down-*")))
                 return [*uploads, *downloads]
-        except (ConnectionLost, TransferError) as error:
-            if isinstance(error, TransferError) and error.reason != "interrupted":
+        except TurnError as error:
+            # Uploads go on by themselves with a new server, but a download must be asked for again.
+            if error.code not in ("session_lost", "interrupted"):
                 raise
+        except ConnectionLost:
             time.sleep(0.05)
 
 

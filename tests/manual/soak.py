@@ -63,7 +63,9 @@ def holdings(server):
 
 def host(runtime, folder):
     """Reports for each line on stdin, and serves until SIGTERM."""
-    server = importlib.import_module(f"jac_bindings.{runtime}").serve(model, keys=KEY, files=folder)
+    serve = importlib.import_module(f"jac_bindings.{runtime}").serve
+    # The sessions of the clients that vanish must have lapsed by the end of each rest.
+    server = serve(model, keys=KEY, files=folder, limits=Limits(detached_lifetime=0.5))
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
 
@@ -170,7 +172,8 @@ def terminate_in_an_upload(server, port, folder):
             return super().read(size)
 
     def send():
-        with connect(f"ws://127.0.0.1:{port}", api_key=KEY) as session, suppress(TransferError):
+        url = f"ws://127.0.0.1:{port}"
+        with connect(url, api_key=KEY, reconnect=False) as session, suppress(TransferError):
             session.send_file(Stalling(PHOTO), "stalled.bin")
 
     (sender := threading.Thread(target=send)).start()

@@ -133,7 +133,7 @@ def test_an_upload_that_a_shutdown_interrupts_resumes(host, tmp_path):
     path = tmp_path / "bones.bin"
     path.write_bytes(random.Random(0).randbytes(3_000_000))
     options = {"keys": KEYS, "files": tmp_path / "server"}
-    client = {"api_key": "key-ann", "tokens": tmp_path / "tokens"}
+    client = {"api_key": "key-ann", "tokens": tmp_path / "tokens", "reconnect": False}
     with Relay(0) as relay:
         url = f"ws://127.0.0.1:{relay.port}"
         with serve_asgi(echo, host, **options) as server:

@@ -17,6 +17,7 @@ from websockets.sync.client import connect as open_websocket
 
 from benchmarks.relay import Relay
 from jac_bindings.threads import Responses, connect
+from jac_proto import Reconnected
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
 from jac_proto.transfer.record import Record, decode
@@ -25,6 +26,8 @@ from tests.bindings.http_support import need
 
 MANUAL = Path(__file__).parents[3] / "docs" / "deployment.md"
 KEY = "key-ann"
+KEYS = [KEY, *(f"{KEY}-{number}" for number in range(30))]
+"""One user's keys. nginx chooses a worker by the key, so some of them lead to each worker."""
 SIZE = 3_000_000
 
 # Appended to the manual's app.py: a model that waits for a sign, and shorter waits.
@@ -38,7 +41,8 @@ def model(request):
         time.sleep(0.01)
 
 limits = Limits(checkpoint_interval=0.05)
-app = App(model, keys=os.environ["JAC_API_KEY"], files="uploads", limits=limits)
+keys = {"ann": os.environ["ANNS_KEYS"].split()}
+app = App(model, keys=keys, files="uploads", limits=limits)
 """
 MAIN_CONFIG = """
 daemon off;
@@ -84,7 +88,7 @@ def site(tmp_path_factory, authority, tls):
     (folder / "app.py").write_text(printed("python", "App(") + TEST_MODEL)
     (folder / "jac.conf").write_text(local(printed("nginx", "upstream")))
     (folder / "nginx.conf").write_text(MAIN_CONFIG)
-    environment = {**os.environ, "JAC_API_KEY": KEY}
+    environment = {**os.environ, "JAC_API_KEY": KEY, "ANNS_KEYS": " ".join(KEYS)}
     environment |= {"UVICORN_WS_PING_INTERVAL": "0.2", "UVICORN_WS_PING_TIMEOUT": "2"}
 
     with contextlib.ExitStack() as stack:
@@ -140,6 +144,16 @@ def test_a_page_of_the_same_origin_can_open_a_websocket(site, path, protocol):
         assert websocket.subprotocol == protocol
 
 
+def test_a_session_comes_back_to_the_worker_that_has_it(site):
+    with Relay(site.port) as relay:
+        url = f"wss://127.0.0.1:{relay.port}"
+        with connect(url, api_key=KEY, ssl=site.ssl) as session:
+            events = session.events()
+            for _ in range(4):
+                relay.cut()
+                assert next(events) == Reconnected(resumed=True)
+
+
 class Upload:
     """One file, sent through a relay so that its sessions can be cut."""
 
@@ -149,14 +163,14 @@ class Upload:
         self.path.write_bytes(random.Random(name).randbytes(SIZE))
 
     @contextlib.contextmanager
-    def session(self, **options):
+    def session(self, key=KEY, **options):
         """A session, and the worker that serves it."""
         options |= {
             "ssl": self.site.ssl,
             "tokens": self.tokens,
             "limits": Limits(close_timeout=0.2),
         }
-        with connect(self.url, api_key=KEY, **options) as session:
+        with connect(self.url, api_key=key, **options) as session:
             yield session, self.site.workers[int(session.ask(".").result().text)]
 
     def checkpointed(self):
@@ -164,10 +178,14 @@ class Upload:
         records = [decode(Record, path.read_bytes()) for path in records]
         return any(record.name == self.path.name and record.offset for record in records)
 
-    def resumes_beside(self, first):
-        with self.session() as (session, second):
-            transfer = session.send_file(self.path)
-        assert second is not first
+    def send_beside(self, first):
+        for key in KEYS:
+            with self.session(key) as (session, worker):
+                if worker is not first:
+                    return session.send_file(self.path)
+        raise AssertionError("every key leads to the same worker")
+
+    def assert_resumed(self, transfer):
         assert 0 < transfer.resumed_at < SIZE
         (stored,) = self.site.folder.glob(f"uploads/*/{self.path.stem}*")
         assert stored.read_bytes() == self.path.read_bytes()
@@ -178,24 +196,21 @@ def test_an_upload_resumes_on_the_other_worker_after_a_silent_cut(site, tmp_path
     with Relay(site.port) as relay:
         upload = Upload(site, relay, tmp_path, "cut.bin")
         relay.cut_after(SIZE // 2, "up", tell_server=False)
-        with upload.session() as (session, first), pytest.raises(JacError):
+        with upload.session(reconnect=False) as (session, first), pytest.raises(JacError):
             session.send_file(upload.path)
-        upload.resumes_beside(first)
+        upload.assert_resumed(upload.send_beside(first))
 
 
-def test_an_upload_resumes_on_the_other_worker_after_a_kill(site, tmp_path):
+def test_a_session_and_its_upload_go_on_with_the_other_worker_after_a_kill(site, tmp_path):
     """This one comes last, since it costs a worker."""
 
     def kill_once_checkpointed(event):
         if upload.checkpointed():
             first.kill()
+            relay.rate = math.inf
 
     with Relay(site.port, rate=SIZE / 5) as relay:
         upload = Upload(site, relay, tmp_path, "killed.bin")
-        with (
-            upload.session(on_transfer=kill_once_checkpointed) as (session, first),
-            pytest.raises(JacError),
-        ):
-            session.send_file(upload.path)
-        relay.rate = math.inf
-        upload.resumes_beside(first)
+        with upload.session(on_transfer=kill_once_checkpointed) as (session, first):
+            upload.assert_resumed(session.send_file(upload.path))
+            assert int(session.ask(".").result().text) != first.pid

@@ -172,9 +172,15 @@ async def test_cancel_stops_the_model(rt, served):
         assert await answer(session, "next") == "next"
 
 
-async def test_a_client_that_does_not_read_holds_the_model_and_leaving_stops_it(rt, served):
+@pytest.mark.parametrize("reconnect", [False, True])
+async def test_a_client_that_does_not_read_holds_the_model_and_leaving_stops_it(
+    rt, served, reconnect
+):
     model = Endless("x" * 1000)
-    async with served(model, keys=KEY) as server, rt.connect(server.ws_url, api_key=KEY) as session:
+    async with (
+        served(model, keys=KEY, limits=Limits(detached_lifetime=0.05)) as server,
+        rt.connect(server.ws_url, api_key=KEY, reconnect=reconnect) as session,
+    ):
         turn = session.ask("go")
         # Unheld, it would run into `max_conversation_size` at 32,000 pieces.
         assert await settled(rt, lambda: model.count) < 25_000

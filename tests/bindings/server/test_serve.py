@@ -13,6 +13,7 @@ from jac_proto import (
     Limits,
     LocalProtocolError,
     TransferError,
+    TurnError,
 )
 from tests.bindings.support import KEY, Endless, answer
 
@@ -77,7 +78,7 @@ async def test_closing_lets_a_turn_finish_and_refuses_new_clients(rt):
         await server.close()
 
     async def client():
-        async with rt.connect(server.ws_url, api_key=KEY) as session:
+        async with rt.connect(server.ws_url, api_key=KEY, reconnect=False) as session:
             turn = session.ask("hi")
             async for _ in turn:
                 started.set()
@@ -115,7 +116,7 @@ async def test_closing_interrupts_what_outlasts_the_deadline_and_keeps_partials(
 
     async with (
         rt.serve(model, keys=KEY, files=tmp_path, **options) as server,
-        rt.connect(server.ws_url, api_key=KEY, on_transfer=note) as session,
+        rt.connect(server.ws_url, api_key=KEY, on_transfer=note, reconnect=False) as session,
     ):
         await rt.gather(upload, close)
     [partial] = tmp_path.rglob("*.jacpart")
@@ -123,7 +124,14 @@ async def test_closing_interrupts_what_outlasts_the_deadline_and_keeps_partials(
     assert not list(tmp_path.rglob("slow.bin"))
 
 
-async def test_a_blocked_model_is_abandoned_at_close(rt):
+@pytest.mark.parametrize(
+    ("reconnect", "error", "text"),
+    [
+        (False, ConnectionLost, "mid-turn: the server is shutting down"),
+        (True, TurnError, "session_lost"),
+    ],
+)
+async def test_a_blocked_model_is_abandoned_at_close(rt, reconnect, error, text):
     entered, release = threading.Event(), threading.Event()
 
     def model(request):
@@ -133,11 +141,11 @@ async def test_a_blocked_model_is_abandoned_at_close(rt):
 
     async with (
         rt.serve(model, keys=KEY, limits=Limits(close_timeout=0.2)) as server,
-        rt.connect(server.ws_url, api_key=KEY) as session,
+        rt.connect(server.ws_url, api_key=KEY, reconnect=reconnect) as session,
     ):
         turn = session.ask("hi")
         await rt.until(entered.is_set)
         await server.close()
-        with pytest.raises(ConnectionLost, match="mid-turn: the server is shutting down"):
+        with pytest.raises(error, match=text):
             await turn.result()
     release.set()

@@ -68,6 +68,7 @@ CALLS = {
     "send_file": lambda session: session.send_file(b"data", "first"),
     "result": lambda session: session.ask("/loop 2 pay").result(),
     "loop": ask_and_read,
+    "compact": lambda session: session.compact(),
     "update_tools": lambda session: session.update_tools(remove=[]),
 }
 

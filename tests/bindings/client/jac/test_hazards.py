@@ -114,19 +114,25 @@ def test_a_finaliser_on_a_thread_that_is_just_starting_does_not_deadlock(monkeyp
 
 
 @on_threads
-async def test_ctrl_c_inside_a_write_ends_the_session_rather_than_garble_it(rt, monkeypatch):
+@pytest.mark.parametrize("reconnect", [False, True])
+async def test_ctrl_c_inside_a_write_drops_the_link_rather_than_garble_it(
+    rt, monkeypatch, reconnect
+):
     def interrupted(sock, data):
         monkeypatch.undo()
         sock.send(data[:5])
         raise KeyboardInterrupt
 
-    async with talk(rt, limits=IMPATIENT) as session:
+    async with talk(rt, limits=IMPATIENT, reconnect=reconnect) as session:
         monkeypatch.setattr(socket.socket, "send", interrupted)
         with pytest.raises(KeyboardInterrupt):
             session.ask("hi")
-        assert session.closed
-        with pytest.raises(ConnectionLost):
-            session.ask("again")
+        if reconnect:
+            assert await answer(session, "again") == "again"
+        else:
+            assert session.closed
+            with pytest.raises(ConnectionLost):
+                session.ask("again")
 
 
 @on_threads

@@ -128,6 +128,11 @@ async def foreign_client(url, text_data):
                 "tool.attachments",
                 "session.history",
                 "session.instructions",
+                "session.history.parts",
+                "session.options",
+                "session.compact",
+                "message.attachments",
+                "session.resume",
             ],
             "owner": ANY,
         }
@@ -169,7 +174,7 @@ async def foreign_session(websocket, text_data):
         "tools": [{"type": "function", "function": FUNCTION}],
         "modules": [],
         "reasoning": {"expose": "always", "effort": "low"},
-        "client_caps": ["file.transfer"],
+        "client_caps": ["file.transfer", "session.resume"],
     }
     assert SCHEMA.items() <= declare["tools"][0]["function"]["parameters"].items()
     await peer.send(

@@ -1,4 +1,4 @@
-"""Interrupted files resume in both directions, over real sockets and through the real store."""
+"""Interrupted files resume in a new session, both ways, over real sockets and the real store."""
 
 import contextlib
 import errno
@@ -9,8 +9,9 @@ import pytest
 
 from benchmarks.relay import Relay
 from jac_bindings.store import disk, tokens
-from jac_proto import FileFailed, FileStarted, FixedWindow, JacError, SendFile
+from jac_proto import FileFailed, FileStarted, FixedWindow, JacError, Limits, SendFile
 from jac_proto.limits import KIB
+from tests.bindings.asgi_hosts import until
 from tests.bindings.support import KEY, answer
 
 DATA = Random(0).randbytes(1024 * KIB)
@@ -36,7 +37,7 @@ class Way:
         yield "ok"
 
     @contextlib.asynccontextmanager
-    async def server(self):
+    async def server(self, **options):
         """A new server, which shares only the disk with earlier ones."""
         async with self.rt.serve(
             self.model,
@@ -44,6 +45,7 @@ class Way:
             files=self.folder / "store",
             window=lambda: FixedWindow(WINDOW),
             on_transfer=self._note,
+            **options,
         ) as server:
             self.relay.target = server.port
             yield
@@ -53,6 +55,7 @@ class Way:
         return self.rt.connect(
             self.url,
             api_key=key,
+            reconnect=False,
             files=self.folder / "downloads",
             tokens=self.folder / "tokens",
             window=FixedWindow(WINDOW),
@@ -190,10 +193,15 @@ async def test_another_users_token_starts_from_zero(rt, way):
 
 
 @pytest.mark.parametrize("way", ["up"], indirect=True)
-async def test_upload_reconnects_by_itself(rt, way):
-    async with way.server():
+async def test_upload_goes_on_by_itself_with_a_server_that_has_lost_its_session(rt, way):
+    def key():
+        if way.relay.carried["up"]:
+            until(lambda: any(isinstance(event, FileFailed) for event in way.events))
+        return KEY
+
+    async with way.server(limits=Limits(detached_lifetime=0.001)):
         way.relay.cut_after(CUT, "up")
-        [file] = await rt.upload(way.url, [way.source], api_key=KEY)
+        [file] = await rt.upload(way.url, [way.source], api_key=key)
     assert (file.name, file.size) == (way.source.name, len(DATA))
     first, second = [event.offset for event in way.events if isinstance(event, FileStarted)]
     assert first == 0 and CUT - 2 * WINDOW <= second < CUT
