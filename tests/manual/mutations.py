@@ -20,7 +20,12 @@ MUTATIONS = [
         "+ limits.declare_timeout",
         "+ limits.declare_timeout + 1",
     ),
-    ("One turn at a time", "wire/messages", "{IDLE: TURN}", "{IDLE: TURN, TURN: TURN}"),
+    (
+        "One turn at a time",
+        "wire/messages",
+        'message", "client", {IDLE: TURN',
+        'message", "client", {TURN: TURN, IDLE: TURN',
+    ),
     (
         "Eight rounds of tools",
         "session/server_turn",
@@ -53,18 +58,28 @@ MUTATIONS = [
     ("A resume checks the prefix", "transfer/sender", "and resume.sha256", "and False"),
     ("Four transfers at once", "transfer/manager", "taken >= most", "taken > most"),
     ("Transfer ids only rise", "transfer/manager", "id <= self._peer_id", "id < self._peer_id"),
-    ("A client's frames are masked", "websocket/lane", " and data[1] & MASKED == mask_bit", ""),
+    (
+        "A client's frames are masked",
+        "_transport/websocket/lane",
+        " and data[1] & MASKED == mask_bit",
+        "",
+    ),
     (
         "A message has a largest size",
-        "websocket/reader",
+        "_transport/websocket/frames",
         "_missing > self._limits.max_message_size",
         "_missing > self._limits.max_message_size + 1",
     ),
-    ("A pong repeats its ping", "websocket/connection", "bytes(ping.payload)", 'b""'),
-    ("The accept key is checked", "websocket/client", "!= [self._accept]", "== []"),
-    ("No key in the clear", "http/auth", "url.is_loopback or", "True or"),
-    ("Two keys count as none", "http/auth", "len(values) == 1", "len(values) >= 1"),
-    ("A request has one length", "http/server", 'b"content-length" in fields or ', ""),
+    ("A pong repeats its ping", "_transport/websocket/connection", "bytes(ping.payload)", 'b""'),
+    ("The accept key is checked", "_transport/websocket/client", "!= [self._accept]", "== []"),
+    ("No key in the clear", "_transport/http/credentials", "url.is_loopback or", "True or"),
+    (
+        "Two keys count as none",
+        "_transport/http/credentials",
+        "len(values) == 1",
+        "len(values) >= 1",
+    ),
+    ("A request has one length", "_transport/http/server", 'b"content-length" in fields or ', ""),
     ("An error fails a response", "responses/assembly", 'response.get("error") and', "False and"),
     (
         "Items that share an index stay apart",
@@ -82,8 +97,8 @@ MUTATIONS = [
     (
         "Half a summary is no compaction",
         "responses/server/compaction",
-        'response.status != "completed" or ',
-        "",
+        'response.status == "completed"',
+        "True",
     ),
     ("A client's item is not dropped", "responses/server/items", "or not from_client", "or True"),
     ("Decoded parts are paid for", "responses/server/source", "_PART_SIZE * parts", "0"),
@@ -97,7 +112,9 @@ def mutated(file, old, new):
 
 
 def first_failure(tree, file):
-    package = file.split("/")[0].replace("wire", "session")  # Sessions act on the table.
+    package = (
+        file.split("/")[0].lstrip("_").replace("wire", "session")
+    )  # Sessions act on the table.
     # Cached bytecode would outlive a mutation of the same size that is undone within a second.
     words = [sys.executable, "-B", "-m", "pytest", "-xq", "--timeout=20", f"tests/{package}"]
     output = subprocess.run(words, cwd=tree, capture_output=True, text=True).stdout
