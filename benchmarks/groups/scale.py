@@ -38,7 +38,7 @@ def idle(port, count):
         first = stack.enter_context(bare.connect(port))
         before = resident(first)
         for _ in range(count):
-            stack.enter_context(bare.connect(port))
+            stack.enter_context(bare.connect(port, client_caps=["file.transfer", "session.resume"]))
         return (resident(first) - before) / count
 
 

@@ -55,7 +55,7 @@ def ask(question: str) -> str:
     try:
         return session.ask(question).result().text
     except TurnError as error:
-        if error.model_code != "context_length_exceeded":
+        if not error.overflowed:
             raise
         session.compact()  # Tools that have run are in the summary, and should not run again.
         return session.ask("Go on." if error.partial.tool_calls else question).result().text

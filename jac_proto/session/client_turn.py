@@ -16,7 +16,7 @@ from jac_proto.session.mailbox import EVENT_SIZE, Mailbox
 from jac_proto.session.tool_messages import usage_with
 from jac_proto.tools import Toolbox, ToolRunner
 from jac_proto.transfer.transfer import Transfer
-from jac_proto.wire.codes import RESTARTING_REASONS, TEMPORARY_REASONS
+from jac_proto.wire.codes import RESTARTING_REASONS, TEMPORARY_REASONS, Code
 from jac_proto.wire.messages import (
     AssistantChunk,
     AssistantDone,
@@ -117,6 +117,12 @@ class TurnError(CodedError):
         """The HTTP status that the model or the upstream gave, such as 429, or None."""
         self.retry_after = retry_after
         """The seconds to wait before asking again, if the model or the upstream has said."""
+
+    @property
+    def overflowed(self) -> bool:
+        """Whether the conversation is too long for the model or the server, so `compact` helps."""
+        too_large = self.code == Code.LIMIT and "max_conversation_size" in self.message
+        return too_large or self.model_code == "context_length_exceeded"
 
 
 class ClientTurn:

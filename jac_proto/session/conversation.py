@@ -33,7 +33,7 @@ from jac_proto.wire.codes import Code
 from jac_proto.wire.messages import Compacted, ErrorMessage, ToolEntry
 
 # Models expect a result for every call, so these notes stand in for the missing ones.
-_UNANSWERED = "the turn ended before this call was answered"
+_UNANSWERED = "the turn ended before this call was answered; its tool may or may not have run"
 _WITHDRAWN = "The tool ran, but its output was withdrawn because the model could not take it."
 _REFUSED = "The outputs of these calls were withdrawn because the server had no room for them."
 _REFUSALS = Code.LIMIT, Code.NOT_POSSIBLE

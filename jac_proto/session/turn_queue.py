@@ -305,11 +305,10 @@ class ClientTurns:
             return self._channel.on_error(error, now)
         if turn := self.open:
             turn.result.usage = error.usage or turn.result.usage
-            text, details = error.message, (error.model_code, error.status, error.retry_after)
-            full = error.model_code == "context_length_exceeded" or "max_conversation_size" in text
-            if full and self.server_has(CAP_COMPACT) and not self._compacting:
-                text += "; session.compact() makes room in the conversation"
-            failure = TurnError(error.code, text, turn.result, *details)
+            details = error.model_code, error.status, error.retry_after
+            failure = TurnError(error.code, error.message, turn.result, *details)
+            if failure.overflowed and self.server_has(CAP_COMPACT) and not self._compacting:
+                failure.message += "; session.compact() makes room in the conversation"
             turn.fail(failure, now, error)
         elif error.scope != "turn":
             self._channel.events.append(error)

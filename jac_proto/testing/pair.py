@@ -51,7 +51,7 @@ class Pair:
         tools: The client's tools, whose calls it answers itself. With none, calls are yours to
             answer.
         client: The client's options, such as `limits`, `window` and `inbox`. The default inbox is a
-            `MemoryInbox`, and `reconnect` is True, as it is for `connect`.
+            `MemoryInbox`, and `reconnect` is True, as for `connect`, unless there is a hook.
         server: The server's options, likewise. `resumable` is True, as it is for `serve`.
         on_extension: The server's handler of extension messages, as for `serve`.
         from_client: A `Hook` on the messages that the client sends.
@@ -105,7 +105,8 @@ class Pair:
         random = self._random.randbytes
         self._client_options: ClientOptions = {
             "inbox": MemoryInbox(random=random),
-            "reconnect": True,
+            # A hook may add or drop a message, after which the two ends' counts would disagree.
+            "reconnect": not (from_client or from_server),
         }
         self._client_options |= {"tools": self._toolbox.specs, **(client or {})}
         self._server_options: ServerOptions = {"inbox": MemoryInbox(random=random)}

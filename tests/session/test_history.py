@@ -118,7 +118,8 @@ def test_in_mid_turn_and_after_a_lost_server_every_call_is_answered(server):
     raw.say("so far")
     raw.call("a"), raw.call("b")
     raw.ours.send_tool_output("b", "done", 0)
-    late = result("a", "the turn ended before this call was answered", is_error=True)
+    note = "the turn ended before this call was answered; its tool may or may not have run"
+    late = result("a", note, is_error=True)
     items = said("hi"), said("so far", "assistant"), call("a"), call("b"), late, result("b", "done")
     assert raw.ours.history == raw.ours.history == history(*items)
     raw.session.receive_close(None, 0)

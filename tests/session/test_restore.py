@@ -214,7 +214,7 @@ def test_a_server_that_says_goodbye_and_keeps_the_socket_open_is_hung_up_on(reco
         if message["type"] == "assistant.done" and message["stats"]["chunks"]:
             yield {"type": "session.end", "reconnect": True}
 
-    pair = recorded(script("one", []), from_server=goodbye)
+    pair = recorded(script("one", []), from_server=goodbye, client={"reconnect": True})
     pair.ask("one")
     assert (pair.ask("two").error, pair.now, seen(pair, Reconnected)) == (None, 0, RESTORED)
 

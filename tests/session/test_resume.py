@@ -383,7 +383,8 @@ def test_a_client_that_reads_and_never_confirms_pauses_the_model_and_pays_for_th
             yield message
 
     budget, model = Budget(), Flood()
-    pair = Pair(model, client={"expose": "always"}, server={"budget": budget}, from_client=no_acks)
+    client = {"expose": "always", "reconnect": True}
+    pair = Pair(model, client=client, server={"budget": budget}, from_client=no_acks)
     pair.client.send_message("", pair.now)
     pair.run(4)
     assert budget.held() > 0.95 * MIB

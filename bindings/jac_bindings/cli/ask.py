@@ -138,10 +138,10 @@ class _Conversation:
             self._file.save(self._chat.history)
 
     def _explain(self, error: JacError, question: str) -> str:
-        text, advised, _ = str(error).partition(_LIBRARY_ADVICE)
+        text = str(error).partition(_LIBRARY_ADVICE)[0]
         if not self._lasting or question.strip() == _COMPACT:
             return text + key_hint(error)
-        if advised or (
+        if (isinstance(error, TurnError) and error.overflowed) or (
             isinstance(error, ResponseError) and error.code == "context_length_exceeded"
         ):
             return f"{text}; send {_COMPACT} to make room, and then ask again"
