@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        # `from jac_proto import sse` calls this before it imports the submodule. Only classes and
-        # `__all__` are looked up in `_api`, so that such an import loads nothing else.
-        if not (name[0].isupper() or name == "__all__"):
+        # `from jac_proto import sse` calls this before it imports the submodule. Only exported
+        # names are looked up in `_api`, so that such an import loads nothing else.
+        if not (name[0].isupper() or name in ("__all__", "estimate_usage")):
             raise AttributeError(f"module 'jac_proto' has no attribute {name!r}")
         from jac_proto import _api
 

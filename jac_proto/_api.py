@@ -12,6 +12,7 @@ from jac_proto.errors import (
     ModelError,
     RemoteProtocolError,
     SessionError,
+    StoreError,
     TransferError,
 )
 from jac_proto.limits import Limits
@@ -36,6 +37,7 @@ from jac_proto.model import (
     ToolSpec,
     Usage,
 )
+from jac_proto.model.meter import estimate_usage
 from jac_proto.session.channel import Closed
 from jac_proto.session.client import ClientEvent, ClientOptions, ClientSession, TurnEvent
 from jac_proto.session.client_turn import TurnError, TurnResult
@@ -165,6 +167,7 @@ __all__ = [
     "Source",
     "StartCall",
     "State",
+    "StoreError",
     "StoredFile",
     "Thinking",
     "Tool",
@@ -193,4 +196,5 @@ __all__ = [
     "UnsentFile",
     "Usage",
     "Window",
+    "estimate_usage",
 ]

@@ -92,6 +92,10 @@ class TransferError(JacError):
         return f"{self.detail} ({self.reason})" if self.detail else self.reason
 
 
+class StoreError(JacError):
+    """The database of stored responses cannot be opened, or has failed. It quotes no password."""
+
+
 class ModelError(JacError):
     """A model raises this to fail its reply in words that the client may see.
 

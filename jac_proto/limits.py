@@ -127,13 +127,28 @@ class Limits:
 
     At this limit, only a user who has none can start a run.
     """
+    max_user_runs: int = 2048
+    """The most runs of the model that one user may have at once in a process.
+
+    Those of background responses and of detached JAC sessions count too. Past it comes a 429.
+    """
+
+    # Stored responses
     max_stored_size: int = 32 * MIB
-    """The bytes that a server keeps for one user's `previous_response_id`.
+    """The largest stored conversation, and the memory for all of one user's stored responses.
 
     It also bounds the open exchanges and task outcomes that a UAI-1 endpoint keeps.
     """
     stored_lifetime: float = 3600.0
-    """How long a response is kept for `previous_response_id`, and a UAI-1 packet may live."""
+    """How long a response is kept in memory, and a UAI-1 packet may live."""
+    max_user_database_size: int = 1 * GIB
+    """The bytes of one user's responses in a database. The oldest conversations make room."""
+    database_lifetime: float = 7 * 86_400.0
+    """How long a response can be fetched or continued from a database."""
+    store_timeout: float = 10.0
+    """How long a request waits for one read or write of the database."""
+    background_lease: float = 20.0
+    """How long a background response's worker may be silent before the response has failed."""
 
     # Files
     max_transfers: int = 4

@@ -51,12 +51,15 @@ class App:
         on_extension (Callable): Called with each JAC message of an unknown type, and its `Peer`.
         model_name (str | Sequence[str]): The name or names that `GET /v1/models` lists. By default
             they are the model's `names`, or else its name.
+        store (str | PathLike): Where stored responses are kept: the path of a SQLite file, a
+            `postgresql://` URL, or `memory` (the default), which other workers cannot see.
         traces (str | PathLike): A folder in which to record each JAC session.
         trace_files (bool): Record the bytes of files in the traces too.
         limits (Limits): The server's sizes, counts and timeouts.
 
     Raises:
         LocalProtocolError: The model, a key, an origin or a callback is not usable.
+        StoreError: The `store` cannot be opened, is damaged or has a later version.
         TypeError: An option is unknown.
     """
 
@@ -105,13 +108,20 @@ class App:
         Args:
             parent: The parent application, which frameworks pass. It is not used.
         """
-        rt, model = self._runtime(), self._service.model
+        rt, service = self._runtime(), self._service
+        if service.store_jobs:
+            service.store_jobs.sweep_soon()
         try:
             yield
         finally:
-            end_detached_sessions(rt, self._service)
-            model.close(rt)
-            await rt.join(monotonic() + self._service.limits.close_timeout)
+            end_detached_sessions(rt, service)
+            timeout = service.limits.close_timeout
+            try:
+                await service.background.wait(rt, monotonic() + timeout)
+            finally:
+                with rt.shield():
+                    await service.close(rt, monotonic() + timeout)
+            await rt.join(monotonic() + timeout)
             await delivered(rt)
 
     async def _serve_lifespan(self, receive: Receive, send: Send) -> None:

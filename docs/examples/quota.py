@@ -3,28 +3,31 @@
 import datetime
 from collections import Counter
 
-from jac_proto import ModelError, Usage
+from jac_proto import ModelError, Usage, estimate_usage
 
 
-def with_quota(model, tokens_a_day):
+def with_quota(model, tokens_a_day, longest_answer=4000):
     """Use it as in `serve(with_quota(upstream, 1_000_000), model_name=upstream.names)`."""
     spent = Counter()
 
     async def limited(request):
         account = request.user, datetime.date.today()
-        if spent[account] >= tokens_a_day:
+        # Reserve the most that this reply can cost, so that simultaneous requests cannot overspend.
+        reserved = (asked := estimate_usage(request).input_tokens) + longest_answer
+        if spent[account] + reserved > tokens_a_day:
             message = "you have used today's tokens"
             raise ModelError(message, status=429, code="insufficient_quota", should_retry=False)
-        # A cancelled reply reports no usage, so guess: first the input, then a token a piece.
-        guessed, guess = 0, sum(len(getattr(item, "text", "")) for item in request.conversation) / 4
-        async for output in model(request):
-            if isinstance(output, Usage):
-                spent[account] += output.input_tokens + output.output_tokens - guessed
-                guessed = 0
-            else:
-                spent[account] += guess
-                guessed += guess
-            guess = 1
-            yield output
+        spent[account] += reserved
+        usage, pieces = None, 0
+        try:
+            async for output in model(request):
+                if isinstance(output, Usage):
+                    usage = (usage or Usage()) + output
+                pieces += 1
+                yield output
+        finally:
+            # A reply that is cut off reports no usage, so guess a token for each piece.
+            used = usage.input_tokens + usage.output_tokens if usage else asked + pieces
+            spent[account] += used - reserved
 
     return limited

@@ -1,11 +1,9 @@
 """The records by which a server tells its operator who used it, for what, and how that ended."""
 
 from collections.abc import Callable
-from typing import Literal, Self, TypeAlias
+from typing import Literal, TypeAlias
 
 import attrs
-
-_LONGEST_TEXT = 200
 
 
 @attrs.define(weakref_slot=False)
@@ -20,41 +18,24 @@ class AccessRecord:
     user: str | None
     """The user's name, or None for a refusal that came before a valid key."""
     outcome: str
-    """`completed`, `incomplete`, `cancelled`, or the code or reason of what went wrong."""
+    """`completed` or `incomplete`; `cancelled` by the client, `disconnected` from it or cut short
+    by a `shutdown`; or else the code or reason of what went wrong."""
     seconds: float = 0.0
     """The time from the request or the offer to its end."""
     model: str | None = None
-    """The name of the model that the client asked for. The client chose this text."""
+    """The model that ran: the one that an upstream has named, or else one that the server lists."""
     input_tokens: int = 0
-    """The input tokens that the model reported."""
+    """The input tokens."""
     output_tokens: int = 0
-    """The output tokens that the model reported."""
+    """The output tokens."""
     size: int = 0
     """The bytes of a file that moved in this transfer."""
-
-    @classmethod
-    def of_model(
-        cls,
-        kind: Literal["turn", "response"],
-        user: str,
-        outcome: str,
-        seconds: float,
-        model: str | None,
-        tokens: tuple[int, int],
-    ) -> Self:
-        """Return the record of a turn or response, with the texts that a peer chose cut short.
-
-        Args:
-            kind: Which of the two it was.
-            user: The user's name.
-            outcome: How it ended.
-            seconds: How long it took.
-            model: The name of the model that the client asked for.
-            tokens: The counts of input and output tokens.
-        """
-        return cls(
-            kind, user, outcome[:_LONGEST_TEXT], seconds, model and model[:_LONGEST_TEXT], *tokens
-        )
+    cached_tokens: int = 0
+    """The part of `input_tokens` that the model had cached."""
+    estimated: bool = False
+    """True if the counts include an estimate, for a reply whose usage never came."""
+    id: str | None = None
+    """The id of the response, or of the JAC session."""
 
 
 OnRecord: TypeAlias = Callable[[AccessRecord], object]

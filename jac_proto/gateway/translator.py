@@ -34,6 +34,11 @@ class Translator(Listener):
         self._paragraph: Item | Part | None = None
         self._latest: Output | None = None
 
+    @property
+    def model(self) -> str | None:
+        """The model that the latest response names."""
+        return self._relay.model
+
     def token(self, output: Output) -> Output | None:
         """Translate a delta that continues the same text as the last one. This is the fast path.
 

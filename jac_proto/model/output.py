@@ -77,12 +77,15 @@ class Usage:
     """The tokens that the model wrote, including its thinking."""
     thinking_tokens: int = 0
     """The part of `output_tokens` that was thinking."""
+    cached_tokens: int = 0
+    """The part of `input_tokens` that the model had cached."""
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
             self.input_tokens + other.input_tokens,
             self.output_tokens + other.output_tokens,
             self.thinking_tokens + other.thinking_tokens,
+            self.cached_tokens + other.cached_tokens,
         )
 
     def __sub__(self, other: Usage) -> Usage:
@@ -90,6 +93,7 @@ class Usage:
             max(0, self.input_tokens - other.input_tokens),
             max(0, self.output_tokens - other.output_tokens),
             max(0, self.thinking_tokens - other.thinking_tokens),
+            max(0, self.cached_tokens - other.cached_tokens),
         )
 
 
@@ -160,7 +164,7 @@ def checked(output: object, limits: Limits) -> Output:
             return output
         case Memo(dict() as data):
             return Memo(loads(_exact(data, "a Memo"), limits))
-        case Usage(read, written, thought) if all(map(_is_count, (read, written, thought))):
+        case Usage(a, b, c, d) if all(map(_is_count, (a, b, c, d))):
             return output
         case Finish("stop" | "tool_calls"):
             return Finish("stop")

@@ -1,9 +1,10 @@
 """Decides whether a server may start another run of its model, over either protocol.
 
-A run is abandoned when its client has cancelled or left, but the model has not yet returned. A
-thread cannot be killed, so the only way to bound such runs is to start no more. A server also
-starts none while its access records wait for a slow callback, because each run adds a record that
-must not be lost: it holds the tokens for which the user is billed.
+Each user may have only so many runs at once, and only so many abandoned ones. A run is abandoned
+when its client has cancelled or left, but the model has not yet returned. A thread cannot be
+killed, so the only way to bound such runs is to start no more. A server also starts none while its
+access records wait for a slow callback, because each run adds a record that must not be lost: it
+holds the tokens for which the user is billed.
 
 The invariant is that a run counts as abandoned from `abandon` until the last task or thread has
 left the model, and that nothing enters the model after `abandon`.
@@ -11,12 +12,12 @@ left the model, and that nothing enters the model after `abandon`.
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 
 from jac_proto._support.access import AccessRecord
 from jac_proto._support.budget import Hold
 from jac_proto.errors import ModelError
-from jac_proto.limits import Limits
+from jac_proto.limits import DEFAULT_LIMITS, Limits
 
 _MAX_WAITING_RECORDS = 100_000
 # Most abandoned runs end at their next token, so a request waits this long before it is refused.
@@ -27,20 +28,40 @@ _POLL_INTERVAL = 0.05
 class RunLimiter:
     """Admits the runs of one server's model. Any thread may use it.
 
-    `waiting_records` tells how many access records have yet to reach the operator's callback.
+    Args:
+        limits: Its bounds on runs and on abandoned runs apply.
+        lock: A lock such as `threading.Lock()`, if several threads share the limiter.
+        waiting_records: Tells how many access records have yet to reach the operator's callback.
     """
 
     def __init__(
         self,
-        limits: Limits,
-        lock: AbstractContextManager[object],
-        waiting_records: Callable[[], int],
+        limits: Limits = DEFAULT_LIMITS,
+        lock: AbstractContextManager[object] | None = None,
+        waiting_records: Callable[[], int] = lambda: 0,
     ) -> None:
-        self.lock = lock
+        self.lock = lock or nullcontext()
+        """The lock that guards the counts."""
         self.abandoned: Counter[str] = Counter()
         """How many abandoned runs each user has. `lock` guards it, and `Run` keeps it current."""
+        self._running: Counter[str] = Counter()
         self._limits = limits
         self._waiting_records = waiting_records
+
+    def acquire(self, user: str) -> None:
+        """Count one more run of `user` until `release`. Raises ModelError if that is too many."""
+        with self.lock:
+            if self._running[user] >= self._limits.max_user_runs:
+                message = f"too many replies are running: {self._limits.exceeded('max_user_runs')}"
+                raise ModelError(message, status=429, code="max_user_runs", retry_after=1.0)
+            self._running[user] += 1
+
+    def release(self, user: str) -> None:
+        """Stop counting a run of `user`, whose reply has ended."""
+        with self.lock:
+            self._running[user] -= 1
+            if not self._running[user]:
+                del self._running[user]
 
     def admit(self, user: str, asked_at: float, now: float) -> float | None:
         """Return None if `user` may start a run, or else the time at which to ask again.

@@ -456,8 +456,9 @@ def ending_of(event: JSONObject) -> str | None:
 
 def status_of(response: JSONObject, claimed: str) -> str:
     """Return how a response has really ended. Some servers claim `completed` whatever happened."""
-    if claimed == "completed" and response.get("status") in ("incomplete", "failed", "cancelled"):
-        claimed = response["status"]
+    status = response.get("status")
+    if status == "cancelled" or (claimed == "completed" and status in ("incomplete", "failed")):
+        claimed = status
     return "failed" if response.get("error") and claimed != "cancelled" else claimed
 
 

@@ -34,6 +34,8 @@ class Relay:
     ) -> None:
         self.ending: JSONObject = {}
         """The last event of the latest response, once that has ended."""
+        self.model: str | None = None
+        """The model that the latest response names."""
         self.cut_by_response = False
         """Whether the latest response was `incomplete`. A later one may still finish the reply."""
         self._assembly = assembly
@@ -78,6 +80,8 @@ class Relay:
         else:
             data, raw = _event_json(output), output.raw
             check_type(data)
+        if "response" in data:
+            self.model = member(data["response"], "model", str) or self.model
         if status := ending_of(data):
             return self._end(data, status)
         if data["type"] in _PROGRESS:

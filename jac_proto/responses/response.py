@@ -148,6 +148,7 @@ class Response:
             whole_number(usage, "input_tokens"),
             whole_number(usage, "output_tokens"),
             whole_number(member(usage, "output_tokens_details", dict), "reasoning_tokens"),
+            self.cached_tokens,
         )
 
     @property

@@ -1,13 +1,14 @@
 """Charges a server session's memory to its user, and writes the session's access records."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from jac_proto._support.access import AccessRecord, OnRecord
 from jac_proto._support.budget import Budget, Hold
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.limits import KIB
 from jac_proto.model import Usage
+from jac_proto.model.meter import Meter
 from jac_proto.transfer.side import BLOCK
 from jac_proto.transfer.transfer import Transfer
 from jac_proto.wire.codes import Code
@@ -27,9 +28,12 @@ class Account:
     Without a `budget` everything fits, and without `on_record` nothing is recorded.
     """
 
-    __slots__ = ("_activity", "_budget", "_on_record", "user")
+    __slots__ = ("_activity", "_budget", "_model_names", "_on_record", "user")
 
-    def __init__(self, budget: Budget | None, on_record: OnRecord | None) -> None:
+    def __init__(
+        self, budget: Budget | None, on_record: OnRecord | None, model_names: Sequence[str] = ()
+    ) -> None:
+        self._model_names = model_names
         self.user = ""
         self._budget = budget
         self._on_record = on_record
@@ -44,13 +48,10 @@ class Account:
         if self._on_record:
             self._on_record(AccessRecord("refusal", self.user, outcome))
 
-    def turn_ended(self, outcome: str, seconds: float, model: str | None, usage: Usage) -> None:
-        """Record a turn that has ended."""
+    def turn_ended(self, record: AccessRecord, meter: Meter, usage: Usage) -> None:
+        """Complete and pass on the `record` of a turn that has ended."""
         if self._on_record:
-            tokens = usage.input_tokens, usage.output_tokens
-            self._on_record(
-                AccessRecord.of_model("turn", self.user, outcome, seconds, model, tokens)
-            )
+            self._on_record(meter.fill(record, usage, self._model_names))
 
     def make_room(self, started: Collection[Transfer], sending: bool) -> None:
         """Reserve memory for one more transfer beside those `started`. Raises OverBudget."""

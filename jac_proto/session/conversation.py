@@ -77,6 +77,10 @@ class Conversation:
         """Return the items that there would be if the turn were cut off now."""
         return [*self.items, *self._results(), *self._reply, *self._text_item()]
 
+    def reply_so_far(self) -> list[Item]:
+        """Return the open reply's text and calls."""
+        return [*self._reply, *self._text_item(), *self.calls]
+
     # A turn
 
     def ask(self, message: Message) -> None:

@@ -8,7 +8,7 @@ and handles the client's messages. Each `user.message` starts a `ServerTurn`, wh
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from hmac import compare_digest
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
@@ -23,7 +23,7 @@ from jac_proto._transport.http.credentials import Authenticate
 from jac_proto._transport.http.exchange import Headers
 from jac_proto._transport.http.server import Upgrade
 from jac_proto._transport.websocket import ServerWebSocket
-from jac_proto.errors import LimitExceeded
+from jac_proto.errors import ConnectionLost, LimitExceeded
 from jac_proto.model import Image, Item, Message, ModelRequest, StoredFile, weigh
 from jac_proto.model.summary import NOT_FOR_A_SUMMARY
 from jac_proto.session import history
@@ -110,6 +110,8 @@ class ServerOptions(SessionOptions, total=False):
     """Bounds the memory of all the sessions that share it. By default there is none."""
     on_record: OnRecord | None
     """Called with the `AccessRecord` of each turn, transfer and refusal."""
+    model_names: Sequence[str]
+    """The models that the server offers. A record names the first if the client asks for none."""
     random: Callable[[int], bytes]
     """Gives that many random bytes, for ids and resume tokens. The default is `os.urandom`."""
     resumable: bool
@@ -143,6 +145,7 @@ class ServerSession(MessageSession[ServerEvent]):
         find_upload (Callable): Gives a user's files of one name, for a client that names one.
         budget (Budget): Bounds the memory of all the sessions that share it.
         on_record (Callable): Called with the record of each turn, transfer and refusal.
+        model_names (Sequence[str]): The models that the server offers, for the records.
         random (Callable): Gives the random bytes for ids and resume tokens.
         resumable (bool): Let the session outlive its connection. Act on `ResumeWanted` then.
 
@@ -169,7 +172,11 @@ class ServerSession(MessageSession[ServerEvent]):
         self._caps = caps = with_caps(built_in, options.pop("caps", None))
         random = options.pop("random", os.urandom)
         self._session_id = session_id = random(12).hex()
-        account = Account(options.pop("budget", None), options.pop("on_record", None))
+        account = Account(
+            options.pop("budget", None),
+            options.pop("on_record", None),
+            options.pop("model_names", ()),
+        )
 
         def make_role(channel: Channel, files: Files) -> tuple[ServerTurns, Detachment]:
             tokens = random if built_in is RESUMABLE_CAPS else None
@@ -312,6 +319,7 @@ class ServerConnection(Connection[ServerEvent]):
         find_upload (Callable): Gives a user's files of one name, for a client that names one.
         budget (Budget): Bounds the memory of all the sessions that share it.
         on_record (Callable): Called with the record of each turn, transfer and refusal.
+        model_names (Sequence[str]): The models that the server offers, for the records.
         random (Callable): Gives the random bytes for ids and resume tokens.
         resumable (bool): Let the session outlive its connection. Act on `ResumeWanted` then.
 
@@ -734,7 +742,11 @@ class ServerTurns:
     def on_close(self, closed: Closed, now: float) -> None:
         """Stop the open turn, and free the session's memory at once."""
         if self._turn:
-            self._turn.stop("cancelled", now)
+            ending, lost = self._channel.ending, isinstance(closed.cause, ConnectionLost)
+            shutdown = ending and ending.reconnect
+            self._turn.stop(
+                "disconnected" if lost else "shutdown" if shutdown else "cancelled", now
+            )
         self._conversation.release()
         self._uploads.clear()
         self._channel.account.update(self._files.transfers.started, 0, now)

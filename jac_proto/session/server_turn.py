@@ -19,6 +19,7 @@ from io import StringIO
 
 import attrs
 
+from jac_proto._support.access import AccessRecord
 from jac_proto._support.budget import Hold
 from jac_proto._support.jsontext import dumps
 from jac_proto._support.surrogates import mended
@@ -42,6 +43,7 @@ from jac_proto.model import (
     checked_error,
 )
 from jac_proto.model.conversation import RelayedMemo
+from jac_proto.model.meter import Meter, size_of
 from jac_proto.model.summary import whole_summary
 from jac_proto.responses.relay import RELAYED
 from jac_proto.responses.response import JSONObject, Response
@@ -103,6 +105,7 @@ class ServerTurn:
         self.chunks = chunks
         self.files = files
         self.usage = Usage()
+        self._meter = Meter()
         self.ended = False
         self._channel = channel
         self._context = context
@@ -203,14 +206,18 @@ class ServerTurn:
     def stop(self, outcome: str, now: float, error: ErrorMessage | None = None) -> None:
         """End the turn without telling the client. The conversation keeps its finished part."""
         self.ended = True
-        self._stop_model()
+        self._stop_model(outcome)
         if not self.compacts:
             self.conversation.end_turn(error)
         self._channel.delivery.acknowledge()  # It shares a write with the turn's last message.
         self.conversation.total_tokens += self.usage.input_tokens + self.usage.output_tokens
         self.files.stop()
         seconds = now - self._started_at
-        self._channel.account.turn_ended(outcome, seconds, self._context.model, self.usage)
+        context = self._context
+        record = AccessRecord(
+            "turn", context.user, outcome, seconds, context.model, id=context.session_id
+        )
+        self._channel.account.turn_ended(record, self._meter, self.usage)
 
     def _ask_model(self, now: float) -> None:
         channel, conversation, chunks = self._channel, self.conversation, self.chunks
@@ -246,8 +253,9 @@ class ServerTurn:
         self._stop_model()
         self._ask_model(now)
 
-    def _stop_model(self) -> None:
+    def _stop_model(self, outcome: str = "completed") -> None:
         if self._reply:
+            self._reply.count(self._meter, outcome)
             self._reply.active, self._reply = False, None
         if self._draft:
             self._draft.release()
@@ -279,6 +287,8 @@ class JacReply:
         # The reply has reached `max_output_size` when the conversation's room falls below this.
         self._least_room = conversation.room - channel.limits.max_output_size
         self._translator: Translator | None = None
+        self._has_usage = False
+        self._thinking_size = 0
 
     @property
     def needs_retry(self) -> bool:
@@ -298,6 +308,7 @@ class JacReply:
             if type(output) is Thinking and type(output.text) is str:
                 if self._trace:
                     self._trace.yielded(output, now)
+                self._thinking_size += len(output.text)
                 self._chunks.think(output.text, now)
             elif type(output) is ToolCallDelta and not self._translator:
                 self._add_other(output, now)
@@ -338,6 +349,13 @@ class JacReply:
         if reservation := self._channel.account.new_reservation():
             reservation.force(self._limits.max_conversation_size - self._turn.conversation.room)
         return reservation
+
+    def count(self, meter: Meter, outcome: str) -> None:
+        """Tell `meter` which model ran, and have it estimate this reply if no usage has come."""
+        meter.model = (self._translator and self._translator.model) or meter.model
+        if not self._has_usage:
+            said = size_of(self._conversation.reply_so_far()) + self._thinking_size
+            meter.estimate(self.request, said, outcome)
 
     def _translated(self, output: Output) -> Iterable[Output]:
         """Return `output` as plain outputs. A Responses event or item may give several or none."""
@@ -384,6 +402,7 @@ class JacReply:
                 self._turn.files.add(output, now)
             case Usage():
                 self._turn.usage += output
+                self._has_usage = True
             case Finish():  # pragma: no branch
                 self._reason = output.reason
 

@@ -11,7 +11,7 @@ from typing import Any
 from jac_proto._support.jsontext import as_text, dumps
 from jac_proto.model import Image, StoredFile, ToolCall, ToolResult, Usage
 from jac_proto.session.attachments import from_tool
-from jac_proto.wire.codec import encode, read_usage
+from jac_proto.wire.codec import as_fields, encode, read_usage
 from jac_proto.wire.messages import ToolOutput
 
 
@@ -19,7 +19,7 @@ def encode_call(call: ToolCall, more: bool, usage: Usage | None) -> bytes:
     """Return the JSON of `call`, with any `usage`, and marked if `more` calls follow."""
     text = encode(call)
     if usage:
-        text = b'%b,"usage":%b}' % (text[:-1], dumps(usage))
+        text = b'%b,"usage":%b}' % (text[:-1], dumps(as_fields(usage)))
     return text[:-1] + b',"more":true}' if more else text
 
 

@@ -217,10 +217,16 @@ def _normalize(value: Any, cls: type | None) -> Any:
     return value
 
 
+def as_fields(value: Any) -> dict[str, Any]:
+    """Return the JSON object for a part of a message, such as a `Usage`."""
+    return _add_fields(value, {})
+
+
 def _add_fields(value: Any, fields: dict[str, Any]) -> dict[str, Any]:
     """Add to `fields` each field of `value` that is not None, and return `fields`."""
     for name, nested in _field_classes(type(value)).items():  # type: ignore[arg-type]
-        if (field := getattr(value, name)) is None:
+        # The guide's `usage` has no `cached_tokens`, so that is written only if there are some.
+        if (field := getattr(value, name)) is None or (name == "cached_tokens" and not field):
             continue
         if nested and isinstance(field, tuple):
             field = [each if type(each) is int else _add_fields(each, {}) for each in field]
@@ -282,7 +288,7 @@ def _code(value: Any) -> int | str:
 
 
 _text = _as(str)
-read_usage = _object(input_tokens=int, output_tokens=int, thinking_tokens=int)
+read_usage = _object(input_tokens=int, output_tokens=int, thinking_tokens=int, cached_tokens=int)
 
 REPORTED: dict[type, dict[str, Reader]] = {
     m.SessionDeclare: {"version": as_text, "client_caps": _caps},

@@ -115,6 +115,12 @@ class Monitor(ABC):
             self._scheduled = False
             self.advance(monotonic())
 
+    def wake(self) -> None:
+        """Take the lock and handle the machine's timer, as when a job of its store has run."""
+        with self.lock:
+            self.machine.handle_timer(now := monotonic())
+            self.advance(now)
+
     async def wait(self, ready: Callable[[], object], deadline: float | None = None) -> bool:
         """Wait until `ready()` is true, and return False if `deadline` comes first.
 

@@ -4,8 +4,10 @@ import argparse
 import asyncio
 import contextlib
 import difflib
+import errno
 import json
 import logging
+import os
 import re
 import signal
 import ssl
@@ -28,11 +30,13 @@ from jac_bindings.cli.options import (
 )
 from jac_bindings.cli.terminal import UsageError, one_line, printable
 from jac_bindings.models import Upstream, echo
+from jac_bindings.store import state_folder
 from jac_proto._support import jsontext
 from jac_proto._transport.http.url import Url
 from jac_proto.errors import JacError
 from jac_proto.limits import DEFAULT_LIMITS, GIB, KIB, MIB, Limits
 from jac_proto.model import Model
+from jac_proto.transfer.names import hashed
 
 _MEMORY_FLAGS = {"max_memory": "all users", "max_user_memory": "one user"}
 
@@ -59,8 +63,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     """Add the arguments of `serve`."""
     parser.description = (
         "Serve JAC and the Responses API on one port. Without --upstream the model is echo,"
-        " a scripted stand-in. Ctrl-C or SIGTERM lets running work finish for a few seconds."
-        " SIGHUP reads the key file and the certificate again."
+        " a scripted stand-in. Ctrl-C lets running work finish for a few seconds, and SIGTERM"
+        " for --drain. SIGHUP reads the key file and the certificate again."
     )
     parser.epilog = (
         "Clients need the key in JAC_API_KEY or one from --key-file. With neither, a key is made"
@@ -70,6 +74,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_parse_port, default=8765, metavar="N", help="0 picks one (default: 8765)")
     add("--files", metavar="DIR", help="take uploads, into one folder here for each user")
+    add(
+        "--store",
+        metavar="WHERE",
+        help="keep stored responses in this SQLite file, at this postgresql:// URL, or in memory"
+        " (default: a SQLite file in the state folder)",
+    )
+    add(
+        "--drain",
+        type=_parse_seconds,
+        default=25.0,
+        metavar="SECONDS",
+        help="the time that running work gets after SIGTERM (default: 25)",
+    )
     add("--key-file", metavar="FILE", help="a user's name, a space and a key on each line")
     add("--cert", metavar="FILE", help="serve TLS with this PEM certificate chain")
     add("--cert-key", metavar="FILE", help="its private key, if that is in a file of its own")
@@ -92,12 +109,17 @@ def run(args: argparse.Namespace) -> int:
     if args.cert_key and not args.cert:
         raise UsageError("--cert-key needs --cert")
     limits = _chosen_limits(args)
+    model = chosen_model(args, limits)
+    tls = _load_certificate(args.cert, args.cert_key) if args.cert else None
+    keys = read_keys(args.key_file) if args.key_file else _single_key(args.host)
+    store, why = (args.store, "") if args.store is not None else _default_store(args.key_file, keys)
     server = serve(
-        chosen_model(args, limits),
+        model,
         args.host,
         args.port,
-        ssl=_load_certificate(args.cert, args.cert_key) if args.cert else None,
-        keys=read_keys(args.key_file) if args.key_file else _single_key(args.host),
+        ssl=tls,
+        keys=keys,
+        store=store,
         origins=args.origin,
         limits=limits,
         files=args.files,
@@ -105,16 +127,19 @@ def run(args: argparse.Namespace) -> int:
         trace_files=args.trace_files,
     )
     _start_logging(args.log_json)
+    jobs = server.service.store_jobs
+    log.info("stored responses are kept in %s%s", jobs.database.name if jobs else "memory", why)
     _allow_many_sockets()
     asyncio.run(_serve(server, args))
     return 0
 
 
 async def _serve(server: Server, args: argparse.Namespace) -> None:
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    stop, loop, signals = asyncio.Event(), asyncio.get_running_loop(), list[int]()
 
     def on_signal(number: int, frame: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
+        signals.append(number)
         loop.call_soon_threadsafe(stop.set)
 
     signal.signal(signal.SIGINT, on_signal)
@@ -126,6 +151,30 @@ async def _serve(server: Server, args: argparse.Namespace) -> None:
         if server.service.keys.made_key:
             print(f"export JAC_API_KEY={server.key}", flush=True)
         await stop.wait()
+        await server.close(args.drain if signals[0] == signal.SIGTERM else None)
+
+
+def _default_store(key_file: str | None, keys: object) -> tuple[str, str]:
+    """Return where to keep responses without `--store`, and any reason for using memory.
+
+    The file is named after the keys, so that unrelated servers of one account share nothing.
+    """
+    if not keys:
+        return "memory", ", since the server has made a key of its own"
+    name = hashed(
+        "store", *(("file", os.path.abspath(key_file)) if key_file else ("key", str(keys)))
+    )
+    folder = state_folder() / "responses"
+    try:
+        if not folder.is_absolute():  # The account has no home.
+            raise FileNotFoundError(errno.ENOENT, "there is no home folder")
+        os.makedirs(folder.parent, 0o700, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+    except OSError as error:
+        return "memory", f", since {folder} cannot be used: {error.strerror}"
+    return str(folder / f"{name}.sqlite"), ""
 
 
 def _allow_many_sockets() -> None:
@@ -136,6 +185,12 @@ def _allow_many_sockets() -> None:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _parse_seconds(text: str) -> float:
+    if not (found := _SECONDS.fullmatch(text)):
+        raise argparse.ArgumentTypeError("must be a number of seconds")
+    return float(found[1])
 
 
 def _parse_port(text: str) -> int:

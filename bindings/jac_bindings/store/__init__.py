@@ -20,6 +20,8 @@ When the sender offers the file again with its token, a crash before the link re
 record's offset. After a crash that follows the link, the record leads to the published file, which
 is hashed and confirmed again without a second copy. A sender that has lost its token sends a new
 copy, and the old partial is swept away when it expires.
+
+The Responses server's stored responses are on disk too, in a database that `open_database` opens.
 """
 
 from jac_bindings.store.folder import Folder, Store, Uploads

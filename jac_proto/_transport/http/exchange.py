@@ -6,12 +6,49 @@ Both use `StallTimer` to give up on a client that does not read.
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from jac_proto._transport.http.errors import error_body
 
 Headers: TypeAlias = Sequence[tuple[bytes, bytes]]
 Work = TypeVar("Work")
+
+
+class StoreJob:
+    """One call of a site's `Database`, which a machine's `next_job` gives you.
+
+    Call `run` on any thread. Then call that machine's `handle_timer`, under your lock.
+
+    Args:
+        call: The function to call.
+        timeout: The seconds for which the machine waits.
+    """
+
+    __slots__ = ("_call", "error", "finished", "timeout", "value")
+
+    def __init__(self, call: Callable[[], Any], timeout: float) -> None:
+        self._call: Callable[[], Any] | None = call
+        self.timeout = timeout
+        """The seconds for which the machine waits, before it goes on without the result."""
+        self.finished = False
+        """Whether `run` has returned."""
+        self.value: Any = None
+        """What the call has returned."""
+        self.error: Exception | None = None
+        """What the call has raised."""
+
+    def run(self) -> None:
+        """Make the call, unless the machine has stopped waiting. This blocks, and never raises."""
+        call, self._call = self._call, None
+        try:
+            self.value = call() if call else None
+        except Exception as error:
+            self.error = error.with_traceback(None)
+        self.finished = True
+
+    def withdraw(self) -> None:
+        """Drop a call that has not begun, so that jobs cannot pile up behind a stuck database."""
+        self._call = None
 
 
 class Exchange(Generic[Work]):
@@ -56,14 +93,21 @@ class Exchange(Generic[Work]):
                 `handle_timer` then does the slices, and `take_work` gives the reply at the end.
 
         Returns:
-            The reply to run a model for. It is None if the request was refused, needs no model or
-                is still being parsed.
+            The reply to run a model for. It is None if the request was refused, needs no model, is
+                still being parsed or waits for a job.
         """
         return None
 
     def take_work(self) -> Work | None:
         """Return the reply of a paced request once it has been parsed. It is given only once."""
         return None
+
+    def next_job(self) -> StoreJob | None:
+        """Return a job to run, if one is due. Only a site that has a `database` gives any."""
+        return None
+
+    def shut_down(self, now: float) -> None:
+        """Cut the request short at the time `now`, with a 503 or an error event. Then send that."""
 
     def abandon(self) -> None:
         """Say that the client has left. The reply stops being active, and frees its memory."""

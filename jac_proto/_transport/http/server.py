@@ -29,7 +29,7 @@ import h11
 from jac_proto._support.machine import Table, earliest
 from jac_proto._transport.http.admission import AuthenticatedClient, Gate, KeyLookup, path_of
 from jac_proto._transport.http.errors import PHRASES
-from jac_proto._transport.http.exchange import Exchange, Headers, StallTimer, Work
+from jac_proto._transport.http.exchange import Exchange, Headers, StallTimer, StoreJob, Work
 from jac_proto._transport.http.heads import (
     RequestHead,
     has_token,
@@ -67,6 +67,7 @@ CONNECTION: Table[State] = Table(
 
 _CONTINUE = h11.InformationalResponse(status_code=100, headers=[], reason=b"Continue")
 _NO_HEAD = RequestHead()
+_FIRST_REQUEST_WAIT = 0.25  # A draining server waits this many seconds for a silent new connection.
 
 
 @attrs.frozen
@@ -207,8 +208,28 @@ class HttpServer(Generic[Work]):
             now: The current time.
         """
         self._reusable = False
-        if self.state in ("idle", "head"):
+        # The first request of a new connection is on its way, and its client would not repeat it.
+        if self.state == "idle" and not self._unread:
             self._close()
+        elif self.state == "head" and not self._unread:
+            self._since = min(self._since, now + _FIRST_REQUEST_WAIT - self._limits.head_timeout)
+
+    def shut_down(self, now: float) -> None:
+        """End the current request with a 503 or an error event, and then close.
+
+        Args:
+            now: The current time.
+        """
+        self._reusable = False
+        if self.state in ("body", "answering"):
+            self._exchange.shut_down(now)
+            self._notice_early_answer(now)
+        elif self.state != "refusing":
+            self._close()
+
+    def next_job(self) -> StoreJob | None:
+        """Return a job to run, if one is due. Only a site that has a `database` gives any."""
+        return self._exchange.next_job()
 
     def data_to_send(self, max_bytes: int = 256 * KIB) -> bytes:
         """Return the next bytes for the client, which are empty if none wait.

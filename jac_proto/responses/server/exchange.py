@@ -13,11 +13,13 @@ from jac_proto._support.budget import Hold, OverBudget
 from jac_proto._transport.http.exchange import Answer, Exchange, Headers
 from jac_proto.errors import ModelError
 from jac_proto.limits import Limits
+from jac_proto.responses.server.framing import retry_headers
 from jac_proto.responses.server.reply import ResponseReply
-from jac_proto.responses.server.steps import Paced, Steps, over_limit
+from jac_proto.responses.server.steps import Paced, Steps, StoreJob, over_limit, shutting_down
 
-Handler: TypeAlias = Callable[[bytes, Answer, Hold, float], Steps[ResponseReply | None]]
-"""Takes a whole body. It writes the answer itself, or returns the reply that will."""
+Start: TypeAlias = Callable[[ResponseReply], None]
+Handler: TypeAlias = Callable[[bytes, Answer, Hold, Start, float], Steps[None]]
+"""Takes a whole body. It writes the answer itself, or gives `Start` the reply that will."""
 
 
 class ResponseExchange(Exchange[ResponseReply]):
@@ -35,9 +37,9 @@ class ResponseExchange(Exchange[ResponseReply]):
         self._reservation = reservation
         self._limits = limits
         self._body: BytesIO | None = BytesIO()  # A BytesIO becomes bytes without a copy.
-        # This is the deadline for the body, and later the time of the next slice of parsing.
-        self._due = now + limits.body_timeout
-        self._parsing: Paced[ResponseReply | None] | None = None
+        self._body_due = now + limits.body_timeout
+        self._steps: Steps[None] | None = None
+        self._parsing: Paced[None] | None = None
         self._reply: ResponseReply | None = None
         self._work: ResponseReply | None = None
         fields = dict(headers)
@@ -63,14 +65,25 @@ class ResponseExchange(Exchange[ResponseReply]):
         """Parse the request, and return the reply to run a model for if it is ready."""
         if self._body is None:
             return None
-        self._parsing = Paced(
-            self._handler(self._body.getvalue(), self.answer, self._reservation, now)
-        )
-        self._body = None
+        body, self._body = self._body.getvalue(), None
+        self._steps = self._handler(body, self.answer, self._reservation, self._start, now)
+        self._parsing = Paced(self._steps, now)
         self._parse_more(now)
-        while self._parsing and not paced:
+        while self._parsing and not paced and self._parsing.next_deadline() <= now:
             self._parse_more(now)
         return self.take_work()
+
+    def next_job(self) -> StoreJob | None:
+        """A call of the database to run, if one is due."""
+        waiting = self._parsing or self._reply
+        return waiting.next_job() if waiting else None
+
+    def shut_down(self, now: float) -> None:
+        """End the request with a 503 or an error event, unless its answer is all but written."""
+        if self._reply:
+            self._reply.shut_down(now)
+        elif not self.answer.ended:
+            self._refuse(shutting_down(), now)
 
     def take_work(self) -> ResponseReply | None:
         """The reply, once, when the request has been read."""
@@ -79,7 +92,11 @@ class ResponseExchange(Exchange[ResponseReply]):
 
     def abandon(self) -> None:
         """The client has left, so the model should stop."""
-        self._body = self._parsing = self._work = None
+        if self._steps:
+            self._steps.close()
+        self._body = self._steps = self._parsing = None
+        if not (self._work and self._work.background):
+            self._work = None
         self._reservation.release()
         if self._reply:
             self._reply.abandon()
@@ -96,22 +113,24 @@ class ResponseExchange(Exchange[ResponseReply]):
         return data
 
     def next_deadline(self) -> float | None:
-        """Return when the body is overdue, parsing goes on, or a stream needs a heartbeat."""
-        if self._body is not None or self._parsing:
-            return self._due
-        return self._reply.next_deadline() if self._reply else None
+        """Return when the body is overdue, or the handler or the reply goes on."""
+        if self._body is not None:
+            return self._body_due
+        waiting = self._parsing or self._reply
+        return waiting.next_deadline() if waiting else None
 
     def handle_timer(self, now: float) -> None:
         """Act on the deadlines that have passed. Harmless when early or repeated."""
-        deadline = self.next_deadline()
-        if deadline is None or now < deadline:
-            return
         if self._reply:
-            self._reply.heartbeat(now, needed=not self.answer.size)
+            self._reply.handle_timer(now, heartbeats=not self.answer.size)
         elif self._parsing:
             self._parse_more(now)
-        else:
+        elif self._body is not None and now >= self._body_due:
             self._refuse(over_limit(self._limits.exceeded("body_timeout"), 408), now)
+
+    def _start(self, reply: ResponseReply) -> None:
+        # A background reply does not write this answer, and does not end with it.
+        self._work, self._reply = reply, None if reply.background else reply
 
     def _reserve_body(self, size: float, now: float) -> bool:
         """Reserve `size` bytes for the body. If they do not fit, refuse and return False."""
@@ -127,15 +146,20 @@ class ResponseExchange(Exchange[ResponseReply]):
     def _parse_more(self, now: float) -> None:
         parsing = self._parsing
         assert parsing
-        parsing.advance()
-        self._due = self.answer.written_at = now
+        parsing.advance(now)
+        self.answer.written_at = now
         if parsing.refusal:
             self._refuse(parsing.refusal, now)
         elif parsing.done:
-            self._parsing = None
-            self._reply = self._work = parsing.result
+            self._steps = self._parsing = None
 
     def _refuse(self, error: ModelError, now: float) -> None:
         self.abandon()
         self.answer.written_at = now
-        self.answer.error(error.status or 400, str(error), error.code or "", error.param)
+        if self.answer.status:  # A background stream has begun. Its client will ask again.
+            self.answer.ended = True
+        else:
+            headers = retry_headers(error)
+            self.answer.error(
+                error.status or 400, str(error), error.code or "", error.param, headers
+            )

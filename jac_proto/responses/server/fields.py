@@ -73,8 +73,6 @@ def read_settings(body: dict[str, Any], object_to: Callable[[Unusable], None]) -
 
     Raises BadField. A field that only a plain model would fail on is passed to `object_to`.
     """
-    if body.get("background"):
-        raise no_background()
     for name in _UNSUPPORTED:
         if body.get(name):
             object_to(unsupported(name))
@@ -157,11 +155,6 @@ def depth_of(effort: str | None) -> int:
     return _DEPTHS.get(effort or "", DEPTHS["medium"])
 
 
-def no_background() -> BadField:
-    """Return the refusal of a response that would outlive its request."""
-    return BadField("background", "is not supported by this server", "unsupported_parameter")
-
-
 def _read_setting(body: dict[str, Any], name: str) -> Any:
     # `parse_body` leaves it raw only if it is a string.
     if name == "instructions" and type(body[name]) is Raw:
@@ -180,7 +173,7 @@ def _read_setting(body: dict[str, Any], name: str) -> Any:
             return body[name]
         case "metadata":
             return required(body, name, dict)
-        case "parallel_tool_calls":
+        case "parallel_tool_calls" | "background":
             return required(body, name, bool)
         case "service_tier":
             return required(body, name, str) or "default"

@@ -56,7 +56,7 @@ class JsonFramer:
     def refuse(self, error: ModelError) -> None:
         """Send the error."""
         body = dumps({"error": _error_object(error)})
-        self._answer.json(error.status or 500, body, headers=_retry_headers(error))
+        self._answer.json(error.status or 500, body, headers=retry_headers(error))
 
 
 class SseFramer:
@@ -65,12 +65,15 @@ class SseFramer:
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
 
+    def start(self) -> None:
+        """Start the answer."""
+        self._answer.status, self._answer.headers = 200, _STREAM_HEADERS
+
     def event(self, name: bytes, *pieces: bytes) -> None:
         """Send one event."""
-        answer = self._answer
-        if answer.status is None:
-            answer.status, answer.headers = 200, _STREAM_HEADERS
-        answer.write(b"event: %b\ndata: " % name, *pieces, b"\n\n")
+        if self._answer.status is None:
+            self.start()
+        self._answer.write(b"event: %b\ndata: " % name, *pieces, b"\n\n")
 
     def events(self, name: bytes, texts: list[bytes]) -> None:
         """Send several events, after the first."""
@@ -89,7 +92,7 @@ class SseFramer:
 
 def error_in_event(error: ModelError) -> dict[str, Any]:
     """Return `error` as an event holds it, with the headers that HTTP would have carried."""
-    headers = {name.decode(): value.decode() for name, value in _retry_headers(error)}
+    headers = {name.decode(): value.decode() for name, value in retry_headers(error)}
     return _error_object(error) | ({"headers": headers} if headers else {})
 
 
@@ -102,7 +105,7 @@ def _error_object(error: ModelError) -> dict[str, Any]:
     return {"message": str(error), "type": kind, "param": error.param, "code": code}
 
 
-def _retry_headers(error: ModelError) -> Headers:
+def retry_headers(error: ModelError) -> Headers:
     """Return the headers that say whether, and when, to ask again."""
     headers = []
     if error.retry_after is not None:

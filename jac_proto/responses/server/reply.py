@@ -4,8 +4,9 @@ A plain model's text and calls go into an `Assembly`, which the `Writer` turns i
 gateway's model yields another server's events, and those go through a `Relay` into the same
 assembly. So both kinds of model produce the same well-formed stream.
 
-The invariant is that a reply ends exactly once, by `finish`, `fail` or `abandon`, and makes one
-access record then. Whatever the model yields after that is dropped.
+The invariant is that a reply ends exactly once, by `finish`, `fail`, `cancel` or `abandon`, and
+makes one access record then. Whatever the model yields after that is dropped. The last event is
+written only when the response has been stored, so the client's next request finds it on any worker.
 """
 
 from contextlib import suppress
@@ -27,13 +28,16 @@ from jac_proto.model import (
     checked_error,
     weigh,
 )
+from jac_proto.model.meter import Meter, text_size
 from jac_proto.responses.assembly import ANSWER, SUMMARY, Assembly, Part, TextKind
 from jac_proto.responses.events import Delta
 from jac_proto.responses.relay import RELAYED, Relay, Relayed
 from jac_proto.responses.response import JSONObject, Response, member, whole_number
+from jac_proto.responses.server.background import BackgroundRun
 from jac_proto.responses.server.compaction import compaction_output
 from jac_proto.responses.server.framing import Framer, error_in_event
 from jac_proto.responses.server.request import ParsedRequest
+from jac_proto.responses.server.steps import Paced, Steps, StoreJob, shutting_down
 from jac_proto.responses.server.writer import OUR_REASONING, Writer
 
 _EVENT_SIZE = 200  # An event adds about this many bytes to its text.
@@ -63,13 +67,17 @@ class ResponseReply:
         """About how many bytes `flush` will write."""
         self.written_at = now
         """When output was last added. The next heartbeat counts from then."""
+        self.background = framer if isinstance(framer, BackgroundRun) else None
+        """If the response is to outlive its request, the machine to drive for it."""
         self._parsed = parsed
+        self._storing: Paced[None] | None = None
         self._request_size = parsed.reservation.size
         self._started_at = parsed.shared.wall_time()
         self._limits = parsed.shared.limits
         self._framer = framer
         head = {"id": parsed.id, "object": "response", **parsed.settings}
-        self._writer = Writer(framer, head, parsed.stream, parsed.store)
+        self._streams = parsed.stream or bool(self.background)
+        self._writer = Writer(framer, head, self._streams, parsed.store)
         # A compaction's text is not streamed, because its summary is sent as one item.
         self._writer.shows_items &= not parsed.compaction
         self._assembly = self._new_assembly()
@@ -84,6 +92,15 @@ class ResponseReply:
         self._calls = 0
         self._call_ids: set[str] | None = None
         self._reason = "stop"
+        self._has_usage = False
+        if self.background:
+            self._writer.start()
+            self.background.fields = self._writer.head_json()
+
+    @property
+    def ended(self) -> bool:
+        """Whether the last event has been written, or never will be."""
+        return not (self.active or self._storing)
 
     def add(self, output: Output, now: float) -> None:
         """Pass on one output of the model. It is dropped if the reply is no longer active.
@@ -148,11 +165,8 @@ class ResponseReply:
             outcome["incomplete_details"] = member(theirs, "incomplete_details", dict) or None
         else:
             outcome["incomplete_details"] = {"reason": _CUT_REASONS[self._reason]}
-        outcome["store"] = self._parsed.keep(self._writer, outcome, self._memos, now)
-        ending = relay.ending if relay else {}
-        self._writer.end(ending | {"type": f"response.{status}"}, outcome)
-        self.written_at = now
         self._stop(status)
+        self._end((relay.ending if relay else {}) | {"type": f"response.{status}"}, outcome, now)
 
     def fail(self, error: str | ModelError, now: float) -> None:
         """End the reply with an error. It does nothing if the reply has already ended.
@@ -169,7 +183,7 @@ class ResponseReply:
             # If items were left out of a plain model's conversation, that is the likely cause of
             # its failure, so the client is told the objection.
             blameless = error.status or self._relay
-            self._fail(error if blameless else self.request.objection or error)
+            self._fail(error if blameless else self.request.objection or error, now)
 
     def hold_request(self) -> Hold:
         """Reserve the memory of `request`, for a model that runs on after its reply has ended.
@@ -181,28 +195,56 @@ class ResponseReply:
         reservation.force(self._request_size)
         return reservation
 
-    def abandon(self) -> None:
-        """End the reply without an answer, as when the client has left."""
-        self._stop("cancelled")
+    def shut_down(self, now: float) -> None:
+        """Fail the reply at the time `now` with a 503, because the server cannot wait for it."""
+        self.fail(shutting_down(), now)
+
+    def cancel(self, now: float) -> None:
+        """End a background response as cancelled, at the time `now`. Its machine calls this."""
+        self.flush()
+        if self.active:
+            self._stop("cancelled")
+            with suppress(LimitExceeded):
+                self._assembly.close_all(self._assembly.output, "incomplete")
+            self._end({"type": "response.incomplete"}, self._outcome("cancelled"), now)
+
+    def abandon(self, outcome: str = "disconnected") -> None:
+        """End the reply without an answer, because the client has left.
+
+        Args:
+            outcome: The outcome for its access record.
+        """
+        self.flush()
+        self._stop(outcome)
+        self._storing = None
+
+    def next_job(self) -> StoreJob | None:
+        """Return the job that stores the response, once. The reply's machine calls this."""
+        return self._storing.next_job() if self._storing else None
 
     def next_deadline(self) -> float | None:
-        """Return when a silent stream needs a `heartbeat`. The reply's machine calls this."""
-        if self.active and self._parsed.stream:
-            return self.written_at + self._limits.ping_interval
-        return None
+        """Return when `handle_timer` is next needed. The reply's machine calls this."""
+        if self.active:
+            return self.written_at + self._limits.ping_interval if self._streams else None
+        return self._storing.next_deadline() if self._storing else None
 
-    def heartbeat(self, now: float, needed: bool = True) -> None:
-        """Show the client and any proxy that a silent stream is alive. Its machine calls this.
+    def handle_timer(self, now: float, heartbeats: bool = True) -> None:
+        """Write the last event, or show that a silent stream is alive. Its machine calls this.
 
         Args:
             now: The current time.
-            needed: False while output waits for the client, since heartbeats would only pile up
+            heartbeats: False while output waits for the client, since heartbeats would only pile up
                 behind it. The next one is then merely put off.
         """
-        self.flush()
-        if self.active and needed:
-            self._writer.heartbeat(self._assembly.output)
-        self.written_at = now
+        if storing := self._storing:
+            storing.advance(now)
+            if storing.done:
+                self._storing, self.written_at = None, now
+        elif (deadline := self.next_deadline()) is not None and now >= deadline:
+            self.flush()
+            if self.active and heartbeats:
+                self._writer.heartbeat(self._assembly.output)
+            self.written_at = now
 
     def flush(self) -> None:
         """Write the deltas that have gathered. The reply's machine calls this before it sends.
@@ -237,7 +279,7 @@ class ResponseReply:
         # never become a call.
         match output:
             case Usage():
-                self.usage += output
+                self.usage, self._has_usage = self.usage + output, True
             case _ if not self._relay and self.request.objection:
                 self.fail(self.request.objection, now)
             case str():
@@ -309,7 +351,7 @@ class ResponseReply:
         if compaction := self._parsed.compaction:
             said = Response(status, [item.data for item in assembly.output])
             output = compaction_output(said, compaction, self._parsed.id)
-            self._writer.shows_items, self._memos = self._parsed.stream, []
+            self._writer.shows_items, self._memos = self._streams, []
             self._assembly = self._new_assembly()
             for item in output:
                 self._assembly.add_whole(item)
@@ -333,15 +375,43 @@ class ResponseReply:
         return self.active
 
     def _outcome(self, status: str) -> JSONObject:
-        hidden = self._parsed.compaction and status == "failed"
+        hidden = self._parsed.compaction and status in ("failed", "cancelled")
         output = [] if hidden else list(map(self._writer.item_json, self._assembly.output))
         theirs = member(self._relay and self._relay.ending.get("response"), "usage", dict)
         usage = _usage(self.usage, theirs)
         return {"status": status, "output": output, "usage": usage, "store": False}
 
+    def _end(self, event: JSONObject, outcome: JSONObject, now: float) -> None:
+        """Store the response if it is to be kept, and then write its last `event`."""
+        parsed, run, self.written_at = self._parsed, self.background, now
+        if run:
+            run.ending(outcome["status"])
+        elif outcome["status"] == "failed" or not (parsed.store or parsed.websocket):
+            return self._writer.end(event, outcome)
+
+        def store_and_write() -> Steps[None]:
+            outcome["store"] = yield from parsed.keep(self._writer, outcome, self._memos, run, now)
+            self._writer.end(event, outcome)
+            if run:
+                parsed.reservation.release()
+
+        self._storing = Paced(store_and_write(), now)
+        self.handle_timer(now)
+
     def _stop(self, outcome: str) -> None:
         if self.active:
-            self._parsed.report(outcome, self.usage, self._started_at)
+            meter = Meter()
+            meter.model = self._relay.model if self._relay else None
+            if not self._has_usage and self._parsed.shared.on_record:
+                said = Response(output=list(map(self._writer.item_json, self._assembly.output)))
+                texts = (
+                    said.text,
+                    said.commentary,
+                    said.reasoning,
+                    *(c.arguments for c in said.calls),
+                )
+                meter.estimate(self.request, sum(map(text_size, texts)), outcome)
+            self._parsed.report(outcome, self.usage, meter, self._started_at)
             self._parsed.source.release()
         self.active = self._answering = self._thinking = False
         self._part = None
@@ -353,7 +423,7 @@ class ResponseReply:
         else:
             self.fail(ModelError(error, code=error.limit, should_retry=False), now)
 
-    def _fail(self, error: ModelError) -> None:
+    def _fail(self, error: ModelError, now: float) -> None:
         self._stop(error.code or "model_error")
         websocket = self._parsed.websocket
         # Clients repeat a request after a 500, and a stream should be repeated only if the model
@@ -372,7 +442,7 @@ class ResponseReply:
             brief = detail | brief
         else:
             self._writer.event({"type": "error", "error": detail})
-        self._writer.end({"type": "response.failed"}, self._outcome("failed") | {"error": brief})
+        self._end({"type": "response.failed"}, self._outcome("failed") | {"error": brief}, now)
 
 
 def _is_whole(text: str) -> bool:
@@ -389,7 +459,7 @@ def _usage(usage: Usage, theirs: JSONObject) -> JSONObject:
     total = usage.input_tokens + usage.output_tokens
     said = theirs.get("input_tokens"), theirs.get("output_tokens")
     same = said == (usage.input_tokens, usage.output_tokens)
-    cached = {"cached_tokens": 0, "cache_write_tokens": 0}
+    cached = {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0}
     reasoning = {"reasoning_tokens": usage.thinking_tokens}
     return theirs | {
         "input_tokens": usage.input_tokens,

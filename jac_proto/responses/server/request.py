@@ -6,7 +6,8 @@ The exception is a very large conversation, which is built here in slices.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple, cast
 
 import attrs
 
@@ -16,26 +17,32 @@ from jac_proto._support.budget import Budget, Hold
 from jac_proto._transport.http.exchange import Headers
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Memo, ModelRequest, Usage, weigh
+from jac_proto.model.meter import Meter
 from jac_proto.responses.request import ENCRYPTED_REASONING
 from jac_proto.responses.response import JSONObject, member
+from jac_proto.responses.server.background import BackgroundRun, BackgroundRuns
 from jac_proto.responses.server.body import UsualItem, UsualTool, invalid_json
 from jac_proto.responses.server.compaction import Compaction, expand_summary, preserved_items
+from jac_proto.responses.server.database import Unfinished
 from jac_proto.responses.server.fields import BadField, Unusable, optional, read_settings, required
 from jac_proto.responses.server.source import RequestSource
-from jac_proto.responses.server.steps import Steps
-from jac_proto.responses.server.store import ItemList, ResponseStore, StoredResponse
+from jac_proto.responses.server.steps import Sleep, Steps
+from jac_proto.responses.server.storage import Storage, Unavailable
+from jac_proto.responses.server.store import ItemList, StoredResponse
 from jac_proto.responses.server.toolset import echo_tools
 from jac_proto.responses.server.writer import Writer
 
 # Reading more items than this in one piece, when a model asks for them, would stall the server.
 _MANY_ITEMS = 5000
+_NOT_STORED = {"code": "store_full", "message": "the response was too large to store"}
 
 
 class Shared(NamedTuple):
     """What all the requests to one site have in common."""
 
     limits: Limits
-    history: ResponseStore
+    storage: Storage
+    background: BackgroundRuns
     budget: Budget
     model_names: tuple[str, ...]
     started_at: int
@@ -74,45 +81,76 @@ class ParsedRequest:
     stored: bool = False
     """Whether its user can fetch the response."""
 
-    def report(self, outcome: str, usage: Usage, started_at: float) -> None:
+    def report(self, outcome: str, usage: Usage, meter: Meter, started_at: float) -> None:
         """Make the access record of the response, which began at the wall time `started_at`."""
         if on_record := self.shared.on_record:
             request, seconds = self.request, max(0.0, self.shared.wall_time() - started_at)
-            tokens = usage.input_tokens, usage.output_tokens
-            on_record(
-                AccessRecord.of_model(
-                    "response", request.user, outcome, seconds, request.model, tokens
-                )
+            record = AccessRecord(
+                "response", request.user, outcome, seconds, request.model, id=self.id
             )
+            on_record(meter.fill(record, usage, self.shared.model_names))
 
     def keep(
-        self, writer: Writer, outcome: JSONObject, memos: Iterable[tuple[int, Memo]], now: float
-    ) -> bool:
-        """Remember a response that did not fail, and return whether its user can fetch it."""
-        if not (self.store or self.websocket):
-            return False
+        self,
+        writer: Writer,
+        outcome: JSONObject,
+        memos: Iterable[tuple[int, Memo]],
+        run: BackgroundRun | None,
+        now: float,
+    ) -> Steps[bool]:
+        """Remember a response that has ended, and return whether its user can fetch it."""
         rest: JSONObject = outcome | {"store": True}
-        output = rest.pop("output")
+        output, status = rest.pop("output"), rest["status"]
+        events = run.log.batches if run else None
         fields = b"".join(writer.response(rest)) if self.store else b""
         parent, own, summary = self.parent, self.source.own, None
         # A request that continues a compaction gets the summary in place of the history.
         if compaction := self.compaction:
             parent, own = None, [ItemList(compaction.preserved, True)]
             summary = ItemList(list(map(expand_summary, output)), False)
-        self.record = StoredResponse(self.id, parent, own, output, memos, fields, summary)
-        self.stored = self.store and self.shared.history.keep(self.request.user, self.record, now)
+        self.record = StoredResponse(
+            self.id, parent, own, output, memos, fields, summary, status, events
+        )
+        try:
+            self.stored = self.store and (yield from self._store(self.record, run, now))
+        except Unavailable:
+            return False
+        if run and not self.stored:
+            # A client that polls can learn of the end only from the store, so it is told there.
+            rest |= {"status": "failed", "error": _NOT_STORED, "completed_at": None}
+            fields = b"".join(writer.response(rest))
+            failure = StoredResponse(self.id, None, [], [], (), fields, None, "failed", [])
+            with suppress(Unavailable):
+                yield from self._store(failure, run, now)
         return self.stored
 
+    def _store(self, record: StoredResponse, run: BackgroundRun | None, now: float) -> Steps[bool]:
+        """Store `record`. A background response has nowhere else to go, so it tries for a while."""
+        give_up_at = self.shared.wall_time() + (self.shared.limits.background_lease if run else 0)
+        while not (run and run.stop_wanted in ("deleted", "lapsed")):
+            try:
+                return (yield from self.shared.storage.keep(self.request.user, record, now))
+            except Unavailable:
+                if not run or self.shared.wall_time() >= give_up_at:
+                    raise
+            yield Sleep(1.0)
+        return False
 
-def find_previous(body: JSONObject, user: str, shared: Shared, now: float) -> StoredResponse | None:
-    """Return the stored response that `body` continues, if any. Raises BadField."""
+
+def find_previous(
+    body: JSONObject, user: str, shared: Shared, now: float
+) -> Steps[StoredResponse | None]:
+    """Return the stored response that `body` continues, if any. Raises ModelError."""
     previous = optional(body, "previous_response_id", str)
     if previous is None:
         return None
-    if parent := shared.history.find(user, previous, now):
-        return parent
-    problem = "names no response that this server still has"
-    raise BadField("previous_response_id", problem, "previous_response_not_found")
+    if not (parent := (yield from shared.background.find(user, previous, now))):
+        problem = "names no response that this server still has"
+        raise BadField("previous_response_id", problem, "previous_response_not_found")
+    if isinstance(parent, Unfinished) or parent.status not in ("completed", "incomplete"):
+        problem = "names a background response that is still running, has failed or was cancelled"
+        raise BadField("previous_response_id", problem)
+    return parent
 
 
 def reserve_history(stored: StoredResponse, reservation: Hold) -> None:
@@ -141,6 +179,11 @@ def read_request(
     limits, objections = shared.limits, list[BadField]()
     settings = read_settings(body, objections.append)
     stream, store = optional(body, "stream", bool), optional(body, "store", bool) is not False
+    if settings["background"] and (websocket or compact or not shared.background.limiter):
+        where = "over a WebSocket" if websocket else "here" if compact else "by this server"
+        raise BadField("background", f"is not supported {where}", "unsupported_parameter")
+    if settings["background"] and not store:
+        raise BadField("background", "needs a response that is stored, so `store` cannot be false")
     given = (optional if parent or not generate else required)(body, "input", str, list)
     if type(given) is str and weigh(given) > limits.max_conversation_size:
         raise limits.exceeded("max_conversation_size")  # This comes before the text is copied.
@@ -153,13 +196,9 @@ def read_request(
     if parent:
         reserve_history(parent, reservation)
 
-    def find(item_id: str) -> bytes | None:
-        if text := shared.history.find_item(user, item_id, now):
-            reservation.resize(reservation.size + 2 * weigh(text))
-        return text
-
-    own = yield from _own_items(items or [], find, limits)
-    unwanted = ["previous_response_id", *(("store", "stream") if compact else ())]
+    own = [ItemList(items, True)] if _are_usual(items) else None
+    own = own or (yield from _own_items(items or [], user, shared, reservation, now))
+    unwanted = ["previous_response_id", "background", *(("store", "stream") if compact else ())]
     if parent or type(given) is not str:
         unwanted.append("input")
     fields = {name: value for name, value in body.items() if name not in unwanted}
@@ -221,23 +260,29 @@ def read_request(
     )
 
 
+def _are_usual(items: list[Any] | None) -> bool:
+    return bool(items) and all(issubclass(kind, UsualItem) for kind in set(map(type, items or ())))
+
+
 def _own_items(
-    items: list[Any], find: Callable[[str], bytes | None], limits: Limits
+    items: list[Any], user: str, shared: Shared, reservation: Hold, now: float
 ) -> Steps[list[ItemList]]:
     """Return a request's items, with each reference replaced by the stored item that it names.
 
-    Our own summaries become messages. `find` gives the JSON of the stored item with an id.
+    Our own summaries become messages.
     """
     runs: list[tuple[list[Any], bool, int]] = []
-    room = limits.max_conversation_size
-    if items and all(issubclass(kind, UsualItem) for kind in set(map(type, items))):
-        return [ItemList(items, True)]
+    room = (limits := shared.limits).max_conversation_size
+    # The references are looked up together, since each visit to a database takes long.
+    wanted = {item["id"] for item in items if _is_reference(item) and type(item.get("id")) is str}
+    found = (yield from shared.storage.find_items(user, wanted, now)) if wanted else {}
     for index, item in enumerate(items):
         from_client = True
         try:
             if not isinstance(item, UsualItem):
                 if (item_id := _reference(item)) is not None:
-                    text = _stored_item(item_id, find)
+                    text = found.get(item_id) or _stand_in(item_id)
+                    reservation.resize(reservation.size + 2 * weigh(text))
                     # References are counted as they are resolved, since a short id can name a large
                     # item many times.
                     room -= weigh(text)
@@ -259,16 +304,18 @@ def _reference(item: Any) -> str | None:
     kind = optional(item, "type", str)
     if kind == "compaction_trigger":
         raise BadField("type", "may be compaction_trigger only in the last item")
-    if kind == "item_reference" or (kind is None and item.keys() - {"type"} == {"id"}):
-        item_id: str = required(item, "id", str)
-        return item_id
-    return None
+    return cast(str, required(item, "id", str)) if _is_reference(item) else None
 
 
-def _stored_item(item_id: str, find: Callable[[str], bytes | None]) -> bytes:
-    if text := find(item_id):
-        return text
-    # Clients refer to reasoning that was never stored, so an empty item stands in for it.
+def _is_reference(item: Any) -> bool:
+    if type(item) is not dict:
+        return False
+    kind = item.get("type")
+    return kind == "item_reference" or (kind is None and item.keys() - {"type"} == {"id"})
+
+
+def _stand_in(item_id: str) -> bytes:
+    """Return an empty item for reasoning that was never stored, which clients do refer to."""
     if item_id.startswith("rs_"):
         return jsontext.dumps({"type": "reasoning", "id": item_id, "summary": []})
     raise BadField("id", "names no item that this server still has", "item_not_found")

@@ -1,7 +1,8 @@
 """The Responses API's HTTP routes: which method and path lead where, and what each answers.
 
-A request gets here only after its key has been checked. A route that has a body to read or much to
-do goes through a `ResponseExchange`, which paces it. Any other is answered from the head alone.
+A request gets here only after its key has been checked. A route that has a body to read or a store
+to ask goes through a `ResponseExchange`, which paces it.
+Any other is answered from the head alone.
 """
 
 import re
@@ -16,10 +17,12 @@ from jac_proto._support.budget import Hold
 from jac_proto._transport.http.exchange import Answer, Exchange, Headers
 from jac_proto.errors import ModelError
 from jac_proto.model import ITEM_SIZE
+from jac_proto.responses.server.background import BackgroundRun, unfinished_json
 from jac_proto.responses.server.body import parse_body
 from jac_proto.responses.server.compaction import CompactionFramer
-from jac_proto.responses.server.exchange import ResponseExchange
-from jac_proto.responses.server.fields import BadField, choice, no_background, required
+from jac_proto.responses.server.database import Unfinished
+from jac_proto.responses.server.exchange import ResponseExchange, Start
+from jac_proto.responses.server.fields import BadField, choice, required
 from jac_proto.responses.server.framing import JsonFramer, SseFramer
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.request import (
@@ -31,6 +34,7 @@ from jac_proto.responses.server.request import (
 )
 from jac_proto.responses.server.steps import Steps
 from jac_proto.responses.server.store import StoredResponse, as_listed
+from jac_proto.responses.server.writer import response_json
 from jac_proto.wire.codes import PATH
 
 _READ = ("GET", "HEAD")
@@ -49,9 +53,10 @@ _ROUTES = [
         ("model", "/models/(.+)", _READ),
     ]
 ]
+_EVENT_NUMBER = re.compile(r"-1|[0-9]{1,15}")
 _PAGE_SIZES = {str(size): size for size in range(1, 101)}
 
-_Steps: TypeAlias = Steps[ResponseReply | None]
+_Steps: TypeAlias = Steps[None]
 
 
 def route(
@@ -59,22 +64,23 @@ def route(
 ) -> Exchange[ResponseReply]:
     """Return the exchange for a request of `user`, from its head alone."""
     name, resource_id, methods = _find(path)
-    if method in methods and method != "DELETE" and name in _HANDLERS:
+    name = "delete" if method == "DELETE" else name
+    if method in methods and name in _HANDLERS:
 
-        def handle(body: bytes, answer: Answer, reservation: Hold, now: float) -> _Steps:
-            return _HANDLERS[name](
-                _Request(shared, user, headers, resource_id, query, answer, reservation, now), body
+        def handle(
+            body: bytes, answer: Answer, reservation: Hold, start: Start, now: float
+        ) -> _Steps:
+            request = _Request(
+                shared, user, headers, resource_id, query, answer, reservation, start, now
             )
+            return _HANDLERS[name](request, body)
 
         return ResponseExchange(handle, headers, Hold(shared.budget, user), shared.limits, now)
     exchange: Exchange[ResponseReply] = Exchange(now)
     answer = exchange.answer
     try:
         if method in methods:
-            request = _Request(
-                shared, user, headers, resource_id, query, answer, Hold(shared.budget, user), now
-            )
-            request.answer_at_once(name)
+            answer.json(200, jsontext.dumps(_plain_answer(shared, name, resource_id)))
         elif methods:
             allowed = ", ".join(methods)
             message = f"this path takes only {allowed}"
@@ -101,33 +107,57 @@ class _Request:
     _query: str
     _answer: Answer
     _reservation: Hold
+    _start: Start
     _now: float
 
     def create(self, data: bytes) -> _Steps:
         body = yield from parse_body(data, self._reservation, self._shared.limits)
         parsed = yield from self._read(body, compact=False)
+        if parsed.settings["background"]:
+            return (yield from self._create_in_background(parsed))
         framer = (SseFramer if parsed.stream else JsonFramer)(self._answer)
-        return ResponseReply(parsed, framer, self._now)
+        return self._start(ResponseReply(parsed, framer, self._now))
 
     def compact(self, data: bytes) -> _Steps:
         body = yield from parse_body(data, self._reservation, self._shared.limits)
         required(body, "model", str)
         parsed = yield from self._read(body | {"store": False, "stream": False}, compact=True)
-        return ResponseReply(parsed, CompactionFramer(self._answer), self._now)
+        self._start(ResponseReply(parsed, CompactionFramer(self._answer), self._now))
 
     def retrieve(self, data: bytes) -> _Steps:
-        stored = self._stored()
-        self._reservation.resize(stored.size)  # A copy waits in the answer until it is read.
-        if dict(parse_qsl(self._query)).get("stream", "false").lower() != "false":
-            problem = "needs a background response, which this server does not make"
+        background, query = self._shared.background, dict(parse_qsl(self._query))
+        found = yield from background.find(self._user, self._id, self._now)
+        if not found or query.get("stream", "false").lower() == "false":
+            return self._send_response(found)
+        if isinstance(found, StoredResponse) and found.events is None:
+            problem = "needs a response that was made with `background`"
             raise BadField("stream", problem, "unsupported_parameter")
-        self._answer.json(200, b'{"output":', stored.output.text, b",", stored.fields[1:])
-        yield from ()
+        if not _EVENT_NUMBER.fullmatch(after := query.get("starting_after", "-1")):
+            raise BadField("starting_after", "must be an event's sequence_number")
+        yield from background.stream(self._user, self._id, int(after) + 1, self._answer, self._now)
         return None
+
+    def cancel(self, data: bytes) -> _Steps:
+        found = yield from self._shared.background.cancel(self._user, self._id, self._now)
+        if isinstance(found, StoredResponse) and found.events is None:
+            problem = "only a response that was made with `background` can be cancelled"
+            raise ModelError(problem, status=400, code="invalid_value", param="background")
+        self._send_response(found)
+
+    def delete(self, data: bytes) -> _Steps:
+        if not (yield from self._shared.background.delete(self._user, self._id, self._now)):
+            raise _not_found()
+        self._send({"id": self._id, "object": "response", "deleted": True})
 
     def list_input(self, data: bytes) -> _Steps:
         """Answer with one page of all the items that the model was given."""
-        stored, query = self._stored(), dict(parse_qsl(self._query))
+        stored = yield from self._shared.background.find(self._user, self._id, self._now)
+        if not stored:
+            raise _not_found()
+        if isinstance(stored, Unfinished):
+            problem = "a background response's input can be listed once it has ended and is stored"
+            raise ModelError(problem, status=409, code="response_not_finished", should_retry=False)
+        query = dict(parse_qsl(self._query))
         reserve_history(stored, self._reservation)
         size = _PAGE_SIZES.get(query.get("limit", "20"))
         if size is None:
@@ -149,44 +179,44 @@ class _Request:
             "has_more": start + size < len(ids),
         }
         self._send(listing)
-        return None
-
-    def answer_at_once(self, route: str) -> None:
-        names = self._shared.model_names
-        match route:
-            case "health":
-                self._send({"status": "ok"})
-            case "models":
-                self._send({"object": "list", "data": [*map(self._model, names)]})
-            case "model" if self._id in names:
-                self._send(self._model(self._id))
-            case "model":
-                message = "this server lists no model of that name"
-                raise ModelError(message, status=404, code="model_not_found", param="model")
-            case "input_tokens":
-                message = "this server does not count tokens, so it has no /responses/input_tokens"
-                raise ModelError(message, status=404, code="unsupported_endpoint")
-            case "cancel":
-                raise no_background()
-            case _:  # What remains is DELETE of a stored response.
-                self._shared.history.delete(self._user, self._stored())
-                self._send({"id": self._id, "object": "response", "deleted": True})
 
     def _read(self, body: dict[str, Any], compact: bool) -> Steps[ParsedRequest]:
         shared, user, now = self._shared, self._user, self._now
-        parent = find_previous(body, user, shared, now)
-        return read_request(
-            body, parent, user, self._headers, shared, self._reservation, now, compact=compact
+        parent = yield from find_previous(body, user, shared, now)
+        return (
+            yield from read_request(
+                body, parent, user, self._headers, shared, self._reservation, now, compact=compact
+            )
         )
 
-    def _stored(self) -> StoredResponse:
-        if stored := self._shared.history.find(self._user, self._id, self._now):
-            return stored
-        raise ModelError("this server has no response of that id", status=404, code="not_found")
+    def _create_in_background(self, parsed: ParsedRequest) -> _Steps:
+        shared, user, now = self._shared, self._user, self._now
+        # The request's memory is now needed until the response ends, and not until it is answered.
+        parsed.reservation = Hold(shared.budget, user)
+        parsed.reservation.force(self._reservation.size)
+        self._reservation.release()
+        run = BackgroundRun(shared.background, user, parsed.id, Hold(shared.budget, user), now)
+        reply = ResponseReply(parsed, run, now)
+        try:
+            yield from shared.background.begin(run)
+        except BaseException:
+            parsed.reservation.release()
+            parsed.source.release()
+            raise
+        run.start(reply)
+        self._start(reply)
+        if parsed.stream:
+            yield from shared.background.stream(user, parsed.id, 0, self._answer, now)
+        else:
+            queued = {"status": "queued", "store": True, "output": []}
+            self._answer.json(200, response_json(run.fields, queued))
 
-    def _model(self, name: str) -> dict[str, Any]:
-        created = self._shared.started_at
-        return {"id": name, "object": "model", "created": created, "owned_by": "jac-proto"}
+    def _send_response(self, found: StoredResponse | Unfinished | None) -> None:
+        if not found:
+            raise _not_found()
+        pieces = (unfinished_json(found),) if isinstance(found, Unfinished) else found.json()
+        self._reservation.resize(sum(map(len, pieces)))  # A copy waits until it is read.
+        self._answer.json(200, *pieces)
 
     def _send(self, value: object) -> None:
         self._answer.json(200, jsontext.dumps(value))
@@ -196,8 +226,35 @@ _HANDLERS: dict[str, Callable[[_Request, bytes], _Steps]] = {
     "responses": _Request.create,
     "compact": _Request.compact,
     "response": _Request.retrieve,
+    "delete": _Request.delete,
+    "cancel": _Request.cancel,
     "input_items": _Request.list_input,
 }
+
+
+def _plain_answer(shared: Shared, route: str, name: str) -> dict[str, Any]:
+    """Return the answer of a route that needs only the request's head. Raises ModelError."""
+
+    def model(name: str) -> dict[str, Any]:
+        created = shared.started_at
+        return {"id": name, "object": "model", "created": created, "owned_by": "jac-proto"}
+
+    match route:
+        case "health":
+            return {"status": "ok"}
+        case "models":
+            return {"object": "list", "data": [*map(model, shared.model_names)]}
+        case "model" if name in shared.model_names:
+            return model(name)
+        case "model":
+            message = "this server lists no model of that name"
+            raise ModelError(message, status=404, code="model_not_found", param="model")
+    message = "this server does not count tokens, so it has no /responses/input_tokens"
+    raise ModelError(message, status=404, code="unsupported_endpoint")
+
+
+def _not_found() -> ModelError:
+    return ModelError("this server has no response of that id", status=404, code="not_found")
 
 
 def _find(path: str) -> tuple[str, str, tuple[str, ...]]:

@@ -14,9 +14,13 @@ from jac_proto._transport.http.exchange import Exchange, Headers
 from jac_proto._transport.http.server import HttpServer, Upgrade
 from jac_proto._transport.websocket import ServerWebSocket
 from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.model.runs import RunLimiter
+from jac_proto.responses.server.background import BackgroundRuns
+from jac_proto.responses.server.database import Database
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.request import Shared
 from jac_proto.responses.server.routes import route
+from jac_proto.responses.server.storage import Storage
 from jac_proto.responses.server.store import ResponseStore
 from jac_proto.responses.server.websocket import (
     SUBPROTOCOL,
@@ -47,6 +51,10 @@ class Site:
             call the machine back.
         folder: Gives a user's `ModelRequest.folder`.
         random: Gives the random bytes for ids.
+        database: Keeps responses beyond the process. Run each machine's `next_job` then.
+        on_store_error: Called with a line for the log whenever the database fails, on any thread.
+        limiter: Pass a `RunLimiter` to offer background responses, each of which it counts. Drive
+            the `background` of each reply that has one then.
 
     Raises:
         LocalProtocolError: An origin is malformed.
@@ -65,6 +73,9 @@ class Site:
         on_record: OnRecord | None = None,
         folder: Callable[[str], Any] = lambda user: None,
         random: Callable[[int], bytes] = os.urandom,
+        database: Database | None = None,
+        on_store_error: Callable[[str], object] = lambda line: None,
+        limiter: RunLimiter | None = None,
     ) -> None:
         self.wall_time = wall_time
         """The function that gives the seconds since 1970."""
@@ -72,11 +83,13 @@ class Site:
         """The limits of every machine that the site makes."""
         self.budget = budget or Budget(limits, lock)
         """The count of the memory that the site holds for each user."""
-        history = ResponseStore(limits, self.budget, lock or nullcontext())
+        memory = ResponseStore(limits, self.budget, lock := lock or nullcontext())
+        storage = Storage(memory, database, limits, wall_time, on_store_error)
         names = (model_name,) if isinstance(model_name, str) else tuple(model_name)
         self._shared = Shared(
             limits,
-            history,
+            storage,
+            BackgroundRuns(storage, limits, wall_time, lock, limiter),
             self.budget,
             names,
             int(wall_time()),

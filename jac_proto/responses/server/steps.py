@@ -1,38 +1,70 @@
-"""Does long work in short slices, so that one large request does not stall other clients.
+"""Does long or blocking work in steps, so that one request does not stall other clients.
 
 The work is a generator that yields after each step. A machine runs one slice of it, and then asks
-for its timer at once, which lets the event loop serve others in between.
+for its timer at once, which lets the event loop serve others in between. The work can also yield a
+`StoreJob`, to have a database called on another thread, or a `Sleep`.
 """
 
 from collections.abc import Generator
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from jac_proto._support.budget import OverBudget
+from jac_proto._transport.http.exchange import StoreJob as StoreJob
 from jac_proto.errors import LimitExceeded, ModelError
 from jac_proto.limits import KIB
 
 T = TypeVar("T")
-Steps: TypeAlias = Generator[int, None, T]
-"""Work that yields about how many bytes each of its steps handled, and returns its result."""
 
 _SLICE = 256 * KIB  # Handling this many bytes takes a few milliseconds.
+
+
+class Sleep(NamedTuple):
+    """A step that lets time pass."""
+
+    seconds: float
+
+
+Steps: TypeAlias = Generator[int | StoreJob | Sleep, None, T]
+"""Work that yields about how many bytes each of its steps handled, and returns its result."""
 
 
 class Paced(Generic[T]):
     """Runs `steps`. Once it is `done` it has a `result`, or the `refusal` that ended it."""
 
-    def __init__(self, steps: Steps[T]) -> None:
+    def __init__(self, steps: Steps[T], now: float) -> None:
         self.done = False
         self.result: T | None = None
         self.refusal: ModelError | None = None
         self._steps = steps
+        self._due = now
+        self._job: StoreJob | None = None
+        self._job_is_new = False
 
-    def advance(self) -> None:
-        """Do one slice of the work."""
-        left = _SLICE
+    def next_job(self) -> StoreJob | None:
+        """Return the job that the work waits for, once."""
+        is_new, self._job_is_new = self._job_is_new, False
+        return self._job if is_new else None
+
+    def next_deadline(self) -> float:
+        """Return when `advance` is next needed."""
+        return self._due - self._job.timeout if self._job and self._job.finished else self._due
+
+    def advance(self, now: float) -> None:
+        """Do one slice of the work, unless it is still waiting."""
+        if now < self.next_deadline():
+            return
+        left, self._due, self._job = _SLICE, now, None
         try:
             while left > 0:
-                left -= next(self._steps)
+                step = next(self._steps)
+                if isinstance(step, int):
+                    left -= step
+                elif isinstance(step, StoreJob):
+                    self._due, self._job, self._job_is_new = now + step.timeout, step, True
+                    return
+                else:
+                    self._due = now + step.seconds
+                    return
             return
         except StopIteration as end:
             self.result = end.value
@@ -49,3 +81,8 @@ def over_limit(error: LimitExceeded, status: int = 400) -> ModelError:
     if isinstance(error, OverBudget):
         return error.refusal()
     return ModelError(str(error), status=status, code=error.limit)
+
+
+def shutting_down() -> ModelError:
+    """Return the error for work that a server cuts short because it is shutting down."""
+    return ModelError("the server is shutting down", status=503, code="shutdown", retry_after=1)

@@ -1,4 +1,4 @@
-"""The responses that a server keeps for `previous_response_id`: bounded, and private to each user.
+"""The responses that a server keeps in its memory: bounded, and private to each user.
 
 They are kept as JSON text. That holds every field, known or not, in little memory, and nothing that
 a model does to its request can change it.
@@ -11,8 +11,9 @@ least recently used response has no children, and evicting it really frees its m
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from jac_proto._support import jsontext
@@ -21,6 +22,7 @@ from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Memo, weigh
 from jac_proto.responses.response import JSONObject, filled
 from jac_proto.responses.server.body import VALUES_IN_AN_ITEM
+from jac_proto.responses.server.event_log import Batch, size_of
 
 DECLARATIONS = ("additional_tools", "tool_search_output")
 """The types of the items that declare tools."""
@@ -46,7 +48,7 @@ class ResponseStore:
         self._budget = budget
         self._limits = limits
         # The store takes at most half of a user's memory, since requests need the rest.
-        self._max_size = min(limits.max_stored_size, budget.share // 2)
+        self.max_size = min(limits.max_stored_size, budget.share // 2)
         self._lock = lock
         self._users: OrderedDict[str, _UserResponses] = OrderedDict()
 
@@ -56,22 +58,33 @@ class ResponseStore:
             own = self._users.get(user)
             return _if_fetchable(own.responses.get(response_id) if own else None, now)
 
-    def find_item(self, user: str, item_id: str, now: float) -> bytes | None:
-        """Return the JSON of the output item with this id in one of the user's responses."""
+    def cached(self, user: str, response_id: str) -> StoredResponse | None:
+        """Return a response if it is in memory at all, even only as history. This takes no lock."""
+        own = self._users.get(user)
+        return own.responses.get(response_id) if own else None
+
+    def find_items(self, user: str, item_ids: Collection[str], now: float) -> dict[str, bytes]:
+        """Return the JSON of those of these output items that the user's responses hold."""
         with self._lock:
             own = self._users.get(user)
-            stored = _if_fetchable(own.by_item.get(item_id) if own else None, now)
-        return bytes(stored.named[item_id]) if stored else None
+            held = (
+                {name: _if_fetchable(own.by_item.get(name), now) for name in item_ids}
+                if own
+                else {}
+            )
+        return {name: bytes(stored.named[name]) for name, stored in held.items() if stored}
 
     def keep(self, user: str, stored: StoredResponse, now: float) -> bool:
         """Store a response, evicting older ones. Return False if its conversation does not fit."""
         size = stored.conversation_size
-        if size > self._max_size:
+        if size > self.max_size:
             return False
         with self._lock:
             self._forget_absent_users(now)
         # The budget is called outside the lock, because it may use the same lock.
         spare = self._budget.take_spare(user, size)
+        while spare < size and self._evict_from_richer(user, stored, spare):
+            spare += self._budget.take_spare(user, size - spare)
         with self._lock:
             own = self._users.get(user) or _UserResponses(user, self._budget)
             paid_for = own.size + spare
@@ -83,7 +96,7 @@ class ResponseStore:
             # `lineage` gives children before parents, which keeps the module's invariant.
             own.use(stored.lineage(), now + self._limits.stored_lifetime)
             self._budget.drop(user, paid_for - own.size)
-            own.trim(min(paid_for, self._max_size), now)
+            own.trim(min(paid_for, self.max_size), now)
         return True
 
     def delete(self, user: str, stored: StoredResponse) -> None:
@@ -98,10 +111,24 @@ class ResponseStore:
                     break
                 own.remove(unused)
 
+    def _evict_from_richer(self, user: str, stored: StoredResponse, spare: int) -> bool:
+        """Evict a response of the user who holds most, if that is fair and `stored` needs it."""
+        own_share_is_full = self._budget.held(user) >= self._budget.share
+        with self._lock:
+            own = self._users.get(user)
+            kept = own.responses if own else {}
+            needed = sum([each.size for each in stored.lineage() if each.id not in kept])
+            richest = max(self._users.values(), key=attrgetter("size"), default=None)
+            wanted = (own.size if own else 0) + needed
+            if own_share_is_full or spare >= needed or not richest or richest.size <= wanted:
+                return False
+            richest.remove(next(iter(richest.responses.values())))
+            return True
+
     def _forget_absent_users(self, now: float) -> None:
         while self._users:
             user, own = next(iter(self._users.items()))
-            own.trim(self._max_size, now)
+            own.trim(self.max_size, now)
             if own.responses:
                 return
             del self._users[user]
@@ -111,7 +138,8 @@ class StoredResponse:
     """One response that has ended, and what it added to its `parent`'s conversation.
 
     `fields` is the response's JSON without its output, or empty if its user may not fetch it.
-    A compaction's `summary` stands in for its output in later requests.
+    A compaction's `summary` stands in for its output in later requests. A background response
+    has its `events`, and is kept whatever its `status`.
     """
 
     def __init__(
@@ -123,7 +151,12 @@ class StoredResponse:
         memos: Iterable[tuple[int, Memo]],
         fields: bytes,
         summary: ItemList | None = None,
+        status: str = "completed",
+        events: list[Batch] | None = None,
     ) -> None:
+        self.summary = summary
+        self.status = status
+        self.events = events
         self.id = id
         self.parent = parent
         self.input = input
@@ -139,7 +172,7 @@ class StoredResponse:
         for item, text in zip(output, texts, strict=True):
             self.named[item["id"]] = view[start : start + len(text)]
             start += len(text) + 1
-        self.size = (8 + 2 * len(output)) * ITEM_SIZE + len(fields)
+        self.size = (8 + 2 * len(output)) * ITEM_SIZE + len(fields) + size_of(events or ())
         self.size += sum([ITEM_SIZE + weigh(text) for _, text in self.output.memos])
         for items in {*self.added, self.output}:
             items.keep_only_text()
@@ -148,6 +181,10 @@ class StoredResponse:
         """The size of this response and of all those before it."""
         self.expires = 0.0
         self.children = 0
+
+    def json(self) -> tuple[bytes, ...]:
+        """Return the whole response's JSON, in pieces."""
+        return b'{"output":', self.output.text, b",", self.fields[1:]
 
     def lineage(self) -> list[StoredResponse]:
         """Return this response and those before it, latest first."""

@@ -28,7 +28,7 @@ from jac_proto.responses.server.fields import BadField, none_of, optional, requi
 from jac_proto.responses.server.framing import error_in_event
 from jac_proto.responses.server.reply import ResponseReply
 from jac_proto.responses.server.request import ParsedRequest, Shared, find_previous, read_request
-from jac_proto.responses.server.steps import Paced, Steps, over_limit
+from jac_proto.responses.server.steps import Paced, Steps, StoreJob, over_limit, shutting_down
 from jac_proto.responses.server.store import StoredResponse
 from jac_proto.wire import codes
 
@@ -92,6 +92,19 @@ class SocketServer:
         self._session.drain(now)
         self._propagate_close(now)
 
+    def shut_down(self, now: float) -> None:
+        """Fail the current response, if there is one, and close with 1001.
+
+        Args:
+            now: The current time.
+        """
+        self._session.shut_down(now)
+        self._propagate_close(now)
+
+    def next_job(self) -> StoreJob | None:
+        """Return a job to run, if one is due. Only a site that has a `database` gives any."""
+        return self._session.next_job()
+
     def data_to_send(self, max_bytes: int = 256 * KIB) -> bytes | bytearray:
         """Return the next bytes for the client, which are empty if none wait.
 
@@ -119,7 +132,7 @@ class SocketServer:
         """Close the session if the WebSocket has closed, and the other way round."""
         socket, session = self._socket, self._session
         if socket.closed:
-            session.receive_close(now)
+            session.receive_close(now, lost=socket.cause is not None)
         elif session.close_code:
             socket.send_texts(session.messages_to_send())
             socket.close(session.close_code, "", now)
@@ -183,12 +196,15 @@ class SocketSession:
         self._queue.append(self._queue_entry(message))
         self.handle_timer(now)
 
-    def receive_close(self, now: float) -> None:
+    def receive_close(self, now: float, *, lost: bool = True) -> None:
         """Say that the WebSocket has closed. The current reply stops being active.
 
         Args:
             now: The current time.
+            lost: False if the client has closed it properly, which counts as a cancel.
         """
+        if self._answering and not lost:
+            self._answering[1].abandon("cancelled")
         self._close(NORMAL)
         self._out.waiting = []
 
@@ -201,6 +217,24 @@ class SocketSession:
         self._draining = True
         self.handle_timer(now)
 
+    def shut_down(self, now: float) -> None:
+        """Fail the current response, if there is one, and close with 1001.
+
+        Args:
+            now: The current time.
+        """
+        if self._answering:
+            self._answering[1].shut_down(now)
+        elif self._parsing:
+            self._refuse(shutting_down())
+            self._end_request(None)
+        self.drain(now)
+
+    def next_job(self) -> StoreJob | None:
+        """Return a job to run, if one is due. Only a site that has a `database` gives any."""
+        waiting = self._answering[1] if self._answering else self._parsing
+        return waiting.next_job() if waiting else None
+
     def messages_to_send(self) -> list[bytes]:
         """Return the UTF-8 of each text message that waits. Pause the model until they are sent."""
         if self._answering and self._answering[1].unwritten:
@@ -212,12 +246,14 @@ class SocketSession:
         """Return when `handle_timer` is next needed. A time that has passed means at once."""
         if self._answering:
             reply = self._answering[1]
-            if not reply.active:
+            if reply.ended:
                 return self._now
-            return None if self._out.waiting else reply.next_deadline()
+            return None if self._out.waiting and reply.active else reply.next_deadline()
         if self.close_code:
             return None
-        if self._parsing or self._draining or (self._queue and not self._out.waiting):
+        if self._parsing:
+            return self._parsing.next_deadline()
+        if self._draining or (self._queue and not self._out.waiting):
             return self._now
         return self._ends_at
 
@@ -227,10 +263,10 @@ class SocketSession:
         It is harmless when early or repeated.
         """
         self._now = now
-        if self._answering and not self._answering[1].active:
-            self._end_request(self._answering[0])
         if self._answering and (due := self.next_deadline()) is not None and now >= due:
-            self._answering[1].heartbeat(now)
+            self._answering[1].handle_timer(now)
+        if self._answering and self._answering[1].ended:
+            self._end_request(self._answering[0])
         if self._answering or self.close_code:
             return
         if self._parsing:
@@ -243,7 +279,7 @@ class SocketSession:
             self._close(NORMAL)
         # The next request waits until the client has taken the last answer.
         elif self._queue and not self._out.waiting:
-            self._parsing = Paced(self._read(now))
+            self._parsing = Paced(self._read(now), now)
             self._parse_more(self._parsing, now)
 
     def _queue_entry(self, message: str | bytes | bytearray) -> bytes | ModelError:
@@ -281,7 +317,11 @@ class SocketSession:
         for name in _TRANSPORT_FIELDS:
             body.pop(name, None)
         shared, user, reservation = self._shared, self._user, self._request_reservation
-        parent = latest if self._continues_latest else find_previous(body, user, shared, now)
+        parent = (
+            latest
+            if self._continues_latest
+            else (yield from find_previous(body, user, shared, now))
+        )
         parsed = yield from read_request(
             body,
             parent,
@@ -296,7 +336,7 @@ class SocketSession:
         return parsed, generate
 
     def _parse_more(self, parsing: Paced[tuple[ParsedRequest, bool]], now: float) -> None:
-        parsing.advance()
+        parsing.advance(now)
         if parsing.refusal:
             self._refuse(parsing.refusal)
             self._end_request(None)

@@ -44,6 +44,7 @@ _UNKNOWN = dict.fromkeys(("completed_at", "incomplete_details", "error", "usage"
 # These keys are never taken from an upstream's response. They say how ours ends, or are facts that
 # only this server knows.
 _NOT_ADOPTED = {*_UNKNOWN, "status", "output", "id", "object", "store", "previous_response_id"}
+_NOT_ADOPTED |= {"background"}
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -80,7 +81,10 @@ class Writer(Listener):
     def start(self) -> None:
         """Begin the stream, unless it has begun."""
         if self._stream and not self.sequence:
-            self._progress({"type": "response.created"}, "in_progress")
+            first = "queued" if self.head["background"] else "in_progress"
+            self._progress({"type": "response.created"}, first)
+            if self.head["background"]:
+                self._progress({"type": "response.queued"}, first)
             self._progress({"type": "response.in_progress"}, "in_progress")
 
     def heartbeat(self, items: list[Item]) -> None:
@@ -128,6 +132,10 @@ class Writer(Listener):
 
     def response(self, outcome: JSONObject) -> tuple[bytes, ...]:
         """Return the response's JSON in pieces. `outcome` has its status, output and the like."""
+        return self.head_json(), _one_line_json(_UNKNOWN | outcome)[1:]
+
+    def head_json(self) -> bytes:
+        """Return the start of the response's JSON, for `response_json` to complete."""
         if not self._head_json:
             # The head repeats raw JSON of an upstream's, which may span lines or not be UTF-8.
             text = _one_line_json(self.head).replace(b"\n", b" ").replace(b"\r", b" ")
@@ -136,7 +144,7 @@ class Writer(Listener):
             except UnicodeDecodeError:
                 text = text.decode(errors="replace").encode()
             self._head_json = text[:-1] + b","
-        return self._head_json, _one_line_json(_UNKNOWN | outcome)[1:]
+        return self._head_json
 
     def event(self, event: JSONObject) -> None:
         """Write an event that holds no response. The writer adds its number to `event` in place."""
@@ -318,6 +326,11 @@ class Writer(Listener):
             {"type": name, "logprobs": []} if part.kind is ANSWER else {"type": name}
         )
         self._delta_address = self._address_of(part)
+
+
+def response_json(head_json: bytes, outcome: JSONObject) -> bytes:
+    """Return the JSON of the response that has this start and this `outcome`."""
+    return head_json + _one_line_json(_UNKNOWN | outcome)[1:]
 
 
 def _one_line_json(value: Any) -> bytes:

@@ -255,6 +255,7 @@ class _HttpCall(_Call):
     ) -> None:
         super().__init__(rt, exchange, service.limits, client)
         self._exchange = exchange
+        self._service = service
         self._runner = ModelRunner(self, service.model)
         self._started = False
 
@@ -266,12 +267,14 @@ class _HttpCall(_Call):
     def _react(self, now: float) -> None:
         self._runner.stop_if_ended()
         if reply := self._exchange.take_work():
-            self._runner.start(reply)
+            self._service.start(reply, self._runner, self.rt)
+        if self._service.store_jobs:
+            self._service.store_jobs.run_for(self._exchange, self)
 
     def _receive(self, message: AsgiEvent, now: float) -> None:
         self._exchange.receive_body(message.get("body", b""), now)
         if not message.get("more_body") and (reply := self._exchange.end_body(now, paced=True)):
-            self._runner.start(reply)
+            self._service.start(reply, self._runner, self.rt)
 
     def _take(self) -> list[AsgiEvent]:
         exchange = self._exchange
@@ -288,6 +291,8 @@ class _HttpCall(_Call):
         return [{"type": "http.response.start", "status": status, "headers": [*headers]}, piece]
 
     def _on_leave(self, now: float, code: int | None) -> None:
+        if code == _CANCELLED:
+            self._exchange.shut_down(now)
         self._exchange.abandon()
 
 
@@ -412,12 +417,15 @@ class _ResponsesCall(_SocketCall):
     ) -> None:
         self._session = service.site.session(client.user, monotonic(), headers)
         super().__init__(rt, self._session, service.limits, client)
+        self._jobs = service.store_jobs
         self._runner = ModelRunner(self, service.model)
 
     def _react(self, now: float) -> None:
         self._runner.stop_if_ended()
         for reply in self._session.events():
             self._runner.start(reply)
+        if self._jobs:
+            self._jobs.run_for(self._session, self)
 
     def _take(self) -> list[AsgiEvent]:
         if messages := self._session.messages_to_send():

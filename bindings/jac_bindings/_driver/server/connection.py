@@ -90,16 +90,14 @@ class AcceptedConnection:
             self._on_close(self, None)
 
     def drain(self, wait: bool) -> None:
-        """Close once the current work has finished, or at once if `wait` is false."""
+        """Close once the current work has finished, or cut that short if `wait` is false."""
         with self.link.lock:
             now, self._draining = monotonic(), True
             if self._jac:
                 self._jac.shut_down(now, wait)
-            elif isinstance(self._machine, HttpServer | SocketServer) and wait:
-                self._machine.drain(now)
+            elif isinstance(self._machine, HttpServer | SocketServer):
+                (self._machine.drain if wait else self._machine.shut_down)(now)
                 self.link.advance(now)
-            elif self._machine:
-                self.link.abort(now)
 
     def check_again(self, keys: Keys) -> None:
         """End the connection unless its key still names its user among these new `keys`."""
@@ -169,7 +167,7 @@ class AcceptedConnection:
         self._machine = self._service.site.connection(monotonic(), full=full)
         self.link.install(self._machine, self._react)
         if self._draining:
-            self.link.close(monotonic())
+            self._machine.drain(monotonic())
 
     def _react(self, now: float) -> None:
         link, machine = self.link, self._machine
@@ -186,9 +184,11 @@ class AcceptedConnection:
                     self._follow_lookup(machine)
             for event in machine.events():
                 if isinstance(event, ResponseReply):
-                    self._runner.start(event)
+                    self._service.start(event, self._runner, link.rt)
                 elif isinstance(event, Upgrade):
                     self._upgrade(event, now)
+            if self._service.store_jobs and not isinstance(machine, ServerConnection):
+                self._service.store_jobs.run_for(machine, link)
         if machine.finished:
             link.close(now)
         if link.busy != self._was_busy and (client := self.client):
@@ -226,6 +226,10 @@ class AcceptedConnection:
             self._jac = JacHandler(link, connection.session, service, self)
             connection.accept(upgrade, now)
         link.install(self._machine, self._react)
+        if self._draining and self._jac:
+            self._jac.shut_down(now, wait=True)
+        elif self._draining and server:
+            server.drain(now)
         self._react(now)
 
     def _closed(self) -> None:

@@ -36,6 +36,7 @@ def session_options(service: Service, trace: Recorder | None = None) -> ServerOp
         "budget": service.budget,
         "on_record": service.records.add,
         "resumable": True,
+        "model_names": service.model_names,
     }
 
 

@@ -79,6 +79,8 @@ class BaseServer:
                 `Peer`.
             model_name (str | Sequence[str]): The name or names that `GET /v1/models` lists. By
                 default they are the model's `names`, or else its name.
+            store (str | PathLike): Where stored responses are kept: the path of a SQLite file, a
+                `postgresql://` URL, or `memory` (the default).
             traces (str | PathLike): A folder in which to record each JAC session.
             trace_files (bool): Record the bytes of files in the traces too.
             limits (Limits): The server's sizes, counts and timeouts.
@@ -86,6 +88,7 @@ class BaseServer:
         Raises:
             LocalProtocolError: The model, a key, an origin or a callback is not usable, such as an
                 async function on threads.
+            StoreError: The `store` cannot be opened, is damaged or has a later version.
             TypeError: An option is unknown.
         """
         from jac_bindings._driver.server.service import Service
@@ -150,6 +153,8 @@ class BaseServer:
         self._lobby = Lobby(self.service.limits, _descriptor_limit())
         self._rt = rt = self.runtime()
         self.service.records.run_on(rt)
+        if self.service.store_jobs:
+            self.service.store_jobs.sweep_soon()
         self._stop_accepting = rt.spawn(partial(self._accept, rt, listener))
         return self
 
@@ -216,34 +221,40 @@ class BaseServer:
                 self._waiters.append(event := self._rt.event())
             await event.wait(deadline)
 
-    async def _close(self) -> None:
+    async def _close(self, drain: float | None = None) -> None:
         if self._rt and self._rt.inherited:  # A forked child would shut its parent's sockets down.
             return
-        await self._shut_down()
+        await self._shut_down(drain)
         if self._rt:
             await delivered(self._rt)
 
-    async def _shut_down(self) -> None:
+    async def _shut_down(self, drain: float | None) -> None:
         with self._lock:
             rt, closing, self._closing = self._rt, self._closing, True
         if closing or not rt or not self._stop_accepting:
             return await self._until(lambda: self._closed)
-        timeout, start = self.service.limits.close_timeout, monotonic()
+        service, timeout = self.service, self.service.limits.close_timeout
+        finish_by = monotonic() + (_GRACEFUL_SHARE * timeout if drain is None else drain)
+        close_by = finish_by + (1 - _GRACEFUL_SHARE) * timeout
         # Shutting the socket down refuses new clients at once, and wakes a thread in `accept`.
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         self._stop_accepting()
         try:
             with rt.shield():
-                for wait, share in ((True, _GRACEFUL_SHARE), (False, 1)):
+                for wait, deadline in ((True, finish_by), (False, close_by)):
                     for client in self._snapshot():
                         client.drain(wait)
-                    await self._until(lambda: not self._lobby.clients, start + share * timeout)
+                    if not wait:
+                        service.background.shut_down(rt)
+                    await self._until(lambda: not self._lobby.clients, deadline)
+                    await service.background.wait(rt, deadline)
         finally:
             for client in self._snapshot():
                 client.drop()
-            self.service.model.close(rt)
             try:
+                with rt.shield():
+                    await service.close(rt, min(close_by, monotonic() + timeout))
                 await rt.join(monotonic() + timeout)
             finally:
                 self._listener.close()
@@ -274,13 +285,16 @@ class AsyncServer(BaseServer):
         """Wait until another task closes the server. Cancelling this leaves the server open."""
         await self._until(lambda: self._closed)
 
-    async def close(self) -> None:
+    async def close(self, drain: float | None = None) -> None:
         """Stop listening, give running work up to `close_timeout`, and interrupt the rest.
 
         It is harmless if repeated. The server closes even if this call is cancelled, but running
         work may then be interrupted sooner.
+
+        Args:
+            drain: The seconds to give running work, if more or less than that is wanted.
         """
-        await self._close()
+        await self._close(drain)
 
     __aenter__ = open
 
@@ -304,13 +318,16 @@ class SyncServer(BaseServer):
         """Wait until another thread closes the server. Ctrl-C ends the wait, and leaves it open."""
         run_sync(self._until(lambda: self._closed))
 
-    def close(self) -> None:
+    def close(self, drain: float | None = None) -> None:
         """Stop listening, give running work up to `close_timeout`, and interrupt the rest.
 
         It is harmless if repeated. After Ctrl-C the server still closes, but running work is
         interrupted at once.
+
+        Args:
+            drain: The seconds to give running work, if more or less than that is wanted.
         """
-        run_sync(self._close())
+        run_sync(self._close(drain))
 
     __enter__ = open
 

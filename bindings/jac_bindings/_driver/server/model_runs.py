@@ -77,19 +77,35 @@ class ModelRunner:
     def __init__(self, monitor: Monitor, model: ServedModel) -> None:
         self._monitor = monitor
         self._model = model
-        self._running: tuple[Reply, Run, Cancel] | None = None
+        self._running: tuple[Reply, Run, Cancel, bool] | None = None
 
-    def start(self, reply: Reply) -> None:
-        """Run the model for `reply` in the background, unless the reply has already ended."""
-        if reply.active:
-            run = Run(self._model.limiter, reply.request.user)
-            task = _ModelTask(self._monitor, self._model, reply, run)
-            self._running = reply, run, self._monitor.rt.spawn(task.run)
+    def start(self, reply: Reply, counted: bool = False) -> None:
+        """Run the model for `reply` in a task, unless the reply has already ended.
+
+        A reply that is `counted` has been counted among its user's runs by someone else.
+        """
+        if not reply.active:
+            return
+        limiter, user = self._model.limiter, reply.request.user
+        try:
+            if not counted:
+                limiter.acquire(user)
+        except ModelError as error:
+            return reply.fail(error, monotonic())
+        task = _ModelTask(self._monitor, self._model, reply, run := Run(limiter, user))
+        try:
+            self._running = reply, run, self._monitor.rt.spawn(task.run), counted
+        except RuntimeError:  # No thread can be started.
+            self._running = reply, run, lambda: None, counted
+            reply.fail(ModelError("the server has no thread to spare", status=503), monotonic())
+            self.stop_if_ended()
 
     def stop_if_ended(self) -> None:
         """Cancel the model if its reply has ended. Call this before each `start`."""
         if self._running and not self._running[0].active:
-            (reply, run, cancel), self._running = self._running, None
+            (reply, run, cancel, counted), self._running = self._running, None
+            if not counted:
+                self._model.limiter.release(reply.request.user)
             run.abandon(reply.hold_request)
             cancel()
 

@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import TypeAlias, TypedDict, Unpack, cast
@@ -28,10 +29,14 @@ from jac_bindings._driver.callbacks import (
     guarded,
 )
 from jac_bindings._driver.runtime.base import Cancel, Runtime, log, needs_a_loop
+from jac_bindings._driver.runtime.workers import run_blocking
+from jac_bindings._driver.server.background import BackgroundTasks
 from jac_bindings._driver.server.extensions import OnExtension
-from jac_bindings._driver.server.model_runs import ServedModel
+from jac_bindings._driver.server.model_runs import ModelRunner, ServedModel
+from jac_bindings._driver.server.store_jobs import StoreJobs
 from jac_bindings._driver.tracing import TraceFolder
 from jac_bindings.store import Store, Uploads
+from jac_bindings.store.database import open_database
 from jac_proto._support.access import AccessRecord, OnRecord
 from jac_proto._support.budget import Budget
 from jac_proto._support.redaction import Redactor
@@ -46,7 +51,7 @@ from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.model import Model, StoredFile
 from jac_proto.model.runs import RunLimiter, may_queue
-from jac_proto.responses.server import Site
+from jac_proto.responses.server import ResponseReply, Site
 from jac_proto.session.extensions import with_caps
 from jac_proto.session.recorder import Recorder
 from jac_proto.session.resume import SessionTable
@@ -112,6 +117,11 @@ class ServiceOptions(TypedDict, total=False):
 
     By default they are the model's attribute `names`, which an `Upstream` has, or else its name.
     """
+    store: str | os.PathLike[str] | None
+    """Where stored responses are kept: a SQLite file's path, a `postgresql://` URL, or `memory`.
+
+    The default is the memory of this process. PostgreSQL needs the extra `postgres`.
+    """
     traces: str | os.PathLike[str] | None
     """A folder in which to record a trace of each JAC session. By default none is recorded."""
     trace_files: bool
@@ -154,18 +164,46 @@ class Service:
         traces, with_files = options.get("traces"), options.get("trace_files", False)
         self._traces = None if traces is None else TraceFolder(traces, with_files)
 
+        store = options.get("store")
+        database = None if store is None or store == "memory" else open_database(store, self.limits)
+        self.store_jobs = StoreJobs(database) if database else None
+        self.background = BackgroundTasks(self.model, self.store_jobs)
+        names = options.get("model_name") or _names_of(model)
+        self.model_names = (names,) if isinstance(names, str) else tuple(names)
+
         self.site = Site(
             cast(Authenticate, self.keys.check),
             time.time,
-            model_name=options.get("model_name") or _names_of(model),
+            model_name=self.model_names,
             limits=self.limits,
             lock=threading.Lock(),
             budget=self.budget,
             origins=options.get("origins") or (),
             on_record=self.records.add,
             folder=self.folder,
+            database=database,
+            on_store_error=partial(log.error, "%s"),
+            limiter=limiter,
         )
         """The core of the Responses server, which also admits JAC's upgrades."""
+
+    def start(self, reply: ResponseReply, runner: ModelRunner, rt: Runtime) -> None:
+        """Run the model for `reply`, with its connection's `runner` unless it outlives that."""
+        if reply.background:
+            self.background.start(rt, reply, reply.background)
+        else:
+            runner.start(reply)
+
+    async def close(self, rt: Runtime, deadline: float) -> None:
+        """Fail the background responses on `rt`, let the store finish, and close the model."""
+        try:
+            self.background.shut_down(rt)
+            await self.background.wait(rt, deadline)
+        finally:
+            self.background.abandon(rt)
+            self.model.close(rt)
+        if jobs := self.store_jobs:
+            await run_blocking(rt, partial(jobs.close, deadline))
 
     def recorder(self, rt: Runtime, client: AuthenticatedClient) -> Recorder | None:
         """Return the recorder for a new JAC session, if traces are on. It hides the key."""

@@ -1,0 +1,101 @@
+"""Counts the tokens of a turn or a response for its access record, even if the model does not.
+
+A model reports its usage at the end, so a reply that is cancelled or cut off has none, although it
+has been paid for. Such a reply is estimated at four bytes of UTF-8 to a token, and the record says
+so. A client is never sent an estimate.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from jac_proto._support.access import AccessRecord
+from jac_proto._support.jsontext import dumps, utf8
+from jac_proto.errors import ModelError
+from jac_proto.model.conversation import Item, Message, ToolCall, ToolResult
+from jac_proto.model.output import Usage
+from jac_proto.model.request import ModelRequest
+
+_BYTES_PER_TOKEN = 4
+_ATTACHMENT_SIZE = 1000 * _BYTES_PER_TOKEN
+_INTERRUPTED = ("cancelled", "disconnected", "shutdown")
+
+
+class Meter:
+    """Adds up the replies of one turn or response."""
+
+    def __init__(self) -> None:
+        self.model: str | None = None
+        """The model that an upstream says has run, if one has said."""
+        self._estimate = Usage()
+        # Each request of a turn extends the last, so only its new items have to be measured.
+        self._measured: Sequence[Item] = ()
+        self._measured_size = 0
+
+    def estimate(self, request: ModelRequest, output_size: int, outcome: str) -> None:
+        """Count a reply that has reported no usage, and has yielded `output_size` bytes.
+
+        One that failed by itself before any output is taken to have cost nothing.
+        """
+        if output_size or outcome in _INTERRUPTED:
+            self._estimate += Usage(_tokens(self._input_size(request)), _tokens(output_size))
+
+    def fill(self, record: AccessRecord, usage: Usage, offered: Sequence[str]) -> AccessRecord:
+        """Return `record` with the reported `usage`, the estimates, and the model that has run.
+
+        `record.model` is the name that the client asked for. It stays only if it is `offered`,
+        since the server's one model answers to any name.
+        """
+        total, asked = usage + self._estimate, record.model
+        listed = asked if asked in offered or not offered else offered[0]
+        record.model = (self.model or listed or "")[:200] or None
+        record.outcome, record.estimated = record.outcome[:200], total != usage
+        record.input_tokens, record.output_tokens = total.input_tokens, total.output_tokens
+        record.cached_tokens = total.cached_tokens
+        return record
+
+    def _input_size(self, request: ModelRequest) -> int:
+        try:
+            items, tools = request.conversation, request.tools
+        except ModelError:  # The request is beyond a limit of the plain form.
+            return 0
+        count = len(self._measured)
+        if not (0 < count <= len(items) and items[count - 1] is self._measured[-1]):
+            count = self._measured_size = 0
+        self._measured, self._measured_size = items, self._measured_size + size_of(items[count:])
+        context = text_size(request.instructions or "") + (len(dumps(tools)) if tools else 0)
+        return self._measured_size + context + sum(text_size(m.content) for m in request.modules)
+
+
+def estimate_usage(request: ModelRequest, answer: str = "") -> Usage:
+    """Return a rough count of tokens, the same that an access record gets if a model reports none.
+
+    Args:
+        request: The request, whose instructions, tools and conversation are the input.
+        answer: The text of the reply so far.
+    """
+    meter = Meter()
+    meter.estimate(request, text_size(answer), "cancelled")
+    record = meter.fill(AccessRecord("turn", None, ""), Usage(), ())
+    return Usage(record.input_tokens, record.output_tokens)
+
+
+def size_of(items: Iterable[Item]) -> int:
+    """Return how many bytes of text these items stand for in a model's context."""
+    size = 0
+    for item in items:
+        if isinstance(item, Message):
+            for part in item.content:
+                size += text_size(part) if isinstance(part, str) else _ATTACHMENT_SIZE
+        elif isinstance(item, ToolResult):
+            size += text_size(item.output) + _ATTACHMENT_SIZE * len(item.attachments)
+        elif isinstance(item, ToolCall):
+            size += len(item.name) + len(dumps(item.arguments))
+    return size
+
+
+def text_size(text: str) -> int:
+    """Return the bytes of `text` as UTF-8."""
+    return len(text) if text.isascii() else len(utf8(text))
+
+
+def _tokens(size: int) -> int:
+    return -(-size // _BYTES_PER_TOKEN)
