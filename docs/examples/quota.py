@@ -11,23 +11,20 @@ def with_quota(model, tokens_a_day, longest_answer=4000):
     spent = Counter()
 
     async def limited(request):
-        account = request.user, datetime.date.today()
-        # Reserve the most that this reply can cost, so that simultaneous requests cannot overspend.
-        reserved = (asked := estimate_usage(request).input_tokens) + longest_answer
-        if spent[account] + reserved > tokens_a_day:
+        account, asked = (request.user, datetime.date.today()), estimate_usage(request).input_tokens
+        # Reserve tokens before the model runs, so that simultaneous requests cannot overspend.
+        if spent[account] + (reserved := asked + longest_answer) > tokens_a_day:
             message = "you have used today's tokens"
             raise ModelError(message, status=429, code="insufficient_quota", should_retry=False)
         spent[account] += reserved
-        usage, pieces = None, 0
+        usage, pieces = Usage(), 0
         try:
             async for output in model(request):
-                if isinstance(output, Usage):
-                    usage = (usage or Usage()) + output
-                pieces += 1
+                usage, pieces = usage + output if isinstance(output, Usage) else usage, pieces + 1
                 yield output
         finally:
             # A reply that is cut off reports no usage, so guess a token for each piece.
-            used = usage.input_tokens + usage.output_tokens if usage else asked + pieces
+            used = (usage.input_tokens or asked) + (usage.output_tokens or pieces)
             spent[account] += used - reserved
 
     return limited

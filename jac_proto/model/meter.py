@@ -16,7 +16,7 @@ from jac_proto.model.request import ModelRequest
 
 _BYTES_PER_TOKEN = 4
 _ATTACHMENT_SIZE = 1000 * _BYTES_PER_TOKEN
-_INTERRUPTED = ("cancelled", "disconnected", "shutdown")
+_INTERRUPTED = ("cancelled", "disconnected", "shutdown", "worker_lost")
 
 
 class Meter:
@@ -30,13 +30,16 @@ class Meter:
         self._measured: Sequence[Item] = ()
         self._measured_size = 0
 
-    def estimate(self, request: ModelRequest, output_size: int, outcome: str) -> None:
-        """Count a reply that has reported no usage, and has yielded `output_size` bytes.
+    def estimate(
+        self, request: ModelRequest, output_size: int, outcome: str, reported: Usage | None = None
+    ) -> None:
+        """Count what a reply has not `reported`, given that it has yielded `output_size` bytes.
 
         One that failed by itself before any output is taken to have cost nothing.
         """
         if output_size or outcome in _INTERRUPTED:
-            self._estimate += Usage(_tokens(self._input_size(request)), _tokens(output_size))
+            input_size = 0 if reported and reported.input_tokens else self._input_size(request)
+            self._estimate += Usage(_tokens(input_size), _tokens(output_size))
 
     def fill(self, record: AccessRecord, usage: Usage, offered: Sequence[str]) -> AccessRecord:
         """Return `record` with the reported `usage`, the estimates, and the model that has run.
@@ -63,6 +66,11 @@ class Meter:
         self._measured, self._measured_size = items, self._measured_size + size_of(items[count:])
         context = text_size(request.instructions or "") + (len(dumps(tools)) if tools else 0)
         return self._measured_size + context + sum(text_size(m.content) for m in request.modules)
+
+
+def is_incomplete(reported: Usage | None, outcome: str) -> bool:
+    """Whether a reply needs an estimate. Some models report their input first, and output last."""
+    return not reported or not (reported.output_tokens or outcome in ("completed", "incomplete"))
 
 
 def estimate_usage(request: ModelRequest, answer: str = "") -> Usage:

@@ -43,7 +43,7 @@ from jac_proto.model import (
     checked_error,
 )
 from jac_proto.model.conversation import RelayedMemo
-from jac_proto.model.meter import Meter, size_of
+from jac_proto.model.meter import Meter, is_incomplete, size_of, text_size
 from jac_proto.model.summary import whole_summary
 from jac_proto.responses.relay import RELAYED
 from jac_proto.responses.response import JSONObject, Response
@@ -287,8 +287,10 @@ class JacReply:
         # The reply has reached `max_output_size` when the conversation's room falls below this.
         self._least_room = conversation.room - channel.limits.max_output_size
         self._translator: Translator | None = None
-        self._has_usage = False
+        self._usage: Usage | None = None
         self._thinking_size = 0
+        # A reply whose calls were unreadable stays open, and the next one carries on from it.
+        self._earlier_size = size_of(conversation.reply_so_far())
 
     @property
     def needs_retry(self) -> bool:
@@ -308,7 +310,7 @@ class JacReply:
             if type(output) is Thinking and type(output.text) is str:
                 if self._trace:
                     self._trace.yielded(output, now)
-                self._thinking_size += len(output.text)
+                self._thinking_size += text_size(output.text)
                 self._chunks.think(output.text, now)
             elif type(output) is ToolCallDelta and not self._translator:
                 self._add_other(output, now)
@@ -353,9 +355,9 @@ class JacReply:
     def count(self, meter: Meter, outcome: str) -> None:
         """Tell `meter` which model ran, and have it estimate this reply if no usage has come."""
         meter.model = (self._translator and self._translator.model) or meter.model
-        if not self._has_usage:
-            said = size_of(self._conversation.reply_so_far()) + self._thinking_size
-            meter.estimate(self.request, said, outcome)
+        if is_incomplete(self._usage, outcome):
+            said = size_of(self._conversation.reply_so_far()) - self._earlier_size
+            meter.estimate(self.request, said + self._thinking_size, outcome, self._usage)
 
     def _translated(self, output: Output) -> Iterable[Output]:
         """Return `output` as plain outputs. A Responses event or item may give several or none."""
@@ -402,7 +404,7 @@ class JacReply:
                 self._turn.files.add(output, now)
             case Usage():
                 self._turn.usage += output
-                self._has_usage = True
+                self._usage = self._usage + output if self._usage else output
             case Finish():  # pragma: no branch
                 self._reason = output.reason
 

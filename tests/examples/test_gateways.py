@@ -8,7 +8,7 @@ import pytest
 from jac_bindings import asyncio as binding
 from jac_bindings.models import Upstream
 from jac_bindings.threads import Responses, connect, serve
-from jac_proto import TurnError
+from jac_proto import Message, ModelError, ModelRequest, TurnError, Usage
 from jac_proto.responses import RetryPolicy, StatusError
 from tests.bindings.scripted import Scripted
 from tests.responses.support import (
@@ -52,8 +52,29 @@ def test_a_quota_counts_both_protocols_for_each_user():
             assert (await bob.create(input="5")).text == "ok"
 
     with Scripted(answer("ok")) as behind:  # Each answer takes 368 tokens.
-        asyncio.run(main(load("quota.py", "with_quota")(upstream(behind), 700)))
+        asyncio.run(main(load("quota.py", "with_quota")(upstream(behind), 1000, 400)))
     assert len(behind.requests) == 3
+
+
+def test_fifty_requests_at_once_stay_within_the_quota():
+    async def model(request):
+        await asyncio.sleep(0)  # Every request is admitted or refused before the first one ends.
+        yield "ok"
+        yield Usage(1, 399)
+
+    async def tokens_of(limited):
+        request = ModelRequest(user="ann", conversation=(Message("user", ("hi",)),))
+        try:
+            *_, usage = [output async for output in limited(request)]
+        except ModelError as error:
+            return error.code
+        return usage.input_tokens + usage.output_tokens
+
+    async def main(limited):
+        return await asyncio.gather(*(tokens_of(limited) for _ in range(50)))
+
+    spent = asyncio.run(main(load("quota.py", "with_quota")(model, 1000, 400)))
+    assert spent == [400] * 2 + ["insufficient_quota"] * 48
 
 
 @pytest.mark.parametrize(("question", "pieces"), [("1", 20), ("long " * 20, 1)], ids=["out", "in"])
@@ -70,7 +91,9 @@ def test_cancelling_does_not_get_round_the_quota(question, pieces):
                 await session.ask("2").result()
 
     with Scripted(SSE_HEAD + chunk(delta("on ") * pieces)) as behind:
-        asyncio.run(main(load("quota.py", "with_quota")(upstream(behind), 10)))
+        asyncio.run(
+            main(load("quota.py", "with_quota")(upstream(behind), 40, 30 if pieces > 1 else 15))
+        )
 
 
 @pytest.mark.parametrize(

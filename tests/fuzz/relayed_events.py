@@ -62,7 +62,7 @@ def check_stream(outputs):
     reply = Call({"input": "hi", "stream": True})
     with contextlib.suppress(LocalProtocolError):
         reply.add(*outputs)
-    reply.reply.heartbeat(20)  # A heartbeat holds the output, in whatever state it is.
+    reply.reply.handle_timer(20)  # A heartbeat holds the output, in whatever state it is.
     events = reply.answer().events  # This checks the framing and the numbers.
     assert events[0]["type"] == "response.created"
     assert events[-1]["type"] in ("response.completed", "response.incomplete", "response.failed")

@@ -10,7 +10,7 @@ from tests.responses.support import read
 
 RECORDINGS = [path.relative_to(SHARED_DATA).as_posix() for path in SHARED_DATA.glob("*/*.sse")]
 every_recording = pytest.mark.parametrize("name", sorted(RECORDINGS) or ["none"])
-OUR_OWN = {"id", "store", "previous_response_id"}
+OUR_OWN = {"id", "store", "background", "previous_response_id"}
 UNSTEADY = ("copilot", "openrouter", "vllm")  # Their ids change from one event to another.
 
 

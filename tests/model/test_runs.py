@@ -76,3 +76,15 @@ def test_waiting_records_are_bounded_but_none_with_tokens_is_dropped(kind, most)
     record = AccessRecord(kind, "ann", "completed")
     assert may_queue(record, most - 1) and not may_queue(record, most)
     assert may_queue(AccessRecord("turn", "ann", "completed", output_tokens=1), 10**6)
+
+
+def test_max_user_runs_refuses_one_user_with_429_until_a_run_ends():
+    limiter = make_limiter(max_user_runs=2)
+    for user in ("ann", "ann", "bob"):
+        limiter.acquire(user)
+    with pytest.raises(ModelError) as refusal:
+        limiter.acquire("ann")
+    assert (refusal.value.status, refusal.value.code) == (429, "max_user_runs")
+    for user in ("ann", "bob"):
+        limiter.release(user)
+        limiter.acquire(user)

@@ -81,7 +81,8 @@ def test_a_recording_assembles_to_what_it_states(recording):
     )
     usage = final["usage"]
     thinking = usage["output_tokens_details"]["reasoning_tokens"]
-    assert response.usage == Usage(usage["input_tokens"], usage["output_tokens"], thinking)
+    cached = usage["input_tokens_details"]["cached_tokens"]
+    assert response.usage == Usage(usage["input_tokens"], usage["output_tokens"], thinking, cached)
 
 
 def test_every_event_of_a_recording_is_passed_on_with_all_its_fields(recording):

@@ -4,9 +4,17 @@ import pytest
 
 from jac_proto.errors import LimitExceeded
 from jac_proto.limits import DEFAULT_LIMITS, Limits
+from jac_proto.model import Usage
 from jac_proto.wire import codec
 from jac_proto.wire.codec import Malformed, encode
-from jac_proto.wire.messages import MESSAGES, AssistantChunk, SessionEnd, ToolOutput, Unknown
+from jac_proto.wire.messages import (
+    MESSAGES,
+    AssistantChunk,
+    AssistantDone,
+    SessionEnd,
+    ToolOutput,
+    Unknown,
+)
 from tests.wire.samples import REPORTED, SAMPLES
 
 REQUIRED = {
@@ -145,3 +153,10 @@ def test_only_what_a_long_chunk_builds_counts_as_items():
     assert codec.decode(start + '{"content":"a,b,c"}}', limits).content == "a,b,c"
     with pytest.raises(LimitExceeded, match="max_json_items"):
         codec.decode(start + '{"tool_calls":[' + "{}," * 10 + "{}]}}", limits)
+
+
+@pytest.mark.parametrize("cached", [0, 2])
+def test_usage_has_cached_tokens_on_the_wire_only_if_there_are_some(cached):
+    usage = json.loads(encode(AssistantDone(Usage(3, 4, 1, cached))))["usage"]
+    guides = {"input_tokens": 3, "output_tokens": 4, "thinking_tokens": 1}
+    assert usage == guides | ({"cached_tokens": 2} if cached else {})

@@ -11,8 +11,8 @@ reader revokes it and reports the response as failed. Its worker can then no lon
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Protocol
 
@@ -25,12 +25,12 @@ from jac_proto.limits import KIB, Limits
 from jac_proto.model.runs import RunLimiter
 from jac_proto.responses.response import JSONObject
 from jac_proto.responses.server.database import Database, Stop, Unfinished
-from jac_proto.responses.server.event_log import EventLog, read_batches
+from jac_proto.responses.server.event_log import Batch, EventLog, read_batches, size_of
 from jac_proto.responses.server.framing import SseFramer
-from jac_proto.responses.server.steps import Sleep, Steps, StoreJob
+from jac_proto.responses.server.steps import EndsByItself, Sleep, Steps, StoreJob
 from jac_proto.responses.server.storage import Storage, Unavailable, describe
 from jac_proto.responses.server.store import StoredResponse
-from jac_proto.responses.server.writer import response_json
+from jac_proto.responses.server.writer import one_line, response_json
 
 _TICK = 0.2  # Seconds between two batches of a run, and between two looks at its cancel flag.
 _LOCAL_POLL = Sleep(0.02)
@@ -113,22 +113,22 @@ class BackgroundRun:
         """Act on the deadlines that have passed by `now`. It is harmless when early or repeated."""
         if not (reply := self._reply):
             return
-        if now >= self._tick_at:
+        if self.stop_wanted == "lapsed":
+            reply.fail(ModelError(_WORKER_LOST["message"], code=_WORKER_LOST["code"]), now)
+        elif self.stop_wanted:
+            reply.cancel(now)
+        reply.handle_timer(now)
+        self.flush()
+        if now >= self._tick_at and not self.finished:
             self._tick_at = now + _TICK
-            self.flush()
             self.log.seal()
             self._job = self._job or self._runs.copy_job(now)
             try:
                 self._reservation.resize(self.log.size)
             except OverBudget as error:
                 reply.fail(error.refusal(), now)
-        if self.stop_wanted == "lapsed":
-            reply.fail(ModelError(_WORKER_LOST["message"], code=_WORKER_LOST["code"]), now)
-        elif self.stop_wanted:
-            reply.cancel(now)
-        reply.handle_timer(now)
 
-    # The reply writes its events here, as to any other `Framer`.
+    # The reply writes its events here, as to any other `EventSink`.
 
     def event(self, name: bytes, *pieces: bytes) -> None:
         """Log the event of the type `name`, whose JSON is in `pieces`."""
@@ -150,10 +150,6 @@ class BackgroundRun:
         self._reservation.release()
         self._runs.remove(self)
 
-    def refuse(self, error: ModelError) -> None:
-        """Raise `error`. A run begins its events at once, so it is never refused."""
-        raise error
-
 
 class BackgroundRuns:
     """The background responses that run in this process, and the way to those of other workers."""
@@ -168,6 +164,7 @@ class BackgroundRuns:
     ) -> None:
         self._storage = storage
         self._lease = limits.background_lease
+        self._store_timeout = limits.store_timeout
         self._wall_time = wall_time
         self._lock = lock
         self.limiter = limiter
@@ -202,16 +199,27 @@ class BackgroundRuns:
     # What clients ask for
 
     def find(
-        self, user: str, response_id: str, now: float, first_event: int | None = None
+        self, user: str, response_id: str, now: float
     ) -> Steps[StoredResponse | Unfinished | None]:
-        """Return a response of `user`, whether it is stored or still running."""
-        if run := self._local(user, response_id):
-            return Unfinished(run.fields, alive=True)
-        return (yield from self._storage.find(user, response_id, now, first_event))
+        """Return a response of `user`, whether it is stored or still running.
+
+        A database is asked even about a run of this process. Its client may have learnt from
+        another worker that it has ended, or have deleted it there, before the run itself knows.
+        """
+        if not (run := self._local(user, response_id)):
+            return (yield from self._storage.find(user, response_id, now))
+        if self._storage.database:
+            with suppress(Unavailable):
+                return (yield from self._storage.find(user, response_id, now, runs_here=True))
+        return Unfinished(run.fields, alive=True)
 
     def delete(self, user: str, response_id: str, now: float) -> Steps[bool]:
         """Delete a response, and stop it if it is running. Return whether there was one."""
         run = self._local(user, response_id)
+        if run and not self._storage.database:
+            run.stop_wanted = "deleted"
+            while run.status and not run.finished:  # Its thread may be storing it at this moment.
+                yield _LOCAL_POLL
         existed = yield from self._storage.delete(user, response_id, now)
         if run:
             run.stop_wanted = "deleted"
@@ -221,10 +229,10 @@ class BackgroundRuns:
         self, user: str, response_id: str, now: float
     ) -> Steps[StoredResponse | Unfinished | None]:
         """Cancel a running response, and return it when it has ended or a few seconds later."""
-        found = yield from self.find(user, response_id, now)
         if run := self._local(user, response_id):
             run.stop_wanted = run.stop_wanted or "cancelled"
-        elif isinstance(found, Unfinished) and (database := self._storage.database):
+        found = yield from self.find(user, response_id, now)
+        if not run and isinstance(found, Unfinished) and (database := self._storage.database):
             cancel = partial(database.cancel, user, response_id)
             yield from self._storage.ask(cancel, f"{response_id} could not be cancelled")
         for _ in range(round(_CANCEL_WAIT / _DATABASE_POLL.seconds)):
@@ -235,41 +243,39 @@ class BackgroundRuns:
         return found
 
     def stream(
-        self, user: str, response_id: str, first: int, answer: Answer, now: float
+        self, user: str, response_id: str, first: int, answer: Answer, reservation: Hold, now: float
     ) -> Steps[None]:
         """Answer with the events of a background response, from number `first` to its end.
 
-        If the database fails or the response is deleted, the stream stops without a last event. A
-        client then asks again, and gets the error.
+        The stream stops without a last event if its memory does not fit `reservation`. So does that
+        of another worker's response, if the database fails or the response is deleted. A client
+        then asks again, and gets the error.
         """
-        stream = _Stream(answer, first)
+        stream = _Stream(answer, first, reservation)
         if run := self._local(user, response_id):
+            yield EndsByItself()
             while True:
                 finished = run.finished  # It is read first, so that no event can come after it.
-                if not (yield from stream.send(run.log.read(stream.next))):
+                # A run that has finished no longer counts its own memory.
+                held = run.log.size + len(run.final) if finished else 0
+                if not (yield from stream.send(run.log.read(stream.next), held)):
                     if finished:
-                        return stream.end(run.status, run.final, run.log.batches[-1].end)
+                        return stream.end(run.status, run.final, run.log.batches)
                     yield _LOCAL_POLL
-        try:
+        found = yield from self._storage.find(user, response_id, now, stream.next)
+        while isinstance(found, Unfinished):
+            if not (yield from stream.send_batches(found.batches)):
+                if not found.alive:
+                    return stream.end("failed", unfinished_json(found), ())
+                yield _DATABASE_POLL
             found = yield from self._storage.find(user, response_id, now, stream.next)
-            while isinstance(found, Unfinished):
-                before = stream.next
-                while (yield from stream.send(read_batches(found.batches, stream.next))):
-                    pass
-                if stream.next == before:
-                    if not found.alive:
-                        return stream.end("failed", unfinished_json(found), None)
-                    yield _DATABASE_POLL
-                found = yield from self._storage.find(user, response_id, now, stream.next)
-        except Unavailable:
-            found = None
-        if found:
-            batches = found.events or []
-            while (yield from stream.send(read_batches(batches, stream.next))):
-                pass
-            stream.end(found.status, b"".join(found.json()), batches[-1].end if batches else None)
-        answer.ended = True
-        return None
+        if not found:
+            raise not_found()
+        status, response, batches = found.status, b"".join(found.json()), found.events or ()
+        del found  # A slow client must not keep the whole conversation in memory.
+        yield EndsByItself()
+        yield from stream.send_batches(batches, len(response))
+        return stream.end(status, response, batches)
 
     def _local(self, user: str, response_id: str) -> BackgroundRun | None:
         run = self._runs.get(response_id)
@@ -283,20 +289,23 @@ class BackgroundRuns:
         if not (database := self._storage.database):
             return None
         with self._lock:
-            if (self._copy and not self._copy.finished) or now < self._copied_at + _TICK * 0.9:
+            # A copy that hangs is not awaited for ever, since every lease depends on the next.
+            busy = self._copy and not self._copy.finished
+            if now < self._copied_at + (self._store_timeout if busy else _TICK * 0.9):
                 return None
             self._copy, self._copied_at = StoreJob(partial(self._copy_news, database), 0.0), now
             return self._copy
 
     def _copy_news(self, database: Database) -> None:
         now, runs = self._wall_time(), list(self._runs.values())
+        sealed = {run.id: len(run.log.batches) for run in runs}
         news = {
-            run.id: batches
+            run.id: run.log.batches[run.copied : sealed[run.id]]
             for run in runs
-            if (batches := run.log.batches[run.copied :]) or now > run.renewed_at + self._lease / 4
+            if run.copied < sealed[run.id] or now > run.renewed_at + self._lease / 4
         }
         try:
-            stops = database.renew(news, [run.id for run in runs], now + self._lease)
+            stops = database.renew(news, sealed, now + self._lease)
         except Exception as error:
             if not self._failing:
                 self._storage.on_error(f"background responses cannot be updated: {describe(error)}")
@@ -305,9 +314,15 @@ class BackgroundRuns:
         self._failing = False
         for run in runs:
             if run.id in news:
-                run.copied, run.renewed_at = run.copied + len(news[run.id]), now
-            if not (run.stop_wanted or run.status):
-                run.stop_wanted = stops.get(run.id)
+                run.copied, run.renewed_at = sealed[run.id], now
+            # A run that has stored its end has no row of its own, and would seem to be deleted.
+            if run.id in stops and not (run.stop_wanted or run.status):
+                run.stop_wanted = stops[run.id]
+
+
+def not_found() -> ModelError:
+    """Return the refusal for an id that names none of the user's responses."""
+    return ModelError("this server has no response of that id", status=404, code="not_found")
 
 
 def unfinished_json(response: Unfinished) -> bytes:
@@ -325,28 +340,44 @@ def unfinished_json(response: Unfinished) -> bytes:
 class _Stream:
     """Writes logged events to one client. `next` is the number of the event that it needs next."""
 
-    def __init__(self, answer: Answer, first: int) -> None:
+    def __init__(self, answer: Answer, first: int, reservation: Hold) -> None:
         self.next = first
         self._answer = answer
         self._framer = SseFramer(answer)
-        self._framer.start()
+        self._reservation = reservation
 
-    def send(self, lines: list[bytes]) -> Steps[bool]:
-        """Send these events, wait until the client has room, and return whether there were any."""
+    def send_batches(self, batches: Sequence[Batch], held: int = 0) -> Steps[bool]:
+        """Do as `send` does, with each event in `batches` that the client has not had."""
+        before, held = self.next, held + size_of(batches)
+        while (yield from self.send(read_batches(batches, self.next), held)):
+            pass
+        return self.next > before
+
+    def send(self, lines: list[bytes], held: int) -> Steps[bool]:
+        """Send these events, wait until the client has room, and return whether there were any.
+
+        `held` is the memory that the caller keeps for this stream meanwhile. Raises OverBudget.
+        """
+        size = sum(map(len, lines))
+        self._reservation.resize(held + self._answer.size + 2 * size, overdraft=True)
+        self._framer.start()
         for line in lines:
             name, _, text = line.partition(b" ")
             self._framer.event(name, text)
         self.next += len(lines)
-        yield 4 * sum(map(len, lines))
+        yield 4 * size
         while self._answer.size > _MOST_UNSENT:
             yield _LOCAL_POLL
         return bool(lines)
 
-    def end(self, status: str, response: bytes, number: int | None) -> None:
-        """Send the last event, unless the client has had it. Its `number` may be unknown."""
-        if number is None or self.next <= number:
+    def end(self, status: str, response: bytes, batches: Sequence[Batch]) -> None:
+        """Send the last event, unless the client has had it.
+
+        It follows the last of `batches`. Without those its number is unknown, so it is always sent.
+        """
+        if not batches or self.next <= batches[-1].end:
             # The API has no event for a cancelled response, so that ends as an incomplete one.
             name = _LAST_EVENTS.get(status, b"response.incomplete")
             head = jsontext.dumps({"type": name.decode(), "sequence_number": self.next})
-            self._framer.event(name, head[:-1], b',"response":', response, b"}")
+            self._framer.event(name, head[:-1], b',"response":', one_line(response), b"}")
         self._framer.end()

@@ -79,10 +79,13 @@ class ResponseExchange(Exchange[ResponseReply]):
         return waiting.next_job() if waiting else None
 
     def shut_down(self, now: float) -> None:
-        """End the request with a 503 or an error event, unless its answer is all but written."""
+        """End the request with a 503 or an error event, unless its answer is all but written.
+
+        The stream of a background response that runs here gets that event from its run.
+        """
         if self._reply:
             self._reply.shut_down(now)
-        elif not self.answer.ended:
+        elif not (self.answer.ended or (self._parsing and self._parsing.ends_by_itself)):
             self._refuse(shutting_down(), now)
 
     def take_work(self) -> ResponseReply | None:
@@ -95,7 +98,7 @@ class ResponseExchange(Exchange[ResponseReply]):
         if self._steps:
             self._steps.close()
         self._body = self._steps = self._parsing = None
-        if not (self._work and self._work.background):
+        if not (self._work and self._work.background):  # That has begun, and must still be run.
             self._work = None
         self._reservation.release()
         if self._reply:

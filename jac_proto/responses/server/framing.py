@@ -21,8 +21,8 @@ _STREAM_HEADERS = (
 _DONE = encode_event("[DONE]")
 
 
-class Framer(Protocol):
-    """Sends one response. Each JSON text is a single line, and a long one comes in pieces."""
+class EventSink(Protocol):
+    """Takes one response. Each JSON text is a single line, and a long one comes in pieces."""
 
     def event(self, name: bytes, *pieces: bytes) -> None:
         """Send one event of the type `name`."""
@@ -32,6 +32,10 @@ class Framer(Protocol):
 
     def end(self, *response: bytes) -> None:
         """Finish after the last event. `response` is the JSON of the response that it held."""
+
+
+class Framer(EventSink, Protocol):
+    """Sends one response to the client that waits for it."""
 
     def refuse(self, error: ModelError) -> None:
         """Send an error in place of the response. No event has been sent."""

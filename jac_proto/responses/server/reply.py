@@ -28,7 +28,7 @@ from jac_proto.model import (
     checked_error,
     weigh,
 )
-from jac_proto.model.meter import Meter, text_size
+from jac_proto.model.meter import Meter, is_incomplete, text_size
 from jac_proto.responses.assembly import ANSWER, SUMMARY, Assembly, Part, TextKind
 from jac_proto.responses.events import Delta
 from jac_proto.responses.relay import RELAYED, Relay, Relayed
@@ -56,7 +56,7 @@ class ResponseReply:
     as they see it, so a reply that fails or is cut short sends none.
     """
 
-    def __init__(self, parsed: ParsedRequest, framer: Framer, now: float) -> None:
+    def __init__(self, parsed: ParsedRequest, framer: Framer | BackgroundRun, now: float) -> None:
         self.request: ModelRequest = parsed.request
         """The request to give to the model."""
         self.active = True
@@ -93,6 +93,7 @@ class ResponseReply:
         self._call_ids: set[str] | None = None
         self._reason = "stop"
         self._has_usage = False
+        self._unseen_size = 0  # The model has said this many bytes that are not in the assembly.
         if self.background:
             self._writer.start()
             self.background.fields = self._writer.head_json()
@@ -211,12 +212,15 @@ class ResponseReply:
     def abandon(self, outcome: str = "disconnected") -> None:
         """End the reply without an answer, because the client has left.
 
+        A background response does not need its client, so it goes on.
+
         Args:
             outcome: The outcome for its access record.
         """
-        self.flush()
-        self._stop(outcome)
-        self._storing = None
+        if not self.background:
+            self.flush()
+            self._stop(outcome)
+            self._storing = None
 
     def next_job(self) -> StoreJob | None:
         """Return the job that stores the response, once. The reply's machine calls this."""
@@ -286,6 +290,8 @@ class ResponseReply:
                 self._add_text(ANSWER, output, now)
             case Thinking() if self._parsed.settings["reasoning"] is not None:
                 self._add_text(SUMMARY, output.text, now)
+            case Thinking():
+                self._unseen_size += text_size(output.text)
             case ToolCall():
                 self._defer_call(output)
             case Memo() if self._deferred:
@@ -346,12 +352,15 @@ class ResponseReply:
             elif status == "completed":
                 assembly.spend(-weigh(deferred))
                 assembly.add_whole(deferred)
+        if status == "completed":
+            self._deferred.clear()
         if self._relay:
             self._relay.finish(whole=status == "completed")
         if compaction := self._parsed.compaction:
             said = Response(status, [item.data for item in assembly.output])
             output = compaction_output(said, compaction, self._parsed.id)
             self._writer.shows_items, self._memos = self._streams, []
+            self._unseen_size += _said_size(said.output) - _said_size(output)
             self._assembly = self._new_assembly()
             for item in output:
                 self._assembly.add_whole(item)
@@ -402,15 +411,12 @@ class ResponseReply:
         if self.active:
             meter = Meter()
             meter.model = self._relay.model if self._relay else None
-            if not self._has_usage and self._parsed.shared.on_record:
-                said = Response(output=list(map(self._writer.item_json, self._assembly.output)))
-                texts = (
-                    said.text,
-                    said.commentary,
-                    said.reasoning,
-                    *(c.arguments for c in said.calls),
-                )
-                meter.estimate(self.request, sum(map(text_size, texts)), outcome)
+            reported = self.usage if self._has_usage else None
+            if self._parsed.shared.on_record and is_incomplete(reported, outcome):
+                items = [*map(self._writer.item_json, self._assembly.output)]
+                items += [each for each in self._deferred if not isinstance(each, Memo)]
+                size = _said_size(items) + self._unseen_size
+                meter.estimate(self.request, size, outcome, reported)
             self._parsed.report(outcome, self.usage, meter, self._started_at)
             self._parsed.source.release()
         self.active = self._answering = self._thinking = False
@@ -432,7 +438,8 @@ class ResponseReply:
             error.status or self._assembly.output or error.should_retry
         ):
             error.should_retry = False
-        if not self._writer.sequence and (websocket or error.status or not self._parsed.stream):
+        refuses = not self._writer.sequence and (websocket or error.status or not self._streams)
+        if refuses and not isinstance(self._framer, BackgroundRun):
             return self._framer.refuse(error)
         with suppress(LimitExceeded):
             self._assembly.close_all(self._assembly.output, "incomplete")
@@ -443,6 +450,13 @@ class ResponseReply:
         else:
             self._writer.event({"type": "error", "error": detail})
         self._end({"type": "response.failed"}, self._outcome("failed") | {"error": brief}, now)
+
+
+def _said_size(output: list[JSONObject]) -> int:
+    """Return the bytes of the text, reasoning and calls in these output items."""
+    said = Response(output=output)
+    calls = [call.name + call.arguments for call in said.calls]
+    return sum(map(text_size, (said.text, said.commentary, said.refusal, said.reasoning, *calls)))
 
 
 def _is_whole(text: str) -> bool:

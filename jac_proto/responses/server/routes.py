@@ -17,7 +17,7 @@ from jac_proto._support.budget import Hold
 from jac_proto._transport.http.exchange import Answer, Exchange, Headers
 from jac_proto.errors import ModelError
 from jac_proto.model import ITEM_SIZE
-from jac_proto.responses.server.background import BackgroundRun, unfinished_json
+from jac_proto.responses.server.background import BackgroundRun, not_found, unfinished_json
 from jac_proto.responses.server.body import parse_body
 from jac_proto.responses.server.compaction import CompactionFramer
 from jac_proto.responses.server.database import Unfinished
@@ -114,9 +114,12 @@ class _Request:
         body = yield from parse_body(data, self._reservation, self._shared.limits)
         parsed = yield from self._read(body, compact=False)
         if parsed.settings["background"]:
-            return (yield from self._create_in_background(parsed))
-        framer = (SseFramer if parsed.stream else JsonFramer)(self._answer)
-        return self._start(ResponseReply(parsed, framer, self._now))
+            stream = yield from self._begin_in_background(parsed)
+            del data, body, parsed  # A slow client's stream can outlast the request's reservation.
+            yield from stream or ()
+        else:
+            framer = (SseFramer if parsed.stream else JsonFramer)(self._answer)
+            self._start(ResponseReply(parsed, framer, self._now))
 
     def compact(self, data: bytes) -> _Steps:
         body = yield from parse_body(data, self._reservation, self._shared.limits)
@@ -134,8 +137,8 @@ class _Request:
             raise BadField("stream", problem, "unsupported_parameter")
         if not _EVENT_NUMBER.fullmatch(after := query.get("starting_after", "-1")):
             raise BadField("starting_after", "must be an event's sequence_number")
-        yield from background.stream(self._user, self._id, int(after) + 1, self._answer, self._now)
-        return None
+        del found  # A stream may last long, and this holds a whole conversation.
+        return (yield from self._stream(self._id, int(after) + 1))
 
     def cancel(self, data: bytes) -> _Steps:
         found = yield from self._shared.background.cancel(self._user, self._id, self._now)
@@ -146,14 +149,14 @@ class _Request:
 
     def delete(self, data: bytes) -> _Steps:
         if not (yield from self._shared.background.delete(self._user, self._id, self._now)):
-            raise _not_found()
+            raise not_found()
         self._send({"id": self._id, "object": "response", "deleted": True})
 
     def list_input(self, data: bytes) -> _Steps:
         """Answer with one page of all the items that the model was given."""
         stored = yield from self._shared.background.find(self._user, self._id, self._now)
         if not stored:
-            raise _not_found()
+            raise not_found()
         if isinstance(stored, Unfinished):
             problem = "a background response's input can be listed once it has ended and is stored"
             raise ModelError(problem, status=409, code="response_not_finished", should_retry=False)
@@ -189,7 +192,8 @@ class _Request:
             )
         )
 
-    def _create_in_background(self, parsed: ParsedRequest) -> _Steps:
+    def _begin_in_background(self, parsed: ParsedRequest) -> Steps[_Steps | None]:
+        """Start a background response. Answer for it, or return the steps of its stream."""
         shared, user, now = self._shared, self._user, self._now
         # The request's memory is now needed until the response ends, and not until it is answered.
         parsed.reservation = Hold(shared.budget, user)
@@ -206,14 +210,19 @@ class _Request:
         run.start(reply)
         self._start(reply)
         if parsed.stream:
-            yield from shared.background.stream(user, parsed.id, 0, self._answer, now)
-        else:
-            queued = {"status": "queued", "store": True, "output": []}
-            self._answer.json(200, response_json(run.fields, queued))
+            return self._stream(parsed.id, 0)
+        queued = {"status": "queued", "store": True, "output": []}
+        self._answer.json(200, response_json(run.fields, queued))
+        return None
+
+    def _stream(self, response_id: str, first: int) -> _Steps:
+        return self._shared.background.stream(
+            self._user, response_id, first, self._answer, self._reservation, self._now
+        )
 
     def _send_response(self, found: StoredResponse | Unfinished | None) -> None:
         if not found:
-            raise _not_found()
+            raise not_found()
         pieces = (unfinished_json(found),) if isinstance(found, Unfinished) else found.json()
         self._reservation.resize(sum(map(len, pieces)))  # A copy waits until it is read.
         self._answer.json(200, *pieces)
@@ -251,10 +260,6 @@ def _plain_answer(shared: Shared, route: str, name: str) -> dict[str, Any]:
             raise ModelError(message, status=404, code="model_not_found", param="model")
     message = "this server does not count tokens, so it has no /responses/input_tokens"
     raise ModelError(message, status=404, code="unsupported_endpoint")
-
-
-def _not_found() -> ModelError:
-    return ModelError("this server has no response of that id", status=404, code="not_found")
 
 
 def _find(path: str) -> tuple[str, str, tuple[str, ...]]:

@@ -2,7 +2,7 @@
 
 The work is a generator that yields after each step. A machine runs one slice of it, and then asks
 for its timer at once, which lets the event loop serve others in between. The work can also yield a
-`StoreJob`, to have a database called on another thread, or a `Sleep`.
+`StoreJob`, to have a database called on another thread, a `Sleep`, or `EndsByItself`.
 """
 
 from collections.abc import Generator
@@ -24,7 +24,11 @@ class Sleep(NamedTuple):
     seconds: float
 
 
-Steps: TypeAlias = Generator[int | StoreJob | Sleep, None, T]
+class EndsByItself:
+    """A step which says that a shutdown need not cut the rest of the work short."""
+
+
+Steps: TypeAlias = Generator[int | StoreJob | Sleep | EndsByItself, None, T]
 """Work that yields about how many bytes each of its steps handled, and returns its result."""
 
 
@@ -35,6 +39,7 @@ class Paced(Generic[T]):
         self.done = False
         self.result: T | None = None
         self.refusal: ModelError | None = None
+        self.ends_by_itself = False
         self._steps = steps
         self._due = now
         self._job: StoreJob | None = None
@@ -47,7 +52,8 @@ class Paced(Generic[T]):
 
     def next_deadline(self) -> float:
         """Return when `advance` is next needed."""
-        return self._due - self._job.timeout if self._job and self._job.finished else self._due
+        job = self._job
+        return self._due + job.timeout if job and not job.finished else self._due
 
     def advance(self, now: float) -> None:
         """Do one slice of the work, unless it is still waiting."""
@@ -60,11 +66,13 @@ class Paced(Generic[T]):
                 if isinstance(step, int):
                     left -= step
                 elif isinstance(step, StoreJob):
-                    self._due, self._job, self._job_is_new = now + step.timeout, step, True
+                    self._job, self._job_is_new = step, True
                     return
-                else:
+                elif isinstance(step, Sleep):
                     self._due = now + step.seconds
                     return
+                else:
+                    self.ends_by_itself = True
             return
         except StopIteration as end:
             self.result = end.value

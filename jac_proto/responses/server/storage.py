@@ -50,24 +50,33 @@ class Storage:
 
     def ask(self, call: Callable[[], T], what: str) -> Steps[T]:
         """Return what a `call` of the database gives. Raises Unavailable, after logging `what`."""
-        yield (job := StoreJob(call, self._limits.store_timeout))
-        if job.finished and not job.error:
-            return cast(T, job.value)
-        if isinstance(job.error, LimitExceeded):
-            raise job.error
-        job.withdraw()
+        job = StoreJob(call, self._limits.store_timeout)
+        try:
+            yield job
+            if job.finished and not job.error:
+                return cast(T, job.value)
+        finally:  # The wait also ends if the client leaves, and its request's memory is freed then.
+            job.withdraw()
         self.on_error(f"{what}: {describe(job.error or self._limits.exceeded('store_timeout'))}")
         raise Unavailable
 
     def find(
-        self, user: str, response_id: str, now: float, first_event: int | None = None
+        self,
+        user: str,
+        response_id: str,
+        now: float,
+        first_event: int | None = None,
+        runs_here: bool = False,
     ) -> Steps[StoredResponse | Unfinished | None]:
-        """Return a response of `user`. One that is unfinished has events from `first_event` on."""
+        """Return a response of `user`. One that is unfinished has events from `first_event` on.
+
+        If it `runs_here`, its worker is known to be alive, so a late lease is not revoked.
+        """
         if not (database := self.database):
             return self._memory.find(user, response_id, now)
         if not _is_our_id(response_id):
             return None
-        load = partial(self._load, database, user, response_id, first_event)
+        load = partial(self._load, database, user, response_id, first_event, runs_here)
         found = yield from self.ask(load, f"{response_id} could not be read")
         if isinstance(found, StoredResponse) and not self._memory.cached(user, response_id):
             self._memory.keep(user, found, now)
@@ -80,7 +89,10 @@ class Storage:
         if not (database := self.database):
             return self._memory.find_items(user, item_ids, now)
         load = partial(self._load_items, database, user, item_ids)
-        return (yield from self.ask(load, "stored items could not be read"))
+        found = yield from self.ask(load, "stored items could not be read")
+        if found is None:
+            raise self._limits.exceeded("max_conversation_size")
+        return found
 
     def keep(self, user: str, stored: StoredResponse, now: float) -> Steps[bool]:
         """Store a response. Return False if it does not fit, and raise Unavailable on a failure."""
@@ -111,7 +123,7 @@ class Storage:
     # The methods below run in jobs.
 
     def _load(
-        self, database: Database, user: str, response_id: str, first_event: int | None
+        self, database: Database, user: str, response_id: str, first: int | None, runs_here: bool
     ) -> StoredResponse | Unfinished | None:
         known: dict[str, StoredResponse] = {}  # The cache could drop one before it is used.
 
@@ -120,21 +132,21 @@ class Storage:
                 known[row_id] = stored
             return stored is not None
 
-        rows = database.find(user, response_id, is_known, self._wall_time())
+        now = self._wall_time()
+        rows = database.find(user, response_id, is_known, now)
         if rows and rows[0].content is None and response_id not in known:
-            if unfinished := database.follow(user, response_id, first_event, self._wall_time()):
+            if unfinished := database.follow(user, response_id, first, 0.0 if runs_here else now):
                 return unfinished
-            rows = database.find(
-                user, response_id, is_known, self._wall_time()
-            )  # It has just ended.
+            rows = database.find(user, response_id, is_known, now)  # It has just ended.
         stored = None
         for row in reversed(rows):
             stored = known.get(row.id) or from_row(row, stored or known.get(row.parent or ""))
-        if stored and not stored.fields:  # It was cached only as the history of another.
-            stored.fields = rows[0].fields or b""
         return stored
 
-    def _load_items(self, database: Database, user: str, ids: Collection[str]) -> dict[str, bytes]:
+    def _load_items(
+        self, database: Database, user: str, ids: Collection[str]
+    ) -> dict[str, bytes] | None:
+        """Return the items that are stored, or None if no conversation could hold them all."""
         now, found, room = self._wall_time(), {}, self._limits.max_conversation_size
         holders = database.find_items(user, ids, now)
         holder: StoredResponse | None = None
@@ -147,7 +159,7 @@ class Storage:
             if holder:
                 found[item_id] = bytes(holder.named[item_id])
                 if (room := room - len(found[item_id])) < 0:
-                    raise self._limits.exceeded("max_conversation_size")
+                    return None
         return found
 
     def _save(self, database: Database, user: str, stored: StoredResponse) -> bool:
@@ -155,7 +167,8 @@ class Storage:
 
         def ancestor(row_id: str) -> Row:
             """Return an ancestor that was deleted meanwhile, or was never stored."""
-            lineage.update({} if lineage else {each.id: each for each in stored.lineage()})
+            if not lineage:
+                lineage.update({each.id: each for each in stored.lineage()})
             return as_row(lineage[row_id], fetchable=False)
 
         row, background = as_row(stored, fetchable=True), stored.events is not None

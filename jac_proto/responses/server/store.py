@@ -93,8 +93,7 @@ class ResponseStore:
                 return False
             self._users[user] = own
             self._users.move_to_end(user)
-            # `lineage` gives children before parents, which keeps the module's invariant.
-            own.use(stored.lineage(), now + self._limits.stored_lifetime)
+            own.use(stored, now + self._limits.stored_lifetime)
             self._budget.drop(user, paid_for - own.size)
             own.trim(min(paid_for, self.max_size), now)
         return True
@@ -102,12 +101,12 @@ class ResponseStore:
     def delete(self, user: str, stored: StoredResponse) -> None:
         """Forget a response. Its items stay for as long as another response continues it."""
         with self._lock:
-            stored.fields = b""
+            stored.fetchable = False
             own = self._users.get(user)
             for unused in stored.lineage():
                 if not own or unused.id not in own.responses:
                     break
-                if unused.fields or unused.children:
+                if unused.fetchable or unused.children:
                     break
                 own.remove(unused)
 
@@ -137,7 +136,7 @@ class ResponseStore:
 class StoredResponse:
     """One response that has ended, and what it added to its `parent`'s conversation.
 
-    `fields` is the response's JSON without its output, or empty if its user may not fetch it.
+    `fields` is the response's JSON without its output, or empty if it is kept only as history.
     A compaction's `summary` stands in for its output in later requests. A background response
     has its `events`, and is kept whatever its `status`.
     """
@@ -161,6 +160,8 @@ class StoredResponse:
         self.parent = parent
         self.input = input
         self.fields = fields
+        self.fetchable = bool(fields)
+        """A deletion clears this and leaves `fields`, which another request may be sending."""
         texts = list(map(jsontext.dumps, output))
         self.output = ItemList(output, False, text=b"[%b]" % b",".join(texts))
         self.output.memos = [(index, jsontext.dumps(memo.data)) for index, memo in memos]
@@ -296,17 +297,23 @@ class _UserResponses:
         self.by_item: dict[str, StoredResponse] = {}
         self.size = 0
 
-    def use(self, lineage: Iterable[StoredResponse], expires: float) -> None:
+    def use(self, latest: StoredResponse, expires: float) -> None:
+        """Keep `latest` and its lineage. Children come before parents, as the invariant needs."""
         responses = self.responses
-        for stored in lineage:
+        stored: StoredResponse | None = responses.get(latest.id, latest)
+        while stored:
             if stored.id not in responses:
                 responses[stored.id] = stored
                 self.size += stored.size
                 self.by_item.update(dict.fromkeys(stored.named, stored))
                 if stored.parent:
+                    # Two requests may each have read the parent from a database. Only one copy is
+                    # counted, so only that one may stay alive.
+                    stored.parent = responses.get(stored.parent.id, stored.parent)
                     stored.parent.children += 1
             responses.move_to_end(stored.id)
             stored.expires = expires
+            stored = stored.parent
 
     def remove(self, stored: StoredResponse) -> None:
         del self.responses[stored.id]
@@ -349,4 +356,4 @@ def _whole_part(part: Any) -> Any:
 
 
 def _if_fetchable(stored: StoredResponse | None, now: float) -> StoredResponse | None:
-    return stored if stored and stored.fields and now < stored.expires else None
+    return stored if stored and stored.fetchable and now < stored.expires else None

@@ -26,7 +26,7 @@ from jac_proto.responses.assembly import (
 )
 from jac_proto.responses.events import Delta
 from jac_proto.responses.response import JSONObject, filled, member, whole_number
-from jac_proto.responses.server.framing import Framer
+from jac_proto.responses.server.framing import EventSink
 
 OUR_REASONING = "jac-reasoning-1"
 """The `encrypted_content` of a plain model's reasoning, which some clients insist on.
@@ -56,7 +56,7 @@ class Writer(Listener):
     `head` holds the keys of the response that do not depend on how it ends.
     """
 
-    def __init__(self, framer: Framer, head: JSONObject, stream: bool, store: bool) -> None:
+    def __init__(self, framer: EventSink, head: JSONObject, stream: bool, store: bool) -> None:
         self.head = self._own_head = self._first_head = head
         self.sequence = 0
         """The next event's number. While it is 0, the response can still be refused."""
@@ -310,9 +310,9 @@ class Writer(Listener):
             self._template = start + b',"sequence_number":%d,"delta":%b}'
         if len(pieces) == 1:  # Usual for a model that waits between tokens.
             text = _encode(pieces[0])
-            texts = [self._template % (self.sequence, text if text.isascii() else _one_line(text))]
+            texts = [self._template % (self.sequence, text if text.isascii() else one_line(text))]
         else:
-            lines = _one_line(_encode_lines(pieces)).splitlines()
+            lines = one_line(_encode_lines(pieces)).splitlines()
             texts = list(map(self._template.__mod__, enumerate(lines, self.sequence)))
         self._framer.events(self._delta_name, texts)
         self.sequence += len(texts)
@@ -336,10 +336,11 @@ def response_json(head_json: bytes, outcome: JSONObject) -> bytes:
 def _one_line_json(value: Any) -> bytes:
     """Return JSON that stays one line even for a reader that splits lines as Unicode does."""
     text = jsontext.dumps(value)
-    return text if text.isascii() else _one_line(text)
+    return text if text.isascii() else one_line(text)
 
 
-def _one_line(text: bytes) -> bytes:
+def one_line(text: bytes) -> bytes:
+    """Return this JSON with Unicode's line separators escaped."""
     for separator, escape in _LINE_SEPARATORS:
         if separator[-1] in text:  # Looking for one byte is far quicker than `replace`.
             text = text.replace(separator, escape)

@@ -76,15 +76,20 @@ class Call:
         return [event["type"].removeprefix("response.") for event in self.events]
 
 
-def read_events(body):
-    """The events of a stream, each of which must be an `event:` line and one `data:` line."""
+def read_events(body, first=0):
+    """The events of a stream, each of which must be an `event:` line and one `data:` line.
+
+    They must be numbered without a gap, from `first` unless that is None.
+    """
     events = []
     for block in body.decode().split("\n\n")[:-1]:
         if not block.startswith(":") and block != "data: [DONE]":
             name, data = block.splitlines()
             events.append(json.loads(data.removeprefix("data: ")))
             assert name == f"event: {events[-1]['type']}"
-    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    numbers = [event["sequence_number"] for event in events]
+    first = min(numbers, default=0) if first is None else first
+    assert numbers == list(range(first, first + len(events)))
     return events
 
 

@@ -141,6 +141,10 @@ def test_memory_stays_near_the_limit_and_an_absent_users_is_given_back():
     site = make_site(max_stored_size=500_000, stored_lifetime=100)
     arguments = '{"a":[' + ",".join(["{}"] * 500) + "]}"
     call = {"type": "function_call", "call_id": "c", "name": "f", "arguments": arguments}
+    # Coverage takes memory for each line that it sees first, so the lines are run once before.
+    warm = make_site(stored_lifetime=100)
+    turn(warm, [call, {"role": "user", "content": "ab"}])
+    turn(warm, "hello", user="bob", now=100)
     tracemalloc.start()
     try:
         for _ in range(50):

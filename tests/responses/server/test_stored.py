@@ -35,9 +35,10 @@ def test_another_users_response_looks_like_one_that_never_was(method, tail):
     missing = fetch(site, method, f"/v1/responses/resp_0{tail}")
     assert missing[0] == 404
     assert fetch(site, method, path, user="bob") == missing
-    assert fetch(site, method, path, now=100) == missing
     assert fetch(site, method, path, user="eve")[0] == 401
     assert fetch(site, method, path)[0] == 200
+    expired = f"/v1/responses/{turn(site, 'mine')['id']}{tail}"
+    assert fetch(site, method, expired, now=100) == missing
 
 
 def test_a_deleted_response_cannot_be_reached_in_any_way_and_its_memory_is_free():

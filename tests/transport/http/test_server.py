@@ -278,12 +278,24 @@ def test_a_client_that_closes_only_its_own_half_gets_an_answer_that_is_ready():
 
 
 def test_draining_finishes_the_request_in_hand_and_takes_no_other():
-    idle, busy = server(), server(post()[:-1])
+    idle, busy = server(HEALTH), server(post()[:-1])
+    sent(idle)
     idle.drain(0)
     busy.drain(0)
     busy.receive_data(b"}" + HEALTH, 0)
     assert answer(busy)[1][b"connection"] == b"close"
     assert idle.state == busy.state == "closed"
+
+
+def test_draining_waits_a_moment_for_the_first_request_of_a_new_connection():
+    silent, late = server(), server()
+    for http in (silent, late):
+        http.drain(0)
+        assert http.next_deadline() == 0.25
+    silent.handle_timer(0.25)
+    late.receive_data(HEALTH, 0.2)
+    assert sent(late).startswith(b"HTTP/1.1 200 ")
+    assert silent.state == late.state == "closed"
 
 
 def test_an_upgrade_hands_over_the_request_and_the_frames_read_with_it():
