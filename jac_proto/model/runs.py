@@ -66,8 +66,14 @@ class RunLimiter:
     def admit(self, user: str, asked_at: float, now: float) -> float | None:
         """Return None if `user` may start a run, or else the time at which to ask again.
 
-        `asked_at` is when this run first asked. Raises ModelError to refuse it: 503 if the records
-        are behind, and 429 if too many abandoned runs remain after a short wait.
+        Args:
+            user: The user's name.
+            asked_at: When this run first asked.
+            now: The current time.
+
+        Raises:
+            ModelError: The run is refused, with 503 if the records are behind, or with 429 if too
+                many abandoned runs remain after a short wait.
         """
         if self._waiting_records() >= _MAX_WAITING_RECORDS // 2:
             message = "the server is too far behind with its records"

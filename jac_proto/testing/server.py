@@ -76,7 +76,7 @@ class ScriptedServer(ServerConnection):
         on_extension: A plain function that takes each extension message and its `Peer`.
         **options: As for `ServerConnection`: `limits`, `caps`, `inbox`, `window`, `frames`,
             `text_data`, `new_hash`, `trace`, `folder`, `make_source`, `find_upload`, `budget`,
-            `on_record`, `random` and `resumable`.
+            `on_record`, `model_names`, `random` and `resumable`.
 
     Raises:
         LocalProtocolError: `model` or `on_extension` is async.

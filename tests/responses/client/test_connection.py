@@ -208,3 +208,10 @@ def test_end_without_waiting_fails_the_request_with_the_reason():
     error = connection.events()[-1].error
     assert (type(error), str(error), error.partial.text) == (ResponseCut, "the user left", "a")
     assert connection.finished
+
+
+def test_a_body_of_known_length_may_come_after_its_head_and_in_pieces():
+    body = b'{"id": "r", "status": "completed", "output": []}'
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    connection = asking(head % len(body), body[:9], body[9:], stream=False)
+    assert connection.events()[-1].response.id == "r"
