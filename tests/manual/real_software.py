@@ -4,11 +4,12 @@ It needs a Unix, and a folder in which they have been installed:
 
     npm install --prefix codex @openai/codex@0.177
     python -m venv agents && agents/bin/pip install openai-agents "pydantic-ai-slim[openai]"
+    python -m venv microsoft && microsoft/bin/pip install agent-framework-openai openai
     micromamba create -y -p ./llama -c conda-forge "llama.cpp=9222=cpu*"
     micromamba create -y -p ./ollama -c conda-forge "ollama=0.24.0=cpu*"
     # Put the *.json files and model.safetensors of HuggingFaceTB/SmolLM2-135M-Instruct in smol/.
 
-    python -m tests.manual.real_software FOLDER [codex] [frameworks] [servers]
+    python -m tests.manual.real_software FOLDER [codex] [frameworks] [stored] [servers]
 """
 
 import argparse
@@ -29,7 +30,8 @@ from jac_bindings.threads import Responses, connect, serve
 from jac_proto import JacError, ModelError
 from jac_proto.model import Image, Message, ToolCall, ToolResult
 from jac_proto.responses import TextDelta
-from tests.manual.real_sdks import PDF
+from tests.commands import serving
+from tests.manual.real_sdks import CALL, COUNT, COUNTED, PDF
 
 KEY = "a-key-for-this-run"
 # Nothing of the user's environment reaches these programs: no real key, proxy or setting.
@@ -179,6 +181,56 @@ def frameworks(folder):
             )
 
 
+def remembering(request):
+    """A model that counts slowly, calls a tool, or repeats all that the client has told it."""
+    last = request.conversation[-1]
+    if isinstance(last, Message) and last.text == COUNT:
+        for number in COUNTED.split():
+            time.sleep(0.1)
+            yield f"{number} "
+    elif isinstance(last, Message) and last.text == CALL:
+        yield ToolCall(CALL.split()[1])
+    else:
+        yield " | ".join(
+            item.output if isinstance(item, ToolResult) else item.text
+            for item in request.conversation
+            if isinstance(item, ToolResult) or (isinstance(item, Message) and item.role == "user")
+        )
+
+
+def stored(folder):
+    """Runs clients against the command with its default store, and kills that when they say."""
+    script, port = Path(__file__).with_name("real_sdks.py"), free_port()
+    url = f"http://127.0.0.1:{port}/v1"
+    env = ENVIRONMENT | {"OPENAI_BASE_URL": url, "OTEL_SDK_DISABLED": "true"}
+    env |= {"ENABLE_INSTRUMENTATION": "false", "AGENT_FRAMEWORK_USER_AGENT_DISABLED": "true"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with contextlib.ExitStack() as stack:
+        upstream = stack.enter_context(serve(remembering, port=0, keys=KEY))
+        state = stack.enter_context(tempfile.TemporaryDirectory())
+
+        def start():
+            words = ["--port", port, "--upstream", upstream.url, "--model", "scripted"]
+            settings = {"JAC_API_KEY": KEY, "JAC_UPSTREAM_KEY": KEY, "XDG_STATE_HOME": state}
+            return stack.enter_context(serving(*words, stderr=subprocess.DEVNULL, **settings))
+
+        server = start()
+        for name in ("openai", "agent-framework"):
+            command = [folder / "microsoft/bin/python", "-I", script, name, url]
+            with subprocess.Popen(command, env=env, cwd=state, **pipes) as client:
+                for line in client.stdout:
+                    if line == "restart\n":
+                        server.process.kill()
+                        server.process.wait()
+                        server = start()
+                        print(file=client.stdin, flush=True)
+                    else:
+                        what, got, expected = json.loads(line)
+                        yield name, what, got == expected, line
+            if client.returncode:
+                yield name, "Runs to its end", False, ""
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -265,7 +317,7 @@ def converse(name, url, refuses_overflow):
 
 
 def main():
-    groups = {group.__name__: group for group in (codex, frameworks, servers)}
+    groups = {group.__name__: group for group in (codex, frameworks, stored, servers)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("groups", nargs="*", help=f"any of: {', '.join(groups)}")
