@@ -1,9 +1,12 @@
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import databases
 
 settings.register_profile(
     "seeded",
@@ -25,13 +28,38 @@ def shared_data():
     return SHARED_DATA
 
 
-@pytest.fixture(autouse=True)
-def private_environment(monkeypatch, tmp_path_factory):
-    """Keep the developer's keys, proxies and state folder out of every test."""
-    for name in list(os.environ):
-        if name.startswith("JAC_") or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+@pytest.fixture(scope="session", autouse=True)
+def private_environment(tmp_path_factory):
+    """Keep the developer's keys, proxies, databases and state folder out of every test.
+
+    It is for the whole run, because a fixture that starts a server may be for a whole module.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("JAC_", "PG")) or name.lower().endswith("_proxy"):
+                patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """A PostgreSQL server of this process's own."""
+    with databases.Cluster() as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    """An empty store of each kind that outlives a server, as a `Sqlite` or a `Postgres`.
+
+    A test may ask for `memory` too, which has only a `store`.
+    """
+    if request.param == "memory":
+        return SimpleNamespace(store="memory")
+    if request.param == "postgres":
+        return databases.Postgres(request.getfixturevalue("cluster"))
+    return databases.Sqlite(tmp_path / "responses.sqlite")
 
 
 @pytest.fixture

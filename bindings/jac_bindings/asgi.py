@@ -75,8 +75,9 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one HTTP request, one WebSocket or the lifespan. The ASGI server calls this.
 
-        Cancelling it stops the model. A JAC session first gets up to `close_timeout` to save its
-        unfinished uploads, so that they can resume.
+        Cancelling it counts as a shutdown. That stops the model, and the client gets a 503, an
+        error event or a Close with 1001 if it takes that within a second. A JAC session also gets
+        up to `close_timeout` to save its unfinished uploads, so that they can resume.
 
         Args:
             scope: The ASGI scope.
@@ -100,9 +101,10 @@ class App:
     async def lifespan(self, parent: object = None) -> AsyncIterator[None]:
         """Give a context manager that shuts the app down on exit.
 
-        It ends the JAC sessions that are waiting for a lost client, waits up to `close_timeout` for
-        models to clean up, and closes their connections. Cancelling cuts that wait short. A mounted
-        app gets no lifespan events, so hand this method to its parent:
+        It ends the JAC sessions that are waiting for a lost client, and gives background responses
+        `close_timeout` to finish before it fails them. It then waits as long for models to clean
+        up, and closes their connections and the store's. Cancelling cuts these waits short. A
+        mounted app gets no lifespan events, so hand this method to its parent:
         `FastAPI(lifespan=app.lifespan)`.
 
         Args:

@@ -69,6 +69,17 @@ def post(port, content=None, **fields):
     )
 
 
+def http_client(server, key="key-ann"):
+    """An httpx client whose paths start after `/v1`."""
+    headers = {"Authorization": f"Bearer {key}"}
+    return httpx.Client(base_url=server.url + "/v1", headers=headers, verify=False, timeout=30)
+
+
+def events_in(lines):
+    """The JSON of each event in the lines of a stream."""
+    return (json.loads(line[6:]) for line in lines if line.startswith("data: {"))
+
+
 def request_bytes(**fields):
     body = json.dumps(fields).encode()
     head = b"POST /v1/responses HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer key-ann\r\n"

@@ -51,6 +51,32 @@ class Endless:
             self.stopped.set()
 
 
+class Gated:
+    """A plain model that repeats what the user has said so far, with a `+` between messages.
+
+    If the last message starts with "wait", it then waits for `go` and adds " done". If it is
+    "silent", the model waits before it says anything.
+    """
+
+    def __init__(self):
+        self.go = threading.Event()
+        self.running = []
+
+    def __call__(self, request):
+        text = request.message.text
+        self.running.append(text)
+        try:
+            if text != "silent":
+                said = [item for item in request.conversation if item.role == "user"]
+                yield "+".join(item.text for item in said)
+            if text.startswith(("wait", "silent")):
+                while not self.go.wait(0.01):
+                    yield ""  # A plain model can be stopped only where it yields.
+                yield " done"
+        finally:
+            self.running.remove(text)
+
+
 async def settled(rt, value):
     """Waits until `value()` has stopped changing, and returns it."""
     last = None

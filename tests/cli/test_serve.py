@@ -12,8 +12,6 @@ import httpx
 import pytest
 import trustme
 
-from jac_bindings.cli import main
-from jac_bindings.cli import serve as serve_command
 from jac_bindings.cli.serve import _TextFormatter
 from jac_bindings.threads import connect
 from jac_proto import HandshakeError, Limits
@@ -142,28 +140,10 @@ def test_at_sighup_a_file_with_no_valid_key_shuts_everyone_out_until_it_is_mende
         assert admits(server, SECOND)
 
 
-@pytest.fixture
-def run(monkeypatch, capsys):
-    """Runs the command up to the moment at which it would listen."""
-    servers = []
-
-    def run(*words, key=FIRST):
-        monkeypatch.setenv("JAC_API_KEY", key)
-        monkeypatch.setattr(serve_command, "_serve", note)
-        monkeypatch.setattr(serve_command, "_start_logging", lambda as_json: None)
-        monkeypatch.setattr(serve_command, "_allow_many_sockets", lambda: None)
-        return main(["serve", *words]), capsys.readouterr().err, servers
-
-    async def note(server, args):
-        servers.append(server)
-
-    return run
-
-
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "host.test"])
 @pytest.mark.parametrize("key", ["hush", "key-for-your-clients", f'"{FIRST}"'])
-def test_a_weak_key_is_refused_beyond_loopback(host, key, run):
-    status, err, servers = run("--host", host, key=key)
+def test_a_weak_key_is_refused_beyond_loopback(host, key, run_serve):
+    status, err, servers = run_serve("--host", host, key=key)
     assert (status, servers) == (2, []) and "JAC_API_KEY" in err and key not in err
 
 
@@ -171,20 +151,20 @@ def test_a_weak_key_is_refused_beyond_loopback(host, key, run):
     "host, key",
     [("127.0.0.1", "secret"), ("::1", "secret"), ("LocalHost", "secret"), ("0.0.0.0", FIRST)],
 )
-def test_a_short_key_will_do_on_loopback_and_a_long_one_anywhere(host, key, run):
-    status, _, (server,) = run("--host", host, key=key)
+def test_a_short_key_will_do_on_loopback_and_a_long_one_anywhere(host, key, run_serve):
+    status, _, (server,) = run_serve("--host", host, key=key)
     assert (status, server.key) == (0, key)
 
 
-def test_every_limit_can_be_set(run):
+def test_every_limit_can_be_set(run_serve):
     wanted = {name: 2 * value for name, value in attrs.asdict(Limits()).items()}
-    _, _, (server,) = run(*[f"--limit={name}={value}" for name, value in wanted.items()])
+    _, _, (server,) = run_serve(*[f"--limit={name}={value}" for name, value in wanted.items()])
     assert server.service.limits == Limits(**wanted)
 
 
-def test_limits_take_units_and_go_with_the_memory_flags(run):
+def test_limits_take_units_and_go_with_the_memory_flags(run_serve):
     words = ["--limit", "max_body_size=64 MiB", "--limit", "tool_timeout=.5s"]
-    _, _, (server,) = run(*words, "--max-memory", "3", "--max-user-memory", "2")
+    _, _, (server,) = run_serve(*words, "--max-memory", "3", "--max-user-memory", "2")
     sizes = {"max_body_size": 64 << 20, "max_memory": 3 << 20, "max_user_memory": 2 << 20}
     assert server.service.limits == Limits(tool_timeout=0.5, **sizes)
 
@@ -203,8 +183,8 @@ def test_limits_take_units_and_go_with_the_memory_flags(run):
     ],
     ids=lambda text: text[:40],
 )
-def test_a_bad_limit_is_wrong_usage(words, cause, run):
-    status, err, servers = run("--limit", *words.split())
+def test_a_bad_limit_is_wrong_usage(words, cause, run_serve):
+    status, err, servers = run_serve("--limit", *words.split())
     assert (status, servers, err.count("\n")) == (2, [], 1) and cause in err
 
 
@@ -227,10 +207,11 @@ def test_each_request_is_one_line_on_stderr(as_json):
             reply = httpx.post(server.url + "/v1/responses", json=fields, headers=headers)
             assert reply.headers["access-control-allow-origin"] == "https://app.example"
         server.process.terminate()
-        served, refused = server.process.stderr.read().splitlines()
-    assert KEY not in served and "hush" not in served
+        store, served, refused = server.process.stderr.read().splitlines()
+    assert "stored responses are kept in " in store
+    assert KEY not in store + served and "hush" not in served
     if as_json:
-        assert json.loads(served).items() >= {"model": "a\nb", "input_tokens": 2}.items()
+        assert json.loads(served).items() >= {"model": "echo", "input_tokens": 2}.items()
         assert json.loads(refused)["outcome"] == "max_user_memory"
     else:
         assert " response user=default outcome=completed " in served

@@ -138,7 +138,8 @@ async def _serve(server: Server, args: argparse.Namespace) -> None:
     stop, loop, signals = asyncio.Event(), asyncio.get_running_loop(), list[int]()
 
     def on_signal(number: int, frame: object) -> None:
-        signal.signal(number, signal.SIG_DFL)  # A second signal ends the process at once.
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_DFL)  # A second signal ends the process at once.
         signals.append(number)
         loop.call_soon_threadsafe(stop.set)
 
@@ -161,9 +162,7 @@ def _default_store(key_file: str | None, keys: object) -> tuple[str, str]:
     """
     if not keys:
         return "memory", ", since the server has made a key of its own"
-    name = hashed(
-        "store", *(("file", os.path.abspath(key_file)) if key_file else ("key", str(keys)))
-    )
+    source = ("file", os.path.abspath(key_file)) if key_file else ("key", str(keys))
     folder = state_folder() / "responses"
     try:
         if not folder.is_absolute():  # The account has no home.
@@ -174,7 +173,7 @@ def _default_store(key_file: str | None, keys: object) -> tuple[str, str]:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     except OSError as error:
         return "memory", f", since {folder} cannot be used: {error.strerror}"
-    return str(folder / f"{name}.sqlite"), ""
+    return str(folder / f"{hashed('store', *source)}.sqlite"), ""
 
 
 def _allow_many_sockets() -> None:

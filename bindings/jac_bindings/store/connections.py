@@ -1,20 +1,22 @@
 """Connections to SQLite and PostgreSQL, and all that differs between the two.
 
 Work is a function of `Sql`, which runs one statement and returns its rows. It is run again on a new
-connection if its own turns out to have been lost, as after a restart of the server. So it must be
-harmless to repeat work that has already been committed.
+connection if its own turns out to have been lost, as after a restart of the server, or if it has
+lost a deadlock. So it must be harmless to repeat work that has already been committed.
 """
 
 import contextlib
+import math
 import os
 import re
 import sqlite3
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol, TypeVar
+from urllib.parse import quote
 
 from jac_proto._support.redaction import Redactor
 from jac_proto.errors import StoreError
@@ -22,7 +24,11 @@ from jac_proto.limits import Limits
 
 T = TypeVar("T")
 
-_SCHEME = re.compile(r"\s*([a-zA-Z][\w+.-]+)://")
+_POSTGRES = re.compile(r"\s*postgres(?:ql)?://(.*?)\s*", re.IGNORECASE | re.DOTALL)
+# A mistyped URL must not be taken for a path, since a path is logged and becomes a file's name.
+_NOT_A_PATH = re.compile(r"^$|^:memory:$|://|^\W*postgres(ql)?:|^[^/\\]{2,}:.*@|password\s*=", re.I)
+_SCRUB_WAIT = 100  # Milliseconds for which a checkpoint waits for readers. Writers wait meanwhile.
+_LONGEST_WAIT = 3600.0  # Both databases count their timeouts in small integers.
 _SETUP_LOCK = 0x6A6163  # Any number will do that no other program on the database uses.
 
 
@@ -55,12 +61,12 @@ class Connections(ABC):
                 result = work(partial(self._execute, connection))
             except BaseException as error:
                 # Closing rolls back, and leaves no doubt about the state of the connection.
-                lost = reused and getattr(connection, "broken", False)
+                again = self._may_repeat(connection, reused, error)
                 if connection:
                     connection.close()
                 if not isinstance(error, self._errors):
                     raise
-                if not lost:
+                if not again:
                     raise StoreError(self._explain(error)) from None
             else:
                 self._idle.append(connection)
@@ -87,8 +93,11 @@ class Connections(ABC):
         """Remove what has just been deleted from the disk too, where that is up to us."""
 
     @abstractmethod
-    def prepare(self, set_up: Callable[[Sql], None]) -> None:
-        """Check the database, and do `set_up` while no other worker does. Raises StoreError."""
+    def prepare(self, check: Callable[[Sql], None], set_up: Callable[[Sql], None]) -> None:
+        """Do `set_up` while no other worker does. Raises StoreError, and then changes nothing.
+
+        `check` only reads, and comes first where merely opening for writing could change a file.
+        """
 
     @abstractmethod
     def has_schema(self, sql: Sql) -> bool:
@@ -100,8 +109,11 @@ class Connections(ABC):
     @abstractmethod
     def _execute(self, connection: Any, statement: str, *values: object) -> list[Any]: ...
 
+    def _may_repeat(self, connection: Any, reused: bool, error: BaseException) -> bool:
+        return False
+
     def _explain(self, error: BaseException) -> str:
-        return str(error)
+        return getattr(error, "strerror", None) or str(error)
 
 
 class _Sqlite(Connections):
@@ -111,30 +123,54 @@ class _Sqlite(Connections):
     def __init__(self, path: str, limits: Limits) -> None:
         super().__init__()
         self.name = os.path.abspath(path)
-        self._timeout = limits.store_timeout
+        self._timeout = min(limits.store_timeout, _LONGEST_WAIT)
         self._writing = threading.Lock()  # SQLite's own wait for a lock is a slow poll.
+        self._mode = "rw"  # SQLite would create a file that has gone, and let everyone read it.
+        self._file: os.stat_result | None = None
 
     def write(self, work: Callable[[Sql], T]) -> T:
-        with self._writing:
-            return super().write(work)
+        def checked(sql: Sql) -> T:
+            # SQLite would go on writing to a file that no other worker can open any more.
+            if self._file and not os.path.samestat(self._file, os.stat(self.name)):
+                raise StoreError("its file has been replaced")
+            return work(sql)
+
+        with self._turn_to_write():
+            return super().write(checked)
 
     def scrub(self) -> None:
-        # The write-ahead log still has the old pages. If a reader is in the way, the log is
-        # overwritten soon enough.
-        with self._writing, contextlib.suppress(StoreError):
-            self.read(lambda sql: sql("PRAGMA wal_checkpoint(TRUNCATE)"))
+        # The file and the write-ahead log still have the old pages. If a reader is in the way, the
+        # next sweep tries again.
+        def checkpoint(sql: Sql) -> None:
+            sql(f"PRAGMA busy_timeout = {_SCRUB_WAIT}")
+            sql("PRAGMA wal_checkpoint(TRUNCATE)")
+            sql(f"PRAGMA busy_timeout = {round(1000 * self._timeout)}")
 
-    def prepare(self, set_up: Callable[[Sql], None]) -> None:
-        try:  # SQLite gives its other files the same permissions.
-            os.close(os.open(self.name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
-        except FileExistsError:
-            pass
+        with contextlib.suppress(StoreError), self._turn_to_write():
+            self.read(checkpoint)
+
+    def prepare(self, check: Callable[[Sql], None], set_up: Callable[[Sql], None]) -> None:
+        def examine(sql: Sql) -> None:
+            check(sql)
+            if (verdict := sql("PRAGMA quick_check(1)")[0][0]) != "ok":
+                raise StoreError(f"it is damaged: {' '.join(verdict.split())}")
+
+        try:
+            with contextlib.suppress(FileExistsError):  # SQLite's other files get this mode too.
+                os.close(os.open(self.name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600))
+            self._file = os.stat(self.name)
         except OSError as error:
             raise StoreError(error.strerror) from None
-        if (verdict := self.read(lambda sql: sql("PRAGMA quick_check(1)"))[0][0]) != "ok":
-            raise StoreError(f"it is damaged: {' '.join(verdict.split())}")
-        if not os.access(self.name, os.W_OK):
-            raise StoreError("it is read-only")
+        if not os.access(self.name, os.R_OK | os.W_OK):
+            raise StoreError("it is read-only, or belongs to another account")
+        if self._file.st_size == 1:  # SQLite takes such a file to be empty, and overwrites it.
+            raise StoreError("file is not a database")
+        # Closing a connection that may write moves a crashed server's log into the file. One that
+        # may not write leaves a new log behind if there was none.
+        self._mode = "ro" if os.path.exists(os.path.realpath(self.name) + "-wal") else "rw"
+        self.read(examine)
+        self.close()
+        self._mode = "rw"
         self.write(set_up)
         # This comes last, because it changes the file. It does not wait for other workers.
         deadline = time.monotonic() + self._timeout
@@ -153,10 +189,19 @@ class _Sqlite(Connections):
             raise StoreError("it is another program's database")
         return bool(tables)
 
+    @contextlib.contextmanager
+    def _turn_to_write(self) -> Iterator[None]:
+        if not self._writing.acquire(timeout=self._timeout):
+            raise StoreError("database is locked")
+        try:
+            yield
+        finally:
+            self._writing.release()
+
     def _connect(self) -> sqlite3.Connection:
-        os.stat(self.name)  # SQLite would create a file that has gone, and let everyone read it.
+        uri = f"file:{quote(os.fsencode(self.name), safe='')}?mode={self._mode}"
         connection = sqlite3.connect(
-            self.name, self._timeout, isolation_level=None, check_same_thread=False
+            uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
         try:
             connection.execute("PRAGMA synchronous = FULL")
@@ -184,25 +229,26 @@ class _Postgres(Connections):
             text = "it needs the extra `postgres`: pip install 'psycopg[binary]'"
             raise StoreError(f"the PostgreSQL store cannot be used: {text}") from None
         self._psycopg = psycopg
-        self._errors = (psycopg.Error,)
+        self._errors = psycopg.Error, UnicodeError
         try:
-            given: dict[str, Any] = dict(conninfo_to_dict(url))
-        except (psycopg.Error, UnicodeError):
-            given = {"host": "@"}
-        # libpq would take part of such a password for the host or the database, and quote it.
-        if any("@" in str(given.get(name, "")) for name in ("host", "port", "dbname")):
+            given: dict[str, Any] | None = dict(conninfo_to_dict(url))
+        except self._errors:
+            given = None
+        if given is None or _misplaces_password(given):
             text = "its URL is malformed; write each special character of the password as %XX"
             raise StoreError(f"the PostgreSQL store cannot be used: {text}")
         place = ":".join(str(given[name]) for name in ("host", "port") if name in given)
         self.name = f"postgresql://{place}/{given.get('dbname', '')}"
         for name in ("password", "sslpassword"):
             self._redactor.add(given.get(name))
-        seconds = max(2, round(limits.store_timeout))
+        self._timeout = min(limits.store_timeout, _LONGEST_WAIT)
+        seconds = max(2, round(self._timeout))
         # Without these, a server that has vanished would keep a thread for many minutes.
         timeouts = {"connect_timeout": seconds, "keepalives_idle": seconds}
-        self._settings: dict[str, Any] = timeouts | {"tcp_user_timeout": 2000 * seconds} | given
+        timeouts["tcp_user_timeout"] = 2000 * seconds
+        self._settings: dict[str, Any] = timeouts | given | {"client_encoding": "UTF8"}
 
-    def prepare(self, set_up: Callable[[Sql], None]) -> None:
+    def prepare(self, check: Callable[[Sql], None], set_up: Callable[[Sql], None]) -> None:
         def locked(sql: Sql) -> None:
             sql("SELECT pg_advisory_xact_lock(?)", _SETUP_LOCK)
             set_up(sql)
@@ -214,11 +260,26 @@ class _Postgres(Connections):
         return bool(sql(query, "jac_schema"))
 
     def _connect(self) -> Any:
-        return self._psycopg.connect(autocommit=True, **self._settings)
+        # A worker that freezes or vanishes inside a transaction holds its user's lock. These keep
+        # it from holding that for hours, and the other workers' threads from waiting as long.
+        timeouts = """SELECT set_config('lock_timeout', ?, false),
+            set_config('idle_in_transaction_session_timeout', ?, false)"""
+        connection = self._psycopg.connect(autocommit=True, **self._settings)
+        try:
+            waits = self._timeout, max(2.0, self._timeout)
+            self._execute(connection, timeouts, *[str(math.ceil(1000 * wait)) for wait in waits])
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     def _execute(self, connection: Any, statement: str, *values: object) -> list[Any]:
         cursor = connection.execute(statement.replace("?", "%s"), values, binary=True)
         return cursor.fetchall() if cursor.description else []
+
+    def _may_repeat(self, connection: Any, reused: bool, error: BaseException) -> bool:
+        deadlock = isinstance(error, self._psycopg.errors.DeadlockDetected)
+        return deadlock or (reused and connection.broken)
 
     def _explain(self, error: BaseException) -> str:
         # The lines after the first may quote the values of a row.
@@ -228,8 +289,20 @@ class _Postgres(Connections):
 def connections_for(store: str | os.PathLike[str], limits: Limits) -> Connections:
     """Return the pool for a path or a URL. Raises StoreError, which quotes no password."""
     text = os.fspath(store)
-    if (scheme := _SCHEME.match(text)) and scheme[1].lower() in ("postgresql", "postgres"):
-        return _Postgres("postgresql://" + text[scheme.end() :].strip(), limits)
-    if scheme or not text or "password=" in text:
+    if url := _POSTGRES.fullmatch(text):
+        return _Postgres("postgresql://" + url[1], limits)
+    if _NOT_A_PATH.search(text):
         raise StoreError("a store must be the path of a file, a postgresql:// URL or `memory`")
     return _Sqlite(text, limits)
+
+
+def _misplaces_password(given: dict[str, Any]) -> bool:
+    """Return whether libpq has taken part of a password for something that errors quote."""
+    host, port, name, user, password = (
+        str(given.get(key, "")) for key in ("host", "port", "dbname", "user", "password")
+    )
+    return bool(
+        "@" in host + name
+        or re.search("[^0-9,]", port)
+        or "password=" in (host + name + user + password).lower()
+    )

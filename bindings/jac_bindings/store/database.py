@@ -12,12 +12,12 @@ A background response also has a row in `jac_runs` and its events in `jac_events
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from jac_bindings.store.connections import Connections, Sql, connections_for
-from jac_proto._support.jsontext import dumps
 from jac_proto.errors import StoreError
 from jac_proto.limits import DEFAULT_LIMITS, KIB, Limits
 from jac_proto.responses.server.database import Row, Stop, Unfinished
@@ -52,6 +52,7 @@ _OLDEST_LEAF = """
     AND NOT EXISTS (SELECT 1 FROM jac_responses WHERE parent = r.id)
     AND NOT EXISTS (SELECT 1 FROM jac_runs WHERE id = r.id AND lease > ?)
     ORDER BY expires LIMIT 1"""
+_EXPIRED = "SELECT id FROM jac_responses WHERE owner = ? AND expires <= ? ORDER BY expires LIMIT ?"
 _FETCHABLE = "id = ? AND owner = ? AND expires > ?"  # A row without fields has no `expires`.
 _ROW_SIZE = KIB // 2  # Roughly the bytes of a row's other columns, and of its index entries.
 _MOST_AT_ONCE = 200
@@ -168,21 +169,20 @@ class SqlDatabase:
         return deleted
 
     def sweep(self, now: float) -> bool:
-        """Delete some of the responses that have expired by `now`. Return True if more are left."""
+        """Delete some of the responses that have expired by `now`. Return False if none had."""
         query = """SELECT owner FROM jac_users u WHERE EXISTS
             (SELECT 1 FROM jac_responses WHERE owner = u.owner AND expires <= ?) LIMIT 1"""
 
+        if not (found := self._connections.read(lambda sql: sql(query, now))):
+            self._connections.scrub()
+            return False
+        ((owner,),) = found
+
         def write(sql: Sql) -> None:
             _grow(sql, owner, 0)
-            expired = (
-                "SELECT id FROM jac_responses WHERE owner = ? AND expires <= ? ORDER BY expires"
-            )
-            for (response_id,) in sql(expired + " LIMIT ?", owner, now, _MOST_AT_ONCE):
+            for (response_id,) in sql(_EXPIRED, owner, now, _MOST_AT_ONCE):
                 _forget(sql, owner, response_id)
 
-        if not (found := self._connections.read(lambda sql: sql(query, now))):
-            return False
-        owner = found[0][0]
         self._connections.write(write)
         return True
 
@@ -295,6 +295,10 @@ def open_database(store: str | os.PathLike[str], limits: Limits = DEFAULT_LIMITS
     """
     connections = connections_for(store, limits)
 
+    def check(sql: Sql) -> None:
+        if connections.has_schema(sql):
+            _check_schema(sql)
+
     def set_up(sql: Sql) -> None:
         if not connections.has_schema(sql):
             for table in _TABLES:
@@ -302,23 +306,28 @@ def open_database(store: str | os.PathLike[str], limits: Limits = DEFAULT_LIMITS
             for index in _INDEXES:
                 sql(f"CREATE INDEX {index}")
             sql("INSERT INTO jac_schema VALUES (?)", VERSION)
-        match sql("SELECT version FROM jac_schema"):
-            case [(int(found),)] if found > VERSION:
-                raise StoreError(
-                    f"it has the later version {found}, and this jac-proto reads {VERSION}"
-                )
-            case rows if rows != [(VERSION,)]:
-                raise StoreError("its version is damaged")
-        for table in _TABLES:
-            sql(f"SELECT 1 FROM {table.split()[0]} LIMIT 1")
+        _check_schema(sql)
+        for table in _TABLES[1:]:  # This fails if a table is read-only.
+            sql(f"DELETE FROM {table.split()[0]} WHERE 1 = 0")
 
     try:
-        connections.prepare(set_up)
+        connections.prepare(check, set_up)
     except StoreError as error:
         raise StoreError(f"the store {connections.name} cannot be used: {error}") from None
     finally:
         connections.close()  # A server may fork before it serves, and must not share a connection.
     return SqlDatabase(connections, limits)
+
+
+def _check_schema(sql: Sql) -> None:
+    match sql("SELECT version FROM jac_schema"):
+        case [(int(found),)] if found > VERSION:
+            text = f"it has the later version {found}, and this jac-proto reads {VERSION}"
+            raise StoreError(text)
+        case rows if rows != [(VERSION,)]:
+            raise StoreError("its version is damaged")
+    for table in _TABLES:
+        sql(f"SELECT 1 FROM {table.split()[0]} LIMIT 1")
 
 
 def _grow(sql: Sql, owner: str, size: int) -> None:
@@ -356,10 +365,10 @@ def _size(row: Row) -> int:
 
 
 def _owner(user: str) -> str:
-    """Return a user's name as JSON escapes it, since PostgreSQL refuses some characters."""
-    return dumps(user).decode()[1:-1]
+    """Return a user's name escaped as ASCII, since PostgreSQL refuses some characters."""
+    return json.dumps(user)[1:-1]
 
 
 def _item_key(user: str, item_id: str) -> str:
     """Return the key of an output item. An upstream chooses its id, which may be any text."""
-    return hashlib.sha256(dumps([user, item_id])).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([user, item_id]).encode()).hexdigest()[:32]

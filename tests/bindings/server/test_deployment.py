@@ -42,7 +42,7 @@ def model(request):
 
 limits = Limits(checkpoint_interval=0.05)
 keys = {"ann": os.environ["ANNS_KEYS"].split()}
-app = App(model, keys=keys, files="uploads", limits=limits)
+app = App(model, keys=keys, files="uploads", store="responses.sqlite", limits=limits)
 """
 MAIN_CONFIG = """
 daemon off;
@@ -121,11 +121,14 @@ def test_an_event_arrives_while_the_model_still_waits(site, http):
         assert "data: [DONE]" in list(lines)
 
 
-def test_a_conversation_stays_on_the_worker_that_remembers_it(http):
-    previous = None
+def test_a_conversation_goes_on_with_either_worker(site, http):
+    previous, workers = None, set()
     for _ in range(4):
         body = {"input": ".", "previous_response_id": previous, "padding": "a" * 2_000_000}
-        previous = http.post("/v1/responses", json=body).raise_for_status().json()["id"]
+        response = http.post("/v1/responses", json=body).raise_for_status().json()
+        previous = response["id"]
+        workers.add(int(response["output"][0]["content"][0]["text"]))
+    assert workers == set(site.workers)
 
 
 def test_websocket_mode_passes_the_proxy(site):

@@ -111,7 +111,7 @@ async def test_output_that_nobody_reads_counts_and_all_is_given_back(rt):
             for _ in range(2):
                 await rt.in_thread(stall, stack)
             await rt.until(lambda: len(records) == 2)
-            assert [record.outcome for record in records] == ["max_user_memory", "cancelled"]
+            assert [record.outcome for record in records] == ["max_user_memory", "disconnected"]
             await rt.in_thread(stack.close)
         await rt.until(lambda: not server.service.budget.held())
 
@@ -138,6 +138,7 @@ async def test_a_request_counts_for_as_long_as_a_cancelled_model_keeps_it(rt, pr
     async with rt.serve(blocked, keys="key-ann", on_record=records.append) as server:
         await rt.in_thread(ask_and_leave)
         await rt.until(lambda: records and server.service.model.limiter.abandoned)
-        assert (records[0].outcome, server.service.budget.held() >= MIB) == ("cancelled", True)
+        assert records[0].outcome == ("cancelled" if protocol == "jac" else "disconnected")
+        assert server.service.budget.held() >= MIB
         go_on.set()
         await rt.until(lambda: not server.service.budget.held())

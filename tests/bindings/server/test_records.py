@@ -10,15 +10,17 @@ from websockets.sync.client import connect as websocket
 
 from jac_bindings._driver.runtime.threads import ThreadsRuntime
 from jac_bindings._driver.server import service
-from jac_bindings.models import echo
+from jac_bindings.models import Upstream, echo
 from jac_bindings.threads import connect
 from jac_proto import AccessRecord, JacError, LocalProtocolError, TurnError, Usage
 from jac_proto.model import runs
 from jac_proto.responses import RetryPolicy
 from tests.bindings.asgi_hosts import until
 from tests.bindings.http_support import every_server, post
+from tests.bindings.scripted import Scripted
 from tests.bindings.server.test_keys import async_servers, pause, statuses
-from tests.bindings.support import KEY, answer
+from tests.bindings.support import KEY, answer, talk
+from tests.responses.support import completed, delta, streamed
 
 
 @every_server
@@ -53,9 +55,9 @@ def test_each_turn_response_transfer_and_refusal_has_one_record(visit, tmp_path,
         ("refusal", "ann", "invalid_type", None, 0, 0),
         ("refusal", "bob", "invalid_json", None, 0, 0),
         *[("refusal", None, "invalid_api_key", None, 0, 0)] * 2,
-        ("response", "ann", "completed", "m", 2, 0),
-        ("response", "bob", "completed", None, 1, 0),
-        ("turn", "ann", "completed", "m", 2, 0),
+        ("response", "ann", "completed", "echo", 2, 0),
+        ("response", "bob", "completed", "echo", 1, 0),
+        ("turn", "ann", "completed", "echo", 2, 0),
         ("upload", "ann", "completed", None, 0, 4),
     ]
     logged = [each for each in caplog.records if each.name == "jac_proto.access"]
@@ -73,9 +75,11 @@ def test_an_async_callback_gets_every_record_in_order_before_the_server_has_clos
         models.append(record.model)
         assert record.model != "2"
 
-    visit(
-        lambda port: [post(port, input="a", model=str(n)) for n in range(5)], echo, on_record=note
-    )
+    def client(port):
+        for name in "01234":
+            post(port, input="a", model=name)
+
+    visit(client, echo, on_record=note, model_name=list("01234"))
     assert models == list("01234") and caplog.text.count("on_record failed") == 1
 
 
@@ -89,9 +93,9 @@ async def test_a_callback_that_cannot_run_is_refused_at_set_up(rt):
 
 async def test_a_peers_text_cannot_forge_a_line(rt, caplog):
     caplog.set_level(logging.INFO, "jac_proto.access")
-    async with rt.serve(echo, keys=KEY) as server:
-        forged = "m user=bob\nturn\u2028\x1b[2J"
-        async with rt.connect(server.ws_url, api_key=KEY, model=forged) as session:
+    forged = "m user=bob\nturn\u2028\x1b[2J"
+    with Scripted(streamed(delta("hi"), completed(model=forged))) as behind:
+        async with talk(rt, Upstream(behind.url, "m")) as session:
             await session.ask("hi").result()
     [line] = caplog.messages
     assert line.isprintable() and f" model={forged!r} " in line

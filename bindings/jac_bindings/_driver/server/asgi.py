@@ -43,8 +43,9 @@ Send: TypeAlias = Callable[[AsgiEvent], Awaitable[None]]
 
 _WRITE_SIZE = 256 * KIB
 # ASGI servers report a connection that ended without the client's Close with one of these codes.
-_LOST_CODES = (1005, 1006, 1011)
-_CANCELLED = 1001  # A cancellation comes from the ASGI server, and is no lost connection.
+_LOST_CODES = (None, 1005, 1006, 1011)
+_SHUTDOWN = 1012  # uvicorn closes with this code as it shuts down. Other servers cancel the call.
+_FAREWELL_TIMEOUT = 1.0
 _PROTOCOLS = b"sec-websocket-protocol"
 
 
@@ -103,6 +104,7 @@ class _Call(Monitor):
         self._outgoing: list[AsgiEvent] = []
         self._bell = rt.bell()
         self._more = False  # The machine was asked for output while the last was being sent.
+        self._sending = False
         self._has_reservation = False
         self._stall = StallTimer(limits.stall_timeout, monotonic())
         self._stall_timer_set = False
@@ -119,6 +121,10 @@ class _Call(Monitor):
     @abstractmethod
     def _take(self) -> list[AsgiEvent]:
         """Return the machine's next output, and set `_finished` with the last of it."""
+
+    @abstractmethod
+    def _shut_down(self, now: float) -> None:
+        """Have the machine cut its work short, because the server is shutting down."""
 
     @abstractmethod
     def _on_leave(self, now: float, code: int | None) -> None:
@@ -140,11 +146,14 @@ class _Call(Monitor):
             await self._before_reading(send)
             reader = self.rt.spawn(functools.partial(self._read, receive, bell))
             await self._write(send, bell)
+            await self._after_writing(bell)
         except OSError:
             pass  # `send` raises this if the client has left.
         except BaseException as error:
             if not self.rt.is_failure(error):
-                code = _CANCELLED
+                code = _SHUTDOWN
+                if not isinstance(error, GeneratorExit | KeyboardInterrupt):
+                    await self._say_farewell(send, bell)
             raise
         finally:
             self.end_run(bell, code)
@@ -159,6 +168,34 @@ class _Call(Monitor):
 
     async def _before_reading(self, send: Send) -> None:
         """Send what has to go out before the first `receive`."""
+
+    async def _after_writing(self, bell: Bell) -> None:
+        """Wait for whatever has to come in after the last `send`."""
+
+    async def _say_farewell(self, send: Send, bell: Bell) -> None:
+        """End a cancelled call in the protocol's own way, if the client takes that at once."""
+        done = self.rt.event()
+
+        async def write() -> None:
+            try:
+                # The server may already have closed the connection, and each says so differently.
+                with contextlib.suppress(Exception):
+                    await self._write(send, bell)
+            finally:
+                done.set()
+
+        with self.lock:
+            # Nothing can follow a `send` that was interrupted, since its message may be lost.
+            if self._sending or self.stopped or bell is not self._bell:
+                return
+            self._shut_down(now := monotonic())
+            self.advance(now)
+        cancel = self.rt.spawn(write)
+        try:
+            with self.rt.shield():
+                await done.wait(now + min(_FAREWELL_TIMEOUT, self._limits.close_timeout))
+        finally:
+            cancel()
 
     async def _read(self, receive: Receive, bell: Bell) -> None:
         code = None
@@ -180,11 +217,12 @@ class _Call(Monitor):
         # because no worker thread touches this state.
         while bell is self._bell and not self.stopped:
             if self._outgoing:
+                self._sending = True
                 for message in self._outgoing:
                     await send(message)
                     if self.stopped or bell is not self._bell:
                         return
-                self._outgoing = []
+                self._outgoing, self._sending = [], False
                 if self._more or self._waiters:
                     self._more = False
                     with self.lock:
@@ -235,6 +273,8 @@ class _Call(Monitor):
             self.stop()
             self._bell.ring()
             self._outgoing = []
+            if code == _SHUTDOWN:
+                self._shut_down(now)
             self._on_leave(now, code)
             self.advance(now)
             if self._client and self._detached:
@@ -262,7 +302,9 @@ class _HttpCall(_Call):
     async def _before_reading(self, send: Send) -> None:
         # A refusal is started first, because `receive` makes the server send `100 Continue`.
         if self._outgoing:
+            self._sending = True
             await send(self._outgoing.pop(0))
+            self._sending = False
 
     def _react(self, now: float) -> None:
         self._runner.stop_if_ended()
@@ -290,9 +332,10 @@ class _HttpCall(_Call):
         # The headers are copied, since middleware adds to the list in place.
         return [{"type": "http.response.start", "status": status, "headers": [*headers]}, piece]
 
+    def _shut_down(self, now: float) -> None:
+        self._exchange.shut_down(now)
+
     def _on_leave(self, now: float, code: int | None) -> None:
-        if code == _CANCELLED:
-            self._exchange.shut_down(now)
         self._exchange.abandon()
 
 
@@ -305,8 +348,7 @@ class _SocketCall(_Call):
         text = message.get("text")
         self._session.receive_message(message["bytes"] if text is None else text, now)
 
-    async def _write(self, send: Send, bell: Bell) -> None:
-        await super()._write(send, bell)
+    async def _after_writing(self, bell: Bell) -> None:
         # Keep reading until the client's Close, because hypercorn hangs on unread messages.
         deadline = monotonic() + self._limits.close_timeout
         await self.wait(lambda: self.stopped or bell is not self._bell, deadline)
@@ -339,7 +381,7 @@ class _JacCall(_SocketCall):
         finally:
             if self._resumed:  # After a cancellation between the two runs, it would wait for ever.
                 home, bell = self._resumed
-                home.end_run(bell, _CANCELLED)
+                home.end_run(bell, _SHUTDOWN)
 
     async def serve(self, receive: Receive, send: Send, bell: Bell) -> None:
         try:
@@ -375,7 +417,7 @@ class _JacCall(_SocketCall):
             self._client.leave()
             self._bell.ring()
             self._client, self._bell, self._outgoing = client, self.rt.bell(), []
-            self.stopped = self._stall_timer_set = self._has_reservation = False
+            self.stopped = self._sending = self._stall_timer_set = self._has_reservation = False
             return self._bell
 
     def shut_down(self) -> None:
@@ -401,9 +443,12 @@ class _JacCall(_SocketCall):
         self._finished = True
         return [{"type": "websocket.close", "code": session.close_code}]
 
+    def _shut_down(self, now: float) -> None:
+        self._session.shut_down(now, wait=False)
+
     def _on_leave(self, now: float, code: int | None) -> None:
         # After a `session.end` this changes nothing.
-        lost = code is None or code in _LOST_CODES
+        lost = code in _LOST_CODES
         self._session.receive_close(ConnectionLost("the WebSocket closed") if lost else None, now)
 
 
@@ -435,8 +480,11 @@ class _ResponsesCall(_SocketCall):
         self._finished = True
         return [{"type": "websocket.close", "code": self._session.close_code}]
 
+    def _shut_down(self, now: float) -> None:
+        self._session.shut_down(now)
+
     def _on_leave(self, now: float, code: int | None) -> None:
-        self._session.receive_close(now)
+        self._session.receive_close(now, lost=code in _LOST_CODES)
 
 
 def _headers_of(scope: Scope) -> Headers:

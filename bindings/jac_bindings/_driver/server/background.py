@@ -23,10 +23,11 @@ class BackgroundTasks:
         """Run the model for `reply` on `rt`."""
         _Task(rt, run, reply, self._model, self._jobs, self._running).poke()
 
-    def shut_down(self, rt: Runtime) -> None:
-        """Fail the responses that are still running on `rt`."""
-        for task in self._on(rt):
+    def shut_down(self, rt: Runtime) -> bool:
+        """Fail the responses that are still running on `rt`, and return whether there were any."""
+        for task in (tasks := self._on(rt)):
             task.shut_down()
+        return bool(tasks)
 
     async def wait(self, rt: Runtime, deadline: float) -> None:
         """Wait until every response on `rt` has finished and is stored, or until `deadline`."""

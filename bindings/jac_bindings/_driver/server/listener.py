@@ -35,6 +35,8 @@ _BACKLOG = 2048
 # Running work gets this share of `close_timeout` to finish. The rest of the time is for
 # interrupting what has not.
 _GRACEFUL_SHARE = 0.8
+_LONGEST_DRAIN = 30 * 86_400.0  # A thread cannot be told to wait for `math.inf` seconds.
+_LAST_POLL = 0.1  # Within these seconds, the stream of a background response notices its end.
 
 
 class BaseServer:
@@ -234,7 +236,8 @@ class BaseServer:
         if closing or not rt or not self._stop_accepting:
             return await self._until(lambda: self._closed)
         service, timeout = self.service, self.service.limits.close_timeout
-        finish_by = monotonic() + (_GRACEFUL_SHARE * timeout if drain is None else drain)
+        drain = _GRACEFUL_SHARE * timeout if drain is None else min(drain, _LONGEST_DRAIN)
+        finish_by = monotonic() + drain
         close_by = finish_by + (1 - _GRACEFUL_SHARE) * timeout
         # Shutting the socket down refuses new clients at once, and wakes a thread in `accept`.
         with contextlib.suppress(OSError):
@@ -242,13 +245,14 @@ class BaseServer:
         self._stop_accepting()
         try:
             with rt.shield():
-                for wait, deadline in ((True, finish_by), (False, close_by)):
-                    for client in self._snapshot():
-                        client.drain(wait)
-                    if not wait:
-                        service.background.shut_down(rt)
-                    await self._until(lambda: not self._lobby.clients, deadline)
-                    await service.background.wait(rt, deadline)
+                await self._drain(True, finish_by)
+                await service.background.wait(rt, finish_by)
+                # Background responses fail first, so that their streams can still say so.
+                if service.background.shut_down(rt):
+                    halfway = (finish_by + close_by) / 2
+                    await service.background.wait(rt, halfway)
+                    await self._drain(True, min(halfway, monotonic() + _LAST_POLL))
+                await self._drain(False, close_by)
         finally:
             for client in self._snapshot():
                 client.drop()
@@ -261,6 +265,12 @@ class BaseServer:
                 with self._lock:
                     self._closed = True
                     self._wake_waiters()
+
+    async def _drain(self, wait: bool, deadline: float) -> None:
+        """Ask each connection to close, and wait until all have, or until `deadline`."""
+        for client in self._snapshot():
+            client.drain(wait)
+        await self._until(lambda: not self._lobby.clients, deadline)
 
     def _snapshot(self) -> list[AcceptedConnection]:
         """Return the open connections, and those whose JAC sessions wait for their clients."""
@@ -292,7 +302,7 @@ class AsyncServer(BaseServer):
         work may then be interrupted sooner.
 
         Args:
-            drain: The seconds to give running work, if more or less than that is wanted.
+            drain: The seconds to give running work in place of `close_timeout`.
         """
         await self._close(drain)
 
@@ -325,7 +335,7 @@ class SyncServer(BaseServer):
         interrupted at once.
 
         Args:
-            drain: The seconds to give running work, if more or less than that is wanted.
+            drain: The seconds to give running work in place of `close_timeout`.
         """
         run_sync(self._close(drain))
 

@@ -201,9 +201,15 @@ class Service:
             await self.background.wait(rt, deadline)
         finally:
             self.background.abandon(rt)
+            threads = self.store_jobs.stop() if self.store_jobs else []
             self.model.close(rt)
-        if jobs := self.store_jobs:
-            await run_blocking(rt, partial(jobs.close, deadline))
+
+        def join() -> None:
+            for thread in threads:
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+        if threads:
+            await run_blocking(rt, join)
 
     def recorder(self, rt: Runtime, client: AuthenticatedClient) -> Recorder | None:
         """Return the recorder for a new JAC session, if traces are on. It hides the key."""
