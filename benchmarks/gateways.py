@@ -39,6 +39,7 @@ http {
 class Server(NamedTuple):
     pid: int
     port: int
+    home: Path
 
     def cpu(self):
         """The seconds that its threads have used, including those that have ended."""
@@ -96,7 +97,7 @@ def started(name, behind=None):
                         output.seek(0)
                         raise RuntimeError(f"{name} did not start: {output.read()[-2000:]}")
                     time.sleep(0.02)
-                yield Server(child.pid, port)
+                yield Server(child.pid, port, Path(home))
             finally:
                 child.kill()
 

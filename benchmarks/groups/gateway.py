@@ -8,6 +8,7 @@ over each of them, and therefore over the faster one.
 import contextlib
 import http.client
 import json
+import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -78,6 +79,14 @@ def chain(links, server):
             fields["previous_response_id"] = ask(connection, fields, conversation)
             conversation.append("".join(agent.answer(conversation)))
         return Timed(server.cpu() - before, len(conversation) // 2)
+
+
+def stored_bytes(server):
+    """The size of its default store, once the write-ahead log has been copied in."""
+    (path,) = server.home.rglob("*.sqlite")
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        pages = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return database.execute(pages).fetchone()[0]
 
 
 def turn(peer, conversation, words):
@@ -174,6 +183,12 @@ def run(bench):
         links = bench.size(100, 3)
         chains = each([OURS, *rust], partial(chain, links))
         compare("a link in a stored chain of 100", chains, links, "links", 2)
+        for length in (links, 10 * links):
+            if bench.wants(case := f"the store's growth for a link in a chain of {length:,}"):
+                with started(OURS, upstream.port) as fresh:
+                    empty = stored_bytes(fresh)
+                    chain(length, fresh)
+                    bench.figure(case, (stored_bytes(fresh) - empty) / length / 1024, "KiB")
 
         streams, count = bench.size(50, 2), bench.size(100, 3)
         for language in ("English", "Chinese"):

@@ -96,9 +96,11 @@ class Storage:
 
     def keep(self, user: str, stored: StoredResponse, now: float) -> Steps[bool]:
         """Store a response. Return False if it does not fit, and raise Unavailable on a failure."""
-        if not (database := self.database):
-            return self._memory.keep(user, stored, now)
         what = f"{stored.id} was not stored"
+        if not (database := self.database):
+            if not (kept := self._memory.keep(user, stored, now)):
+                self.on_error(f"{what}: the memory for stored responses has no room for it")
+            return kept
         if stored.conversation_size > self._memory.max_size:
             self.on_error(f"{what}: {self._limits.exceeded('max_stored_size')}")
             return False

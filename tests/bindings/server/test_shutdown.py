@@ -1,6 +1,7 @@
 """What a client is told, and what is recorded, when a server stops or the client does."""
 
 import asyncio
+import contextlib
 import json
 import math
 import socket
@@ -257,3 +258,16 @@ async def test_a_cancelled_asgi_call_ends_properly_if_its_client_still_reads(rt,
     elif client == "reading":
         last = "session.end" if kind == "jac" else "response.failed"
         assert (json.loads(sent[-2]["text"])["type"], sent[-1]["code"]) == (last, 1001)
+
+
+async def test_clients_that_have_connected_but_are_not_yet_accepted_get_their_answers(rt):
+    request = b"GET /v1/models HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer key-ann\r\n\r\n"
+    with contextlib.ExitStack() as stack:
+        async with rt.serve(Gated(), keys=KEYS) as server:
+            # Nothing here lets an event loop run, so it accepts none of these before it closes.
+            address = "127.0.0.1", server.port
+            clients = [stack.enter_context(socket.create_connection(address, 30)) for _ in range(9)]
+            for client in clients:
+                client.sendall(request)
+                client.shutdown(socket.SHUT_WR)
+        assert [client.recv(12) for client in clients] == [b"HTTP/1.1 200"] * 9

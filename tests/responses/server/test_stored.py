@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+from jac_proto.limits import Limits
 from jac_proto.model import Memo, Message, ToolCall
+from jac_proto.responses.server import Site
 from tests.responses.server.support import Call, fetch, make_site, validate_as
 
 
@@ -133,3 +135,11 @@ def test_nothing_that_a_model_does_to_its_request_changes_the_history():
 def test_a_client_cannot_send_a_memo():
     call = Call(json.dumps({"input": [[{"secret": 1}]]}).encode())
     assert (call.status, call.error["param"]) == (400, "input[0]")
+
+
+def test_a_response_that_the_memory_cannot_keep_is_logged():
+    lines, limits = [], Limits(max_stored_size=10_000)
+    site = Site(lambda key: "ann", lambda: 0, limits=limits, on_store_error=lines.append)
+    response = turn(site, "x" * 20_000)
+    assert response["store"] is False
+    assert [line.partition(":")[0] for line in lines] == [f"{response['id']} was not stored"]

@@ -36,6 +36,7 @@ _BACKLOG = 2048
 # interrupting what has not.
 _GRACEFUL_SHARE = 0.8
 _LONGEST_DRAIN = 30 * 86_400.0  # A thread cannot be told to wait for `math.inf` seconds.
+_LAST_ACCEPT = 0.2  # Seconds to wait for `accept` to fail, on systems where it never will.
 _LAST_POLL = 0.1  # Within these seconds, the stream of a background response notices its end.
 
 
@@ -168,10 +169,33 @@ class BaseServer:
                     await self._admit(rt, await rt.accept(listener))
                 # The process is out of descriptors or threads.
                 except (OSError, RuntimeError) as error:
-                    if getattr(error, "errno", None) != errno.ECONNABORTED and not self._closing:
+                    if self._closing:
+                        break
+                    if getattr(error, "errno", None) != errno.ECONNABORTED:
                         log.warning("cannot accept a connection: %s", error)
                         await rt.sleep_until(monotonic() + 1)
                     await rt.checkpoint()
+        with self._lock:
+            self._stop_accepting = None
+            self._wake_waiters()
+
+    async def _stop_listening(self, rt: Runtime) -> None:
+        """Refuse new clients, and admit those that have already connected.
+
+        Such a client may have sent its request, so neither it nor a proxy would dare to repeat it.
+        """
+        arrived: list[socket.socket] = []
+        with contextlib.suppress(OSError):
+            while len(arrived) < _BACKLOG:
+                arrived.append(self._listener.accept()[0])
+        # This resets whoever is still in the queue. On Linux it also makes `accept` fail.
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        for sock in arrived:
+            with contextlib.suppress(OSError, RuntimeError):
+                await self._admit(rt, sock)
+        # Cancelling `_accept` could lose a socket that it has just been given.
+        await self._until(lambda: not self._stop_accepting, monotonic() + _LAST_ACCEPT)
 
     async def _admit(self, rt: Runtime, sock: socket.socket) -> None:
         from jac_bindings._driver.server.connection import AcceptedConnection
@@ -179,7 +203,8 @@ class BaseServer:
         client = AcceptedConnection(rt, self.service, self._forget)
         try:
             enable_keepalive(sock)
-            await self._make_room(rt)
+            if not self._closing:
+                await self._make_room(rt)
             with self._lock:
                 full = not self._lobby.enter(client, monotonic())
             rt.spawn(partial(client.open, sock, self.ssl, full))
@@ -233,18 +258,19 @@ class BaseServer:
     async def _shut_down(self, drain: float | None) -> None:
         with self._lock:
             rt, closing, self._closing = self._rt, self._closing, True
-        if closing or not rt or not self._stop_accepting:
+            stop_accepting = self._stop_accepting
+        if closing or not rt or not stop_accepting:
             return await self._until(lambda: self._closed)
         service, timeout = self.service, self.service.limits.close_timeout
         drain = _GRACEFUL_SHARE * timeout if drain is None else min(drain, _LONGEST_DRAIN)
         finish_by = monotonic() + drain
         close_by = finish_by + (1 - _GRACEFUL_SHARE) * timeout
-        # Shutting the socket down refuses new clients at once, and wakes a thread in `accept`.
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-        self._stop_accepting()
         try:
             with rt.shield():
+                try:
+                    await self._stop_listening(rt)
+                finally:
+                    stop_accepting()
                 await self._drain(True, finish_by)
                 await service.background.wait(rt, finish_by)
                 # Background responses fail first, so that their streams can still say so.
