@@ -2,8 +2,9 @@
 
 A `Feed` is a queue that a connection fills, and a reader is the iterator that one loop uses. Every
 token passes through here, so a reader pops events without the lock. When the queue is empty and
-the feed is on its fast path, the reader only waits for the bell. Anything else, such as the end of
-the stream or a paused socket, takes the feed off that path, and the reader calls `refill`.
+the feed is on its fast path, the reader only waits for the bell, or on threads reads the socket
+itself. Anything else, such as the end of the stream or a paused socket, takes the feed off that
+path, and the reader calls `refill`.
 
 Python does not tell an iterator that its loop has been left. The loop holds the only reference to
 its reader, however, so the reader's finaliser reports it.
@@ -13,7 +14,9 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import Generic, Self, TypeVar
 
+from jac_bindings._driver.link import SocketLink
 from jac_bindings._driver.runtime.base import Bell, run_sync
+from jac_bindings._driver.runtime.shared_reading import stop_reading_here
 from jac_proto.errors import JacError
 
 EventT = TypeVar("EventT")
@@ -27,6 +30,8 @@ class Feed(ABC, Generic[EventT]):
         self.bell = bell
         self.fast_path = False
         """Whether a reader that has run out of events need only wait for the bell."""
+        self.link: SocketLink | None = None
+        """The link that fills `events`, while the feed is on its fast path."""
         self.readers: set[int] = set()
         """The identities of the live readers. A finaliser can change a set without a lock."""
         self.reported = reported
@@ -91,6 +96,10 @@ class AsyncReader(FeedReader[EventT]):
 class SyncReader(FeedReader[EventT]):
     """A blocking iterator of a feed's events."""
 
+    def __del__(self) -> None:
+        super().__del__()
+        stop_reading_here()
+
     def __iter__(self) -> Self:
         return self
 
@@ -106,7 +115,8 @@ class SyncReader(FeedReader[EventT]):
                     if type(event) is feed.reported:
                         feed.taken(event)
                     return event
-                if not run_sync(_wait(feed)):
+                shared = feed.link.shared if feed.fast_path and feed.link else None
+                if not ((shared and shared.read_here(feed.events)) or run_sync(_wait(feed))):
                     raise StopIteration
         except BaseException as error:
             if not isinstance(error, StopIteration | JacError):
@@ -117,6 +127,7 @@ class SyncReader(FeedReader[EventT]):
 
 async def _wait(feed: Feed[EventT]) -> bool:
     if not feed.fast_path:
+        stop_reading_here()
         return await feed.refill()
     await feed.bell.wait()
     return True

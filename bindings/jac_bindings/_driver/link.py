@@ -17,7 +17,7 @@ import socket
 import sys
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from jac_bindings._driver.monitor import Monitor, ignore
 from jac_bindings._driver.runtime.base import Runtime, Stream, log
@@ -25,6 +25,7 @@ from jac_proto._support.machine import Machine
 from jac_proto.limits import Limits
 
 if TYPE_CHECKING:
+    from jac_bindings._driver.runtime.shared_reading import SharedStream
     from jac_bindings._driver.tls import Tls
 
 
@@ -54,6 +55,8 @@ class SocketLink(Monitor):
         self._sent_eof = False
         self._got_eof = False
         self._reading: Stream | None = None  # This is the stream, until closing begins.
+        self.shared: SharedStream | None = None
+        """On threads, the stream that a waiting caller may read, while only tokens come."""
         self._heir: SocketLink | None = None  # This is the link that has taken our socket.
 
     async def open(self, sock: socket.socket, set_up: Callable[[], object] | None = None) -> None:
@@ -68,7 +71,8 @@ class SocketLink(Monitor):
 
         try:
             sock.setblocking(False)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if sock.family in (socket.AF_INET, socket.AF_INET6):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self.rt.open_stream(sock, self, attach)
         except BaseException:
             if self.opened:
@@ -193,6 +197,8 @@ class SocketLink(Monitor):
                             self._end_input(now)
                     if only_events and self._on_events:
                         self._on_events()
+                        if self.rt.blocking:
+                            self.shared = cast("SharedStream", stream)
                     else:
                         self.advance(now)
                 except Exception:  # This is a bug of ours, and it must not leave a caller waiting.
@@ -223,6 +229,9 @@ class SocketLink(Monitor):
             self.close(now)
 
     def _send(self, now: float) -> int:
+        if self.shared:  # Something other than a token has happened, and may need an answer read.
+            shared, self.shared = self.shared, None
+            shared.give_back()
         if self._stream.busy or self.stopped:
             return 0
         if not self._sent_eof:

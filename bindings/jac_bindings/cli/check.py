@@ -4,14 +4,16 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 from collections import Counter
 from time import monotonic
 
-from jac_bindings._driver.client.dial import dial
+from jac_bindings._driver.client.dial import open_link
 from jac_bindings._driver.runtime.asyncio import AsyncioRuntime
 from jac_bindings._driver.runtime.base import Runtime
 from jac_bindings.cli.options import add_client_arguments, api_key, checked_url
 from jac_bindings.cli.terminal import complain
+from jac_proto._transport.http.proxy import choose_proxy
 from jac_proto.check import Check, Probe, Result
 from jac_proto.check.probe import LIMITS
 from jac_proto.errors import JacError
@@ -79,7 +81,9 @@ async def drive(check: Check) -> None:
 
 async def _connect_and_run(rt: Runtime, check: Check, probe: Probe) -> None:
     try:
-        link = await dial(rt, check.url, None, LIMITS)
+        link = await open_link(
+            rt, check.url, None, LIMITS, choose_proxy(check.url, os.environ), None
+        )
     except JacError as error:
         return probe.connect_failed(error, monotonic())
     try:

@@ -73,6 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=_parse_port, default=8765, metavar="N", help="0 picks one (default: 8765)")
+    add("--unix", metavar="PATH", help="listen on this Unix socket, for this account alone")
     add("--files", metavar="DIR", help="take uploads, into one folder here for each user")
     add(
         "--store",
@@ -118,6 +119,7 @@ def run(args: argparse.Namespace) -> int:
         args.host,
         args.port,
         ssl=tls,
+        unix=args.unix,
         keys=keys,
         store=store,
         origins=args.origin,
@@ -148,7 +150,7 @@ async def _serve(server: Server, args: argparse.Namespace) -> None:
     if sys.platform != "win32":
         loop.add_signal_handler(signal.SIGHUP, _reload, server, args)
     async with server:
-        print(f"listening on {server.url}", flush=True)
+        print(f"listening on {server.unix or server.url}", flush=True)
         if server.service.keys.made_key:
             print(f"export JAC_API_KEY={server.key}", flush=True)
         await stop.wait()

@@ -11,7 +11,7 @@ from functools import partial
 from ssl import SSLContext
 from typing import Any
 
-from jac_bindings._driver.client.dial import ApiKey
+from jac_bindings._driver.client.dial import ApiKey, Dial
 from jac_bindings._driver.client.exchange import ClientExchange
 from jac_bindings._driver.client.pool import Pool, Remote
 from jac_bindings._driver.runtime.base import Runtime, log
@@ -48,6 +48,8 @@ class Upstream:
             upstream, beyond those that are always allowed.
         ssl: The `SSLContext` for the upstream. The default verifies against the system's
             certificates.
+        dial: A function from the URL's host and port to a connected socket. The upstream then
+            counts as private, since its address is unknown.
         retry: When to send a failed request again.
         limits: The sizes and timeouts for the upstream's connections and replies.
 
@@ -66,6 +68,7 @@ class Upstream:
         headers: Mapping[str, str] | None = None,
         allow: Collection[str] = (),
         ssl: SSLContext | None = None,
+        dial: Dial | None = None,
         retry: RetryPolicy | None = None,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
@@ -75,6 +78,7 @@ class Upstream:
             headers=headers,
             allow_cleartext=allow_cleartext,
             ssl=ssl,
+            dial=dial,
             retry=_NO_RETRIES,
             limits=limits,
         )
@@ -137,7 +141,7 @@ class Upstream:
             scope.reserve(3 * size.file_bytes)
         slow = size.file_bytes or size.json_values + _VALUES_PER_ITEM * size.items > _MANY_VALUES
         call = await run_blocking(rt, start) if slow else start()
-        if call.needs_addresses:
+        if call.needs_addresses and not self._remote.dial:
             call.resolved(await run_blocking(rt, partial(_addresses, self._remote.url.host)))
         return call
 

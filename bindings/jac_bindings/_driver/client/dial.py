@@ -17,10 +17,10 @@ from typing import TypeAlias
 
 from jac_bindings._driver.link import SocketLink, enable_keepalive
 from jac_bindings._driver.runtime.base import Runtime, awaited, needs_a_loop
-from jac_bindings._driver.runtime.workers import run_blocking
+from jac_bindings._driver.runtime.workers import TaskCall, run_blocking
 from jac_bindings._driver.tls import Tls
 from jac_proto._transport.http.credentials import user_headers
-from jac_proto._transport.http.proxy import Proxy, Tunnel, choose_proxy
+from jac_proto._transport.http.proxy import Proxy, Tunnel
 from jac_proto._transport.http.url import Url
 from jac_proto.errors import ConnectionLost, LocalProtocolError
 from jac_proto.limits import Limits
@@ -33,26 +33,34 @@ A function is called for each JAC connection and each Responses request, so it c
 changes. A plain function may block, since on an event loop it is called in a thread.
 """
 
+Dial: TypeAlias = Callable[[str, int], socket.socket | Awaitable[socket.socket]]
+"""A plain or async function from the URL's host and port to a connected socket, which we close.
+
+It takes the place of name lookup, connecting and any proxy. TLS still follows if the URL asks for
+it. A plain function is called in a thread, so it may block.
+"""
+
+_ASYNC_DIAL = "an async dial function"
 _ASYNC_KEY = "an async api_key function"
 
 
-async def dial(
+async def open_link(
     rt: Runtime,
     url: Url,
     context: ssl.SSLContext | None,
     limits: Limits,
-    proxy: Proxy | None = None,
+    proxy: Proxy | None,
+    dial: Dial | None,
 ) -> SocketLink:
     """Open a link to `url` that is ready for a machine.
 
-    With no `proxy`, the link is tunnelled through any proxy that the environment sets. If `proxy`
-    forwards requests instead, the link ends at the proxy, and the machine must be given it too.
+    The link is tunnelled through any `proxy`. If that forwards requests instead, the link ends at
+    the proxy, and the machine must be given it too.
 
     Raises:
         ConnectionLost: The server or the proxy could not be reached in time.
         HandshakeError: The proxy refused the tunnel, or TLS failed.
     """
-    proxy = proxy or choose_proxy(url, os.environ)
     host, port = (proxy.host, proxy.port) if proxy else (url.host, url.port)
     if url.secure and context is None:
         context = _default_tls.context or await run_blocking(rt, _default_tls.load)
@@ -61,9 +69,7 @@ async def dial(
     late = limits.exceeded("connect_timeout")
     link = SocketLink(rt, limits)
     try:
-        # Name lookup blocks on every runtime and takes no timeout, so connecting gets a thread.
-        connect = partial(_connect, host, port, deadline)
-        await link.open(await run_blocking(rt, connect, deadline, lambda sock: sock.close()))
+        await link.open(await _socket(rt, dial, host, port, deadline))
     except (OSError, UnicodeError) as error:
         why = getattr(error, "strerror", None) or (late if type(error) is TimeoutError else error)
         whom = "the proxy " if proxy else ""
@@ -95,10 +101,15 @@ def check_credentials(
     headers: Mapping[str, str] | None,
     allow_cleartext: bool,
     blocking: bool = False,
+    dial: Dial | None = None,
 ) -> None:
-    """Raise at set-up if the key or headers cannot go to `url`, or the key needs an event loop."""
+    """Raise at set-up if the key or headers cannot go to `url`, or a function cannot be called."""
     if blocking and callable(api_key) and is_async(api_key):
         raise needs_a_loop(_ASYNC_KEY)
+    if dial is not None and not callable(dial):
+        raise LocalProtocolError(f"dial must be a function, not {type(dial).__name__}")
+    if blocking and dial and is_async(dial):
+        raise needs_a_loop(_ASYNC_DIAL)
     user_headers(url, "any" if callable(api_key) else api_key, headers, allow_cleartext)
 
 
@@ -117,6 +128,29 @@ async def current_key(rt: Runtime, api_key: ApiKey, background: bool = False) ->
     if not (isinstance(key, str) and key):
         raise LocalProtocolError("the api_key function must return a str that is not empty")
     return key
+
+
+async def _socket(
+    rt: Runtime, dial: Dial | None, host: str, port: int, deadline: float
+) -> socket.socket:
+    """Return a connected socket. Raises OSError, which is a TimeoutError at `deadline`."""
+    made: object
+    if dial and is_async(dial):
+        made = dial(host, port)
+    else:  # Name lookup blocks on every runtime and takes no timeout, so connecting gets a thread.
+        connect = partial(dial, host, port) if dial else partial(_connect, host, port, deadline)
+        made = await run_blocking(rt, connect, deadline, _discard)
+    if inspect.isawaitable(pending := made):
+        made = await TaskCall(rt, lambda: awaited(rt, pending, _ASYNC_DIAL), _discard).run(deadline)
+    if not isinstance(made, socket.socket) or isinstance(made, ssl.SSLSocket):
+        _discard(made)
+        raise LocalProtocolError(f"dial must return a plain socket, not {type(made).__name__}")
+    return made
+
+
+def _discard(made: object) -> None:
+    if isinstance(made, socket.socket) or inspect.iscoroutine(made):
+        made.close()
 
 
 def _connect(host: str, port: int, deadline: float) -> socket.socket:

@@ -36,7 +36,7 @@ from jac_proto.transfer.storage import Source
 from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.messages import SessionReady
 
-Dial: TypeAlias = Callable[[], Awaitable[tuple[SocketLink, str | None]]]
+Redial: TypeAlias = Callable[[], Awaitable[tuple[SocketLink, str | None]]]
 """Opens a link to the server, and returns it with the key to use on it."""
 
 
@@ -50,7 +50,7 @@ class Client:
         needs_approval: bool,
         as_source: Callable[[Any, str | None], Source],
         on_transfer: OnTransfer | None,
-        dial: Dial,
+        dial: Redial,
     ) -> None:
         self.link = link
         self.rt = link.rt

@@ -16,12 +16,13 @@ from jac_bindings._driver.callbacks import (
     check_callbacks,
     guarded,
 )
-from jac_bindings._driver.client.dial import ApiKey, check_credentials, current_key, dial
+from jac_bindings._driver.client.dial import ApiKey, Dial, check_credentials, current_key, open_link
 from jac_bindings._driver.client.jac_client import Client, check_sent
 from jac_bindings._driver.client.tools import check_tools
 from jac_bindings._driver.file_jobs import ThreadedHash
 from jac_bindings._driver.link import SocketLink
 from jac_bindings._driver.runtime.base import Runtime
+from jac_proto._transport.http.proxy import choose_proxy
 from jac_proto._transport.http.url import parse_url
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
@@ -52,6 +53,7 @@ class ConnectOptions(Context, total=False):
     headers: Mapping[str, str] | None
     allow_cleartext: bool
     ssl: SSLContext | None
+    dial: Dial | None
     reconnect: bool | Literal["always"]
     tools: Iterable[ToolLike | ToolSpec]
     approve: Approve | None
@@ -78,7 +80,9 @@ class Connector:
         self._address = url
         self.url = parse_url(url)
         key, cleartext = options.get("api_key"), options.get("allow_cleartext", False)
-        check_credentials(self.url, key, options.get("headers"), cleartext, runtime.blocking)
+        check_credentials(
+            self.url, key, options.get("headers"), cleartext, runtime.blocking, options.get("dial")
+        )
         check_callbacks(options, runtime.blocking)
         self._options = options
         toolbox = Toolbox(options.get("tools", ()), options.get("approve"))
@@ -139,7 +143,9 @@ class Connector:
 
     async def _dial(self, rt: Runtime, again: bool) -> tuple[SocketLink, str | None]:
         key = await current_key(rt, self._options.get("api_key"), background=again)
-        return await dial(rt, self.url, self._options.get("ssl"), self.limits), key
+        dial, tls = self._options.get("dial"), self._options.get("ssl")
+        proxy = None if dial else choose_proxy(self.url, os.environ)
+        return await open_link(rt, self.url, tls, self.limits, proxy, dial), key
 
     def sources(self, files: Iterable[FileLike]) -> list[Source]:
         """Return a source for each of these files."""

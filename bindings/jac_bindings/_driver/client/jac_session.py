@@ -51,6 +51,8 @@ class BaseSession:
                 sends them over `ws://` to any host.
             ssl (SSLContext): An `SSLContext`. The default verifies against the system's
                 certificates.
+            dial (Dial): A function from the URL's host and port to a connected socket, such as a
+                Unix socket or one through SOCKS. It is called for each connection.
             reconnect (bool | str): By default a session dials again when its connection is lost, if
                 the server can resume it. False makes such a loss end the session. With `"always"`,
                 a session with any other server goes on from its history.

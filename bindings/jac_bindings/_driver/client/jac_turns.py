@@ -145,7 +145,7 @@ class TurnFeed(Feed[TurnEvent]):
         if timeout is not None:
             self.mailbox.on_timeout = partial(waits.wake, self.result)
         self._waits = waits
-        self._link = link
+        self.link = self._link = link
         self._session = session
         self._in_tool = in_tool
         self._asked_by_tool = in_tool()

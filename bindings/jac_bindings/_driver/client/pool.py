@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 import attrs
 
-from jac_bindings._driver.client.dial import ApiKey, check_credentials, dial
+from jac_bindings._driver.client.dial import ApiKey, Dial, check_credentials, open_link
 from jac_bindings._driver.feed import Feed
 from jac_bindings._driver.link import SocketLink
 from jac_bindings._driver.runtime.base import Runtime
@@ -56,6 +56,7 @@ class Remote:
         headers: Mapping[str, str] | None = None,
         allow_cleartext: bool = False,
         ssl: SSLContext | None = None,
+        dial: Dial | None = None,
         retry: RetryPolicy | None = None,
         limits: Limits = DEFAULT_LIMITS,
         websocket: bool = False,
@@ -64,7 +65,8 @@ class Remote:
         self.url = parse_url(url) if isinstance(url, str) else url
         if not websocket:
             check_http_url(self.url)
-        check_credentials(self.url, api_key, headers, allow_cleartext, blocking)
+        check_credentials(self.url, api_key, headers, allow_cleartext, blocking, dial)
+        self.dial = dial
         self.api_key = api_key
         self.ssl = ssl
         self.retry = retry or RetryPolicy()
@@ -166,7 +168,7 @@ class PooledConnection:
             if self.machine.reader.outcome:
                 return False
             self._feed, feed.events, feed.bell = feed, self.machine.queue, self._bell
-            feed.fast_path = True
+            feed.fast_path, feed.link = True, self.link
             if self.machine.held:
                 self.link.advance(monotonic())
             return True
@@ -239,9 +241,9 @@ class Pool:
     async def open(self, operation: Operation) -> PooledConnection:
         """Open a new connection for `operation`. You must `release` it."""
         remote = self.remote
-        proxy = choose_proxy(remote.url, os.environ, operation.websocket)
+        proxy = None if remote.dial else choose_proxy(remote.url, os.environ, operation.websocket)
         connection = PooledConnection(
-            await dial(self.rt, remote.url, remote.ssl, remote.limits, proxy),
+            await open_link(self.rt, remote.url, remote.ssl, remote.limits, proxy, remote.dial),
             remote.new_machine(operation, proxy),
         )
         with self._lock:

@@ -13,11 +13,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import copy_context
 from ssl import SSLContext
-from typing import Any, ClassVar, TypeAlias, TypedDict, cast
+from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, cast
 
 import attrs
 
-from jac_bindings._driver.client.dial import ApiKey
+from jac_bindings._driver.client.dial import ApiKey, Dial
 from jac_bindings._driver.client.exchange import ClientExchange
 from jac_bindings._driver.client.pool import Pool, Remote
 from jac_bindings._driver.client.tools import AwaitedRound, check_tools
@@ -65,6 +65,51 @@ class CallOptions(TypedDict, total=False):
     """Headers for this call. They win over the client's."""
     extra_body: Mapping[str, Any] | None
     """Fields for the request's JSON. They win over other arguments, and None is sent as `null`."""
+
+
+class ReasoningSettings(TypedDict, total=False):
+    """The `reasoning` of a request."""
+
+    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
+    """How hard the model thinks."""
+    summary: Literal["auto", "concise", "detailed"] | None
+    """Which summary of its reasoning the model gives."""
+
+
+class RequestFields(CallOptions, total=False):
+    """The keyword arguments of a call that asks for a response: the API's fields, by their names.
+
+    They let a type checker catch a misspelt name. Any other field is still sent when the program
+    runs, and `extra_body` takes one without a complaint from the checker.
+    """
+
+    background: bool | None
+    context_management: Sequence[Mapping[str, Any]] | None
+    conversation: str | Mapping[str, Any] | None
+    frequency_penalty: float | None
+    include: Sequence[str] | None
+    instructions: str | None
+    max_output_tokens: int | None
+    max_tool_calls: int | None
+    metadata: Mapping[str, str] | None
+    parallel_tool_calls: bool | None
+    presence_penalty: float | None
+    previous_response_id: str | None
+    prompt: Mapping[str, Any] | None
+    prompt_cache_key: str | None
+    prompt_cache_retention: str | None
+    reasoning: ReasoningSettings | None
+    safety_identifier: str | None
+    service_tier: str | None
+    store: bool | None
+    stream_options: Mapping[str, Any] | None
+    temperature: float | None
+    text: Mapping[str, Any] | None
+    tool_choice: str | Mapping[str, Any] | None
+    top_logprobs: int | None
+    top_p: float | None
+    truncation: Literal["auto", "disabled"] | None
+    user: str | None
 
 
 class CheckedOptions:
@@ -207,6 +252,7 @@ class BaseResponses:
         websocket: bool = False,
         allow_cleartext: bool = False,
         ssl: SSLContext | None = None,
+        dial: Dial | None = None,
         retry: RetryPolicy | None = None,
         limits: Limits = DEFAULT_LIMITS,
     ) -> None:
@@ -226,6 +272,8 @@ class BaseResponses:
             allow_cleartext: Also send the key and headers without TLS to a host that is not
                 loopback.
             ssl: The TLS settings. The default verifies against the system's certificates.
+            dial: A function from the URL's host and port to a connected socket, such as a Unix
+                socket or one through SOCKS. It is called for each connection.
             retry: When to send a failed request again. The default is `RetryPolicy()`.
             limits: The sizes and timeouts.
 
@@ -238,6 +286,7 @@ class BaseResponses:
             headers=headers,
             allow_cleartext=allow_cleartext,
             ssl=ssl,
+            dial=dial,
             retry=retry,
             limits=limits,
             websocket=websocket,
@@ -261,7 +310,7 @@ class BaseResponses:
         model: str | None,
         input: Input | None,
         tools: Iterable[AnyTool],
-        fields: dict[str, Any],
+        given: Mapping[str, Any],
         *,
         stream: bool = True,
         run: bool = False,
@@ -269,7 +318,8 @@ class BaseResponses:
         max_tool_rounds: int | None = None,
     ) -> ResponseFeed:
         """Prepare a call that asks for a response, and with `run` answers its tool calls."""
-        options, limits = CheckedOptions(self._remote, fields), self._remote.limits
+        fields, limits = dict(given), self._remote.limits
+        options = CheckedOptions(self._remote, fields)
         if max_tool_rounds is not None:
             if type(max_tool_rounds) is not int or max_tool_rounds < 1:
                 raise LocalProtocolError("max_tool_rounds must be a positive integer, or None")

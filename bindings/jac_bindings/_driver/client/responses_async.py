@@ -14,6 +14,7 @@ from jac_bindings._driver.client.responses import (
     BaseResponses,
     CallOptions,
     CheckedOptions,
+    RequestFields,
     ResponseFeed,
 )
 from jac_bindings._driver.feed import AsyncReader
@@ -97,7 +98,7 @@ class AsyncResponses(BaseResponses):
         model: str | None = None,
         input: Input | None = None,
         tools: Iterable[AnyTool] = (),
-        **fields: Any,
+        **fields: Unpack[RequestFields],
     ) -> Response:
         """Ask for a response, and wait for the whole of it.
 
@@ -130,7 +131,7 @@ class AsyncResponses(BaseResponses):
         model: str | None = None,
         input: Input | None = None,
         tools: Iterable[AnyTool] = (),
-        **fields: Any,
+        **fields: Unpack[RequestFields],
     ) -> AsyncResponseStream:
         """Ask for a response, and get its events as they are made.
 
@@ -160,7 +161,7 @@ class AsyncResponses(BaseResponses):
         tools: Iterable[AnyTool] = (),
         approve: Approve | None = None,
         max_tool_rounds: int | None = None,
-        **fields: Any,
+        **fields: Unpack[RequestFields],
     ) -> AsyncResponseStream:
         """Like `stream`, but run the tools that the model calls and ask again, until it stops.
 
@@ -195,7 +196,12 @@ class AsyncResponses(BaseResponses):
         )
 
     async def parse(
-        self, type: type[T], *, model: str | None = None, input: Input | None = None, **fields: Any
+        self,
+        type: type[T],
+        *,
+        model: str | None = None,
+        input: Input | None = None,
+        **fields: Unpack[RequestFields],
     ) -> ParsedResponse[T]:
         """Like `create`, but ask for an answer of a given type.
 
@@ -220,10 +226,10 @@ class AsyncResponses(BaseResponses):
             HandshakeError: The server's certificate is not trusted, or a proxy refused a tunnel.
             LocalProtocolError: An argument is wrong, or the client is closed.
         """
-        if fields.pop("tools", None):
+        if (given := dict[str, Any](fields)).pop("tools", None):
             raise LocalProtocolError("parse() runs no tools; call run(), and parse its history")
         answer = AnswerType(type)
-        call = self._start(model, input, (), with_answer_format(answer, fields), stream=False)
+        call = self._start(model, input, (), with_answer_format(answer, given), stream=False)
         return parse_answer(answer, await call.result(), self._remote.limits)
 
     def resume(
@@ -370,7 +376,11 @@ class AsyncResponses(BaseResponses):
         return pages.items
 
     async def compact(
-        self, *, model: str | None = None, input: Input | None = None, **fields: Any
+        self,
+        *,
+        model: str | None = None,
+        input: Input | None = None,
+        **fields: Unpack[RequestFields],
     ) -> Response:
         """Have the server shorten a history.
 
@@ -392,8 +402,8 @@ class AsyncResponses(BaseResponses):
             HandshakeError: The server's certificate is not trusted, or a proxy refused a tunnel.
             LocalProtocolError: An argument is wrong, or the client is closed.
         """
-        options = CheckedOptions(self._remote, fields)
-        request = {**build_request(model=model, input=input, **fields), **options.body}
+        options = CheckedOptions(self._remote, given := dict[str, Any](fields))
+        request = {**build_request(model=model, input=input, **given), **options.body}
         return await self._ask(Operation.compact(request), options)
 
     async def close(self) -> None:

@@ -13,6 +13,7 @@ from jac_bindings._driver.client.responses import (
     BaseResponses,
     CallOptions,
     CheckedOptions,
+    RequestFields,
     ResponseFeed,
 )
 from jac_bindings._driver.feed import SyncReader
@@ -97,7 +98,7 @@ class SyncResponses(BaseResponses):
         model: str | None = None,
         input: Input | None = None,
         tools: Iterable[AnyTool] = (),
-        **fields: Any,
+        **fields: Unpack[RequestFields],
     ) -> Response:
         """Ask for a response, and wait for the whole of it.
 
@@ -130,7 +131,7 @@ class SyncResponses(BaseResponses):
         model: str | None = None,
         input: Input | None = None,
         tools: Iterable[AnyTool] = (),
-        **fields: Any,
+        **fields: Unpack[RequestFields],
     ) -> SyncResponseStream:
         """Ask for a response, and get its events as they are made.
 
@@ -160,7 +161,7 @@ class SyncResponses(BaseResponses):
         tools: Iterable[AnyTool] = (),
         approve: Approve | None = None,
         max_tool_rounds: int | None = None,
-        **fields: Any,
+        **fields: Unpack[RequestFields],
     ) -> SyncResponseStream:
         """Like `stream`, but run the tools that the model calls and ask again, until it stops.
 
@@ -195,7 +196,12 @@ class SyncResponses(BaseResponses):
         )
 
     def parse(
-        self, type: type[T], *, model: str | None = None, input: Input | None = None, **fields: Any
+        self,
+        type: type[T],
+        *,
+        model: str | None = None,
+        input: Input | None = None,
+        **fields: Unpack[RequestFields],
     ) -> ParsedResponse[T]:
         """Like `create`, but ask for an answer of a given type.
 
@@ -220,10 +226,10 @@ class SyncResponses(BaseResponses):
             HandshakeError: The server's certificate is not trusted, or a proxy refused a tunnel.
             LocalProtocolError: An argument is wrong, or the client is closed.
         """
-        if fields.pop("tools", None):
+        if (given := dict[str, Any](fields)).pop("tools", None):
             raise LocalProtocolError("parse() runs no tools; call run(), and parse its history")
         answer = AnswerType(type)
-        call = self._start(model, input, (), with_answer_format(answer, fields), stream=False)
+        call = self._start(model, input, (), with_answer_format(answer, given), stream=False)
         return parse_answer(answer, run_sync(call.result()), self._remote.limits)
 
     def resume(
@@ -368,7 +374,11 @@ class SyncResponses(BaseResponses):
         return pages.items
 
     def compact(
-        self, *, model: str | None = None, input: Input | None = None, **fields: Any
+        self,
+        *,
+        model: str | None = None,
+        input: Input | None = None,
+        **fields: Unpack[RequestFields],
     ) -> Response:
         """Have the server shorten a history.
 
@@ -390,8 +400,8 @@ class SyncResponses(BaseResponses):
             HandshakeError: The server's certificate is not trusted, or a proxy refused a tunnel.
             LocalProtocolError: An argument is wrong, or the client is closed.
         """
-        options = CheckedOptions(self._remote, fields)
-        request = {**build_request(model=model, input=input, **fields), **options.body}
+        options = CheckedOptions(self._remote, given := dict[str, Any](fields))
+        request = {**build_request(model=model, input=input, **given), **options.body}
         return self._ask(Operation.compact(request), options)
 
     def close(self) -> None:

@@ -30,10 +30,10 @@ class PollingRuntime(Runtime):
                 return listener.accept()[0]
 
     async def open_stream(self, sock: socket.socket, receiver: Receiver, attach: Attach) -> None:
-        _SocketStream(self, sock, receiver, attach)
+        SocketStream(self, sock, receiver, attach)
 
 
-class _SocketStream:
+class SocketStream:
     """A `Stream` on a non-blocking socket.
 
     One task reads for as long as the socket is open. A write goes straight to the kernel, and a
@@ -108,16 +108,26 @@ class _SocketStream:
         while True:
             while resumed := self._resumed:
                 await resumed.wait()
-            try:
-                await self._rt.ready(self._sock, False)
-                size = self._sock.recv_into(buffer, self._receiver.read_size)
-            except BlockingIOError:
-                continue
-            except OSError:
-                size = 0
-            if not size:
-                return self._receiver.on_eof(self)
+            if not await self._read_once(buffer):
+                return
+
+    async def _read_once(self, buffer: memoryview) -> bool:
+        await self._rt.ready(self._sock, False)
+        return self._receive(buffer)
+
+    def _receive(self, buffer: memoryview) -> bool:
+        """Pass on what has arrived, and return False if the stream has ended."""
+        try:
+            size = self._sock.recv_into(buffer, self._receiver.read_size)
+        except BlockingIOError:
+            return True
+        except OSError:
+            size = 0
+        if size:
             self._receiver.on_data(self, buffer[:size])
+        else:
+            self._receiver.on_eof(self)
+        return bool(size)
 
     async def _write(self, rest: memoryview) -> None:
         while rest:

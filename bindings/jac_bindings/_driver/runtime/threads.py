@@ -17,8 +17,17 @@ from contextvars import copy_context
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from jac_bindings._driver.runtime.base import AsyncFunction, Bell, Cancel, Event, run_sync
+from jac_bindings._driver.runtime.base import (
+    AsyncFunction,
+    Attach,
+    Bell,
+    Cancel,
+    Event,
+    Receiver,
+    run_sync,
+)
 from jac_bindings._driver.runtime.polling import PollingRuntime
+from jac_bindings._driver.runtime.shared_reading import SharedStream
 from jac_bindings._driver.runtime.workers import Worker
 
 T = TypeVar("T")
@@ -121,6 +130,9 @@ class ThreadsRuntime(PollingRuntime):
             await self.ready(listener, False, _LISTENER_RECHECK)
             with contextlib.suppress(BlockingIOError):
                 return listener.accept()[0]
+
+    async def open_stream(self, sock: socket.socket, receiver: Receiver, attach: Attach) -> None:
+        SharedStream(self, sock, receiver, attach)
 
     async def ready(self, sock: socket.socket, writing: bool, recheck: float = 1.0) -> None:
         selector = _Selector()

@@ -155,16 +155,19 @@ class TaskCall(Generic[T]):
         self._done = rt.event()
         self._interrupted = False
 
-    async def run(self) -> T:
+    async def run(self, deadline: float | None = None) -> T:
         """Start the task, wait for it, and return or raise what the function does.
 
-        LocalProtocolError is raised after `interrupt`. That, like cancelling, cancels the task.
+        LocalProtocolError is raised after `interrupt`, and TimeoutError at `deadline`. Either, like
+        cancelling, cancels the task.
         """
         cancel = self._rt.spawn(partial(self._call, contextvars.copy_context()))
         try:
-            await self._done.wait()
+            await self._done.wait(deadline)
             if self._interrupted:
                 raise LocalProtocolError("the call was interrupted")
+            if not self._outcome.ready:
+                raise TimeoutError
         except BaseException:
             cancel()
             self._outcome.abandon()

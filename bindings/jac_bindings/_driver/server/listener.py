@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import math
+import os
 import socket
 import sys
 import threading
@@ -21,6 +22,7 @@ from typing import TYPE_CHECKING, ClassVar, Self, Unpack, cast
 from jac_bindings._driver.callbacks import delivered
 from jac_bindings._driver.link import enable_keepalive
 from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
+from jac_bindings._driver.server.sockets import listen_tcp, listen_unix
 from jac_proto._transport.http.lobby import POLL_INTERVAL, Lobby
 from jac_proto._transport.http.url import Url
 from jac_proto.errors import LocalProtocolError
@@ -31,7 +33,6 @@ if TYPE_CHECKING:
     from jac_bindings._driver.server.service import FixedKeys, ServiceOptions
 
 
-_BACKLOG = 2048
 # Running work gets this share of `close_timeout` to finish. The rest of the time is for
 # interrupting what has not.
 _GRACEFUL_SHARE = 0.8
@@ -52,6 +53,7 @@ class BaseServer:
         port: int = 0,
         *,
         ssl: SSLContext | None = None,
+        unix: str | os.PathLike[str] | None = None,
         **options: Unpack[ServiceOptions],
     ) -> None:
         """Set up a server for JAC and the Responses API on one port.
@@ -65,6 +67,8 @@ class BaseServer:
             host: The address to listen on. The default can be reached only from this machine.
             port: The port to listen on. With 0, the system chooses a free one.
             ssl: The `SSLContext` for TLS. Without it, connections are not encrypted.
+            unix: The path of a Unix socket to listen on, in place of `host` and `port`. Only this
+                account can connect to it, and it is removed when the server closes.
 
         Keyword Args:
             keys (str | Mapping | Callable): One key, each user's key or keys, or a plain or async
@@ -97,6 +101,8 @@ class BaseServer:
         from jac_bindings._driver.server.service import Service
 
         self.service = Service(model, self.runtime.blocking, **options)
+        self.unix = None if unix is None else os.fspath(unix)
+        """The path of the Unix socket, if the server listens on one."""
         self.host = host
         """The address on which the server listens."""
         self.port = port
@@ -105,6 +111,7 @@ class BaseServer:
         """The TLS context for new connections. Set it to change the certificate."""
         self._rt: Runtime | None = None
         self._stop_accepting: Callable[[], object] | None = None
+        self._remove_path: Callable[[], None] | None = None
         self._closing = self._closed = False
         self._lock = threading.Lock()
         self._lobby: Lobby[AcceptedConnection] = Lobby(self.service.limits)
@@ -121,7 +128,8 @@ class BaseServer:
     @property
     def url(self) -> str:
         """The base URL for the Responses API, such as `http://127.0.0.1:8000`."""
-        return Url("https" if self.ssl else "http", self.host, self.port).origin
+        scheme = "https" if self.ssl else "http"
+        return f"{scheme}://localhost" if self.unix else Url(scheme, self.host, self.port).origin
 
     @property
     def ws_url(self) -> str:
@@ -150,8 +158,12 @@ class BaseServer:
     async def _open(self) -> Self:
         if self._rt or self._closing:
             raise LocalProtocolError("a server can be opened only once")
-        self._listener = listener = _listen(self.host, self.port)
-        self.port = listener.getsockname()[1]
+        if self.unix is None:
+            self._listener = listener = listen_tcp(self.host, self.port)
+            self.port = listener.getsockname()[1]
+        else:
+            listener, self._remove_path = listen_unix(self.unix)
+            self._listener = listener
         # The program may have raised its limit since it made the server.
         self._lobby = Lobby(self.service.limits, _descriptor_limit())
         self._rt = rt = self.runtime()
@@ -265,6 +277,8 @@ class BaseServer:
         drain = _GRACEFUL_SHARE * timeout if drain is None else min(drain, _LONGEST_DRAIN)
         finish_by = monotonic() + drain
         close_by = finish_by + (1 - _GRACEFUL_SHARE) * timeout
+        if self._remove_path:
+            self._remove_path()
         try:
             with rt.shield():
                 try:
@@ -378,14 +392,3 @@ def _descriptor_limit() -> float:
 
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return math.inf if limit == resource.RLIM_INFINITY else limit
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except (OSError, OverflowError, UnicodeError) as error:
-        why = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
-        raise OSError(f"cannot listen on {host}:{port}: {why}") from None
-    listener.setblocking(False)
-    return listener
