@@ -36,6 +36,8 @@ class AccessRecord:
     """True if the counts include an estimate, for a reply whose usage never came."""
     id: str | None = None
     """The id of the response, or of the JAC session."""
+    request_id: str | None = None
+    """The id of the request or the turn, as its client knows it too."""
 
 
 OnRecord: TypeAlias = Callable[[AccessRecord], object]

@@ -18,6 +18,7 @@ from typing import Any
 from urllib.parse import quote
 
 from jac_proto._support.jsontext import dumps, utf8
+from jac_proto._support.request_ids import LABELS
 
 _LABEL = "[key]"
 _LONG = 12
@@ -47,7 +48,7 @@ class Redactor:
         self._long: list[str] = []
         self._short: list[str] = []
         self._long_bytes: list[bytes] = []
-        for secret in header_secrets(headers):
+        for secret in header_secrets([each for each in headers if each[0].decode() not in LABELS]):
             if not _is_ordinary(secret):
                 self.add(secret)
 

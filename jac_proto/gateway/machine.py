@@ -246,15 +246,16 @@ class UpstreamCall:
         return [usage] if usage else []
 
     def _attempt(self, delay: float = 0.0) -> Attempt:
-        plan = self._plan
+        plan, model = self._plan, self._body["model"]
         if self._compacting:
             body = jsontext.dumps(plan.compaction)
-            return Attempt(Operation(body, path="/compact", headers=plan.headers))
+            return Attempt(Operation(body, path="/compact", headers=plan.headers, model=model))
         operation = Operation(
             jsontext.dumps(self._body),
             headers=plan.headers,
             streamed=plan.streamed,
             max_output_tokens=whole_number(self._body, "max_output_tokens"),
+            model=model,
         )
         return Attempt(operation, delay)
 

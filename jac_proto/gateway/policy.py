@@ -16,6 +16,7 @@ import attrs
 from msgspec import Raw
 
 from jac_proto._support import jsontext
+from jac_proto._support.request_ids import TRACEPARENT
 from jac_proto.errors import LocalProtocolError, ModelError
 from jac_proto.gateway.conversation import (
     ReadFile,
@@ -74,7 +75,7 @@ class Plan(NamedTuple):
     compaction: JSONObject | None
     """The body of a request for the upstream's own compaction, which is tried first."""
     headers: dict[str, str]
-    """The client's headers that are allowed, and the operator's."""
+    """The client's headers that are allowed, its `traceparent`, and the operator's."""
     url_refusal: ModelError | None
     """The error to raise if the upstream is private, when the request has a URL for it to fetch."""
     private: frozenset[str]
@@ -145,10 +146,11 @@ class Policy:
             asking = {"store": False, "include": member(body, "include", list)}
             body["include"] = with_encrypted_reasoning(asking)["include"]
         wanted = self.allowed.names and (self.allowed.names - {"*"}).intersection(request.headers)
+        trace = {TRACEPARENT: request.traceparent} if request.traceparent else {}
         return Plan(
             body,
             compaction,
-            {name: request.headers[name] for name in wanted} | self._headers,
+            {name: request.headers[name] for name in wanted} | trace | self._headers,
             next(iter(draft.walls.url_refusals), None),
             frozenset() if draft.over_jac else _PRIVATE & draft.fixed,
             any(map(options.get, _PRIVATE)) or request.changed("instructions"),

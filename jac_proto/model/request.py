@@ -67,6 +67,10 @@ class ModelRequest:
     fields."""
     session_id: str | None = None
     """The id of the JAC session, which stays the same when it resumes. It is None for Responses."""
+    request_id: str | None = None
+    """The id of the request or the turn, which its client and its access record have too."""
+    traceparent: str | None = None
+    """The client's W3C `traceparent`, if it sent a valid one. A gateway passes it on."""
     folder: Path | None = None
     """The folder of this user's uploads, or None if the server does not store files on disk."""
     takes_files: bool = False

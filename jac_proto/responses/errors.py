@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from jac_proto._support import jsontext
+from jac_proto._support.request_ids import REQUEST_ID
 from jac_proto.errors import ConnectionLost, JacError, ModelError
 from jac_proto.responses.response import JSONObject, Response, member
 
@@ -77,6 +78,11 @@ class ResponseError(JacError):
         """The reply's headers, with names in lower case."""
         self.data = data or {}
         """The server's JSON that ended the request, if any: an error's body, or an event."""
+
+    @property
+    def request_id(self) -> str | None:
+        """The server's id for the request, by which its operator can find it in the log."""
+        return self.headers.get(REQUEST_ID)
 
 
 class StatusError(ResponseError):

@@ -10,6 +10,7 @@ import attrs
 from msgspec import Raw
 
 from jac_proto._support import jsontext
+from jac_proto._support.request_ids import REQUEST_ID
 from jac_proto._support.surrogates import mended
 from jac_proto.errors import LimitExceeded
 from jac_proto.limits import DEFAULT_LIMITS, Limits
@@ -88,6 +89,11 @@ class Response:
     """The reply's headers, with names in lower case."""
     out_of_tokens: bool = attrs.field(default=False, repr=False)
     """Whether it is `incomplete` for using all of `max_output_tokens`, though `data` denies it."""
+
+    @property
+    def request_id(self) -> str | None:
+        """The server's id for the request, by which its operator can find it in the log."""
+        return self.headers.get(REQUEST_ID)
 
     @property
     def data(self) -> JSONObject:

@@ -12,6 +12,7 @@ import attrs
 
 from jac_proto._support.jsontext import dumps_exact, parse
 from jac_proto._support.redaction import Redactor
+from jac_proto._support.request_ids import RequestIds, valid_request_id, valid_traceparent
 from jac_proto.errors import ConnectionLost, LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS
 from jac_proto.model import Effort, Image, Module, StoredFile, ToolCall, ToolSpec, Usage
@@ -39,7 +40,7 @@ from jac_proto.tools.output import SCALARS, ToolRan, is_image_url, take_apart, u
 from jac_proto.transfer.transfer import FileEvent, Transfer
 from jac_proto.wire.chunk import ChunkReader
 from jac_proto.wire.codec import Malformed, encode, encode_checked
-from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_FILES, CAP_RESUME, VERSION
+from jac_proto.wire.codes import CAP_ATTACHMENTS, CAP_FILES, CAP_IDS, CAP_RESUME, VERSION
 from jac_proto.wire.messages import (
     DECLARED,
     AssistantChunk,
@@ -301,6 +302,8 @@ class ClientSession(MessageSession[ClientEvent]):
         mailbox: Mailbox | None = None,
         timeout: float | None = None,
         runner: ToolRunner | None = None,
+        request_id: str | None = None,
+        traceparent: str | None = None,
     ) -> TurnResult:
         """Start a turn, after any earlier ones.
 
@@ -315,6 +318,10 @@ class ClientSession(MessageSession[ClientEvent]):
                 have ended. The time starts now, even if the turn has to wait behind others.
             runner: A new `ToolRunner`. The session adds each of the turn's calls to it, with the
                 tools that the model was shown, and cancels it when the turn is cancelled or ends.
+            request_id: The id under which the server logs the turn: up to 64 letters, digits, dots,
+                hyphens and underscores.
+            traceparent: The W3C trace context that the server's work joins. Neither this nor the
+                id is sent to a server that does not list `turn.ids`.
 
         Returns:
             The turn's result, which fills as events come.
@@ -330,7 +337,8 @@ class ClientSession(MessageSession[ClientEvent]):
         if runner and runner.cancelled:
             raise LocalProtocolError("this `runner` has been cancelled; make one for each turn")
         settings, parts = _model_options(options), [self._attachment(each) for each in attachments]
-        message = UserMessage(content, tuple([sent for sent, _ in parts]) or None, settings)
+        ids = self._ids(request_id, traceparent)
+        message = UserMessage(content, tuple([sent for sent, _ in parts]) or None, settings, *ids)
         self._turns.require_caps(message)
         text, kept = encode_checked(message, None, self.limits), tuple([p for _, p in parts])
         return self._queue(
@@ -338,7 +346,13 @@ class ClientSession(MessageSession[ClientEvent]):
         )
 
     def compact(
-        self, now: float, *, mailbox: Mailbox | None = None, timeout: float | None = None
+        self,
+        now: float,
+        *,
+        mailbox: Mailbox | None = None,
+        timeout: float | None = None,
+        request_id: str | None = None,
+        traceparent: str | None = None,
     ) -> TurnResult:
         """Have the server replace the older part of the conversation with a summary.
 
@@ -349,6 +363,8 @@ class ClientSession(MessageSession[ClientEvent]):
             now: The time.
             mailbox: Gets this turn's events, as for `send_message`.
             timeout: Seconds after which it is cancelled and fails, as for `send_message`.
+            request_id: The id under which the server logs it.
+            traceparent: The W3C trace context that the server's work joins.
 
         Returns:
             The turn's result, whose `text` is the summary at the end.
@@ -357,7 +373,7 @@ class ClientSession(MessageSession[ClientEvent]):
             LocalProtocolError: The session is not ready or is over, or the server cannot compact.
         """
         self._channel.require_ready()
-        self._turns.require_caps(message := SessionCompact())
+        self._turns.require_caps(message := SessionCompact(*self._ids(request_id, traceparent)))
         turn = ClientTurn(self._channel, message, encode(message), (), mailbox, None)
         return self._queue(turn, timeout, now)
 
@@ -483,6 +499,15 @@ class ClientSession(MessageSession[ClientEvent]):
         """
         self._channel.note("listen", now, bool(listening))
         self._recovery.listening = listening
+
+    def _ids(self, request_id: str | None, traceparent: str | None) -> RequestIds:
+        """Check a turn's ids, and return those to send."""
+        if request_id != valid_request_id(request_id):
+            raise LocalProtocolError("a request id must match [A-Za-z0-9._-]{1,64}")
+        if traceparent != valid_traceparent(traceparent):
+            raise LocalProtocolError("this is not a W3C traceparent")
+        known = self._turns.server_has(CAP_IDS)
+        return RequestIds(request_id, traceparent) if known else RequestIds(None, None)
 
     def _queue(self, turn: ClientTurn, timeout: float | None, now: float) -> TurnResult:
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):

@@ -54,6 +54,8 @@ class TurnResult:
         fail, if one of its files does."""
         self.cancelled = False
         """Whether this client has cancelled the turn, so that its tool calls need no answer."""
+        self.request_id: str | None = None
+        """The id under which the server logs the turn, or None if it was sent none."""
         self._text = text
         self._thinking = thinking
 
@@ -119,6 +121,11 @@ class TurnError(CodedError):
         """The seconds to wait before asking again, if the model or the upstream has said."""
 
     @property
+    def request_id(self) -> str | None:
+        """The id under which the server has logged the turn, if it was sent one."""
+        return self.partial.request_id
+
+    @property
     def overflowed(self) -> bool:
         """Whether the conversation is too long for the model or the server, so `compact` helps."""
         too_large = self.code == Code.LIMIT and "max_conversation_size" in self.message
@@ -140,6 +147,7 @@ class ClientTurn:
         # A list of short strings would take up to thirty times the memory of their text.
         self._text, self._thinking = StringIO(), StringIO()
         self.result = TurnResult(self._text, self._thinking)
+        self.result.request_id = message.request_id
         self.message, self.json = message, text
         self.attachments = attachments
         self.runner = runner

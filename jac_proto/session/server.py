@@ -11,13 +11,14 @@ import os
 from collections.abc import Callable, Sequence
 from hmac import compare_digest
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
+from typing import TYPE_CHECKING, TypeAlias, Unpack
 
 import attrs
 
 from jac_proto._support.access import OnRecord
 from jac_proto._support.budget import Budget
 from jac_proto._support.jsontext import utf8
+from jac_proto._support.request_ids import valid_request_id, valid_traceparent
 from jac_proto._transport.http.admission import headers_for_model
 from jac_proto._transport.http.credentials import Authenticate
 from jac_proto._transport.http.exchange import Headers
@@ -436,6 +437,7 @@ class ServerTurns:
         self._expose: str | None = None
         self._uploads: dict[int | None, StoredFile] = {}
         self._latest: ServerTurn | None = None
+        self._turn_count = 0
         self._lookups: UploadLookups | None = None
         # This is set while the parts of a history are arriving.
         self._opening: tuple[SessionDeclare, HistoryAssembler] | None = None
@@ -465,7 +467,7 @@ class ServerTurns:
             case TurnCancel():
                 self._on_cancel(now)
             case SessionCompact():
-                self._open_turn(None, None, now)
+                self._open_turn(None, message, now)
             case SessionDeclare():
                 self._on_declare(message, now)
             case HistoryPart():
@@ -580,7 +582,7 @@ class ServerTurns:
                 )
         if fault:
             return self._channel.refuse(Code.NOT_POSSIBLE, fault, "turn", now)
-        self._open_turn(Message("user", (message.content, *parts)), message.options, now)
+        self._open_turn(Message("user", (message.content, *parts)), message, now)
 
     def _upload_named(self, part: Image | NamedUpload) -> Image | StoredFile:
         """Return this session's own upload for `part` if there is one, which saves a search."""
@@ -590,7 +592,9 @@ class ServerTurns:
                     return file
         return part
 
-    def _open_turn(self, said: Message | None, options: dict[str, Any] | None, now: float) -> None:
+    def _open_turn(
+        self, said: Message | None, message: UserMessage | SessionCompact, now: float
+    ) -> None:
         """Open a turn for what the user has `said`, or else for a compaction."""
         channel, conversation, context = self._channel, self._conversation, self._context
         assert context
@@ -601,13 +605,19 @@ class ServerTurns:
             context = attrs.evolve(context, options=kept, compact=True)
             context = attrs.evolve(context, takes_files=False, shows_thinking=False)
         else:
-            if options:
+            if isinstance(message, UserMessage) and (options := message.options):
                 conversation.reserve(size := weigh(options))
                 conversation.reserve(-size)  # They last only for this turn, but must fit.
                 context = attrs.evolve(context, options={**context.options, **options})
             conversation.ask(said)
             if len(said.content) > 1 and named_uploads(said):
                 self._look_up([said])
+        self._turn_count += 1
+        request_id = (
+            valid_request_id(message.request_id) or f"{self._session_id}.{self._turn_count}"
+        )
+        traceparent = valid_traceparent(message.traceparent)
+        context = attrs.evolve(context, request_id=request_id, traceparent=traceparent)
         # A client asks a restored session again only if it has not had this confirmation.
         channel.delivery.acknowledge()
         chunks = ChunkWriter(channel, self._expose)

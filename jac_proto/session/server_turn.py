@@ -217,6 +217,7 @@ class ServerTurn:
         record = AccessRecord(
             "turn", context.user, outcome, seconds, context.model, id=context.session_id
         )
+        record.request_id = context.request_id
         self._channel.account.turn_ended(record, self._meter, self.usage)
 
     def _ask_model(self, now: float) -> None:

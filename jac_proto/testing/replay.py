@@ -271,10 +271,17 @@ class _Engine:
                     for each in message.attachments or ()
                 ]
                 self._turn = client.send_message(
-                    message.content, now, parts, options=message.options
+                    message.content,
+                    now,
+                    parts,
+                    options=message.options,
+                    request_id=message.request_id,
+                    traceparent=message.traceparent,
                 )
             case SessionCompact():
-                self._turn = client.compact(now)
+                self._turn = client.compact(
+                    now, request_id=message.request_id, traceparent=message.traceparent
+                )
             case ToolOutput():
                 output = Returned(message.output, attached(message))
                 client.send_tool_output(

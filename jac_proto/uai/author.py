@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from jac_proto._support.request_ids import split_traceparent
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.uai.envelope import (
@@ -31,7 +32,7 @@ from jac_proto.uai.issues import InvalidPacket
 from jac_proto.uai.registry import DEFAULT_REGISTRY, Registry
 from jac_proto.uai.shapes import is_async
 from jac_proto.uai.signing import seal
-from jac_proto.uai.validation import split_traceparent, validate
+from jac_proto.uai.validation import validate
 
 
 @attrs.frozen

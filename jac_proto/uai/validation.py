@@ -13,6 +13,7 @@ from typing import Any
 import attrs
 import msgspec
 
+from jac_proto._support.request_ids import split_traceparent
 from jac_proto.errors import LocalProtocolError
 from jac_proto.limits import DEFAULT_LIMITS, Limits
 from jac_proto.uai import envelope as profiles
@@ -35,9 +36,6 @@ _Document = dict[str, Any]
 # After one of these, the list of schema issues does not tell which fields are sound.
 _INCOMPLETE = ("limit_exceeded", "too_many_issues")
 
-_traceparent = re.compile(
-    "(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})(-.*)?"
-).fullmatch
 _absolute_uri = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:[^\s\x00-\x1f\x7f]+").fullmatch
 
 
@@ -157,13 +155,6 @@ def validate(
             break
         report.level = level
     return report
-
-
-def split_traceparent(text: str) -> tuple[str, str] | None:
-    """Return the trace id and flags of a W3C `traceparent`, or None if it is not valid."""
-    found = _traceparent(text)
-    # Only a version after 00 may have more parts after the flags.
-    return (found[2], found[3]) if found and not (found[1] == "00" and found[4]) else None
 
 
 def _read(

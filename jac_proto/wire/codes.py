@@ -15,6 +15,7 @@ CAP_HISTORY_PARTS = "session.history.parts"
 CAP_OPTIONS = "session.options"
 CAP_COMPACT = "session.compact"
 CAP_MESSAGE_ATTACHMENTS = "message.attachments"
+CAP_IDS = "turn.ids"
 SERVER_CAPS = (
     CAP_FILES,
     CAP_CANCEL,
@@ -25,6 +26,7 @@ SERVER_CAPS = (
     CAP_OPTIONS,
     CAP_COMPACT,
     CAP_MESSAGE_ATTACHMENTS,
+    CAP_IDS,
 )
 CAP_RESUME = "session.resume"
 """Each side lists this one only if its application has asked for it."""

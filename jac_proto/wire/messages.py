@@ -228,11 +228,16 @@ class UserMessage(FromJson):
     content: str
     attachments: tuple[int | Attachment, ...] | None = None
     options: dict[str, Any] | None = None
+    request_id: str | None = None
+    traceparent: str | None = None
 
 
 @attrs.frozen
 class SessionCompact(FromJson):
     """Opens a turn in which the server replaces the older part of the conversation."""
+
+    request_id: str | None = None
+    traceparent: str | None = None
 
 
 @attrs.define(weakref_slot=False)

@@ -123,6 +123,7 @@ class Upstream:
             exchange = ClientExchange(pool, operation)
             try:
                 if delay:
+                    log.info("asking the upstream again in %.1f s", delay)
                     await exchange.scope.sleep(delay)
                 while exchange.response is None:
                     yield call.receive(await exchange.receive(offer))

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import os
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from functools import partial
@@ -21,6 +22,7 @@ import attrs
 
 from jac_proto._support.access import AccessRecord, OnRecord
 from jac_proto._support.budget import Budget, Hold, OverBudget
+from jac_proto._support.request_ids import REQUEST_ID, valid_request_id
 from jac_proto._transport.http.cors import Origins, is_preflight
 from jac_proto._transport.http.credentials import Authenticate, bearer_key
 from jac_proto._transport.http.exchange import Answer, Exchange, Headers, Work
@@ -73,7 +75,9 @@ class Gate(Generic[Work]):
         budget: Budget,
         origins: str | Iterable[str] = (),
         on_record: OnRecord | None = None,
+        random: Callable[[int], bytes] = os.urandom,
     ) -> None:
+        self._random = random
         self._authenticate = authenticate
         self._routes = routes
         self._budget = budget
@@ -108,7 +112,7 @@ class Gate(Generic[Work]):
                 exchange = Exchange(now)
                 exchange.answer = refusal(error, now)
         exchange.answer.cors = self._origins.headers_for(headers)
-        exchange.answer.watch(partial(self.refused, user or None))
+        self.label(exchange.answer, user or None, headers)
         return exchange, client
 
     def upgrade(self, headers: Headers, verdict: object) -> AuthenticatedClient | Answer:
@@ -119,18 +123,23 @@ class Gate(Generic[Work]):
             self._origins.check_upgrade(headers)
             return self._admit(user, headers)
         except HandshakeError as error:
-            return self.refuse(user, error)
+            return self.refuse(user, error, headers)
 
-    def refuse(self, user: str | None, error: HandshakeError) -> Answer:
+    def refuse(self, user: str | None, error: HandshakeError, headers: Headers = ()) -> Answer:
         """Record a refusal, and return the answer that reports `error`."""
-        answer = refusal(error)
-        answer.watch(partial(self.refused, user))
+        self.label(answer := refusal(error), user, headers)
         return answer
 
-    def refused(self, user: str | None, code: str) -> None:
+    def label(self, answer: Answer, user: str | None, headers: Headers) -> None:
+        """Give `answer` its request id, and have it recorded if it is or becomes a refusal."""
+        given = valid_request_id(header_text(headers, REQUEST_ID))
+        answer.request_id = given or f"req_{self._random(16).hex()}"
+        answer.watch(partial(self.refused, user, request_id=answer.request_id))
+
+    def refused(self, user: str | None, code: str, request_id: str | None = None) -> None:
         """Record a refusal."""
         if self._on_record:
-            self._on_record(AccessRecord("refusal", user, code))
+            self._on_record(AccessRecord("refusal", user, code, request_id=request_id))
 
     def _admit(self, user: str, headers: Headers) -> AuthenticatedClient:
         try:
@@ -194,6 +203,12 @@ def presented_key(headers: Headers) -> str | None:
     offered = header_values(headers, b"sec-websocket-protocol")
     keys = [name.removeprefix(_BEARER) for name in offered if name.startswith(_BEARER)]
     return keys[0].decode("latin-1") if len(keys) == 1 and keys[0] else None
+
+
+def header_text(headers: Headers, name: str) -> str:
+    """Return the value of the header called `name`. Those of a repeated header are joined."""
+    wanted = name.encode()
+    return b",".join([value for each, value in headers if each == wanted]).decode("latin-1")
 
 
 def headers_for_model(headers: Headers) -> dict[str, str]:

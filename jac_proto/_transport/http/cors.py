@@ -31,7 +31,7 @@ class Origins:
         return [
             (b"vary", b"Origin"),
             (b"access-control-allow-origin", origin),
-            (b"access-control-expose-headers", b"Retry-After, X-Should-Retry"),
+            (b"access-control-expose-headers", b"Retry-After, X-Should-Retry, X-Request-Id"),
         ]
 
     def preflight(self, request: Headers, now: float) -> Answer:

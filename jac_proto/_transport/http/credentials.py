@@ -9,6 +9,7 @@ import hmac
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from jac_proto._support.request_ids import LABELS
 from jac_proto._transport.http.url import Url
 from jac_proto.errors import LocalProtocolError
 
@@ -83,7 +84,8 @@ def user_headers(
             raise LocalProtocolError(
                 f"the header {name} must be a str of printable ASCII, with no space at either end"
             )
-        _require_private(url, f"the header {name}", allow_cleartext)
+        if name.lower() not in LABELS:
+            _require_private(url, f"the header {name}", allow_cleartext)
         lines[name.lower().encode()] = value.encode()
     return lines
 

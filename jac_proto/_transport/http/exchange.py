@@ -138,6 +138,7 @@ class Answer:
         "_watcher",
         "cors",
         "ended",
+        "request_id",
         "size",
         "status",
         "written_at",
@@ -148,6 +149,8 @@ class Answer:
         """The HTTP status, or None until the response starts."""
         self.cors: Headers = ()
         """The CORS headers, which are added to whatever response this turns out to be."""
+        self.request_id: str | None = None
+        """The request's id, which is added as `x-request-id` in the same way."""
         self.size = 0
         """How many bytes of the body wait to be taken."""
         self.ended = False
@@ -163,7 +166,8 @@ class Answer:
     @property
     def headers(self) -> Headers:
         """The headers to send with `status`."""
-        return [*self._headers, *self.cors] if self.cors else self._headers
+        request_id = [(b"x-request-id", self.request_id.encode())] if self.request_id else ()
+        return [*self._headers, *self.cors, *request_id]
 
     @headers.setter
     def headers(self, headers: Headers) -> None:

@@ -440,7 +440,7 @@ class HttpServer(Generic[Work]):
         self._move("refuse", now)
         self._replace_exchange()
         self._exchange.answer.error(status, message, code)
-        self._gate.refused(self.client.user if self.client else None, code)
+        self._gate.label(self._exchange.answer, self.client.user if self.client else None, ())
 
     def _refuse_limit(self, status: int, limit: str, now: float) -> None:
         self._refuse(status, str(self._limits.exceeded(limit)), limit, now)

@@ -65,6 +65,11 @@ class ExchangeMachine:
         """What to send next."""
         return self._attempts.operation
 
+    @property
+    def error(self) -> JacError | None:
+        """Why the last try has failed, in the state `failed`."""
+        return self._error
+
     def sent(self, connection: BaseConnection) -> None:
         """Note that `operation` has been given to `connection`."""
         self.state, self._reader, self.needs_connection = "reading", connection.reader, True

@@ -57,6 +57,8 @@ class Operation:
     """The id of the response that the request continues, if any."""
     short_body: bytes = attrs.field(default=b"", repr=False)
     """The request with only its new items, for a WebSocket that holds the response `follows`."""
+    model: str | None = None
+    """The name of the model that the request asks for, if any."""
 
     @classmethod
     def create(
@@ -83,6 +85,7 @@ class Operation:
             stored=is_stored(request),
             follows=member(continuation or request, "previous_response_id", str) or None,
             short_body=encode(continuation) if websocket and continuation else b"",
+            model=member(request, "model", str) or None,
         )
 
     @classmethod
@@ -92,7 +95,8 @@ class Operation:
         Raises:
             LocalProtocolError: The request is not JSON.
         """
-        return cls(encode_request(request), path="/compact")
+        model = member(request, "model", str) or None
+        return cls(encode_request(request), path="/compact", model=model)
 
     @classmethod
     def retrieve(cls, response_id: str, judged: bool = False) -> Self:

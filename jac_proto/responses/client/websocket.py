@@ -18,8 +18,10 @@ from collections.abc import Callable, Mapping
 
 import msgspec
 
+from jac_proto._support import jsontext
 from jac_proto._support.machine import Table, earliest
 from jac_proto._support.redaction import Redactor
+from jac_proto._support.request_ids import LABELS
 from jac_proto._transport.http.credentials import user_headers
 from jac_proto._transport.http.url import Url
 from jac_proto._transport.websocket import ClientWebSocket
@@ -70,6 +72,7 @@ class _Subject(msgspec.Struct):
 
 
 _decode_subject = msgspec.json.Decoder(_Subject).decode
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class ResponsesWebSocket(BaseConnection):
@@ -83,7 +86,8 @@ class ResponsesWebSocket(BaseConnection):
         url: The server's base URL or endpoint, starting with `http`, `https`, `ws` or `wss`.
         now: The current time in seconds, on any clock that does not go back.
         api_key: Sent as a bearer key.
-        headers: Sent with the upgrade. Like the key, they are kept out of errors.
+        headers: Sent with the upgrade. Like the key, they are kept out of errors. `x-request-id`
+            and `traceparent` are not sent, since each operation carries its own.
         allow_cleartext: Also send the key and headers without TLS to a host that is not loopback.
         limits: The sizes and timeouts.
         random: Gives the random bytes for the upgrade's key and for masks.
@@ -104,8 +108,8 @@ class ResponsesWebSocket(BaseConnection):
         random: Callable[[int], bytes] = os.urandom,
     ) -> None:
         super().__init__(url, now, _STATES, limits)
-        self._given = dict(headers or {})
-        self._headers = user_headers(self.url, api_key, headers, allow_cleartext)
+        self._given = _without_ids(headers or {})
+        self._headers = user_headers(self.url, api_key, self._given, allow_cleartext)
         self._socket = ClientWebSocket(
             self.url,
             now,
@@ -125,7 +129,7 @@ class ResponsesWebSocket(BaseConnection):
 
     def takes(self, operation: Operation) -> bool:
         """Return True if `operation` is for a WebSocket, and has the headers of our upgrade."""
-        return operation.websocket and operation.headers == self._given
+        return operation.websocket and _without_ids(operation.headers) == self._given
 
     def suits(self, operation: Operation) -> bool:
         """Return True if this connection holds the response that `operation` continues.
@@ -149,13 +153,14 @@ class ResponsesWebSocket(BaseConnection):
                 headers than the upgrade, or it is larger than `max_message_size`.
         """
         self._check_idle()
-        if not request.websocket or (request.headers and not self.takes(request)):
+        if not request.websocket or (_without_ids(request.headers) and not self.takes(request)):
             raise LocalProtocolError("this operation is for HTTP, or has headers of its own")
         short = request.short_body if self.suits(request) else b""
-        if len(short or request.body) > self._limits.max_message_size:
+        message = _with_ids(short or request.body, request.headers)
+        if len(message) > self._limits.max_message_size:
             too_large = self._limits.exceeded("max_message_size")
             raise LocalProtocolError(f"the request cannot be sent: {too_large}")
-        self._unsent = short or request.body
+        self._unsent = message
         self._can_fall_back = bool(short) and len(request.body) <= self._limits.max_message_size
         self.holds_conversation = not request.stored
         self._expect_reply(request, Redactor(self._headers.items()), now)
@@ -260,6 +265,7 @@ class ResponsesWebSocket(BaseConnection):
             reader.read_refusal(status, text)
         else:
             reader.status, reader.headers = 200, header_dict(self._socket.answer_headers)
+            reader.headers |= event_headers(data)
             if kind.startswith("response."):
                 self._move("first event")
             reader.read([text])
@@ -321,3 +327,19 @@ class ResponsesWebSocket(BaseConnection):
         self._unsent, self.holds_conversation = b"", False
         self._socket.close(NORMAL, "", self._heard_at)
         self._move("close")
+
+
+def _without_ids(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in headers.items() if name.lower() not in LABELS}
+
+
+def _with_ids(message: bytes, headers: Mapping[str, str]) -> bytes:
+    """Return `message` with those of its `headers` that belong to it alone in `client_metadata`."""
+    ids = {LABELS[name.lower()]: value for name, value in headers.items() if name.lower() in LABELS}
+    if not ids:
+        return message
+    fields = _decode_fields(message)
+    labels = jsontext.decoded(fields.get("client_metadata"))
+    return jsontext.dumps(
+        {**fields, "client_metadata": labels | ids if isinstance(labels, dict) else ids}
+    )

@@ -14,6 +14,7 @@ import attrs
 from jac_proto._support import jsontext
 from jac_proto._support.access import AccessRecord, OnRecord
 from jac_proto._support.budget import Budget, Hold
+from jac_proto._support.request_ids import RequestIds
 from jac_proto._transport.http.exchange import Headers
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Memo, ModelRequest, Usage, weigh
@@ -88,6 +89,7 @@ class ParsedRequest:
             record = AccessRecord(
                 "response", request.user, outcome, seconds, request.model, id=self.id
             )
+            record.request_id = request.request_id
             on_record(meter.fill(record, usage, self.shared.model_names))
 
     def keep(
@@ -163,6 +165,7 @@ def read_request(
     parent: StoredResponse | None,
     user: str,
     headers: Headers,
+    ids: RequestIds,
     shared: Shared,
     reservation: Hold,
     now: float,
@@ -233,6 +236,8 @@ def read_request(
         environment={},
         modules=(),
         session_id=None,
+        request_id=ids.request_id,
+        traceparent=ids.traceparent,
         folder=shared.folder(user),
         takes_files=False,
         shows_thinking=settings["reasoning"] is not None and not source.compact,

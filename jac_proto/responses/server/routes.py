@@ -14,6 +14,8 @@ import attrs
 
 from jac_proto._support import jsontext
 from jac_proto._support.budget import Hold
+from jac_proto._support.request_ids import TRACEPARENT, RequestIds, valid_traceparent
+from jac_proto._transport.http.admission import header_text
 from jac_proto._transport.http.exchange import Answer, Exchange, Headers
 from jac_proto.errors import ModelError
 from jac_proto.model import ITEM_SIZE
@@ -186,9 +188,19 @@ class _Request:
     def _read(self, body: dict[str, Any], compact: bool) -> Steps[ParsedRequest]:
         shared, user, now = self._shared, self._user, self._now
         parent = yield from find_previous(body, user, shared, now)
+        traceparent = valid_traceparent(header_text(self._headers, TRACEPARENT))
+        ids = RequestIds(self._answer.request_id, traceparent)
         return (
             yield from read_request(
-                body, parent, user, self._headers, shared, self._reservation, now, compact=compact
+                body,
+                parent,
+                user,
+                self._headers,
+                ids,
+                shared,
+                self._reservation,
+                now,
+                compact=compact,
             )
         )
 

@@ -99,7 +99,7 @@ class Site:
             folder,
         )
         routes = partial(route, self._shared)
-        self.gate = Gate(authenticate, routes, self.budget, origins, on_record)
+        self.gate = Gate(authenticate, routes, self.budget, origins, on_record, random)
 
     def connection(self, now: float, *, full: bool = False) -> HttpServer[ResponseReply]:
         """Return the machine for one client's socket.

@@ -16,6 +16,14 @@ from collections.abc import Callable, Collection
 from jac_proto._support import jsontext
 from jac_proto._support.budget import Hold, OverBudget
 from jac_proto._support.machine import earliest
+from jac_proto._support.request_ids import (
+    LABELS,
+    REQUEST_ID,
+    TRACEPARENT,
+    RequestIds,
+    valid_request_id,
+    valid_traceparent,
+)
 from jac_proto._transport.http.admission import check_path, choose_subprotocol
 from jac_proto._transport.http.exchange import Headers
 from jac_proto._transport.websocket import ServerWebSocket
@@ -23,6 +31,7 @@ from jac_proto._transport.websocket.connection import GOING_AWAY, NORMAL
 from jac_proto._transport.websocket.frames import POLICY_VIOLATION
 from jac_proto.errors import ModelError
 from jac_proto.limits import KIB
+from jac_proto.responses.response import JSONObject, member
 from jac_proto.responses.server.body import parse_body
 from jac_proto.responses.server.fields import BadField, none_of, optional, required
 from jac_proto.responses.server.framing import error_in_event
@@ -151,7 +160,7 @@ class SocketSession:
         shared: Shared,
         user: str,
         headers: Headers,
-        on_refusal: Callable[[str], object],
+        on_refusal: Callable[[str, str | None], object],
         now: float,
     ) -> None:
         self.close_code: int | None = None
@@ -300,12 +309,13 @@ class SocketSession:
 
     def _read(self, now: float) -> Steps[tuple[ParsedRequest, bool]]:
         """Parse the next request. Return it, and whether a model is to run for it."""
-        data = self._queue.popleft()
+        data, self._out.request_id = self._queue.popleft(), self._shared.new_id("req")
         if isinstance(data, ModelError):
             raise data
         self._queue_reservation.resize(self._queue_reservation.size - len(data))
         yield len(data)  # Receiving a large message was work too, so it counts towards this slice.
         body = yield from parse_body(data, self._request_reservation, self._limits)
+        ids = self._take_ids(body)
         self._stream_id = optional(body, "stream_id", str)
         latest = self._latest
         self._continues_latest = bool(latest and body.get("previous_response_id") == latest.id)
@@ -327,6 +337,7 @@ class SocketSession:
             parent,
             user,
             self._headers,
+            ids,
             shared,
             reservation,
             now,
@@ -334,6 +345,16 @@ class SocketSession:
             generate=generate,
         )
         return parsed, generate
+
+    def _take_ids(self, body: JSONObject) -> RequestIds:
+        """Return the request's ids, and remove them from `body`, since they stand for headers."""
+        labels = member(body, "client_metadata", dict)
+        given = {name: labels.pop(key) for name, key in LABELS.items() if key in labels}
+        if given and not labels:
+            del body["client_metadata"]
+        out = self._out
+        out.request_id = valid_request_id(given.get(REQUEST_ID)) or out.request_id
+        return RequestIds(out.request_id, valid_traceparent(given.get(TRACEPARENT)))
 
     def _parse_more(self, parsing: Paced[tuple[ParsedRequest, bool]], now: float) -> None:
         parsing.advance(now)
@@ -356,7 +377,7 @@ class SocketSession:
             self._remember(None if parsed.stored else parsed.record)
         elif self._continues_latest:
             self._remember(None)
-        self._parsing = self._answering = self._stream_id = None
+        self._parsing = self._answering = self._stream_id = self._out.request_id = None
         self._continues_latest = False
         self._request_reservation.release()
 
@@ -370,7 +391,7 @@ class SocketSession:
     def _refuse(self, error: ModelError) -> None:
         error.status = error.status or 400
         self._out.refuse(error, self._stream_id)
-        self._on_refusal(error.code or "")
+        self._on_refusal(error.code or "", self._out.request_id)
 
     def _close(self, code: int) -> None:
         self.close_code = self.close_code or code
@@ -400,9 +421,14 @@ class _MessageFramer:
 
     def __init__(self) -> None:
         self.waiting: list[bytes] = []
+        self.request_id: str | None = None
+        """The current request's id. Its first event has it in `headers`, as errors have theirs."""
 
     def event(self, name: bytes, *pieces: bytes) -> None:
-        self.waiting.append(b"".join(pieces))
+        text = b"".join(pieces)
+        if name == b"response.created":
+            text = b'%b,"headers":%b}' % (text[:-1], jsontext.dumps({REQUEST_ID: self.request_id}))
+        self.waiting.append(text)
 
     def events(self, name: bytes, texts: list[bytes]) -> None:
         self.waiting += texts
@@ -418,7 +444,8 @@ class _MessageFramer:
             event["sequence_number"] = 0
         if stream_id is not None:
             event["stream_id"] = stream_id
-        if "headers" in detail:
-            # The openai package has the headers inside the error, and Codex reads them beside it.
-            event["headers"] = detail["headers"]
+        # The openai package has the headers inside the error, and Codex reads them beside it.
+        ours = {REQUEST_ID: self.request_id} if self.request_id else {}
+        if headers := member(detail, "headers", dict) | ours:
+            event["headers"] = headers
         self.waiting.append(jsontext.dumps(event))

@@ -8,16 +8,27 @@ through the call's `Scope`, which ends it and raises the reason.
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import Context
 from functools import partial
 from time import monotonic
 from typing import TypeVar
 
+from jac_bindings._driver import spans
 from jac_bindings._driver.client.dial import current_key
 from jac_bindings._driver.client.pool import Pool, PooledConnection, Tap
-from jac_bindings._driver.runtime.base import AsyncFunction, Cancel
+from jac_bindings._driver.runtime.base import AsyncFunction, Cancel, log
 from jac_bindings._driver.runtime.workers import TaskCall
+from jac_proto._support.request_ids import TRACEPARENT
 from jac_proto.errors import ConnectionLost, LocalProtocolError
-from jac_proto.responses import Event, Operation, Response, ResponseTimedOut, ToolLoop
+from jac_proto.responses import (
+    Event,
+    Finished,
+    Operation,
+    Response,
+    ResponseError,
+    ResponseTimedOut,
+    ToolLoop,
+)
 from jac_proto.responses.client.exchange import ExchangeMachine
 
 T = TypeVar("T")
@@ -26,7 +37,8 @@ T = TypeVar("T")
 class ClientExchange:
     """The requests of one call, one after another. Its owner must `close` it.
 
-    `timeout` is for the whole call. The other arguments are those of `ExchangeMachine`.
+    `timeout` is for the whole call, and `context` has the parent of its spans. The other arguments
+    are those of `ExchangeMachine`.
     """
 
     def __init__(
@@ -36,10 +48,14 @@ class ClientExchange:
         timeout: float | None = None,
         loop: ToolLoop | None = None,
         runs_tools: bool = False,
+        context: Context | None = None,
     ) -> None:
+        self._context = context
+        self._span: spans.Span | None = None
         self.machine = ExchangeMachine(operation, pool.remote.retry, loop, runs_tools)
         self.scope = Scope(pool)
         self.connection: PooledConnection | None = None
+        self.rt = pool.rt
         self._pool = pool
         # The lock keeps the timer from closing a connection that has just gone back to the pool.
         self._lock = threading.Lock()
@@ -66,10 +82,14 @@ class ClientExchange:
                 if not machine.needs_connection:
                     self._release()
                 if events:
+                    if self._span and isinstance(last := events[-1], Finished):
+                        self._end_span(last.response)
                     return events
             elif machine.state == "failed":
                 self.scope.check()
-                await self.scope.sleep(machine.retry(being_read))
+                error, wait = machine.error, machine.retry(being_read)
+                log.info("%s; trying again in %.1f s", error, wait)
+                await self.scope.sleep(wait)
             else:
                 await self._send()
 
@@ -85,12 +105,13 @@ class ClientExchange:
             return
         self.scope.close()
         self._release()
+        self._end_span(None)
         if self._cancel_timer:
             self._cancel_timer()
 
     def close_soon(self) -> None:
         """Have the runtime call `close`. This takes no lock, so a finaliser may call it."""
-        if (self.connection or self._cancel_timer) and not self.scope.closed:
+        if (self.connection or self._cancel_timer or self._span) and not self.scope.closed:
             self._pool.rt.call_soon(self.close)  # In a forked child this does nothing.
 
     async def _send(self) -> None:
@@ -98,6 +119,10 @@ class ClientExchange:
         if callable(key):
             key = await scope.run(partial(current_key, pool.rt, key))
         operation = pool.remote.with_credentials(self.machine.operation, key)
+        if spans.tracer and operation.body and not self._span:
+            self._span = spans.tracer.response(pool.remote.url, operation.model, self._context)
+        if (span := self._span) and (traceparent := span.traceparent):
+            operation = operation.with_headers({**operation.headers, TRACEPARENT: traceparent})
         # The last round's WebSocket goes back to the pool, which picks it again if it still suits.
         self._release(keep=True)
         try:
@@ -112,6 +137,11 @@ class ClientExchange:
                 self._release()
         except ConnectionLost as error:
             self.machine.fail(error)
+
+    def _end_span(self, response: Response | None) -> None:
+        span, self._span, error = self._span, None, self.machine.error
+        if span:
+            span.end(error.partial if isinstance(error, ResponseError) else response, error)
 
     def _release(self, keep: bool = False) -> None:
         """Give the connection back to the pool, which closes it unless it can be used again."""

@@ -42,6 +42,7 @@ class AsyncSession(BaseSession):
         *,
         options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
+        request_id: str | None = None,
     ) -> AsyncTurn:
         """Start a turn, after any earlier ones. Its tools see this call's context variables.
 
@@ -52,6 +53,8 @@ class AsyncSession(BaseSession):
             timeout: Seconds from now after which the turn is cancelled, and raises `TurnError` with
                 the code `"timeout"`. They cover the wait behind earlier turns, the tools, and the
                 files that the model sends. The session and its other turns go on.
+            request_id: The id under which the server logs the turn: up to 64 letters, digits, dots,
+                hyphens and underscores. The default is a random one.
 
         Returns:
             The turn. Keep it, because dropping it cancels it.
@@ -60,7 +63,7 @@ class AsyncSession(BaseSession):
             LocalProtocolError: The session is not open, or an argument is wrong.
             JacError: The session has failed, and this is the reason.
         """
-        return self._ask(AsyncTurn, content, attachments, options, timeout)
+        return self._ask(AsyncTurn, content, attachments, options, timeout, request_id)
 
     async def compact(self, *, timeout: float | None = None) -> TurnResult:
         """Replace the older part of the conversation with a summary, here and on the server.

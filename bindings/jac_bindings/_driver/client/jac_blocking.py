@@ -46,6 +46,7 @@ class SyncSession(BaseSession):
         *,
         options: Mapping[str, Any] | None = None,
         timeout: float | None = None,
+        request_id: str | None = None,
     ) -> SyncTurn:
         """Start a turn, after any earlier ones. Its tools see this call's context variables.
 
@@ -56,6 +57,8 @@ class SyncSession(BaseSession):
             timeout: Seconds from now after which the turn is cancelled, and raises `TurnError` with
                 the code `"timeout"`. They cover the wait behind earlier turns, the tools, and the
                 files that the model sends. The session and its other turns go on.
+            request_id: The id under which the server logs the turn: up to 64 letters, digits, dots,
+                hyphens and underscores. The default is a random one.
 
         Returns:
             The turn. Keep it, because dropping it cancels it.
@@ -64,7 +67,7 @@ class SyncSession(BaseSession):
             LocalProtocolError: The session is not open, or an argument is wrong.
             JacError: The session has failed, and this is the reason.
         """
-        return self._ask(SyncTurn, content, attachments, options, timeout)
+        return self._ask(SyncTurn, content, attachments, options, timeout, request_id)
 
     def compact(self, *, timeout: float | None = None) -> TurnResult:
         """Replace the older part of the conversation with a summary, here and on the server.

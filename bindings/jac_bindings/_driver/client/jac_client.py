@@ -13,12 +13,20 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
 
+from jac_bindings._driver import spans
 from jac_bindings._driver.callbacks import OnTransfer, delivered
-from jac_bindings._driver.client.jac_turns import Begin, SessionFeed, TurnFeed, Waits
+from jac_bindings._driver.client.jac_turns import (
+    Begin,
+    SessionFeed,
+    TurnFeed,
+    Waits,
+    new_request_id,
+)
 from jac_bindings._driver.client.tools import ToolExecutor
 from jac_bindings._driver.file_jobs import FileJobs
 from jac_bindings._driver.link import SocketLink
 from jac_bindings._driver.runtime.base import Cancel, log
+from jac_proto._transport.http.url import Url
 from jac_proto.errors import (
     ConnectionLost,
     JacError,
@@ -51,7 +59,10 @@ class Client:
         as_source: Callable[[Any, str | None], Source],
         on_transfer: OnTransfer | None,
         dial: Redial,
+        url: Url,
+        model: str | None,
     ) -> None:
+        self._url, self._model = url, model
         self.link = link
         self.rt = link.rt
         self.connection = connection
@@ -79,16 +90,29 @@ class Client:
                 needs_approval=self._needs_approval,
                 send_file=self.send_file,
                 in_tool=self._in_tool,
+                span=self._start_span(spans.tracer) if spans.tracer else None,
             )
             self._turns.append(turn)
             self.link.advance(monotonic())
         return turn
 
+    def _start_span(self, tracer: spans.Tracer) -> spans.Span:
+        ready = self.session.ready
+        return tracer.turn(self._url, self._model, ready.session_id if ready else None)
+
     async def compact(self, timeout: float | None) -> TurnResult:
         """Run a compaction to its end. Cancelling cancels it."""
 
-        def begin(now: float, mailbox: Mailbox, runner: ToolRunner) -> TurnResult:
-            return self.session.compact(now, mailbox=mailbox, timeout=timeout)
+        def begin(
+            now: float, mailbox: Mailbox, runner: ToolRunner, trace: str | None
+        ) -> TurnResult:
+            return self.session.compact(
+                now,
+                mailbox=mailbox,
+                timeout=timeout,
+                request_id=new_request_id(),
+                traceparent=trace,
+            )
 
         return await self.rt.protect(lambda: self.ask(begin, timeout).finish())
 

@@ -126,7 +126,16 @@ class Connector:
                 on_transfer = options.get("on_transfer")
                 needs_approval = self._toolbox.approve is not None
                 redial = partial(self._dial, rt, again=True)
-                client = Client(link, connection, needs_approval, self._source, on_transfer, redial)
+                client = Client(
+                    link,
+                    connection,
+                    needs_approval,
+                    self._source,
+                    on_transfer,
+                    redial,
+                    self.url,
+                    options.get("model"),
+                )
                 link.start(connection, client.react)
                 await link.wait(lambda: connection.session.ready or connection.closed)
                 if not connection.session.ready:

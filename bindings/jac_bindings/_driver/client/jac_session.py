@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self, TypeVar, Unpack, cast
 
 from jac_bindings._driver.client.jac_client import Client
 from jac_bindings._driver.client.jac_connect import ConnectOptions, Connector
-from jac_bindings._driver.client.jac_turns import TurnFeed
+from jac_bindings._driver.client.jac_turns import TurnFeed, new_request_id
 from jac_bindings._driver.client.tools import check_tools
 from jac_bindings._driver.feed import AsyncReader, SyncReader
 from jac_bindings._driver.runtime.base import Runtime, run_sync
@@ -210,12 +210,15 @@ class BaseSession:
         attachments: Iterable[Attachable],
         options: Mapping[str, Any] | None,
         timeout: float | None,
+        request_id: str | None,
     ) -> TurnT:
         if isinstance(attachments, str | bytes) or not isinstance(attachments, Iterable):
             raise LocalProtocolError("`attachments` takes a list of uploads and images")
         client, parts = self._client, list(attachments)
 
-        def begin(now: float, mailbox: Mailbox, runner: ToolRunner) -> TurnResult:
+        def begin(
+            now: float, mailbox: Mailbox, runner: ToolRunner, trace: str | None
+        ) -> TurnResult:
             return client.session.send_message(
                 content,
                 now,
@@ -224,6 +227,8 @@ class BaseSession:
                 mailbox=mailbox,
                 timeout=timeout,
                 runner=runner,
+                request_id=new_request_id() if request_id is None else request_id,
+                traceparent=trace,
             )
 
         started: list[TurnT] = []  # A return value would be lost if Ctrl-C came at that moment.

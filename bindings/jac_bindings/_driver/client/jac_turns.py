@@ -9,6 +9,7 @@ the loop's task is watched, and is checked when the loop is left and just before
 `approve` starts.
 """
 
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias, cast
 
+from jac_bindings._driver import spans
 from jac_bindings._driver.client.tools import ToolExecutor
 from jac_bindings._driver.feed import Feed, FeedReader
 from jac_bindings._driver.link import SocketLink
@@ -33,14 +35,19 @@ from jac_proto.transfer.transfer import FileEvent, Transfer
 
 Subject: TypeAlias = TurnResult | Transfer
 SessionEvent: TypeAlias = FileEvent | TurnEvent | Reconnected
-Begin: TypeAlias = Callable[[float, Mailbox, ToolRunner], TurnResult]
-"""Gives the core the command that starts a turn, with the time and its mailbox and runner."""
+Begin: TypeAlias = Callable[[float, Mailbox, ToolRunner, str | None], TurnResult]
+"""Gives the core the command that starts a turn: the time, its mailbox, runner and traceparent."""
 
 _CANCEL_GRACE = 1.0  # Seconds in which the body of a loop must show that it has handled a cancel.
 _CANCEL_POLL = 0.01
 
 _last_loop: ContextVar["weakref.ref[TurnFeed] | None"] = ContextVar("last_loop", default=None)
 """The turn with an `approve` over which the current task or thread last began a loop."""
+
+
+def new_request_id() -> str:
+    """Return an id for a turn whose caller has given none."""
+    return f"req_{os.urandom(16).hex()}"
 
 
 class Waits:
@@ -127,6 +134,7 @@ class TurnFeed(Feed[TurnEvent]):
         needs_approval: bool,
         send_file: Callable[..., Any],
         in_tool: Callable[[], bool],
+        span: spans.Span | None,
     ) -> None:
         link, session = waits.link, waits.session
         self.rt = link.rt
@@ -137,11 +145,16 @@ class TurnFeed(Feed[TurnEvent]):
             partial(_send_answer, link, session, self.events, self.bell),
             copy_context(),
         )
+        self._span = span
+        if span:
+            context.run(span.enter)
         self.tools = ToolExecutor(
             link.rt, session.limits, link.lock, deliver, context, send_file, caller=self
         )
         self._runner = self.tools.runner
-        self.result = begin(monotonic(), self.mailbox, self._runner)
+        self.result = begin(
+            monotonic(), self.mailbox, self._runner, span.traceparent if span else None
+        )
         if timeout is not None:
             self.mailbox.on_timeout = partial(waits.wake, self.result)
         self._waits = waits
@@ -174,6 +187,8 @@ class TurnFeed(Feed[TurnEvent]):
                 bool(self.readers) and self.mailbox.wanted and not self._loop_is_blocked
             )
             self.tools.advance()
+        if self._span and result.ended:
+            self._span.end(result, result.error)
         self.fast_path = not (result.ended or paused or self._slow_waits or len(self.readers) > 1)
         if self.events or not self.fast_path:
             self.bell.ring()

@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Literal, TypeAlias, TypedDict, cast
 
 import attrs
 
+from jac_bindings._driver import spans
 from jac_bindings._driver.client.dial import ApiKey, Dial
 from jac_bindings._driver.client.exchange import ClientExchange
 from jac_bindings._driver.client.pool import Pool, Remote
@@ -163,6 +164,7 @@ class ResponseFeed(Feed[Event]):
         self._timeout = timeout
         self._toolbox = toolbox
         self._context = copy_context()  # Tools see the context variables of the call to `run`.
+        self._span: spans.Span | None = None
         self._being_read = False
         self._response: Response | None = None
         self._error: Exception | None = None
@@ -189,6 +191,8 @@ class ResponseFeed(Feed[Event]):
     def close(self) -> None:
         """Stop the request or the tools, whichever is running."""
         self.events, self.fast_path = deque(), False
+        if self._span:
+            self._span.end(error=self._error)
         if not self._response:
             self._error = self._error or LocalProtocolError("the stream is closed")
         if self._exchange:
@@ -198,6 +202,8 @@ class ResponseFeed(Feed[Event]):
         # Leaving a loop early drops the last reference to the stream, and that must stop the model.
         if self._exchange:
             self._exchange.close_soon()
+            if self._span:
+                self._exchange.rt.call_soon(self._span.end)
 
     def interrupted(self) -> None:
         self.close()
@@ -218,8 +224,11 @@ class ResponseFeed(Feed[Event]):
     async def _next_events(self) -> Sequence[Event]:
         pool, toolbox = self._pool(), self._toolbox
         if not (exchange := self._exchange):
+            if spans.tracer and toolbox is not None:
+                self._span = spans.tracer.run(self._context)
+                self._context.run(self._span.enter)
             exchange = self._exchange = ClientExchange(
-                pool, self._first, self._timeout, self.loop, runs_tools=toolbox is not None
+                pool, self._first, self._timeout, self.loop, toolbox is not None, self._context
             )
             if self._error:  # Another thread closed the stream before it had an exchange.
                 raise self._error
@@ -234,6 +243,8 @@ class ResponseFeed(Feed[Event]):
         if machine.response:
             self._response = machine.response
             exchange.close()
+            if self._span:
+                self._span.end()
         return events
 
 

@@ -14,6 +14,7 @@ from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from jac_bindings._driver import spans
 from jac_bindings._driver.runtime.base import (
     Cancel,
     Runtime,
@@ -127,15 +128,21 @@ class ToolExecutor:
         return cancel
 
     async def _perform(self, action: ApproveCall | StartCall, worker: Worker) -> None:
-        value, error = None, None
+        value, error, span, context = None, None, None, self._context.copy()
+        if spans.tracer and isinstance(action, StartCall):
+            span = spans.tracer.tool(action.call, context)
+            context.run(span.enter)
         try:
-            value = await self._call(action, worker)
+            value = await self._call(action, worker, context)
             if isinstance(action, StartCall) and type(value) not in SCALARS:
                 value = await self._load_files(value, worker)
         except BaseException as failure:
             if not (self._rt.blocking or self._rt.is_failure(failure)):
                 raise
             _log_failure(action, error := failure)
+        finally:
+            if span:
+                span.end(error=error)
         if isinstance(action, ApproveCall) and error is None and value is not True:
             log.info("the tool %r was not approved", action.call.name)
         with self._lock:
@@ -148,9 +155,9 @@ class ToolExecutor:
                 worker.close()
         del error  # Its traceback refers to this frame, which would make a cycle.
 
-    async def _call(self, action: ApproveCall | StartCall, worker: Worker) -> Any:
-        """Call a tool or `approve` in a new copy of the context, and await what it returns."""
-        function, runner, context = action.bind(), self.runner, self._context.copy()
+    async def _call(self, action: ApproveCall | StartCall, worker: Worker, context: Context) -> Any:
+        """Call a tool or `approve` in a `context` of its own, and await what it returns."""
+        function, runner = action.bind(), self.runner
         if outer := context.get(_enclosing, ()):
             outer = tuple([each for each in outer if _is_live(each[0]())])
         context.run(_enclosing.set, (*outer, (weakref.ref(runner), action.call)))

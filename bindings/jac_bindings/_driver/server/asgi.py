@@ -77,7 +77,7 @@ async def serve_websocket(
         try:
             subprotocol = subprotocol_for(scope["path"], offered)
         except HandshakeError as error:
-            return await _refuse(gate.refuse(client.user, error), scope, send)
+            return await _refuse(gate.refuse(client.user, error, headers), scope, send)
         await send({"type": "websocket.accept", "subprotocol": subprotocol})
         if is_responses_path(scope["path"]):
             await _ResponsesCall(rt, service, client, headers).run(receive, send)

@@ -14,6 +14,7 @@ from contextvars import Context, copy_context
 from time import monotonic
 from typing import Any
 
+from jac_bindings._driver import spans
 from jac_bindings._driver.monitor import Monitor
 from jac_bindings._driver.runtime.base import Cancel, Runtime, log, needs_a_loop
 from jac_bindings._driver.runtime.workers import run_blocking, run_from_thread
@@ -127,6 +128,8 @@ class _ModelTask:
 
     async def run(self) -> None:
         rt, failure = self._monitor.rt, None
+        if span := spans.tracer and spans.tracer.reply(self._reply.request):
+            span.enter()
         try:
             limiter, user, asked_at = self._model.limiter, self._reply.request.user, monotonic()
             while retry_at := limiter.admit(user, asked_at, monotonic()):
@@ -140,6 +143,9 @@ class _ModelTask:
                 raise
             log.exception("the model failed")
             failure = ModelError("the model failed")
+        finally:
+            if span:
+                span.end(error=failure)
         with self._monitor.lock:
             now = monotonic()
             if failure is None:
