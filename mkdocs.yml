@@ -68,6 +68,7 @@ nav:
       - responses-server.md
       - gateway.md
       - deployment.md
+      - observability.md
       - embedding.md
       - extensions.md
       - simulator.md
@@ -88,6 +89,7 @@ nav:
       - reference/options.md
       - reference/models.md
       - reference/store.md
+      - reference/otel.md
   - Core API:
       - reference/events.md
       - reference/values.md

@@ -12,6 +12,7 @@ import pytest
 
 import jac_proto
 from jac_bindings.asgi import App
+from jac_bindings.options import CallOptions, RequestFields
 
 DOCS = pathlib.Path(__file__).parents[1] / "docs"
 PAGE = (DOCS / "api.md").read_text("utf-8")
@@ -139,7 +140,9 @@ def parameters(function):
         if isinstance(hint, str) and hint.startswith("Unpack["):
             hint = eval(hint, SHORT_NAMES | function.__globals__)
         if typing.get_origin(hint) is typing.Unpack:
-            yield from typing.get_args(hint)[0].__annotations__
+            keys = typing.get_args(hint)[0]
+            # The API's own fields are too many to repeat in each method.
+            yield from (CallOptions if keys is RequestFields else keys).__annotations__
         elif name != "self":
             yield name
 

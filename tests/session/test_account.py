@@ -127,8 +127,9 @@ def test_a_turn_has_one_record_with_its_user_model_tokens_and_time(client):
     reply = peer.ask("a secret")
     peer.now = 3.5
     peer.model(reply, "another secret", Usage(3, 4, 1, 2))
+    ids = peer.ready["session_id"], peer.ready["session_id"] + ".1"
     assert [attrs.astuple(each) for each in records] == [
-        ("turn", "ann", "completed", 2.5, "m" * 200, 3, 4, 0, 2, False, peer.ready["session_id"])
+        ("turn", "ann", "completed", 2.5, "m" * 200, 3, 4, 0, 2, False, *ids)
     ]
 
 

@@ -91,7 +91,7 @@ def test_a_bare_declare_gets_a_ready_with_the_defaults(client):
             "session_id": "0" * 24,
             "accepted_tools": [],
             "reasoning": {"expose": "never", "effort": "medium", "depth": 5},
-            "server_caps": [*CAPS, *LATER_CAPS],
+            "server_caps": [*CAPS, *LATER_CAPS, "turn.ids"],
             "owner": hashlib.sha256(b"5:owner3:ann").hexdigest()[:32],
         }
     ]

@@ -4,14 +4,16 @@ import argparse
 import asyncio
 import hashlib
 import os
+import socket
 import tempfile
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from jac_bindings.asyncio import Responses, Server, connect, serve
 from jac_bindings.models import echo
 from jac_proto.errors import TransferError
 from jac_proto.limits import MIB
-from jac_proto.model import ToolCall
+from jac_proto.model import ModelRequest, ToolCall
 from jac_proto.responses import TextDelta
 from jac_proto.transfer.transfer import FileDone, FileEvent, FileFailed, FileProgress
 from jac_proto.transfer.window import FixedWindow
@@ -48,6 +50,7 @@ async def _demo(folder: Path) -> None:
     async with serve(echo, files=folder / "server", window=FixedWindow, on_transfer=note) as server:
         print(f"A server with the scripted echo model is listening on {server.url}")
         await _chat(server)
+        await _cut_answer()
         await _files(server, folder, ended)
         await _responses(server)
 
@@ -70,8 +73,36 @@ async def _chat(server: Server) -> None:
                         print(f"\n   {stats['chunks']} chunks, tool rounds: {stats['tool_rounds']}")
 
 
+async def _cut_answer() -> None:
+    print("\n3. An answer that survives a cut\n   ", end="")
+    requests: list[ModelRequest] = []
+    sockets: list[socket.socket] = []
+
+    async def count(request: ModelRequest) -> AsyncIterator[str]:
+        requests.append(request)
+        for number in range(1, 11):
+            await asyncio.sleep(0.05)
+            yield str(number)
+
+    def dial(host: str, port: int) -> socket.socket:
+        sockets.append(socket.create_connection((host, port)))
+        return sockets[-1]
+
+    async with (
+        serve(count) as server,
+        connect(server.url, api_key=server.key, dial=dial) as session,
+    ):
+        async for event in session.ask("Count to ten."):
+            if isinstance(event, AssistantChunk):
+                print(event.content, end="|", flush=True)
+                if event.content == "3":
+                    print(" the link is cut ", end="|")
+                    sockets[0].shutdown(socket.SHUT_RDWR)
+    print(f"\n   connections: {len(sockets)}, runs of the model: {len(requests)}")
+
+
 async def _files(server: Server, folder: Path, ended: asyncio.Queue[FileEvent]) -> None:
-    print("\n3. An upload, cut and resumed")
+    print("\n4. An upload, cut and resumed")
     path = folder / "fossil.bin"
     path.write_bytes(data := os.urandom(_SIZE))
     expected = hashlib.sha256(data).hexdigest()
@@ -82,7 +113,7 @@ async def _files(server: Server, folder: Path, ended: asyncio.Queue[FileEvent]) 
         print(f"   a new connection resumed {upload.name} at {upload.resumed_at:,} bytes")
         _verify(server.service.folder("default"), upload.name, expected)
 
-        print(f"\n4. A download\n   > /send {upload.name}")
+        print(f"\n5. A download\n   > /send {upload.name}")
         await session.ask(f"/send {upload.name}").result()
         _verify(folder / "inbox", upload.name, expected)
 
@@ -108,7 +139,7 @@ def _verify(folder: Path | None, name: str, expected: str) -> None:
 
 
 async def _responses(server: Server) -> None:
-    print("\n5. The Responses API over SSE, on the same port")
+    print("\n6. The Responses API over SSE, on the same port")
     async with Responses(server.url, api_key=server.key) as client:
         async for event in client.stream(model="echo", input="Hello again"):
             detail = f" {event.delta!r}" if isinstance(event, TextDelta) else ""

@@ -252,6 +252,7 @@ def test_a_models_refusal_keeps_its_status_and_its_hint(shared_data):
     (event,) = client.read()
     validate_as(shared_data, "WebSocketErrorEvent", event)
     assert (event["status"], event["headers"]["retry-after"]) == (429, "2")
+    assert event["headers"].pop("x-request-id").startswith("req_")
     assert event["error"]["headers"] == event["headers"]
     assert client.turn()
 
@@ -343,8 +344,9 @@ def test_and_in_number():
 
 def test_a_refusal_is_recorded():
     records = []
-    Client(Site(lambda key: "ann", lambda: 0, on_record=records.append)).refusal(input=7)
-    assert records == [AccessRecord("refusal", "ann", "invalid_type")]
+    client = Client(Site(lambda key: "ann", lambda: 0, on_record=records.append))
+    client.refusal(input=7, client_metadata={"ws_request_header_x_request_id": "mine"})
+    assert records == [AccessRecord("refusal", "ann", "invalid_type", request_id="mine")]
 
 
 def test_a_large_request_is_read_in_slices():

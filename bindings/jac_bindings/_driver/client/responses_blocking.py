@@ -110,7 +110,7 @@ class SyncResponses(BaseResponses):
                 become one message from the user.
             tools: Functions, `Tool`s, `ToolSpec`s or the API's own JSON. They are offered, not run,
                 and the model's calls are in the response's `calls`.
-            **fields: Other fields of the request, such as `instructions`. They go to the server as
+            **fields: Other `RequestFields`, such as `instructions`. They go to the server as
                 they are, and those that are None are left out. The exceptions are `timeout`,
                 `extra_headers` and `extra_body`, which `CallOptions` describes.
 
@@ -141,7 +141,7 @@ class SyncResponses(BaseResponses):
                 become one message from the user.
             tools: Functions, `Tool`s, `ToolSpec`s or the API's own JSON. They are offered, not run,
                 and the model's calls are in the response's `calls`.
-            **fields: Other fields of the request, such as `instructions`. They go to the server as
+            **fields: Other `RequestFields`, such as `instructions`. They go to the server as
                 they are, and those that are None are left out. The exceptions are `timeout`,
                 `extra_headers` and `extra_body`, which `CallOptions` describes.
 
@@ -173,7 +173,7 @@ class SyncResponses(BaseResponses):
             approve: Is asked about each call, and the tool runs only if it returns True.
             max_tool_rounds: Replaces the client's limit of that name for this call. A round past
                 the limit makes the stream raise `BadResponse`.
-            **fields: Other fields of the request, such as `instructions`. They go to the server as
+            **fields: Other `RequestFields`, such as `instructions`. They go to the server as
                 they are, and those that are None are left out. The exceptions are `timeout`,
                 `extra_headers` and `extra_body`, which `CallOptions` describes.
 
@@ -212,7 +212,7 @@ class SyncResponses(BaseResponses):
             model: The model's name. If it is None, the request names none.
             input: A string, or a list of items. Strings, images and files that stand together
                 become one message from the user.
-            **fields: Other fields of the request, such as `instructions`. They go to the server as
+            **fields: Other `RequestFields`, such as `instructions`. They go to the server as
                 they are, and those that are None are left out. The exceptions are `timeout`,
                 `extra_headers` and `extra_body`, which `CallOptions` describes.
 
@@ -387,7 +387,7 @@ class SyncResponses(BaseResponses):
         Args:
             model: The model's name. If it is None, the request names none.
             input: The history, such as a stream's `history`.
-            **fields: Other fields of the request, such as `instructions`. They go to the server as
+            **fields: Other `RequestFields`, such as `instructions`. They go to the server as
                 they are, and those that are None are left out. The exceptions are `timeout`,
                 `extra_headers` and `extra_body`, which `CallOptions` describes.
 
