@@ -13,10 +13,11 @@ from opentelemetry.trace import SpanKind, StatusCode, TracerProvider
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from jac_bindings._driver import spans
+from jac_bindings._driver.runtime.base import log
 from jac_proto._support.request_ids import TRACEPARENT
 from jac_proto._transport.http.url import Url
 from jac_proto.model import ModelRequest, ToolCall
-from jac_proto.responses import Response
+from jac_proto.responses import Response, ResponseError
 from jac_proto.responses.response import member
 from jac_proto.session.client_turn import TurnResult
 
@@ -24,6 +25,7 @@ __all__ = ["instrument", "uninstrument"]
 
 # The global propagator is not used, since it would also send baggage, which may be private.
 _W3C = TraceContextTextMapPropagator()
+_OURS = otel_context.create_key("jac-proto")  # This is set in a context that has a span of ours.
 _LONGEST = 200  # Names and ids come from a peer, so they are cut to this many characters.
 
 
@@ -74,7 +76,10 @@ class _Tracer:
             "gen_ai.conversation.id": request.session_id,
             "jac.request.id": request.request_id,
         }
-        parent = _W3C.extract({TRACEPARENT: request.traceparent}) if request.traceparent else None
+        # A run that was queued is started by the task of an earlier one, which is not its parent.
+        parent = otel_context.Context() if otel_context.get_value(_OURS) else None
+        if request.traceparent:
+            parent = _W3C.extract({TRACEPARENT: request.traceparent})
         return self._start("chat", request.model, SpanKind.SERVER, facts, parent)
 
     def _start(
@@ -87,7 +92,11 @@ class _Tracer:
     ) -> "_Span":
         name = f"{operation} {subject[:_LONGEST]}" if subject else operation
         attributes = _known({"gen_ai.operation.name": operation, **facts})
-        return _Span(self._tracer.start_span(name, parent, kind, attributes))
+        try:
+            return _Span(self._tracer.start_span(name, parent, kind, attributes))
+        except Exception:
+            log.exception("starting a span failed")
+            return _Span(trace.NonRecordingSpan(trace.get_current_span(parent).get_span_context()))
 
 
 class _Span:
@@ -103,7 +112,9 @@ class _Span:
         return headers.get(TRACEPARENT)
 
     def enter(self) -> None:
-        otel_context.attach(trace.set_span_in_context(self._span))
+        otel_context.attach(
+            trace.set_span_in_context(self._span, otel_context.set_value(_OURS, True))
+        )
 
     def end(
         self, result: Response | TurnResult | None = None, error: BaseException | None = None
@@ -112,10 +123,15 @@ class _Span:
         if not span.is_recording():
             return
         span.set_attributes(_known(_outcome(result)))
+        if isinstance(error, ResponseError):
+            span.set_attributes(_known({"jac.request.id": error.request_id}))
         if error is not None:
             span.set_attribute("error.type", type(error).__qualname__)
             span.set_status(StatusCode.ERROR)
-        span.end()
+        try:
+            span.end()
+        except Exception:
+            log.exception("ending a span failed")
 
 
 def _current(context: Context | None) -> otel_context.Context | None:

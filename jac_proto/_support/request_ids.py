@@ -18,7 +18,7 @@ mode. Codex sends `traceparent` in this way."""
 
 _is_request_id = re.compile(r"[A-Za-z0-9._-]{1,64}").fullmatch
 _traceparent = re.compile(
-    "(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})(-[!-~]{0,200})?"
+    "(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-([0-9a-f]{2})(-.*)?"
 ).fullmatch
 
 
@@ -35,8 +35,8 @@ def valid_request_id(value: object) -> str | None:
 
 
 def valid_traceparent(value: object) -> str | None:
-    """Return `value` if it is a `traceparent`, and otherwise None."""
-    return value if isinstance(value, str) and split_traceparent(value) else None
+    """Return the parts of a `traceparent` that version 00 has, or None if it is not valid."""
+    return f"00{value[2:55]}" if isinstance(value, str) and split_traceparent(value) else None
 
 
 def split_traceparent(text: str) -> tuple[str, str] | None:

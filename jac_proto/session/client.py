@@ -504,7 +504,7 @@ class ClientSession(MessageSession[ClientEvent]):
         """Check a turn's ids, and return those to send."""
         if request_id != valid_request_id(request_id):
             raise LocalProtocolError("a request id must match [A-Za-z0-9._-]{1,64}")
-        if traceparent != valid_traceparent(traceparent):
+        if traceparent is not None and not valid_traceparent(traceparent):
             raise LocalProtocolError("this is not a W3C traceparent")
         known = self._turns.server_has(CAP_IDS)
         return RequestIds(request_id, traceparent) if known else RequestIds(None, None)

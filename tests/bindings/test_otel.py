@@ -1,13 +1,18 @@
 """The spans that `jac_bindings.otel` makes, as OpenTelemetry's own SDK exports them."""
 
+import socket
+from contextvars import copy_context
+
 import pytest
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from jac_bindings import otel
+from jac_bindings._driver import spans
 from jac_bindings.models import Upstream, echo
-from jac_proto import JacError, ModelError
+from jac_proto import HandshakeError, JacError, LocalProtocolError, ModelError, ModelRequest
+from jac_proto.responses import StatusError
 from tests.bindings.support import KEY, Endless, answer, talk
 
 CALL = '/call look {"word": "classified"}'
@@ -131,3 +136,78 @@ async def test_nothing_is_made_once_it_is_off(rt, trace):
     async with talk(rt) as session:
         assert await answer(session, "hi") == "hi"
     assert not trace.spans
+
+
+async def test_turns_that_are_refused_or_still_queued_at_the_close_end_their_spans(rt, trace):
+    async with (
+        rt.serve(Endless(), port=0, keys=KEY) as server,
+        rt.connect(server.url, api_key=KEY) as session,
+    ):
+        with pytest.raises(LocalProtocolError):
+            session.ask("hi", request_id="not valid")
+        turns = [session.ask("go") for _ in range(3)]
+    assert trace.paths().count("client invoke_agent") == 1 + len(turns)
+
+
+async def test_a_failed_request_has_its_error_and_its_id(rt, trace, tls):
+    async with (
+        rt.serve(echo, port=0, keys=KEY, ssl=tls[0]) as server,
+        rt.Responses(server.url, api_key=KEY) as distrustful,
+        rt.Responses(server.url, api_key=KEY, ssl=tls[1]) as client,
+    ):
+        with pytest.raises(HandshakeError):
+            await distrustful.create(input="hi")
+        with pytest.raises(StatusError) as failure:
+            await client.create(input="hi", temperature="hot")
+    first, second = [span.attributes for span in trace.spans]
+    assert (first["error.type"], second["error.type"]) == ("HandshakeError", "StatusError")
+    assert second["jac.request.id"] == failure.value.request_id
+
+
+@pytest.mark.parametrize("hook", ["on_start", "on_end"])
+async def test_a_processor_that_raises_fails_no_request(rt, trace, hook, caplog):
+    setattr(faulty := SpanProcessor(), hook, lambda *args, **options: 1 / 0)
+    trace.provider.add_span_processor(faulty)
+
+    def look(word: str) -> str:
+        return "found"
+
+    async with (
+        rt.serve(echo, port=0, keys=KEY) as server,
+        rt.connect(server.url, api_key=KEY, tools=[look], reconnect=False) as session,
+        rt.Responses(server.url, api_key=KEY) as client,
+    ):
+        assert "found" in (await session.ask(CALL, timeout=20).result()).text
+        assert "found" in (await client.run(input=CALL, tools=[look], timeout=20).result()).text
+    assert "ZeroDivisionError" in caplog.text
+    caplog.clear()
+
+
+def test_a_run_of_the_model_is_never_the_child_of_an_earlier_run(trace):
+    """The task of one run starts the next that is queued, which so inherits its context."""
+    request = ModelRequest(conversation=(), user="ann")
+
+    def two_runs():
+        (first := spans.tracer.reply(request)).enter()
+        spans.tracer.reply(request).end()
+        first.end()
+
+    with trace.tracer.start_as_current_span("middleware"):
+        copy_context().run(two_runs)
+    assert trace.paths() == [
+        "internal middleware",
+        "internal middleware > server chat",
+        "server chat",
+    ]
+
+
+@pytest.mark.parametrize("websocket", [False, True])
+async def test_a_traceparent_is_no_credential(rt, trace, websocket):
+    async with rt.serve(echo, port=0, keys=lambda key: "anyone") as server:
+
+        def dial(host, port):
+            return socket.create_connection(("127.0.0.1", int(server.url.rpartition(":")[2])))
+
+        async with rt.Responses("http://model.test", dial=dial, websocket=websocket) as client:
+            await client.create(input="hi")
+    assert trace.paths() == ["client chat", "client chat > server chat"]

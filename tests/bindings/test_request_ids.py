@@ -95,7 +95,10 @@ async def test_a_turn_its_error_the_model_and_the_record_share_an_id(rt):
 
 
 @both_transports
-@pytest.mark.parametrize(("given", "passed"), [(TRACE, TRACE), ("00-my-secret-01", None)])
+@pytest.mark.parametrize(
+    ("given", "passed"),
+    [(TRACE, TRACE), ("00-my-secret-01", None), (f"01{TRACE[2:]}-any-text", TRACE)],
+)
 async def test_only_a_valid_traceparent_passes_the_gateway(rt, websocket, given, passed):
     model = Watched()
     async with (

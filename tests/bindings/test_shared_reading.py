@@ -1,14 +1,22 @@
 """A blocking caller reads its own tokens, and the session behaves as if its thread did."""
 
+import os
+import signal
+import socket
 import subprocess
 import sys
 import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from unittest.mock import Mock
 
 import pytest
 
+from jac_bindings._driver.runtime import shared_reading
+from jac_bindings._driver.runtime.base import run_sync
+from jac_bindings._driver.runtime.threads import ThreadsRuntime
 from jac_bindings.threads import Responses, connect, serve
 from jac_proto import AssistantChunk, ClientSession, ToolCall, ToolResult
 from jac_proto.responses import TextDelta
@@ -104,3 +112,38 @@ def test_ctrl_c_in_the_middle_of_a_read_waits_for_its_end(server, monkeypatch):
     monkeypatch.setenv("URL", server.ws_url)
     out = subprocess.check_output([sys.executable, "-c", textwrap.dedent(PROGRAM)], text=True)
     assert out.split() == ["1", "True", *map(str.strip, WORDS), "default_int_handler"]
+
+
+@pytest.fixture
+def offered():
+    """A stream that a caller may borrow, and its runtime."""
+    rt, (ours, theirs) = ThreadsRuntime(), socket.socketpair()
+    ours.setblocking(False)
+    stream = shared_reading.SharedStream(rt, ours, Mock(read_size=100), lambda stream: None)
+    stream.offered = True
+    with theirs:
+        yield stream
+        stream.abort()
+    run_sync(rt.join(monotonic() + 20))
+
+
+def test_a_caller_who_comes_after_the_last_token_does_not_keep_the_thread_from_reading(offered):
+    offered.give_back()
+    assert not on_a_thread(lambda: offered.read_here(["the last event"]))
+
+
+def test_a_forked_child_does_not_read_its_parents_socket(offered, monkeypatch):
+    assert on_a_thread(lambda: offered.read_here(["a token"]))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 0)
+        assert not on_a_thread(lambda: offered.read_here(["a token"]))
+
+
+def test_the_thread_reads_where_python_allows_no_signal_handler(offered, monkeypatch):
+    """In an embedded Python, what `threading` calls the main thread may be another."""
+    handlers = {signal.SIGINT: signal.default_int_handler}
+    with monkeypatch.context() as patch:
+        patch.setattr(signal, "getsignal", handlers.get)
+        patch.setattr(signal, "signal", Mock(side_effect=ValueError))
+        assert not offered.read_here(["a token"])
+    shared_reading.stop_reading_here()

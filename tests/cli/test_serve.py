@@ -215,7 +215,7 @@ def test_each_request_is_one_line_on_stderr(as_json):
         assert json.loads(refused)["outcome"] == "max_user_memory"
     else:
         assert " response user=default outcome=completed " in served
-        assert refused.endswith(" refusal user=default outcome=max_user_memory")
+        assert " refusal user=default outcome=max_user_memory request_id=req_" in refused
 
 
 def test_an_exception_that_quotes_a_peer_cannot_forge_a_line():

@@ -199,6 +199,7 @@ class SocketLink(Monitor):
                         self._on_events()
                         if self.rt.blocking:
                             self.shared = cast("SharedStream", stream)
+                            self.shared.offered = True
                     else:
                         self.advance(now)
                 except Exception:  # This is a bug of ours, and it must not leave a caller waiting.

@@ -72,7 +72,6 @@ class _Subject(msgspec.Struct):
 
 
 _decode_subject = msgspec.json.Decoder(_Subject).decode
-_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class ResponsesWebSocket(BaseConnection):
@@ -338,8 +337,8 @@ def _with_ids(message: bytes, headers: Mapping[str, str]) -> bytes:
     ids = {LABELS[name.lower()]: value for name, value in headers.items() if name.lower() in LABELS}
     if not ids:
         return message
-    fields = _decode_fields(message)
-    labels = jsontext.decoded(fields.get("client_metadata"))
-    return jsontext.dumps(
-        {**fields, "client_metadata": labels | ids if isinstance(labels, dict) else ids}
-    )
+    if b'"client_metadata"' not in message:  # A long request then need not be parsed.
+        return b'%b,"client_metadata":%b}' % (message[:-1], jsontext.dumps(ids))
+    fields = jsontext.parse(message)
+    labels = member(fields, "client_metadata", dict)
+    return jsontext.dumps(fields | {"client_metadata": labels | ids})

@@ -341,3 +341,13 @@ def test_end_lets_the_reply_finish_and_then_closes_the_websocket():
     pair.say(ended("r1"))
     assert (pair.last.response.text, pair.heard()) == ("hi", [Opcode.CLOSE])
     assert pair.client.finished and not pair.client.holds_conversation
+
+
+@pytest.mark.parametrize("text", ["q", "client_metadata", "half of a pair: \ud83e"])
+@pytest.mark.parametrize("own", [{}, {"client_metadata": {"mine": "kept"}}])
+def test_an_id_joins_the_metadata_of_its_message_and_not_the_upgrade(text, own):
+    operation = Operation.create({"input": text, **own}, websocket=True)
+    pair = Pair(operation.with_headers({"X-Request-Id": "7"}))
+    labels = own.get("client_metadata", {}) | {"ws_request_header_x_request_id": "7"}
+    assert pair.heard() == [{"type": "response.create", "input": text, "client_metadata": labels}]
+    assert "x-request-id" not in pair.upgrade.headers

@@ -354,3 +354,14 @@ def test_a_large_request_is_read_in_slices():
     client.send(input=[{"role": "user", "content": "a"}] * 5000)
     assert (client.session.events(), client.session.next_deadline()) == ([], 0)
     assert len(client.reply().request.conversation) == 5000
+
+
+@pytest.mark.parametrize("own", [{}, {"mine": "kept"}])
+@pytest.mark.parametrize("given", ["mine", "a\r\nb", 7])
+def test_a_valid_id_is_taken_from_the_metadata_and_any_other_is_replaced(own, given):
+    client = Client()
+    client.send(input="hi", client_metadata={"ws_request_header_x_request_id": given, **own})
+    request_id = client.answer("ok")[0]["headers"]["x-request-id"]
+    assert request_id == "mine" if given == "mine" else request_id.startswith("req_")
+    assert client.request.request_id == request_id
+    assert client.request.raw.get("client_metadata") == (own or None)

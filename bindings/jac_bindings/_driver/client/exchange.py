@@ -73,25 +73,29 @@ class ClientExchange:
     async def receive(self, tap: Tap | None = None, being_read: bool = True) -> list[Event]:
         """Send and retry as needed, and return at least one event. A final failure is raised."""
         machine = self.machine
-        while True:
-            self.scope.check_open()
-            if machine.state == "reading" and (connection := self.connection):
-                events = await connection.receive(tap)
+        try:
+            while True:
                 self.scope.check_open()
-                events = machine.receive(events)
-                if not machine.needs_connection:
-                    self._release()
-                if events:
-                    if self._span and isinstance(last := events[-1], Finished):
-                        self._end_span(last.response)
-                    return events
-            elif machine.state == "failed":
-                self.scope.check()
-                error, wait = machine.error, machine.retry(being_read)
-                log.info("%s; trying again in %.1f s", error, wait)
-                await self.scope.sleep(wait)
-            else:
-                await self._send()
+                if machine.state == "reading" and (connection := self.connection):
+                    events = await connection.receive(tap)
+                    self.scope.check_open()
+                    events = machine.receive(events)
+                    if not machine.needs_connection:
+                        self._release()
+                    if events:
+                        if self._span and isinstance(last := events[-1], Finished):
+                            self._end_span(last.response)
+                        return events
+                elif machine.state == "failed":
+                    self.scope.check()
+                    error, wait = machine.error, machine.retry(being_read)
+                    log.info("%s; trying again in %.1f s", error, wait)
+                    await self.scope.sleep(wait)
+                else:
+                    await self._send()
+        except Exception as failure:
+            self._end_span(None, failure)
+            raise
 
     async def result(self) -> Response:
         """Skip the events, and return the response. This is for a call that runs no tools."""
@@ -105,7 +109,7 @@ class ClientExchange:
             return
         self.scope.close()
         self._release()
-        self._end_span(None)
+        self._end_span(None, self.machine.error)
         if self._cancel_timer:
             self._cancel_timer()
 
@@ -138,8 +142,8 @@ class ClientExchange:
         except ConnectionLost as error:
             self.machine.fail(error)
 
-    def _end_span(self, response: Response | None) -> None:
-        span, self._span, error = self._span, None, self.machine.error
+    def _end_span(self, response: Response | None, error: Exception | None = None) -> None:
+        span, self._span = self._span, None
         if span:
             span.end(error.partial if isinstance(error, ResponseError) else response, error)
 

@@ -81,19 +81,25 @@ class Client:
 
     def ask(self, begin: Begin, timeout: float | None) -> TurnFeed:
         """Start a turn, after any earlier ones."""
-        with self.link.lock:
-            self.check_open()
-            turn = TurnFeed(
-                self._waits,
-                begin,
-                timeout,
-                needs_approval=self._needs_approval,
-                send_file=self.send_file,
-                in_tool=self._in_tool,
-                span=self._start_span(spans.tracer) if spans.tracer else None,
-            )
-            self._turns.append(turn)
-            self.link.advance(monotonic())
+        span = self._start_span(spans.tracer) if spans.tracer else None
+        try:
+            with self.link.lock:
+                self.check_open()
+                turn = TurnFeed(
+                    self._waits,
+                    begin,
+                    timeout,
+                    needs_approval=self._needs_approval,
+                    send_file=self.send_file,
+                    in_tool=self._in_tool,
+                    span=span,
+                )
+                self._turns.append(turn)
+                self.link.advance(monotonic())
+        except BaseException as error:
+            if span:
+                span.end(error=error)
+            raise
         return turn
 
     def _start_span(self, tracer: spans.Tracer) -> spans.Span:

@@ -202,7 +202,7 @@ class ResponseFeed(Feed[Event]):
         # Leaving a loop early drops the last reference to the stream, and that must stop the model.
         if self._exchange:
             self._exchange.close_soon()
-            if self._span:
+            if self._span and not (self._response or self._error):
                 self._exchange.rt.call_soon(self._span.end)
 
     def interrupted(self) -> None:

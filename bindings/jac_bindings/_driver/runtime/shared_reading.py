@@ -36,6 +36,8 @@ class SharedStream(SocketStream):
     def __init__(
         self, rt: PollingRuntime, sock: socket.socket, receiver: Receiver, attach: Attach
     ) -> None:
+        self.offered = False
+        """Set by the receiver while only tokens come, and cleared by `give_back`."""
         self._turn = threading.Lock()  # Whoever has this lock is the one who reads.
         self._lent = self._used = False
         self._returned = rt.event()
@@ -45,13 +47,14 @@ class SharedStream(SocketStream):
     def read_here(self, events: Sized) -> bool:
         """Wait for bytes and pass them on, unless `events` has some. False means wait as usual."""
         guard = _guard if threading.get_ident() == threading.main_thread().ident else _NO_GUARD
-        if not (guard.installed or guard.install()) or self._turn.locked():
+        if not (guard.installed or guard.install()) or self._turn.locked() or self._rt.inherited:
             return False
         self._lent = self._used = True
         with self._turn:
-            if events:  # The thread has just read them.
+            # `offered` is read after `_lent` is set, so a `give_back` in between is never missed.
+            if events and self.offered:  # The thread has just read them.
                 return True
-            if self._wait():
+            if self.offered and self._wait():
                 guard.reading = True
                 try:
                     self._receive(read_buffer())
@@ -69,6 +72,7 @@ class SharedStream(SocketStream):
 
     def give_back(self) -> None:
         """Have the thread read again."""
+        self.offered = False
         if self._lent:
             self._lent = False
             self._returned.set()
@@ -118,8 +122,11 @@ class _CtrlCGuard:
                 handlers[0] not in (signal.default_int_handler, self._handle)
             )
         if not self._refused:
-            signal.signal(signal.SIGINT, self._handle)
-            self.installed = True
+            try:
+                signal.signal(signal.SIGINT, self._handle)
+                self.installed = True
+            except ValueError:  # Python is embedded, and this is not its real main thread.
+                self._refused = True
         return self.installed
 
     def remove(self) -> None:

@@ -132,6 +132,7 @@ async def foreign_client(url, text_data):
                 "session.options",
                 "session.compact",
                 "message.attachments",
+                "turn.ids",
                 "session.resume",
             ],
             "owner": ANY,
