@@ -212,8 +212,9 @@ def run(bench):
         compare(f"{usual}, TLS", usual, many, ["asyncio", *HEADLINE], HEADLINE, secure=True)
         for name in ("trio", "threads", "bare core"):
             compare(f"{usual}, {name}", usual, many, [name, "asyncio"], {"asyncio": 0.5})
-        for shape in ("Chinese and emoji, raw", "tool-call fragments"):
-            compare(shape, shape, many // 2, ["asyncio", *HEADLINE], HEADLINE)
+        for shape, target in (("Chinese and emoji, raw", 5), ("tool-call fragments", 4)):
+            targets = HEADLINE | {"websockets + json": target}
+            compare(shape, shape, many // 2, ["asyncio", *HEADLINE], targets)
         for shape, count in (("4 KB chunks", many // 20), ("one 10 MB chunk", 1)):
             compare(shape, shape, count, ["asyncio", *HEADLINE], {"websockets + json": 1})
         small, large = (

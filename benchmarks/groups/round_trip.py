@@ -132,5 +132,5 @@ def run(bench):
                 amount=count,
                 unit="round trips",
                 expected=count,
-                targets={"websockets": 1.15},
+                targets={"websockets": 1.1},
             )

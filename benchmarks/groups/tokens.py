@@ -263,7 +263,7 @@ def run(bench):
     jac = {"websockets": jac_websockets, "aiohttp": jac_aiohttp}
     responses = {"aiohttp": responses_aiohttp, "openai": responses_openai}
     for name, script, ours, peers, targets in (
-        ("JAC", Jac, jac_ours, jac, {"websockets": 1.4, "aiohttp": 1}),
+        ("JAC", Jac, jac_ours, jac, {"websockets": 1.4, "aiohttp": 1.1}),
         ("Responses", Sse, responses_ours, responses, {"aiohttp": 1.5, "openai": 6}),
     ):
         everyone, english = {"ours": partial(ours, "asyncio")} | peers, script("English")
@@ -288,9 +288,9 @@ def run(bench):
 
     english, on_uvloop = Jac("English"), {"ours on uvloop": partial(jac_ours, "asyncio")}
     blocking = {"ours": jac_threads, "websockets": jac_websockets_threads}
-    compare("JAC, threads", english, "threads", blocking)
+    compare("JAC, threads", english, "threads", blocking, {"websockets": 1.7})
     blocking = {"ours": responses_threads, "openai": responses_openai_threads}
-    compare("Responses, threads", Sse("English"), "threads", blocking)
+    compare("Responses, threads", Sse("English"), "threads", blocking, {"openai": 2.4})
     compare("JAC, the bare core", english, "uvloop", {"ours": jac_core} | on_uvloop)
     with tempfile.TemporaryDirectory() as folder:
         traces = (f"{folder}/{os.getpid()}-{number}" for number in itertools.count())

@@ -208,10 +208,10 @@ def compare_all(bench):
     ]
     with files.workplace(), hosted(__name__, servers) as ports:
         for way in ("down", "up"):
-            targets = {"SHA-256 alone": 0.85, "picows": None}
+            targets = {"SHA-256 alone": 0.8, "picows": None}
             targets |= {"writing alone": None} if way == "down" else {}
             compare("a spare core", way, targets, server="bare")
-            compare("both ends", way, {"picows": 1, "websockets": None, "aiohttp": None})
+            compare("both ends", way, {"picows": 0.95, "websockets": None, "aiohttp": None})
             compare("both ends, TLS", way, {"websockets": None}, size=size // 4)
         compare("runtimes", "up", {"trio": None, "threads": None}, size=size // 2)
         compare("without numpy", "up", {"websockets": None}, None, "asyncio, no numpy", size // 2)

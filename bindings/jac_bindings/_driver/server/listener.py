@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, ClassVar, Self, Unpack, cast
 from jac_bindings._driver.callbacks import delivered
 from jac_bindings._driver.link import enable_keepalive
 from jac_bindings._driver.runtime.base import Event, Runtime, log, run_sync
-from jac_bindings._driver.server.sockets import listen_tcp, listen_unix
+from jac_bindings._driver.server.sockets import BACKLOG, listen_tcp, listen_unix
 from jac_proto._transport.http.lobby import POLL_INTERVAL, Lobby
 from jac_proto._transport.http.url import Url
 from jac_proto.errors import LocalProtocolError
@@ -198,7 +198,7 @@ class BaseServer:
         """
         arrived: list[socket.socket] = []
         with contextlib.suppress(OSError):
-            while len(arrived) < _BACKLOG:
+            while len(arrived) < BACKLOG:
                 arrived.append(self._listener.accept()[0])
         # This resets whoever is still in the queue. On Linux it also makes `accept` fail.
         with contextlib.suppress(OSError):

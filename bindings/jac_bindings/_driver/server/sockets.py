@@ -8,14 +8,14 @@ import stat
 import sys
 from collections.abc import Callable
 
-_BACKLOG = 2048
+BACKLOG = 2048
 
 
 def listen_tcp(host: str, port: int) -> socket.socket:
     """Return a non-blocking socket that listens on this address."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, OverflowError, UnicodeError) as error:
         raise _cannot_listen(f"{host}:{port}", error) from None
     listener.setblocking(False)
@@ -34,7 +34,7 @@ def listen_unix(path: str) -> tuple[socket.socket, Callable[[], None]]:
             os.unlink(path)
         listener.bind(path)
         os.chmod(path, 0o600)  # Nobody can connect before `listen`.
-        listener.listen(_BACKLOG)
+        listener.listen(BACKLOG)
         whole, ours = os.path.abspath(path), os.stat(path)
     except OSError as error:
         listener.close()
