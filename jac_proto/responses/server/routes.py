@@ -7,6 +7,7 @@ Any other is answered from the head alone.
 
 import re
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any, TypeAlias
 from urllib.parse import parse_qsl, unquote
 
@@ -35,7 +36,7 @@ from jac_proto.responses.server.request import (
     reserve_history,
 )
 from jac_proto.responses.server.steps import Steps
-from jac_proto.responses.server.store import StoredResponse, as_listed
+from jac_proto.responses.server.store import ItemList, StoredResponse, as_listed
 from jac_proto.responses.server.writer import response_json
 from jac_proto.wire.codes import PATH
 
@@ -57,6 +58,7 @@ _ROUTES = [
 ]
 _EVENT_NUMBER = re.compile(r"-1|[0-9]{1,15}")
 _PAGE_SIZES = {str(size): size for size in range(1, 101)}
+_IDS_IN_A_STEP = 500
 
 _Steps: TypeAlias = Steps[None]
 
@@ -168,17 +170,17 @@ class _Request:
         if size is None:
             raise BadField("limit", "must be between 1 and 100")
         newest_first = choice(query, "order", ("asc", "desc"), "desc") == "desc"
-        items = yield from _input_by_id(stored)
-        ids = [*reversed(items)] if newest_first else [*items]
+        places = yield from _input_ids(stored)
+        ids = [*reversed(places)] if newest_first else [*places]
         start = 0
         if "after" in query:
-            if query["after"] not in items:
+            if query["after"] not in places:
                 raise BadField("after", "names no item in this list", "item_not_found")
             start = ids.index(query["after"]) + 1
         page = ids[start : start + size]
         listing = {
             "object": "list",
-            "data": [as_listed(items[item_id], item_id) for item_id in page],
+            "data": (yield from _listed(page, places)),
             "first_id": page[0] if page else "",
             "last_id": page[-1] if page else "",
             "has_more": start + size < len(ids),
@@ -283,16 +285,29 @@ def _find(path: str) -> tuple[str, str, tuple[str, ...]]:
     return "", "", ()
 
 
-def _input_by_id(last: StoredResponse) -> Steps[dict[str, dict[str, Any]]]:
-    """Collect the input of `last` by id. Paging needs ids, so an item without one is given one."""
-    items: dict[str, dict[str, Any]] = {}
-    for stored in reversed([*last.lineage()]):
-        for run in stored.input if stored is last else stored.added:
-            yield len(run.text)
-            for item in run.decoded():
-                item_id = item.get("id")
-                if not isinstance(item_id, str) or not item_id or item_id in items:
-                    item_id = f"item_{stored.id.removeprefix('resp_')}_{len(items)}"
-                items[item_id] = item
-                yield ITEM_SIZE
-    return items
+def _input_ids(last: StoredResponse) -> Steps[dict[str, tuple[ItemList, int]]]:
+    """Return where each item of the input of `last` is, by id, in order.
+
+    Paging needs ids, so an item is given one if it has none, or has that of an earlier item.
+    """
+    places: dict[str, tuple[ItemList, int]] = {}
+    for stored in reversed(last.lineage()):
+        prefix = f"item_{stored.id.removeprefix('resp_')}_"
+        for items in stored.input if stored is last else stored.added:
+            for index, item_id in enumerate((yield from items.read_ids())):
+                if not item_id or item_id in places:
+                    item_id = f"{prefix}{len(places)}"
+                places[item_id] = items, index
+                if not len(places) % _IDS_IN_A_STEP:
+                    yield ITEM_SIZE * _IDS_IN_A_STEP
+    return places
+
+
+def _listed(page: list[str], places: dict[str, tuple[ItemList, int]]) -> Steps[list[Any]]:
+    """Return the items with the ids in `page`. Only the lists that hold them are decoded."""
+    listed = []
+    for items, ids in groupby(page, lambda item_id: places[item_id][0]):
+        yield len(items.text)
+        decoded = items.decoded()
+        listed += [as_listed(decoded[places[item_id][1]], item_id) for item_id in ids]
+    return listed

@@ -20,9 +20,10 @@ from jac_proto._support import jsontext
 from jac_proto._support.budget import Budget
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Memo, weigh
-from jac_proto.responses.response import JSONObject, filled
+from jac_proto.responses.response import JSONObject, filled, member
 from jac_proto.responses.server.body import VALUES_IN_AN_ITEM
 from jac_proto.responses.server.event_log import Batch, size_of
+from jac_proto.responses.server.steps import Steps
 
 DECLARATIONS = ("additional_tools", "tool_search_output")
 """The types of the items that declare tools."""
@@ -223,6 +224,7 @@ class ItemList:
     """
 
     __slots__ = (
+        "_ids",
         "_items",
         "_text",
         "all_usual",
@@ -253,6 +255,7 @@ class ItemList:
         """The JSON of each of a model's memos, and how many items come before it."""
         self.forwarded: Forwarded | None = None
         """What a gateway has sent upstream for these items, if it can send the same again."""
+        self._ids: Sequence[str] | None = None
         self._items: list[Any] | None = items
         self._text = text
 
@@ -281,6 +284,24 @@ class ItemList:
         """Return a copy of the items as plain JSON."""
         items: list[JSONObject] = jsontext.parse(self.text)
         return items
+
+    def read_ids(self) -> Steps[Sequence[str]]:
+        """Return the id of each item, which is empty if the item has none.
+
+        Each page of a listing needs the ids of the whole conversation, so they are kept. They take
+        the room that `size` counts for the parsed values, unless they are too long for it.
+        """
+        if self._ids is not None:
+            return self._ids
+        ids, room = [], self.size - len(self.text)
+        yield len(self.text)
+        for item in self.decoded():
+            ids.append(item_id := member(item, "id", str))
+            room -= ITEM_SIZE // 2 + weigh(item_id)
+            yield ITEM_SIZE
+        if room >= 0:
+            self._ids = ids
+        return ids
 
     def keep_only_text(self) -> None:
         """Drop the parsed items, which are views that keep their whole request in memory."""

@@ -5,6 +5,8 @@ import pytest
 from jac_proto.limits import Limits
 from jac_proto.model import Memo, Message, ToolCall
 from jac_proto.responses.server import Site
+from jac_proto.responses.server.steps import Paced
+from jac_proto.responses.server.store import ItemList
 from tests.responses.server.support import Call, fetch, make_site, validate_as
 
 
@@ -89,6 +91,40 @@ def test_pages_give_each_item_once_even_if_the_client_repeats_an_id(order):
         assert page["has_more"] is more
     assert seen == sorted("0123456", reverse=order == "desc")
     assert fetch(site, "GET", path + after)[1]["data"] == []
+
+
+@pytest.mark.parametrize("order", ["asc", "desc"])
+@pytest.mark.parametrize("repeated", ["same", "long" * 1000], ids=["short", "long"])
+def test_pages_across_a_chain_give_the_same_ids_and_items_as_one_page(order, repeated):
+    site, latest = make_site(), None
+    for link in "abc":
+        latest = turn(site, [said(link, id=repeated), said(link.upper())], latest)["id"]
+    path, seen, after = f"/v1/responses/{latest}/input_items?order={order}", [], ""
+    for _ in range(4):
+        _, page = fetch(site, "GET", f"{path}&limit=2{after}")
+        seen, after = seen + page["data"], f"&after={page['last_id']}"
+    _, whole = fetch(site, "GET", path)
+    assert seen == whole["data"]
+    step = 1 if order == "asc" else -1
+    assert texts(whole)[::step] == ["a", "A", "ok", "b", "B", "ok", "c", "C"]
+    assert [item["id"] == repeated for item in seen[::step]] == [True] + [False] * 7
+
+
+@pytest.mark.parametrize(("item_id", "kept"), [("id", True), ("id" * 1000, False)], ids=[1, 1000])
+def test_a_list_keeps_its_ids_only_if_the_store_has_counted_room_for_them(item_id, kept):
+    items = ItemList([said("hi", id=item_id)], True)
+    first, second = Paced(items.read_ids(), 0), Paced(items.read_ids(), 0)
+    first.advance(0)
+    second.advance(0)
+    assert first.result == second.result == [item_id]
+    assert (first.result is second.result) is kept
+
+
+def test_the_last_page_of_a_long_input_is_found():
+    site = make_site()
+    response = turn(site, [said(str(n), id=f"m{n}") for n in range(1200)])
+    _, page = fetch(site, "GET", f"/v1/responses/{response['id']}/input_items?after=m2")
+    assert (texts(page), page["has_more"]) == (["1", "0"], False)
 
 
 def test_listed_items_fit_the_schema_and_keep_their_unknown_fields(shared_data):
