@@ -20,7 +20,7 @@ from jac_proto.errors import ModelError
 from jac_proto.limits import Limits
 from jac_proto.model import Image, Item, Message, ModelRequest, StoredFile, ToolCall, ToolResult
 from jac_proto.model.conversation import RelayedMemo
-from jac_proto.responses.request import image_bytes, image_type, input_items, message
+from jac_proto.responses.request import image_bytes, image_type, input_item, message
 from jac_proto.responses.response import JSONObject, Response
 
 ReadFile: TypeAlias = Callable[[StoredFile], bytes | None]
@@ -81,10 +81,12 @@ def as_input(
 def attachments_in(items: Iterable[Item]) -> Iterator[Image | StoredFile]:
     """Yield the images and files of messages and of tools' results."""
     for item in items:
-        if isinstance(item, Message | ToolResult):
-            for part in item.content if isinstance(item, Message) else item.attachments:
+        if isinstance(item, Message):
+            for part in item.content:
                 if not isinstance(part, str):
                     yield part
+        elif isinstance(item, ToolResult) and item.attachments:
+            yield from item.attachments
 
 
 def in_memory(file: StoredFile) -> bytes | None:
@@ -146,29 +148,31 @@ def _to_items(conversation: Iterable[Item], files: Mapping[int, _Attachment]) ->
     """
     items: list[JSONObject] = []
     rest = deque(conversation)
+    # This runs over the whole conversation for each request, and `match` would take twice as long.
     while rest:
-        match item := rest.popleft():
-            case Message(role, content):
-                if role == "assistant" and rest and (memo := _memo_of(item.text, rest[0])):
-                    rest.popleft()
-                    items += _relayed_items(memo, rest, with_text=True)
-                else:
-                    items.append(message(role, *[files.get(id(part), part) for part in content]))
-            case RelayedMemo():
-                items += _relayed_items(item, rest, with_text=False)
-            case ToolCall(name):
-                items += input_items([attrs.evolve(item, name=upstream_name(name))])
-            case ToolResult():
-                items += input_items([_with_files(item, files)])
+        item = rest.popleft()
+        if isinstance(item, Message):
+            if item.role == "assistant" and rest and (memo := _memo_of(item, rest[0])):
+                rest.popleft()
+                items += _relayed_items(memo, rest, with_text=True)
+            else:
+                parts = [files.get(id(p), p) for p in item.content] if files else item.content
+                items.append(message(item.role, *parts))
+        elif isinstance(item, ToolResult):
+            items.append(input_item(_with_files(item, files)))
+        elif isinstance(item, ToolCall):
+            items.append(input_item(item) | {"name": upstream_name(item.name)})
+        elif isinstance(item, RelayedMemo):
+            items += _relayed_items(item, rest, with_text=False)
     return items
 
 
-def _memo_of(text: str, item: Item) -> RelayedMemo | None:
-    """Return `item` if it is the memo of a reply whose whole text is `text`.
+def _memo_of(reply: Message, item: Item) -> RelayedMemo | None:
+    """Return `item` if it is the memo of a reply that has the whole text of `reply`.
 
     The two differ if a wrapping model has added to the text or changed it.
     """
-    if isinstance(item, RelayedMemo) and Response(output=item.items).text == text:
+    if isinstance(item, RelayedMemo) and Response(output=item.items).text == reply.text:
         return item
     return None
 
@@ -180,7 +184,7 @@ def _relayed_items(memo: RelayedMemo, rest: deque[Item], with_text: bool) -> lis
     call that is not there never ran, so it is left out.
     """
     answered = {answer["call_id"] for answer in memo.answers}
-    while rest and isinstance(rest[0], ToolCall | ToolResult) and rest[0].call_id in answered:
+    while rest and isinstance(rest[0], (ToolCall, ToolResult)) and rest[0].call_id in answered:
         # These repeat the memo's broken calls and their errors, for a model that cannot read it.
         rest.popleft()
     items = []

@@ -461,8 +461,8 @@ def _without_local_ids(item: JSONObject) -> JSONObject:
 
     The upstream would not recognise either.
     """
-    item_id = member(item, "id", str)
-    if item_id and (is_our_id(item_id) or item_id == item.get("call_id")):
+    item_id = item.get("id")
+    if item_id and type(item_id) is str and (is_our_id(item_id) or item_id == item.get("call_id")):
         item = {name: value for name, value in item.items() if name != "id"}
     if item.get("encrypted_content") == OUR_REASONING:
         item = {name: value for name, value in item.items() if name != "encrypted_content"}

@@ -83,7 +83,7 @@ def input_items(input: Input) -> list[JSONObject]:
         if parts:
             items.append(message("user", *parts))
             parts = []
-        items.append(_item(item))
+        items.append(input_item(item))
     return [*items, message("user", *parts)] if parts else items
 
 
@@ -226,7 +226,8 @@ def bad_arguments(call: FunctionCall, error: ValueError) -> ToolResult:
     )
 
 
-def _item(item: object) -> JSONObject:
+def input_item(item: object) -> JSONObject:
+    """Return a `ToolCall`, a `ToolResult` or a mapping as one JSON item."""
     if isinstance(item, ToolCall):
         return {
             "type": "function_call",
