@@ -19,16 +19,35 @@ _ATTACHMENT_SIZE = 1000 * _BYTES_PER_TOKEN
 _INTERRUPTED = ("cancelled", "disconnected", "shutdown", "worker_lost")
 
 
-class Meter:
-    """Adds up the replies of one turn or response."""
+class RunningSize:
+    """Measures a conversation again and again. Each time, only its new items take any work."""
+
+    __slots__ = ("_items", "_size")
 
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the items that have been measured."""
+        self._items: Sequence[Item] = ()
+        self._size = 0
+
+    def measure(self, items: Sequence[Item]) -> int:
+        """Return `size_of(items)`."""
+        if items[: len(self._items)] != self._items:
+            self.forget()
+        self._items, self._size = items, self._size + size_of(items[len(self._items) :])
+        return self._size
+
+
+class Meter:
+    """Adds up the replies of one turn or response. The turns of a session share `running_size`."""
+
+    def __init__(self, running_size: RunningSize | None = None) -> None:
         self.model: str | None = None
         """The model that an upstream says has run, if one has said."""
         self._estimate = Usage()
-        # Each request of a turn extends the last, so only its new items have to be measured.
-        self._measured: Sequence[Item] = ()
-        self._measured_size = 0
+        self._running_size = running_size or RunningSize()
 
     def estimate(
         self, request: ModelRequest, output_size: int, outcome: str, reported: Usage | None = None
@@ -60,12 +79,9 @@ class Meter:
             items, tools = request.conversation, request.tools
         except ModelError:  # The request is beyond a limit of the plain form.
             return 0
-        count = len(self._measured)
-        if not (0 < count <= len(items) and items[count - 1] is self._measured[-1]):
-            count = self._measured_size = 0
-        self._measured, self._measured_size = items, self._measured_size + size_of(items[count:])
         context = text_size(request.instructions or "") + (len(dumps(tools)) if tools else 0)
-        return self._measured_size + context + sum(text_size(m.content) for m in request.modules)
+        context += sum(text_size(module.content) for module in request.modules)
+        return self._running_size.measure(items) + context
 
 
 def is_incomplete(reported: Usage | None, outcome: str) -> bool:

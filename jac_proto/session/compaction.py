@@ -8,6 +8,8 @@ with the summary so far, and the parts are halved until it takes them.
 Nothing here changes the conversation, so a compaction that fails or is cancelled leaves no trace.
 """
 
+from itertools import accumulate
+
 from jac_proto._support.jsontext import as_text
 from jac_proto.model import Image, Item, Message, StoredFile, ToolCall, ToolResult
 from jac_proto.model.summary import INTRODUCTION, PROMPT
@@ -26,7 +28,8 @@ class Summarizer:
 
     def __init__(self, items: list[Item]) -> None:
         start = latest_turn(items)
-        small = sum(map(_length, items[start:])) <= _KEPT_SHARE * sum(map(_length, items))
+        latest = sum(map(_length, items[start:]))
+        small = any(latest <= _KEPT_SHARE * total for total in accumulate(map(_length, items)))
         self.kept_turns = int(small)
         self.summary = ""
         self._items = items

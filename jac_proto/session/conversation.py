@@ -27,6 +27,7 @@ from jac_proto._support.surrogates import mended
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
 from jac_proto.model import ITEM_SIZE, Item, Message, ToolCall, ToolResult, ToolSpec, weigh
+from jac_proto.model.meter import RunningSize
 from jac_proto.model.summary import INTRODUCTION
 from jac_proto.session.account import Account
 from jac_proto.wire.codes import Code
@@ -60,6 +61,8 @@ class Conversation:
         self.call_ids: dict[str, bool] = {}
         """Each id in use, and whether its `tool.call` has gone out."""
         self.total_tokens = 0
+        self.running_size = RunningSize()
+        """For a server's estimates of usage. It must not keep alive the items that are removed."""
         self.has_memo = False
         """Whether a server has told its client that the model keeps a memo of its own."""
         self.room = limits.max_conversation_size
@@ -159,6 +162,8 @@ class Conversation:
         """
         self.end_reply()
         reply, self._reply = self._reply, []
+        if error:
+            self.running_size.forget()
         if error and error.withdrawn:
             self._recount(reply, ())
             self.end_round()
@@ -262,6 +267,7 @@ class Conversation:
         summary = Message("user", (INTRODUCTION + compacted.summary,))
         self.reserve(weigh(summary) - sum(map(weigh, self.items[:end])))
         self.items[:end] = [summary]
+        self.running_size.forget()
         # A server keeps the latest ids taken, since its client may still hold such a call.
         kept = {item.call_id for item in self.items if isinstance(item, ToolCall)}
         for call_id in list(self.call_ids)[: -self._limits.max_tools if self._account else None]:
@@ -275,6 +281,7 @@ class Conversation:
         """Free everything now. A closed session is a reference cycle, and is collected late."""
         self.items, self.round, self.tools, self.call_ids = [], {}, {}, {}
         self._reply, self._text, self._after_text, self.calls = [], None, [], ()
+        self.running_size.forget()
         if self._reservation:
             self._reservation.release()
 

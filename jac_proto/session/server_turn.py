@@ -105,7 +105,8 @@ class ServerTurn:
         self.chunks = chunks
         self.files = files
         self.usage = Usage()
-        self._meter = Meter()
+        # A compaction's requests are not the conversation, so the session must not keep them.
+        self._meter = Meter(None if compacts else conversation.running_size)
         self.ended = False
         self._channel = channel
         self._context = context

@@ -1,11 +1,14 @@
 """What an access record says of a reply. Each rule is the same over JAC and over Responses."""
 
+import gc
 import json
+import weakref
 
 import pytest
 
 from jac_proto import ConnectionLost, Image, ModelError, estimate_usage
 from jac_proto.model import Message, ModelRequest, Thinking, ToolCall, ToolResult, Usage
+from jac_proto.model.meter import RunningSize
 from tests.gateway.support import yielded
 from tests.responses.server.workers import Cluster
 from tests.responses.support import USAGE, completed, delta, event, said
@@ -132,6 +135,50 @@ def test_a_turn_adds_up_its_rounds_whether_reported_or_estimated():
     peer.send("tool.output", call_id="b", output="r" * 40)
     client.reply = peer.reply()
     assert tokens(record_of(client, "four", end="cancelled")) == (90 + 114 + 128, 9 + 4 + 1, True)
+
+
+def test_each_turn_is_estimated_by_the_conversation_as_it_then_is():
+    peer = RawClient(on_record=(records := []).append).declare()
+
+    def answer(question):
+        reply = peer.ask(question)
+        peer.model(reply, "four")
+        assert records[-1].input_tokens == estimate_usage(reply.request).input_tokens
+
+    answer(QUESTION)
+    answer("and then?")
+    (rejected := peer.ask(QUESTION)).add("four", 0)
+    rejected.fail(ModelError("too long", status=400), 0)
+    peer.read()
+    answer("and now?")
+    peer.send("session.compact")
+    peer.model(peer.reply(), "a summary")
+    answer("and last?")
+
+
+def test_a_running_size_notices_a_change_before_the_last_item():
+    size, last = RunningSize(), Message("user", ("four",))
+    assert size.measure((Message("user", ("a",)), last)) == 5
+    assert size.measure((Message("user", ("abc",)), last)) == 7
+
+
+@pytest.mark.parametrize("removal", ["compaction", "rejection"])
+def test_an_estimate_does_not_keep_a_removed_message_in_memory(removal):
+    peer = RawClient().declare()
+    reply = peer.ask(QUESTION)
+    question = weakref.ref(reply.request.message)
+    reply.add("four", 0)
+    if removal == "rejection":
+        reply.fail(ModelError("too long", status=400), 0)
+    else:
+        reply.finish(0)
+        peer.send("session.compact")
+        peer.model(peer.reply(), "a summary")
+    del reply
+    peer.read()
+    peer.ask("next")  # A session refers to its latest turn.
+    gc.collect()
+    assert question() is None
 
 
 def test_a_detached_session_is_recorded_by_what_ends_it():
