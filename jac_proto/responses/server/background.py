@@ -25,7 +25,7 @@ from jac_proto.limits import KIB, Limits
 from jac_proto.model.runs import RunLimiter
 from jac_proto.responses.response import JSONObject
 from jac_proto.responses.server.database import Database, Stop, Unfinished
-from jac_proto.responses.server.event_log import Batch, EventLog, read_batches, size_of
+from jac_proto.responses.server.event_log import Batch, EventLog, by_type, read_batches, size_of
 from jac_proto.responses.server.framing import SseFramer
 from jac_proto.responses.server.steps import EndsByItself, Sleep, Steps, StoreJob
 from jac_proto.responses.server.storage import Storage, Unavailable, describe
@@ -360,11 +360,7 @@ class _Stream:
         """
         size = sum(map(len, lines))
         self._reservation.resize(held + self._answer.size + 2 * size, overdraft=True)
-        self._framer.start()
-        for line in lines:
-            name, _, text = line.partition(b" ")
-            self._framer.event(name, text)
-        self.next += len(lines)
+        self._write(lines)
         yield 4 * size
         while self._answer.size > _MOST_UNSENT:
             yield _LOCAL_POLL
@@ -381,3 +377,9 @@ class _Stream:
             head = jsontext.dumps({"type": name.decode(), "sequence_number": self.next})
             self._framer.event(name, head[:-1], b',"response":', one_line(response), b"}")
         self._framer.end()
+
+    def _write(self, lines: list[bytes]) -> None:
+        self._framer.start()
+        for name, texts in by_type(lines):
+            self._framer.events(name, texts)
+        self.next += len(lines)

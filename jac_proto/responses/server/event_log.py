@@ -6,7 +6,7 @@ last event is not among them. It holds the whole response, and is made again fro
 
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -36,11 +36,10 @@ class EventLog:
         self._open: tuple[int, list[bytes]] = 0, []
         self._open_size = 0
 
-    def add(self, name: bytes, texts: Iterable[bytes]) -> None:
+    def add(self, name: bytes, texts: Sequence[bytes]) -> None:
         """Add an event of the type `name` for each of the JSON `texts`."""
-        for text in texts:
-            self._open[1].append(b"%b %b" % (name, text))
-            self._open_size += len(text)
+        self._open[1].extend(map((name + b" ").__add__, texts))
+        self._open_size += sum(map(len, texts))
         if self._open_size > _BATCH_SIZE:
             self.seal()
 
@@ -66,6 +65,20 @@ def read_batches(batches: Sequence[Batch], first: int) -> list[bytes]:
         return []
     batch = batches[index]
     return zlib.decompress(batch.data).split(b"\n")[first - batch.first :]
+
+
+def by_type(lines: Iterable[bytes]) -> Iterator[tuple[bytes, list[bytes]]]:
+    """Yield the type and the JSON texts of each run of events that have the same type."""
+    name, texts = b"", list[bytes]()
+    for line in lines:
+        kind, _, text = line.partition(b" ")
+        if kind != name and texts:
+            yield name, texts
+            texts = []
+        name = kind
+        texts.append(text)
+    if texts:
+        yield name, texts
 
 
 def size_of(batches: Iterable[Batch]) -> int:
