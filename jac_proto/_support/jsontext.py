@@ -117,7 +117,8 @@ def count_values(data: bytes) -> int:
 def _marks(data: bytes) -> bytes:
     """Return the brackets, commas and unescaped quotes of a JSON text."""
     if b'\\"' in data:
-        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        # A replacement of the same length takes one pass over the text, and a deletion takes two.
+        data = data.replace(b"\\\\", b"__").replace(b'\\"', b"__")
     return data.translate(None, _NOT_STRUCTURE)
 
 

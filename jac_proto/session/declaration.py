@@ -6,10 +6,11 @@ from typing import Any
 
 import attrs
 
+from jac_proto._support.jsontext import check_shape
 from jac_proto.errors import LimitExceeded, LocalProtocolError
 from jac_proto.limits import Limits
 from jac_proto.session.history_parts import PART_SIZE, split_history
-from jac_proto.wire.codec import encode_checked
+from jac_proto.wire.codec import encode, encode_checked
 from jac_proto.wire.codes import (
     CAP_HISTORY,
     CAP_HISTORY_PARTS,
@@ -68,13 +69,15 @@ class Declaration:
         ours = declare.environment, declare.options
         needs = [CAP_INSTRUCTIONS] if declare.instructions else []
         needs += [CAP_OPTIONS] if declare.options else []
+        alone = encode_checked(declare, ours, limits)
         if not (history and history["items"]):
             self._needs = tuple(needs)
-            return [encode_checked(declare, ours, limits)]
-        # If the history is not the cause of an error here, the next check fails too.
-        with suppress(LocalProtocolError):
-            whole = encode_checked(attrs.evolve(declare, history=dict(history)), ours, limits)
-            if not takes_parts or len(whole) <= PART_SIZE:
+            return [alone]
+        # We wrote the history, so it need not be read back. It only has to fit in the message.
+        whole = encode(attrs.evolve(declare, history=dict(history)))
+        if len(whole) <= limits.max_message_size and (not takes_parts or len(whole) <= PART_SIZE):
+            with suppress(LimitExceeded):
+                check_shape(whole, limits)
                 self._needs = (CAP_HISTORY, *needs)
                 return [whole]
         self._needs = (CAP_HISTORY_PARTS, *needs)
