@@ -7,13 +7,14 @@ It needs a Unix, and a folder in which they have been installed:
     python -m venv microsoft && microsoft/bin/pip install agent-framework-openai openai
     micromamba create -y -p ./llama -c conda-forge "llama.cpp=9222=cpu*"
     micromamba create -y -p ./ollama -c conda-forge "ollama=0.24.0=cpu*"
-    # Put the *.json files and model.safetensors of HuggingFaceTB/SmolLM2-135M-Instruct in smol/.
+    # Put the *.json files and model.safetensors of HuggingFaceTB/SmolLM2-360M-Instruct in smol/.
 
     python -m tests.manual.real_software FOLDER [codex] [frameworks] [stored] [servers]
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -23,6 +24,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from functools import partial
 from pathlib import Path
 
 from jac_bindings.models import Upstream
@@ -61,17 +63,40 @@ env_key = "JAC_API_KEY"
 wire_api = "responses"
 supports_websockets = {websocket}
 """
-MODELFILE = '''\
-FROM {folder}
-TEMPLATE """{{{{ range .Messages }}}}<|im_start|>{{{{ .Role }}}}
-{{{{ .Content }}}}<|im_end|>
-{{{{ end }}}}<|im_start|>assistant
-"""
+# The model's own chat template has no tools, so each server gets one in its own language. So small
+# a model calls a tool only after examples, which both templates put before the conversation.
+EXAMPLES = "".join(
+    f"<|im_start|>user\nWhich drawer holds the {fossil}?<|im_end|>\n<|im_start|>assistant\n"
+    f'<tool_call>{{"name": "find_drawer", "arguments": {{"fossil": "{fossil}"}}}}</tool_call>'
+    f"<|im_end|>\n<|im_start|>tool\nDrawer {drawer}<|im_end|>\n"
+    f"<|im_start|>assistant\nThe {fossil} is in drawer {drawer}.<|im_end|>\n"
+    for fossil, drawer in (("crinoid", 12), ("belemnite", 305), ("coral", 68))
+)
+OLLAMA_MODELFILE = """\
+FROM ./smol
 PARAMETER stop <|im_end|>
-PARAMETER temperature 0
 PARAMETER num_thread 1
-'''
+TEMPLATE \"""{{ if .Tools }}<|im_start|>system
+Use these tools: {{ .Tools }}<|im_end|>
+EXAMPLES{{ end }}{{ range .Messages }}<|im_start|>{{ .Role }}
+{{ .Content }}{{ if .ToolCalls }}{{ range .ToolCalls }}<tool_call>\
+{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}\
+</tool_call>{{ end }}{{ end }}<|im_end|>
+{{ end }}<|im_start|>assistant
+\"""
+""".replace("EXAMPLES", EXAMPLES)
+LLAMA_TEMPLATE = """\
+{% if tools %}<|im_start|>system
+Use these tools: {{ tools | tojson }}<|im_end|>
+EXAMPLES{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}
+{{ message.content or "" }}{% for call in message.tool_calls or [] %}<tool_call>\
+{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}\
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}""".replace("EXAMPLES", EXAMPLES)
+SAMPLING = {"temperature": 0, "max_output_tokens": 60}
 QUESTION = "What is the capital of France?"
+TOOL_QUESTION = "Which drawer holds the trilobite?"
 COMMAND = "echo fossil-$((6*7))"  # Its output is nowhere in the prompt.
 
 
@@ -263,57 +288,84 @@ def servers(folder):
     (folder / "home").mkdir(exist_ok=True)
     ollama = folder / "ollama/bin/ollama"
     with running([ollama, "serve"], f"http://{host}", env):
-        if run([ollama, "show", "smol"], env=env).returncode:
-            (folder / "Modelfile").write_text(MODELFILE.format(folder=folder / "smol"))
-            run([ollama, "create", "smol", "-f", folder / "Modelfile"], env=env).check_returncode()
+        (folder / "Modelfile").write_text(OLLAMA_MODELFILE)
+        create = [ollama, "create", "smol", "--quantize", "q8_0", "-f", folder / "Modelfile"]
+        run(create, env=env).check_returncode()
         shown = run([ollama, "show", "smol", "--modelfile"], env=env).stdout
         yield from converse("Ollama", f"http://{host}", refuses_overflow=False)
     weights = re.search(r"^FROM (.*)", shown, re.MULTILINE)[1]
     url = f"http://127.0.0.1:{(port := free_port())}"
     command = [folder / "llama/bin/llama-server", "-m", weights, "--port", str(port), "--offline"]
-    command += ["-c", "1024", "-np", "1", "-t", "1", "--temp", "0", "--jinja"]
+    command += ["-c", "1024", "-np", "1", "-t", "1", "--jinja"]
+    command += ["--chat-template", LLAMA_TEMPLATE]
     with running(command, f"{url}/health", env):
         yield from converse("llama.cpp", url, refuses_overflow=True)
 
 
 def converse(name, url, refuses_overflow):
-    def answers(base, **options):
+    def responses(base, question, tools=(), **options):
         with Responses(base, **options) as client:
-            stream = client.stream(model="smol", input=QUESTION, max_output_tokens=20)
+            stream = client.run(model="smol", input=question, tools=tools, **SAMPLING)
             return "".join(event.delta for event in stream if isinstance(event, TextDelta))
 
-    def after_overflow(base):
+    def jac(base, *questions, tools=()):
+        with connect(base, api_key=KEY, tools=tools) as session:
+            return [session.ask(question).result().text for question in questions][-1]
+
+    def answers(ask):
+        text = ask(QUESTION)
+        return "Paris" in text, text
+
+    def calls_a_tool(ask):
+        calls, drawer = [], next(drawers)
+
+        def find_drawer(fossil: str) -> str:
+            """Find the drawer that holds a fossil."""
+            calls.append(fossil)
+            return f"Drawer {drawer}"
+
+        text = ask(TOOL_QUESTION, tools=[find_drawer])
+        return calls == ["trilobite"] and str(drawer) in text, f"{calls} {text}"
+
+    def remembers(ask):
+        text = ask(f"My name is Rexford. {QUESTION}", "What is my name?")
+        return "Rexford" in text, text
+
+    def survives_overflow(base):
         with connect(base, api_key=KEY) as session:
             try:
                 session.ask("Bones and more bones. " * 400).result()
             except JacError as error:
                 print(f"  {name} on too much input: {error}", file=sys.stderr)
             else:
-                assert not refuses_overflow, "the overflow was not reported"
-            return session.ask(QUESTION).result().text
+                if refuses_overflow:
+                    return False, "the overflow was not reported"
+            return answers(lambda question: session.ask(question).result().text)
 
-    def over_jac(base):
-        with connect(base, api_key=KEY) as session:
-            return session.ask(QUESTION).result().text
-
-    upstream = Upstream(url, "smol", options={"max_output_tokens": 20})
+    # Each check has its own number, which the model can learn only from the tool's result.
+    drawers = itertools.count(471)
+    upstream = Upstream(url, "smol", options=SAMPLING)
     with serve(upstream, port=0, keys=KEY) as gateway:
         http, ws = (f"{scheme}://127.0.0.1:{gateway.port}" for scheme in ("http", "ws"))
-        checks = {
-            "Answers our client": lambda: answers(url),
-            "Answers through the gateway, over HTTP": lambda: answers(http, api_key=KEY),
-            "Answers through the gateway, over WebSocket": lambda: answers(
-                http, api_key=KEY, websocket=True
-            ),
-            "Answers through the gateway, over JAC": lambda: over_jac(ws),
-            "A JAC session goes on after an overflow": lambda: after_overflow(ws),
+        over_http = partial(responses, http, api_key=KEY)
+        routes = {
+            "directly": partial(responses, url),
+            "through the gateway, over HTTP": over_http,
+            "through the gateway, over WebSocket": partial(over_http, websocket=True),
+            "through the gateway, over JAC": partial(jac, ws),
         }
-        for what, check in checks.items():
+        checks = [
+            *[(f"Answers, {route}", answers, ask) for route, ask in routes.items()],
+            *[(f"Calls a tool, {route}", calls_a_tool, ask) for route, ask in routes.items()],
+            ("A JAC session's second turn remembers the first", remembers, partial(jac, ws)),
+            ("A JAC session goes on after an overflow", survives_overflow, ws),
+        ]
+        for what, check, argument in checks:
             try:
-                text = check()
-            except (JacError, AssertionError) as error:
-                text = repr(error)
-            yield name, what, "Paris" in text, text
+                passed, log = check(argument)
+            except JacError as error:
+                passed, log = False, repr(error)
+            yield name, what, passed, log
 
 
 def main():
