@@ -181,8 +181,9 @@ class Answer:
 
     def write(self, *pieces: bytes) -> None:
         """Add to the body."""
-        self._pieces += pieces
-        self.size += sum(map(len, pieces))
+        for piece in pieces:
+            self._pieces.append(piece)
+            self.size += len(piece)
 
     def json(self, status: int, *pieces: bytes, headers: Headers = ()) -> None:
         """Answer with the JSON text in `pieces` as the whole body."""

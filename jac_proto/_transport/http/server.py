@@ -246,13 +246,14 @@ class HttpServer(Generic[Work]):
         if self._framing is None:
             data += self._start_answer(answer.status)
         body = exchange.take(max_bytes)
-        last = answer.ended and not answer.size
-        if self._framing == "plain":
+        if self._framing == "chunks":
+            if body:
+                data += b"%x\r\n%b\r\n" % (len(body), body)
+        elif self._framing == "plain":
             data += body
-        elif self._framing == "chunks":
-            end = b"0\r\n\r\n" if last else b""
-            data = b"%b%x\r\n%b\r\n%b" % (data, len(body), body, end) if body else data + end
-        if last:
+        if answer.ended and not answer.size:
+            if self._framing == "chunks":
+                data += b"0\r\n\r\n"
             self._end_answer()
         return data
 

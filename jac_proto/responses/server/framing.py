@@ -81,8 +81,8 @@ class SseFramer:
 
     def events(self, name: bytes, texts: list[bytes]) -> None:
         """Send several events, after the first."""
-        head = b"event: %b\ndata: " % name
-        self._answer.write(b"%b%b\n\n" % (head, (b"\n\n" + head).join(texts)))
+        data = texts[0] if len(texts) == 1 else (b"\n\nevent: %b\ndata: " % name).join(texts)
+        self._answer.write(b"event: %b\ndata: %b\n\n" % (name, data))
 
     def end(self, *response: bytes) -> None:
         """Close the stream."""
