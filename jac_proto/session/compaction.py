@@ -29,6 +29,7 @@ class Summarizer:
     def __init__(self, items: list[Item]) -> None:
         start = latest_turn(items)
         latest = sum(map(_length, items[start:]))
+        # The running total only grows, so counting can stop as soon as it is large enough.
         small = any(latest <= _KEPT_SHARE * total for total in accumulate(map(_length, items)))
         self.kept_turns = int(small)
         self.summary = ""

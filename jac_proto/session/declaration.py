@@ -73,7 +73,7 @@ class Declaration:
         if not (history and history["items"]):
             self._needs = tuple(needs)
             return [alone]
-        # We wrote the history, so it need not be read back. It only has to fit in the message.
+        # All but the history has just been checked, and we wrote that, so it only has to fit.
         whole = encode(attrs.evolve(declare, history=dict(history)))
         if len(whole) <= limits.max_message_size and (not takes_parts or len(whole) <= PART_SIZE):
             with suppress(LimitExceeded):
