@@ -145,10 +145,10 @@ def small_files(bench, port):
 
 
 def sha256(url, tls, direction, mebibytes):
-    running = hashlib.sha256()
+    start, running = time.perf_counter(), hashlib.sha256()
     for _ in range(mebibytes):
         running.update(BLOCK)
-    return running.hexdigest()
+    return Timed(time.perf_counter() - start, running.hexdigest())
 
 
 def writing(url, tls, direction, mebibytes):
@@ -170,6 +170,15 @@ CLIENTS = {
 }
 
 
+def counted(function, costs):
+    """Runs a contender, and adds the CPU of this process to `costs`."""
+    files.clear()
+    start = time.process_time()
+    result = function()
+    costs.append(time.process_time() - start)
+    return result
+
+
 def run(bench):
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
     try:
@@ -183,7 +192,7 @@ def compare_all(bench):
 
     def compare(case, direction, targets, server=None, subject="asyncio", size=size):
         if not bench.wants(case := f"{case}, {direction}"):
-            return None
+            return
         files.source(size)
         secure = "TLS" in case
         contenders = {}
@@ -193,10 +202,12 @@ def compare_all(bench):
             contenders[name] = partial(CLIENTS[name], url, tls if secure else None, direction, size)
         if server:
             contenders[subject]()  # The bare peer works its digest out once.
-        expected = files.digest(size)
-        return bench.compare(
-            case, contenders, amount=size, unit="MiB", expected=expected, targets=targets
-        )
+        expected, costs = files.digest(size), {name: [] for name in contenders}
+        contenders = {name: partial(counted, contenders[name], costs[name]) for name in costs}
+        bench.compare(case, contenders, amount=size, unit="MiB", expected=expected, targets=targets)
+        for name in costs if server else ():
+            cost = statistics.median(costs[name]) / size * 1e6
+            bench.figure(f"{case}, the CPU of {name}", cost, "µs a MiB")
 
     servers = [
         "bare",

@@ -21,7 +21,8 @@ record's offset. After a crash that follows the link, the record leads to the pu
 is hashed and confirmed again without a second copy. A sender that has lost its token sends a new
 copy, and the old partial is swept away when it expires.
 
-The Responses server's stored responses are on disk too, in a database that `open_database` opens.
+The Responses server's stored responses are on disk too, in a database that
+`jac_bindings.store.database.open_database` opens.
 """
 
 from jac_bindings.store.folder import Folder, Store, Uploads
