@@ -49,7 +49,7 @@ from jac_proto.session.recorder import Recorder
 from jac_proto.session.resume import ResumeWanted, SessionTable
 from jac_proto.session.server import ServerConnection, ServerEvent, ServerOptions, ServerSession
 from jac_proto.session.server_turn import ReplyWanted
-from jac_proto.session.trace import TraceError, TraceReader
+from jac_proto.session.trace import TraceError, TraceReader, TraceRecord
 from jac_proto.tools import (
     AbandonCall,
     Approve,
@@ -186,6 +186,7 @@ __all__ = [
     "Toolbox",
     "TraceError",
     "TraceReader",
+    "TraceRecord",
     "Transfer",
     "TransferError",
     "TransferState",

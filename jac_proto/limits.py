@@ -59,9 +59,9 @@ class Limits:
 
     # Connections
     connect_timeout: float = 10.0
-    """The time to open a connection, through any proxy."""
+    """The time for a client to open a connection: name lookup, any proxy and TLS."""
     head_timeout: float = 10.0
-    """The time for TLS and the WebSocket upgrade, or for a request's head to arrive."""
+    """The time for the WebSocket upgrade, or for a request's head and its TLS to arrive."""
     body_timeout: float = 60.0
     """The time for a request's whole body to arrive."""
     keepalive_timeout: float = 75.0

@@ -24,7 +24,7 @@ SHORT_NAMES = {name.rpartition(".")[2]: value for name, value in PUBLIC.items()}
 # Users get these from the library, and never make one.
 HANDED_OUT = "AsyncTurn SyncTurn AsyncResponseStream SyncResponseStream Outputs Peer Probe"
 HANDED_OUT += " HttpServer ResponseReply SocketServer SocketSession UpstreamCall ResumeWanted"
-HANDED_OUT += " BackgroundRun StoreJob"
+HANDED_OUT += " BackgroundRun StoreJob SqlDatabase"
 # These join parts of the library, and the manual does not offer them.
 JOINTS = "Registry.shapes Registry.envelope Registry.lane Link.schedule Link.network"
 JOINTS += " Upstream.close Server.runtime Session.runtime Responses.runtime"
@@ -32,8 +32,8 @@ JOINTS += " ModelRequest.reading ModelRequest.as_read __init__.as_read"
 JOINTS += " ServerConnection.websocket ScriptedServer.websocket ResumeWanted.request"
 JOINTS += " BackgroundRun.start"
 # A user only passes a `Database` from `open_database` to a `Site`, which makes these calls.
-JOINTS += " Database.find Database.find_items Database.keep Database.delete"
-JOINTS += " Database.begin Database.renew Database.follow Database.cancel"
+for call in ("find", "find_items", "keep", "delete", "begin", "renew", "follow", "cancel"):
+    JOINTS += f" Database.{call} SqlDatabase.{call}"
 LEFT_OUT = {*JOINTS.split(), *(f"{name}.__init__" for name in HANDED_OUT.split())}
 
 

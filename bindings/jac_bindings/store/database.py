@@ -23,6 +23,8 @@ from jac_proto.limits import DEFAULT_LIMITS, KIB, Limits
 from jac_proto.responses.server.database import Row, Stop, Unfinished
 from jac_proto.responses.server.event_log import Batch
 
+__all__ = ["SqlDatabase", "open_database"]
+
 VERSION = 1
 _TABLES = (
     "jac_schema (version INTEGER NOT NULL)",
@@ -63,7 +65,10 @@ class _DoesNotFit(Exception):
 
 
 class SqlDatabase:
-    """The `Database` of a Responses server. `open_database` makes it. Any thread may use it."""
+    """The `Database` of a Responses server. `open_database` makes it. Any thread may use it.
+
+    A `Site` makes most of the calls. Its owner calls `sweep` now and then, and `close` at the end.
+    """
 
     def __init__(self, connections: Connections, limits: Limits) -> None:
         self.name = connections.name

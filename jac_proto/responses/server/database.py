@@ -42,7 +42,7 @@ class Unfinished(NamedTuple):
 
 
 class Database(Protocol):
-    """Keeps responses beyond the process. `jac_bindings.store.open_database` makes one.
+    """Keeps responses beyond the process. `jac_bindings.store.database.open_database` makes one.
 
     Each method blocks, is one transaction, and may be called on any thread. Times are seconds since
     1970. A method raises `StoreError` if it fails.
