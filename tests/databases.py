@@ -109,7 +109,7 @@ class Sqlite(_Database):
         self.store = self.name = str(path)
 
     def connect(self):
-        return sqlite3.connect(self.path, 20, isolation_level=None)
+        return sqlite3.connect(self.path, timeout=20, isolation_level=None)
 
     def files(self):
         """The bytes of the file and of its log. The index in `-shm` holds no data."""

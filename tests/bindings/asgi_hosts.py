@@ -5,6 +5,7 @@ import contextlib
 import functools
 import logging
 import socket
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 
 import hypercorn.asyncio
 import hypercorn.trio
+import pytest
 import trio
 import uvicorn
 
@@ -47,6 +49,12 @@ def _hypercorn_trio(app, listener, stop):
 
 
 HOSTS = {"uvicorn": _uvicorn, "hypercorn": _hypercorn, "hypercorn-trio": _hypercorn_trio}
+
+
+def skip_unless_it_ends_connections(host):
+    """Skip a test that stops the server `host` while a client is still connected."""
+    if host == "hypercorn" and sys.version_info >= (3, 12, 1):
+        pytest.skip("here hypercorn's asyncio worker waits for open connections to end")
 
 
 def listen():

@@ -199,7 +199,7 @@ def test_an_attachment_outlives_the_session_that_uploaded_it(moving, tmp_path):
     url, move = moving
     (path := tmp_path / "a.png").write_bytes(PNG)
     with terminal("ask", url, "--attach", path, "--model", "m", "--effort", "low") as user:
-        user.expect("> ")
+        user.expect(">")  # The upload's progress bar may come between the prompt's characters.
         move()
         user.type("parts\n")
         user.expect("m low image/png", timeout=10)

@@ -201,7 +201,7 @@ class _Sqlite(Connections):
     def _connect(self) -> sqlite3.Connection:
         uri = f"file:{quote(os.fsencode(self.name), safe='')}?mode={self._mode}"
         connection = sqlite3.connect(
-            uri, self._timeout, isolation_level=None, check_same_thread=False, uri=True
+            uri, timeout=self._timeout, isolation_level=None, check_same_thread=False, uri=True
         )
         try:
             connection.execute("PRAGMA synchronous = FULL")

@@ -5,7 +5,6 @@ import contextvars
 import json
 import random
 import runpy
-import sys
 import threading
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from jac_bindings.models import echo
 from jac_bindings.threads import Responses, connect, serve
 from jac_proto.errors import JacError
 from jac_proto.limits import Limits
-from tests.bindings.asgi_hosts import HOSTS, hosted, serve_asgi
+from tests.bindings.asgi_hosts import HOSTS, hosted, serve_asgi, skip_unless_it_ends_connections
 from tests.bindings.http_support import KEYS, post
 from tests.bindings.runtimes import leftovers
 
@@ -128,8 +127,7 @@ def test_the_model_of_a_session_that_never_reads_is_stopped(host):
 
 
 def test_an_upload_that_a_shutdown_interrupts_resumes(host, tmp_path):
-    if host == "hypercorn" and sys.version_info >= (3, 12, 1):
-        pytest.skip("here hypercorn's asyncio worker waits for open connections to end")
+    skip_unless_it_ends_connections(host)
     path = tmp_path / "bones.bin"
     path.write_bytes(random.Random(0).randbytes(3_000_000))
     options = {"keys": KEYS, "files": tmp_path / "server"}

@@ -26,7 +26,7 @@ from jac_proto import (
     TurnError,
 )
 from jac_proto.limits import KIB
-from tests.bindings.asgi_hosts import until
+from tests.bindings.asgi_hosts import skip_unless_it_ends_connections, until
 from tests.bindings.scripted import Scripted, then_close
 from tests.bindings.support import KEY, Endless, answer, settled, silence
 
@@ -223,7 +223,8 @@ async def test_the_key_function_gives_the_key_for_each_connection(rt, route):
 # When the server has lost the session
 
 
-async def test_after_a_restart_the_session_goes_on_from_its_history(rt, served, route):
+async def test_after_a_restart_the_session_goes_on_from_its_history(rt, served, route, request):
+    skip_unless_it_ends_connections(request.node.callspec.params["served"])
     async with contextlib.AsyncExitStack() as stack:
         async with route.to(served, recall):
             session = await stack.enter_async_context(route.connect())
