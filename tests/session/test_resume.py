@@ -158,6 +158,14 @@ def test_a_wrong_an_expired_and_another_users_token_get_the_same_answer():
     assert alive.read() == [{"type": "session.resumed", "received": 0, "files": []}]
 
 
+def test_a_table_finds_a_token_only_for_its_user():
+    table, request = SessionTable(), SessionResume(TOKEN, 0)
+    table.add("ann", TOKEN, "ann's session")
+    assert table.find(ResumeWanted("bob", request)) is None
+    table.remove("bob", TOKEN)
+    assert table.find(ResumeWanted("ann", request)) == "ann's session"
+
+
 def test_a_server_that_cannot_resume_gives_that_answer_too():
     assert RawClient().send("session.resume", resume_token="a", received=0) == [NO_SESSION]
 

@@ -164,6 +164,23 @@ def test_workers_at_once_keep_every_parent_and_the_sizes_right(worker, database)
     assert_consistent(database, 30_000)
 
 
+def test_two_users_can_each_have_an_item_of_one_id(worker):
+    store = worker()
+    for user in "ann", "bob":
+        store.keep(user, Row(user, None, b"{}", b"[]"), ["item"], None, False, 0)
+    found = [store.find_items(user, ["item"], 0) for user in ("ann", "bob", "cat")]
+    assert found == [{"item": "ann"}, {"item": "bob"}, {}]
+
+
+def test_only_its_user_can_cancel_a_run(worker):
+    store = worker()
+    store.begin("ann", "run", b"{}", LEASE, 0)
+    store.cancel("bob", "run")
+    assert store.renew({}, {"run": 0}, LEASE) == {}
+    store.cancel("ann", "run")
+    assert store.renew({}, {"run": 0}, LEASE) == {"run": "cancelled"}
+
+
 def test_a_long_chain_is_read_only_as_far_as_it_is_unknown(worker):
     store = worker()
     made = {str(n): Row(str(n), str(n - 1) if n else None, b"{}", b"x") for n in range(500)}
