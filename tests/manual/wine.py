@@ -52,7 +52,8 @@ def environment(python, prefix):
         "WINEPREFIX": str(prefix),
         "WINEDEBUG": "-all",
         # No offer to download Mono or Gecko, and Microsoft's C runtime, which comes with Python.
-        "WINEDLLOVERRIDES": "mscoree,mshtml=;ucrtbase=n,b",
+        # Without the mount manager, `os.stat` and imports take half the time.
+        "WINEDLLOVERRIDES": "mscoree,mshtml,mountmgr.sys=;ucrtbase=n,b",
         "WINEPATH": windows_path(python, python / "Library" / "bin"),
         "PYTHONPATH": windows_path(ROOT, ROOT / "bindings"),
     }
@@ -68,7 +69,7 @@ def prepare(python, prefix):
     target = ["--target", python / "Lib" / "site-packages", "--upgrade", "--no-compile"]
     wheels = ["--platform", "win_amd64", "--python-version", "3.12", "--only-binary=:all:"]
     # pip reads markers as Linux, so the packages that only Windows needs are named here.
-    packages = [f"{ROOT}[test]", "colorama", "cffi"]
+    packages = [f"{ROOT}[test]", "colorama", "cffi", "pywin32"]
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", *target, *wheels, *packages], check=True
     )

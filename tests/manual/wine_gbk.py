@@ -56,6 +56,9 @@ def check_console(console, url):
             user.expect("化石")
             user.expect("[tokens")
             user.expect(">")
+            user.type("一\r二\r")  # A paste is one question, so both lines come before the usage.
+            assert user.expect("[tokens").count("二") >= 2
+            user.expect(">")
             user.type("\x1a\r")
             assert user.process.wait(30) == 0
     # Ctrl-C at a prompt is left out: on Wine it makes any `input` fail with an invalid handle.
@@ -94,10 +97,11 @@ def main():
         def console(*words):
             return on_terminal([*command, *words], env)
 
-        with console("serve", "--port", "0", "--files", "文件") as server:
+        with console("serve", "--port", "0", "--files", "文件", "--store", "库🦖.sqlite") as server:
             server.expect("http://127.0.0.1:")
             url = "http://127.0.0.1:" + server.expect("\n").split()[0]
             check_pipes(partial(piped, command, env), url)
+            assert Path("库🦖.sqlite").stat().st_size
             print("Pipes: demo, ask, send, check, trace and uai pass")
             check_console(console, url)
             server.type("\x03")

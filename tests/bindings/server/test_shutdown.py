@@ -183,7 +183,7 @@ def test_uvicorns_shutdown_is_recorded_as_one_and_ends_each_request_properly():
     assert [record.outcome for record in records] == ["shutdown"] * 4
 
 
-def test_when_hypercorn_cancels_its_calls_each_client_is_told():
+def test_when_hypercorn_on_trio_cancels_its_calls_each_client_is_told():
     model, records = Gated(), []
     expected = {client: CUT_SHORT[client] for client in (plain, streamed, socket_mode, jac)}
     with leftovers(), ThreadPoolExecutor(4) as pool:

@@ -340,10 +340,12 @@ async def test_a_hang_up_and_a_5xx_are_tried_again(rt, route):
 
 async def test_a_refused_connection_is_tried_again_until_reconnect_timeout(rt):
     async with rt.serve(echo, keys=KEY) as server:
-        with Relay(server.port) as relay:
-            route = Route(rt, relay)
+        with contextlib.ExitStack() as stack:
+            route = Route(rt, stack.enter_context(Relay(server.port)))
             session = route.connect(limits=Limits(reconnect_timeout=1))
             await session.open()
+            # On Windows the relay ends only once its peers have closed, so their loop must run.
+            await rt.in_thread(stack.close)
         with pytest.raises(ConnectionLost, match=r"reconnect_timeout.*cannot connect"):
             await answer(session, "hello")
         await session.close()
