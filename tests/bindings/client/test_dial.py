@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import sys
 import threading
 import time
 
@@ -15,6 +16,7 @@ from jac_proto.errors import ConnectionLost
 from jac_proto.limits import Limits
 from jac_proto.responses import RetryPolicy
 from tests.bindings.scripted import Scripted
+from tests.bindings.support import KEY
 from tests.responses.support import answer
 
 ONCE = RetryPolicy(retries=0)
@@ -100,3 +102,21 @@ async def test_the_default_tls_context_is_made_once_and_then_needs_no_thread(rt,
         monkeypatch.delattr(dial._DefaultTls, "load")
         await ask()
     assert made == [True]
+
+
+async def test_a_dial_function_may_give_a_tcp_socket(rt):
+    def dial(host, port):
+        return socket.create_connection(("127.0.0.1", server.port))
+
+    options = {"dial": dial, "api_key": KEY, "allow_cleartext": True}
+    async with rt.serve(echo, keys=KEY) as server:
+        async with rt.connect("ws://jac.test", **options) as session:
+            assert (await session.ask("one").result()).text == "one"
+        async with rt.Responses("http://jac.test", **options) as client:
+            assert (await client.create(input="two")).text == "two"
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows lacks Unix sockets")
+async def test_a_unix_socket_is_refused_on_windows(rt):
+    with pytest.raises(OSError, match="no Unix sockets on Windows"):
+        await rt.serve(echo, unix="jac.sock").open()
