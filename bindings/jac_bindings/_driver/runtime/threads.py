@@ -37,7 +37,7 @@ _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 # Only on Linux does shutting a listener down wake the thread that waits on it. Elsewhere that
 # thread checks this often, in seconds, whether it has been cancelled.
 _LISTENER_RECHECK = 1.0 if sys.platform == "linux" else 0.05
-_CTRL_C_DELAY = 0.1  # Windows takes up to this many seconds to act on Ctrl-C.
+_CTRL_C_DELAY = 0.1  # The main thread checks this often, in seconds, for a Ctrl-C that it missed.
 
 
 class ThreadsRuntime(PollingRuntime):
@@ -175,8 +175,9 @@ _current = _Current()
 
 def _take(signals: "queue.SimpleQueue[None]", deadline: float | None) -> None:
     """Block until there is a signal to take. Raises queue.Empty at `deadline`."""
-    if sys.platform == "win32" and threading.current_thread() is threading.main_thread():
-        # Ctrl-C does not interrupt a wait on Windows. Python acts on it between two waits.
+    if threading.get_ident() == threading.main_thread().ident:
+        # Ctrl-C does not interrupt a wait on Windows, nor anywhere if it lands just before the
+        # wait begins. Python then acts on it between two waits.
         while deadline is None or deadline - monotonic() > _CTRL_C_DELAY:
             with contextlib.suppress(queue.Empty):
                 return signals.get(timeout=_CTRL_C_DELAY)

@@ -1,5 +1,6 @@
 """Ctrl-C may land at any point of a call, and the session still works afterwards."""
 
+import _thread
 import contextlib
 import itertools
 import signal
@@ -15,7 +16,7 @@ import trio
 import jac_bindings
 import jac_proto
 from jac_bindings.models import echo
-from jac_bindings.threads import connect, serve
+from jac_bindings.threads import Responses, connect, serve
 from jac_proto import Limits, MemoryInbox, Tool
 from tests.bindings.runtimes import leftovers
 from tests.bindings.support import KEY, talk
@@ -127,3 +128,36 @@ async def test_ctrl_c_on_trio_waits_until_the_uploads_thread_is_counted(rt, monk
         monkeypatch.setattr(threading.Thread, "start", note_and_start)
         await session.send_file(b"data", "first")
     assert protected == [True]
+
+
+@pytest.mark.parametrize("wait", ["result", "loop", "response", "server"])
+def test_a_ctrl_c_that_does_not_wake_the_wait_still_ends_it(wait):
+    """`interrupt_main` has the effect of a signal that lands just before a wait begins."""
+    release = threading.Event()
+
+    def silent(request):
+        release.wait()
+        yield "late"
+
+    with contextlib.ExitStack() as stack:
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGINT, handler)
+        server = stack.enter_context(serve(silent, keys=KEY))
+        session = stack.enter_context(connect(server.url, api_key=KEY))
+        client = stack.enter_context(Responses(server.url, api_key=KEY))
+        stack.callback(release.set)
+        waits = {
+            "result": lambda: session.ask("go").result(),
+            "loop": lambda: list(session.ask("go")),
+            "response": lambda: client.create(input="go"),
+            "server": server.wait,
+        }
+        # If the Ctrl-C is overlooked, closing the server ends the wait and so fails the test.
+        gave_up = threading.Event()
+        rescue = threading.Timer(10, lambda: (gave_up.set(), release.set(), server.close()))
+        stack.callback(rescue.cancel)
+        rescue.start()
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, _thread.interrupt_main).start()
+            waits[wait]()
+        assert not gave_up.is_set()
