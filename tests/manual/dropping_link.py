@@ -67,6 +67,7 @@ def under_uvicorn(model, **options):
         hosted(App(model, **options), "uvicorn", ssl_certfile=pem) as server,
     ):
         yield server
+        time.sleep(1)  # uvicorn 0.59 raises if it is stopped while it answers a peer's Close.
 
 
 def under_serve(model, **options):
