@@ -83,27 +83,28 @@ def test_the_thread_reads_on_while_the_body_of_the_loop_is_busy(server):
 
 
 PROGRAM = """
-    import os, signal
+    import os, signal, threading
     from jac_bindings.threads import connect
     from jac_proto import ClientSession
 
     receive, interrupts = ClientSession.receive_messages, 0
 
     def interrupted(*args):
-        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler and not interrupts:
+        if threading.current_thread() is threading.main_thread():
+            ClientSession.receive_messages = receive
             signal.raise_signal(signal.SIGINT)
         return receive(*args)
 
     with connect(os.environ["URL"], api_key="test-key", reconnect=False) as session:
         ClientSession.receive_messages = interrupted
         try:
-            for event in session.ask("go"):
-                pass
+            for _ in range(50):  # On a busy machine, the thread may read a whole answer.
+                for event in session.ask("go"):
+                    pass
         except KeyboardInterrupt:
             interrupts += 1
-        ClientSession.receive_messages = receive
         text = "".join(getattr(event, "content", "") for event in session.ask("again"))
-        said = session.history["items"][1]["content"]
+        said = session.history["items"][-3]["content"]
     print(interrupts, text.startswith(said), text, signal.getsignal(signal.SIGINT).__name__)
 """
 
