@@ -87,6 +87,7 @@ PROGRAM = """
     from jac_bindings.threads import connect
     from jac_proto import ClientSession
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # `pytest &` ignores it.
     receive, interrupts = ClientSession.receive_messages, 0
 
     def interrupted(*args):
