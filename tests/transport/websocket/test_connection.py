@@ -280,14 +280,17 @@ def test_memory_follows_the_bytes_that_came_and_not_the_size_that_was_claimed(pe
 
 
 def test_an_idle_websocket_is_small():
-    open_pair()
-    tracemalloc.start()
-    try:
-        pairs = [open_pair() for _ in range(50)]
-        gc.collect()
-        assert tracemalloc.get_traced_memory()[0] / (2 * len(pairs)) < 5000
-    finally:
-        tracemalloc.stop()
+    def size():
+        tracemalloc.start()
+        try:
+            pairs = [open_pair() for _ in range(50)]
+            gc.collect()
+            return tracemalloc.get_traced_memory()[0] / (2 * len(pairs))
+        finally:
+            tracemalloc.stop()
+
+    # A sample also counts whatever else the process allocates meanwhile.
+    assert min(size() for _ in range(3)) < 5000
 
 
 # Keepalive
